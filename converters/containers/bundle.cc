@@ -1,0 +1,206 @@
+#include "converters/containers/bundle.h"
+
+#include <absl/strings/str_format.h>
+#include <crc32c/crc32c.h>
+#include <snappy.h>
+
+#include <bit>
+#include <cstring>
+#include <map>
+
+#include "optimizers/support/refusal.h"
+#include "tensorflow.pb.h"
+
+namespace onnx_resume {
+namespace {
+
+using Table = std::map<std::string, std::string>;
+
+constexpr size_t kFooterBytes = 48;
+constexpr std::string_view kTableMagic = "\x57\xfb\x80\x8b\x24\x75\x47\xdb";
+constexpr size_t kMaxBlockBytes = size_t{64} << 20;
+
+[[noreturn]] void RefuseDamaged(std::string_view what) {
+  Refuse(Corrupt(what, " is cut short or damaged. Copy or save the checkpoint again."));
+}
+
+uint32_t Masked(uint32_t crc) { return std::rotr(crc, 15) + 0xa282ead8U; }
+
+class Cursor {
+ public:
+  explicit Cursor(std::string_view bytes) : rest_(bytes) {}
+
+  bool done() const { return rest_.empty(); }
+
+  std::string_view Take(uint64_t count) {
+    if (count > rest_.size()) RefuseDamaged("the bundle");
+    return std::exchange(rest_, rest_.substr(count)).substr(0, count);
+  }
+
+  uint64_t Varint() {
+    uint64_t value = 0;
+    for (int shift = 0; shift < 64; shift += 7) {
+      const auto byte = static_cast<unsigned char>(Take(1)[0]);
+      value |= uint64_t{byte & 0x7fU} << shift;
+      if (byte < 0x80) return value;
+    }
+    RefuseDamaged("the bundle");
+  }
+
+  uint32_t Fixed32() {
+    uint32_t value = 0;
+    std::memcpy(&value, Take(4).data(), 4);
+    return value;
+  }
+
+ private:
+  std::string_view rest_;
+};
+
+// The index is a LevelDB table: blocks of keys that share prefixes, each followed by a compression byte and a checksum.
+void ReadBlock(std::string_view file, Cursor& handle, Table& entries) {
+  Cursor cursor(file);
+  cursor.Take(handle.Varint());
+  std::string block(cursor.Take(handle.Varint()));
+  const std::string_view compression = cursor.Take(1);
+  if (cursor.Fixed32() != Masked(crc32c::Crc32c(absl::StrCat(block, compression)))) RefuseDamaged("the bundle's index");
+  if (compression[0] != 0) {
+    const std::string compressed = std::exchange(block, "");
+    size_t size = 0;
+    if (!snappy::GetUncompressedLength(compressed.data(), compressed.size(), &size) || size > kMaxBlockBytes ||
+        !snappy::Uncompress(compressed.data(), compressed.size(), &block)) {
+      RefuseDamaged("the bundle's index");
+    }
+  }
+  const uint64_t trailer = 4 + 4 * uint64_t{Cursor(std::string_view(block).substr(block.size() - 4)).Fixed32()};
+  if (trailer > block.size()) RefuseDamaged("the bundle's index");
+  std::string key;
+  for (Cursor records(std::string_view(block).substr(0, block.size() - trailer)); !records.done();) {
+    key = key.substr(0, records.Varint());
+    const uint64_t added = records.Varint();
+    const uint64_t value_size = records.Varint();
+    key += records.Take(added);
+    entries[key] = records.Take(value_size);
+  }
+}
+
+Table ReadTable(std::string_view file) {
+  if (file.size() < kFooterBytes || !file.ends_with(kTableMagic)) RefuseDamaged("the bundle's index");
+  Cursor footer(file.substr(file.size() - kFooterBytes));
+  footer.Varint();  // The block of metadata, which is empty.
+  footer.Varint();
+  Table blocks;
+  ReadBlock(file, footer, blocks);
+  Table entries;
+  for (const auto& [last_key, place] : blocks) {
+    Cursor handle(place);
+    ReadBlock(file, handle, entries);
+  }
+  return entries;
+}
+
+template <typename Message>
+Message Parse(std::string_view bytes, std::string_view what) {
+  Message message;
+  if (!message.ParseFromString(bytes)) RefuseDamaged(what);
+  return message;
+}
+
+DType DTypeOf(int tensorflow_type) {
+  static const std::map<int, DType> types = {
+      {1, DType::kFloat32}, {2, DType::kFloat64}, {3, DType::kInt32},     {4, DType::kUint8},    {5, DType::kInt16},   {6, DType::kInt8},
+      {9, DType::kInt64},   {10, DType::kBool},   {14, DType::kBFloat16}, {19, DType::kFloat16}, {22, DType::kUint32}, {23, DType::kUint64}};
+  return types.contains(tensorflow_type) ? types.at(tensorflow_type) : DType::kUnknown;
+}
+
+class Bundle {
+ public:
+  explicit Bundle(const std::function<absl::StatusOr<Bytes>(const std::string&)>& open)
+      : open_(open), entries_(ReadTable(OrRefuse(open(".index")).view())), header_(Parse<tensorflow::BundleHeader>(entries_[""], "the bundle's header")) {
+    if (header_.endianness() != 0) Refuse(Unsupported("the bundle is big-endian. Save it again on a little-endian machine."));
+  }
+
+  tensorflow::ObjectGraph ObjectGraph() {
+    const std::string key = "_CHECKPOINTABLE_OBJECT_GRAPH";
+    if (!entries_.contains(key)) {
+      Refuse(Unsupported("this is a TensorFlow 1 Saver checkpoint, which we do not read. Restore it into a Keras model and save that."));
+    }
+    const Bytes data = Data(Entry(key));
+    Cursor cursor(data.view());
+    const uint64_t size = cursor.Varint();
+    cursor.Fixed32();  // A checksum of the length.
+    return Parse<tensorflow::ObjectGraph>(cursor.Take(size), "the bundle's object graph");
+  }
+
+  std::optional<Tensor> Read(const std::string& key) {
+    const tensorflow::BundleEntry entry = Entry(key);
+    if (entry.slices_size() > 0) Refuse(Unsupported(key, " is stored in slices. Save the checkpoint without a sharding policy."));
+    if (DTypeOf(entry.dtype()) == DType::kUnknown) return std::nullopt;
+    Shape shape;
+    for (const auto& dimension : entry.shape().dimensions()) shape.push_back(dimension.size());
+    const Bytes data = Data(entry);
+    uint32_t crc = 0;
+    OrRefuse(data.ForEachChunk([&](std::string_view chunk) {
+      crc = crc32c::Extend(crc, reinterpret_cast<const uint8_t*>(chunk.data()), chunk.size());
+      return absl::OkStatus();
+    }));
+    if (Masked(crc) != entry.masked_crc32c()) RefuseDamaged("the tensor " + key);
+    return OrRefuse(Within(key, Tensor::View(DTypeOf(entry.dtype()), shape, data)));
+  }
+
+ private:
+  tensorflow::BundleEntry Entry(const std::string& key) const {
+    if (!entries_.contains(key)) RefuseDamaged("the bundle, which lacks " + key + ",");
+    return Parse<tensorflow::BundleEntry>(entries_.at(key), "the bundle's index");
+  }
+
+  Bytes Data(const tensorflow::BundleEntry& entry) {
+    if (!shards_.contains(entry.shard())) {
+      shards_[entry.shard()] = OrRefuse(open_(absl::StrFormat(".data-%05d-of-%05d", entry.shard(), header_.shard_count())));
+    }
+    return OrRefuse(shards_[entry.shard()].Slice(entry.offset(), entry.size()));
+  }
+
+  const std::function<absl::StatusOr<Bytes>(const std::string&)>& open_;
+  Table entries_;
+  tensorflow::BundleHeader header_;
+  std::map<int, Bytes> shards_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::vector<TrackedObject>> ReadBundle(const std::function<absl::StatusOr<Bytes>(const std::string&)>& open) {
+  return Catching([&] {
+    Bundle bundle(open);
+    const tensorflow::ObjectGraph graph = bundle.ObjectGraph();
+    const auto checked = [&](int id) {
+      if (id < 0 || id >= graph.objects_size()) RefuseDamaged("the bundle's object graph");
+      return static_cast<size_t>(id);
+    };
+    checked(0);
+    std::vector<TrackedObject> objects;
+    for (const auto& stored : graph.objects()) {
+      TrackedObject& object = objects.emplace_back();
+      for (const auto& child : stored.children()) object.children.emplace_back(child.name(), checked(child.id()));
+      for (const auto& slot : stored.slots()) object.slots.push_back({checked(slot.variable_id()), slot.name(), checked(slot.slot_id())});
+      for (const auto& attribute : stored.attributes()) {
+        if (attribute.name() != "VARIABLE_VALUE") continue;
+        object.value = bundle.Read(attribute.key());
+        object.full_name = attribute.full_name();
+      }
+    }
+    return objects;
+  });
+}
+
+absl::StatusOr<std::string> ReadKerasMetadata(const Bytes& bytes) {
+  return Catching([&]() -> std::string {
+    const auto metadata = Parse<tensorflow::KerasMetadata>(bytes.view(), "keras_metadata.pb");
+    for (const auto& object : metadata.objects()) {
+      if (object.path() == "root") return object.json();
+    }
+    RefuseDamaged("keras_metadata.pb");
+  });
+}
+
+}  // namespace onnx_resume

@@ -1,0 +1,166 @@
+#include "converters/containers/hdf5.h"
+
+#include <absl/strings/str_split.h>
+#include <hdf5.h>
+#include <hdf5_hl.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume {
+namespace {
+
+constexpr int kMaxDepth = 64;
+constexpr int kMaxNodes = 1'000'000;
+// Deflate's own limit is about 1000.
+constexpr double kMaxCompression = 2000;
+
+[[noreturn]] void RefuseDamaged() { Refuse(Corrupt("the HDF5 data is cut short or damaged. Copy or save the file again.")); }
+
+template <typename Result>
+Result Checked(Result result) {
+  if (result < 0) RefuseDamaged();
+  return result;
+}
+
+class Handle {
+ public:
+  explicit Handle(hid_t id) : id_(Checked(id)) {}
+  Handle(const Handle&) = delete;
+  ~Handle() { H5Idec_ref(id_); }
+  operator hid_t() const { return id_; }  // NOLINT(google-explicit-constructor)
+
+ private:
+  hid_t id_;
+};
+
+DType DTypeOf(hid_t type) {
+  const size_t bits = 8 * H5Tget_size(type);
+  switch (H5Tget_class(type)) {
+    case H5T_FLOAT: return DTypeFromName(absl::StrCat("float", bits));
+    case H5T_INTEGER: return DTypeFromName(absl::StrCat(H5Tget_sign(type) == H5T_SGN_NONE ? "uint" : "int", bits));
+    case H5T_ENUM: return bits == 8 ? DType::kBool : DType::kUnknown;
+    // How h5py stores NumPy's bfloat16.
+    case H5T_OPAQUE: return bits == 16 ? DType::kBFloat16 : DType::kUnknown;
+    default: return DType::kUnknown;
+  }
+}
+
+class Reader {
+ public:
+  explicit Reader(const Bytes& bytes) : bytes_(bytes) {}
+
+  Hdf5Node Read(hid_t parent, const std::string& name, int depth) {
+    if (depth > kMaxDepth || ++nodes_ > kMaxNodes) {
+      Refuse(Invalid("the HDF5 file is nested more than ", kMaxDepth, " deep or has more than ", kMaxNodes, " entries"));
+    }
+    const Handle object(H5Oopen(parent, name.c_str(), H5P_DEFAULT));
+    Hdf5Node node{name};
+    H5O_info2_t object_facts;
+    Checked(H5Oget_info3(object, &object_facts, H5O_INFO_BASIC | H5O_INFO_NUM_ATTRS));
+    for (hsize_t i = 0; i < object_facts.num_attrs; ++i) ReadAttribute(object, i, node);
+    if (object_facts.type == H5O_TYPE_DATASET) node.tensor = At("the dataset " + name, [&] { return ReadDataset(object); });
+    if (object_facts.type != H5O_TYPE_GROUP) return node;
+
+    std::vector<std::pair<std::string, H5L_type_t>> links;
+    const auto collect = [](hid_t, const char* link, const H5L_info2_t* facts, void* found) {
+      static_cast<decltype(links)*>(found)->emplace_back(link, facts->type);
+      return 0;
+    };
+    Checked(H5Literate2(object, H5_INDEX_NAME, H5_ITER_INC, nullptr, collect, &links));
+    for (const auto& [link, type] : links) {
+      if (type != H5L_TYPE_HARD) Refuse(Unsupported("'", link, "' is a link, which is not followed. Save a self-contained file."));
+      node.children.push_back(Read(object, link, depth + 1));
+    }
+    std::ranges::sort(node.children, {}, &Hdf5Node::name);
+    return node;
+  }
+
+ private:
+  void ReadAttribute(hid_t object, hsize_t index, Hdf5Node& node) const {
+    const Handle attribute(H5Aopen_by_idx(object, ".", H5_INDEX_NAME, H5_ITER_INC, index, H5P_DEFAULT, H5P_DEFAULT));
+    std::string name(Checked(H5Aget_name(attribute, 0, nullptr)), '\0');
+    H5Aget_name(attribute, name.size() + 1, name.data());
+    std::vector<std::string>& texts = node.attributes[name];
+    const Handle type(H5Aget_type(attribute));
+    const Handle space(H5Aget_space(attribute));
+    const size_t count = Checked(H5Sget_simple_extent_npoints(space));
+    const size_t width = H5Tget_size(type);
+    if (H5Tget_class(type) != H5T_STRING || count == 0) return;
+    if (width == 0 || count > bytes_.size() / width) RefuseDamaged();
+    if (H5Tis_variable_str(type) > 0) {
+      std::vector<char*> pointers(count);
+      Checked(H5Aread(attribute, type, static_cast<void*>(pointers.data())));
+      for (const char* text : pointers) texts.emplace_back(text ? text : "");
+      H5Treclaim(type, space, H5P_DEFAULT, static_cast<void*>(pointers.data()));
+    } else {
+      std::string all(count * width, '\0');
+      Checked(H5Aread(attribute, type, all.data()));
+      for (size_t i = 0; i < count; ++i) texts.emplace_back(&all[i * width], strnlen(&all[i * width], width));
+    }
+  }
+
+  std::optional<Tensor> ReadDataset(hid_t dataset) const {
+    const Handle type(H5Dget_type(dataset));
+    const Handle space(H5Dget_space(dataset));
+    const Handle properties(H5Dget_create_plist(dataset));
+    if (H5Pget_external_count(properties) != 0 || H5Pget_layout(properties) == H5D_VIRTUAL) {
+      Refuse(Unsupported("its data is in another file. Save a self-contained file."));
+    }
+    const DType dtype = DTypeOf(type);
+    if (dtype == DType::kUnknown) return std::nullopt;
+    std::vector<hsize_t> extents(Checked(H5Sget_simple_extent_ndims(space)));
+    H5Sget_simple_extent_dims(space, extents.data(), nullptr);
+    const Shape shape(extents.begin(), extents.end());
+    auto size = static_cast<double>(SizeOf(dtype));
+    for (const hsize_t extent : extents) size *= static_cast<double>(extent);
+    if (size > kMaxCompression * static_cast<double>(bytes_.size())) RefuseDamaged();
+
+    const bool big_endian = H5Tget_order(type) == H5T_ORDER_BE;
+    if (const haddr_t offset = H5Dget_offset(dataset); offset != HADDR_UNDEF && !big_endian) {
+      return OrRefuse(Tensor::View(dtype, shape, OrRefuse(bytes_.Slice(offset, static_cast<uint64_t>(size)))));
+    }
+    const Handle little_endian(H5Tcopy(type));
+    if (big_endian) H5Tset_order(little_endian, H5T_ORDER_LE);
+    std::string data(static_cast<size_t>(size), '\0');
+    if (size > 0) Checked(H5Dread(dataset, little_endian, H5S_ALL, H5S_ALL, H5P_DEFAULT, data.data()));
+    return OrRefuse(Tensor::View(dtype, shape, Bytes(std::move(data))));
+  }
+
+  const Bytes& bytes_;
+  int nodes_ = 0;
+};
+
+}  // namespace
+
+const Hdf5Node* Hdf5Node::Find(std::string_view path) const {
+  const Hdf5Node* node = this;
+  for (const std::string_view part : absl::StrSplit(path, '/', absl::SkipEmpty())) {
+    const auto child = std::ranges::lower_bound(node->children, part, std::less<>(), &Hdf5Node::name);
+    if (child == node->children.end() || child->name != part) return nullptr;
+    node = &*child;
+  }
+  return node;
+}
+
+std::string Hdf5Node::Text(const std::string& attribute) const {
+  const auto found = attributes.find(attribute);
+  return found == attributes.end() || found->second.empty() ? "" : found->second[0];
+}
+
+bool LooksLikeHdf5(std::string_view bytes) { return bytes.starts_with("\x89HDF\r\n\x1a\n"); }
+
+absl::StatusOr<Hdf5Node> ReadHdf5(const Bytes& bytes) {
+  H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
+  // A filter plugin would be code that the file chooses.
+  H5PLset_loading_state(0);
+  return Catching([&] {
+    const Handle file(H5LTopen_file_image(const_cast<char*>(bytes.view().data()), bytes.size(),
+                                          H5LT_FILE_IMAGE_DONT_COPY | H5LT_FILE_IMAGE_DONT_RELEASE));
+    return Reader(bytes).Read(file, "/", 0);
+  });
+}
+
+}  // namespace onnx_resume

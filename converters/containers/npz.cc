@@ -1,0 +1,77 @@
+#include "converters/containers/npz.h"
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "converters/containers/archive.h"
+#include "optimizers/support/status.h"
+
+namespace onnx_resume {
+namespace {
+
+constexpr std::string_view kMagic = "\x93NUMPY";
+
+// In a header such as {'descr': '<f4', 'fortran_order': False, 'shape': (3, 2), }.
+std::string_view Between(std::string_view header, std::string_view opening, char closing) {
+  const size_t start = header.find(opening);
+  if (start == std::string_view::npos) return {};
+  header.remove_prefix(start + opening.size());
+  return header.substr(0, header.find(closing));
+}
+
+DType DTypeOf(std::string_view descr) {
+  static const std::map<char, std::string> kinds = {{'f', "float"}, {'i', "int"}, {'u', "uint"}};
+  int size = 0;
+  if (descr == "|b1") return DType::kBool;
+  if (descr.size() < 3 || !kinds.contains(descr[1]) || !absl::SimpleAtoi(descr.substr(2, 2), &size)) return DType::kUnknown;
+  return DTypeFromName(absl::StrCat(kinds.at(descr[1]), 8 * size));
+}
+
+absl::StatusOr<Tensor> ReadNpy(const Bytes& bytes) {
+  const std::string_view view = bytes.view();
+  if (view.size() < 12 || !view.starts_with(kMagic)) return Corrupt("it is not a NumPy array");
+  const size_t count_width = view[6] == 1 ? 2 : 4;
+  uint32_t header_size = 0;
+  std::memcpy(&header_size, view.data() + 8, count_width);
+  ASSIGN_OR_RETURN(const Bytes header, bytes.Slice(8 + count_width, header_size));
+
+  const std::string_view descr = Between(header.view(), "'descr': '", '\'');
+  const DType dtype = DTypeOf(descr);
+  if (dtype == DType::kUnknown) return Invalid("its type '", descr, "' is not a plain number. Convert it with astype.");
+  Shape shape;
+  for (const std::string_view extent : absl::StrSplit(Between(header.view(), "'shape': (", ')'), ',', absl::SkipWhitespace())) {
+    if (!absl::SimpleAtoi(extent, &shape.emplace_back())) return Corrupt("its shape is damaged");
+  }
+  const size_t start = 8 + count_width + header_size;
+  ASSIGN_OR_RETURN(Bytes data, bytes.Slice(start, bytes.size() - start));
+  RETURN_IF_ERROR(Tensor::View(dtype, shape, data).status());
+
+  if (descr[0] == '>') {
+    std::string swapped(data.view());
+    for (size_t i = 0; i < swapped.size(); i += SizeOf(dtype)) std::reverse(&swapped[i], &swapped[i] + SizeOf(dtype));
+    data = Bytes(std::move(swapped));
+  }
+  Ints strides;
+  if (Between(header.view(), "'fortran_order': ", ',') == "True") {
+    for (int64_t stride = 1; const int64_t extent : shape) strides.push_back(std::exchange(stride, stride * extent));
+  }
+  return Tensor::View(dtype, shape, data, strides);
+}
+
+}  // namespace
+
+absl::StatusOr<Arrays> ReadNpz(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(const Bytes bytes, Bytes::MapFile(path));
+  if (!LooksLikeZip(bytes.view())) {
+    return Invalid(path.string(), bytes.size() == 0 ? " is empty" : " is not an .npz archive", ". Write it with numpy.savez(path, x=..., y=...).");
+  }
+  ASSIGN_OR_RETURN(const Members members, Within(path.string(), ReadZip(bytes, [](std::string_view name) { return name.ends_with(".npy"); })));
+  Arrays arrays;
+  for (const auto& [name, member] : members) arrays[name.substr(0, name.size() - 4)] = ReadNpy(member);
+  return arrays;
+}
+
+}  // namespace onnx_resume

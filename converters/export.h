@@ -1,0 +1,37 @@
+// From a checkpoint on disk to a Run and its Network.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "onnx_ext/run/network.h"
+#include "optimizers/support/json.h"
+
+namespace onnx_resume {
+
+// What a checkpoint cannot hold, or holds wrongly. Null and empty mean not given.
+struct ExportOptions {
+  Json model_config;
+  Json loss;
+  Json optimizer;
+  std::vector<std::string> param_names;
+  std::vector<std::string> no_decay;
+  std::string keras_backend;
+  bool fresh_optimizer = false;
+  bool no_graph = false;
+  // For a description only: the weights, and no optimizer.
+  bool weights_only = false;
+};
+
+struct Exported {
+  Run run;
+  std::unique_ptr<Network> network;
+};
+
+absl::StatusOr<Exported> ExportCheckpoint(const std::filesystem::path& path, const ExportOptions& options);
+
+}  // namespace onnx_resume

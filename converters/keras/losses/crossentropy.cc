@@ -1,0 +1,119 @@
+#include "converters/keras/losses/losses.h"
+
+namespace onnx_resume::keras {
+namespace {
+
+using C = LossCall&;
+
+int64_t ClassAxis(C c) { return Axis(c.config.Int("axis", -1), c.p().rank()); }
+Value Clipped(Value probabilities) { return Clamp(probabilities, kEpsilon, 1 - kEpsilon); }
+
+// On TensorFlow, Keras goes back to the logits of an output that a softmax or a sigmoid made.
+// The other backends, and standalone Keras before 2.3, clip the probabilities.
+Value Logits(C c) {
+  const bool given = c.config.Flag("from_logits");
+  const bool goes_back = c.dialect.on_tensorflow() && (!c.dialect.standalone() || c.dialect.AtLeast(2, 3));
+  // Before 2.4 it did so only where it had not been told that the output is logits.
+  if (c.prediction.logits && goes_back && (!given || c.dialect.AtLeast(2, 4))) return c.prediction.logits;
+  return given ? c.p() : Value();
+}
+
+Value Smoothed(C c, double classes) {
+  const double smoothing = c.config.Number("label_smoothing", 0);
+  return smoothing == 0 ? c.y : c.y * (1 - smoothing) + smoothing / classes;
+}
+
+Value SmoothedOverClasses(C c) { return Smoothed(c, static_cast<double>(c.p().shape().back())); }
+
+Value Normalized(C c, Value probabilities) { return Clipped(probabilities / Sum(probabilities, {ClassAxis(c)}, /*keep_axes=*/true)); }
+
+// A negative class would count from the end. Sent past the end, it fails as it does in Keras.
+Value AtClass(Value x, Value classes, int64_t axis) {
+  const Value checked = Where(Less(classes, 0), ScalarOf(BuilderOf(x), DimOf(x, axis), DType::kInt64), classes);
+  return Squeeze(Emit("GatherElements", {x, Unsqueeze(checked, {axis})}, {{"axis", axis}}), {axis});
+}
+
+Value BinaryEntropy(C c, Value y, Value logits, Value probabilities) {
+  if (logits) return y * Softplus(-logits) + (1 - y) * Softplus(logits);
+  const double guard = c.dialect.keras3() || (c.dialect.standalone() && !c.dialect.AtLeast(2, 3)) ? 0 : kEpsilon;
+  const Value p = Clipped(probabilities);
+  return -(y * Log(p + guard) + (1 - y) * Log(1 - p + guard));
+}
+
+}  // namespace
+
+Value CategoricalCrossentropy(C c) {
+  const Value y = SmoothedOverClasses(c);
+  const int64_t axis = ClassAxis(c);
+  const Value logits = Logits(c);
+  if (!logits) return -Sum(y * Log(Normalized(c, c.p())), {axis});
+  const Value log_probabilities = LogSoftmax(logits, axis);
+  const Value entropy = -Sum(y * log_probabilities, {axis});
+  if (!c.dialect.on_tensorflow()) return entropy;
+  // TensorFlow's gradient is softmax - y even where the labels do not sum to 1. This term is 0, and adds the difference.
+  const Value normalizer = Take(logits - log_probabilities, axis, 0);
+  return entropy + (1 - Sum(y, {axis})) * (normalizer - StopGradient(normalizer));
+}
+
+Value SparseCategoricalCrossentropy(C c) {
+  const int64_t axis = ClassAxis(c);
+  Value classes = c.y;
+  if (c.config.Has("ignore_class")) {
+    c.kept = Not(Equal(c.y, static_cast<double>(c.config.Int("ignore_class"))));
+    classes = Where(c.kept, c.y, 0);
+  }
+  if (const Value logits = Logits(c)) return -AtClass(LogSoftmax(logits, axis), classes, axis);
+  return -AtClass(c.dialect.on_tensorflow() ? LogSoftmax(Log(Clipped(c.p())), axis) : Log(Normalized(c, c.p())), classes, axis);
+}
+
+Value BinaryCrossentropy(C c) { return Mean(BinaryEntropy(c, Smoothed(c, 2), Logits(c), c.p()), {ClassAxis(c)}); }
+
+Value BinaryFocalCrossentropy(C c) {
+  const Value y = Smoothed(c, 2);
+  const Value p = c.config.Flag("from_logits") ? Sigmoid(c.p()) : c.p();
+  const Value logits = c.dialect.on_tensorflow() ? Logits(c) : Value();
+  Value loss = Pow(1 - (y * p + (1 - y) * (1 - p)), c.config.Number("gamma", 2)) * BinaryEntropy(c, y, logits, p);
+  const double alpha = c.config.Number("alpha", 0.25);
+  if (c.config.Flag("apply_class_balancing")) loss = loss * (y * alpha + (1 - y) * (1 - alpha));
+  return Mean(loss, {ClassAxis(c)});
+}
+
+Value CategoricalFocalCrossentropy(C c) {
+  const Value logits = c.dialect.keras3() ? (c.config.Flag("from_logits") ? c.p() : Value()) : Logits(c);
+  const Value p = Normalized(c, logits ? Softmax(logits, ClassAxis(c)) : c.p());
+  const Value alpha = BuilderOf(p).Constant(TensorFromJson(c.config.Has("alpha") ? c.config.Get("alpha") : Json(0.25), DType::kFloat32));
+  return -Sum(Pow(1 - p, c.config.Number("gamma", 2)) * alpha * SmoothedOverClasses(c) * Log(p), {ClassAxis(c)});
+}
+
+Value GeneralizedCrossentropy(C c) {
+  const double q = c.config.Number("q", 0.5);
+  return (1 - Pow(AtClass(c.p(), c.y, c.p().rank() - 1), q)) / q;
+}
+
+// The forward algorithm over the labels with a blank, class 0, around each. Zeros also pad the labels.
+Value Ctc(C c) {
+  constexpr double kImpossible = -1e30;
+  GraphBuilder& builder = BuilderOf(c.y);
+  if (c.p().rank() != 3) Refuse(Invalid("it needs logits of the shape [batch, time, classes]"));
+  const Dim batch = DimOf(c.y, 0);
+  const Dim length = DimOf(c.y, 1) * 2 + 1;
+  const Value pairs = Concat({Unsqueeze(c.y * 0, {2}), Unsqueeze(c.y, {2})}, 2);
+  const Value path = Pad(ReshapeTo(pairs, {batch, length - 1}), 1, {0}, {1});
+  const Value places = Iota(builder, length);
+  const auto earlier = [&](Value x, int64_t by, double fill) { return ReshapeTo(Slice(Pad(x, 1, {by}, {0}, fill), 1, 0, -by), DimsOf(x)); };
+  const Value may_skip = And(Not(Equal(path, 0)), Not(Equal(path, earlier(path, 2, 0))));
+
+  const Value each_step = ExpandTo(Unsqueeze(path, {1}), {batch, DimOf(c.p(), 1), length});
+  const Value emissions = MoveAxis(Emit("GatherElements", {LogSoftmax(c.p()), each_step}, {{"axis", 2}}), 1, 0);
+  const Value start = ExpandTo(Where(Equal(places, 0), 0, kImpossible), {batch, length});
+  const Value last = builder.Scan({start}, {emissions}, [&](const Values& items) {
+    const Value alpha = items[0];
+    const Value skip = Where(may_skip, earlier(alpha, 2, kImpossible), kImpossible);
+    const Value ways = Concat({Unsqueeze(alpha, {0}), Unsqueeze(earlier(alpha, 1, kImpossible), {0}), Unsqueeze(skip, {0})}, 0);
+    return Values{ReshapeTo(Reduce("ReduceLogSumExp", ways, {0}) + items[1], DimsOf(alpha))};
+  })[0];
+  const Value end = Cast(Sum(ToFloat(Not(Equal(c.y, 0))), {1}, /*keep_axes=*/true), DType::kInt64) * 2;
+  return -Reduce("ReduceLogSumExp", Where(Or(Equal(places, end), Equal(places, end - 1)), last, kImpossible), {1});
+}
+
+}  // namespace onnx_resume::keras

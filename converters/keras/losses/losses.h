@@ -1,0 +1,48 @@
+// Keras's losses, as Keras computes them. Failures are refusals.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "converters/config.h"
+#include "converters/keras/model/tracer.h"
+
+namespace onnx_resume::keras {
+
+inline constexpr double kEpsilon = 1e-7;
+
+// One output's loss, before it is reduced.
+struct LossCall {
+  Config config;
+  const Dialect& dialect;
+  Flow prediction;
+  Value y = {};
+  Value kept = {};  // Set by a loss that leaves out some of its values.
+
+  Value p() const { return prediction.value; }
+};
+
+struct LossEntry {
+  // The target is like the prediction, or holds integers: a class for each row, or a padded sequence of classes.
+  enum class Target : uint8_t { kValues, kClasses, kSequence };
+
+  std::string_view name;
+  std::vector<std::string_view> aliases;
+  Value (*compute)(LossCall&);
+  Target target = Target::kValues;
+};
+
+const std::vector<LossEntry>& Losses();
+
+Value CategoricalCrossentropy(LossCall& call);
+Value SparseCategoricalCrossentropy(LossCall& call);
+Value BinaryCrossentropy(LossCall& call);
+Value BinaryFocalCrossentropy(LossCall& call);
+Value CategoricalFocalCrossentropy(LossCall& call);
+Value GeneralizedCrossentropy(LossCall& call);
+Value Ctc(LossCall& call);
+
+// Declares the target, adds it to the network, and returns the reduced loss.
+Value OutputLoss(const Json& loss, const Flow& prediction, const std::string& target_name, Tracer& tracer);
+
+}  // namespace onnx_resume::keras

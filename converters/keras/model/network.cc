@@ -1,0 +1,145 @@
+#include "converters/keras/model/network.h"
+
+#include <absl/strings/str_join.h>
+
+#include <algorithm>
+
+#include "converters/keras/losses/losses.h"
+#include "converters/keras/model/functional.h"
+#include "converters/keras/model/regularizers.h"
+#include "onnx_ext/gradient/differentiate.h"
+#include "onnx_ext/run/build_model.h"
+
+namespace onnx_resume::keras {
+namespace {
+
+struct Output {
+  std::string key;  // In a dict of outputs.
+  std::string layer;
+
+  const std::string& name() const { return key.empty() ? layer : key; }
+};
+
+std::vector<Output> OutputsOf(const Json& model) {
+  if (TextMember(model, "class_name") == "Sequential") return {{"", LayerName(LayersOf(model).back())}};
+  std::vector<Output> outputs;
+  for (const Endpoint& exit : Endpoints(model, "output_layers")) outputs.push_back({exit.key, LayerName(LayersOf(model)[exit.layer])});
+  return outputs;
+}
+
+// One value serves every output. A list goes by position, and a dict by the output's key or else its layer's name.
+std::vector<Json> ForEachOutput(const Json& given, const std::vector<Output>& outputs, std::string_view what) {
+  std::vector<Json> values(outputs.size(), given);
+  if (given.is_array()) {
+    if (given.size() != outputs.size()) Refuse(Invalid("there are ", given.size(), " ", what, " for ", outputs.size(), " outputs"));
+    values.assign(given.begin(), given.end());
+  } else if (given.is_object() && !given.contains("class_name")) {
+    std::set<std::string> used;
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      values[i] = Member(given, *used.insert(given.contains(outputs[i].name()) ? outputs[i].name() : outputs[i].layer).first);
+    }
+    for (const auto& [key, value] : given.items()) {
+      if (!used.contains(key)) Refuse(Invalid("the ", what, " name '", key, "', which is not an output of the model"));
+    }
+  }
+  return values;
+}
+
+Value TotalLoss(const Objective& objective, const std::vector<Output>& outputs, const Flows& predictions, Tracer& tracer) {
+  GraphBuilder& builder = tracer.network().builder;
+  const std::vector<Json> losses = ForEachOutput(objective.loss, outputs, "losses");
+  const std::vector<Json> weights = ForEachOutput(objective.loss_weights, outputs, "loss weights");
+  Values terms;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (losses[i].is_null()) continue;
+    const bool plain = outputs.size() == 1 && builder.UniqueName("y") == "y";
+    const Value loss = OutputLoss(losses[i], predictions.at(i), plain ? "y" : builder.UniqueName("y_" + outputs[i].name()), tracer);
+    terms.push_back(loss * (weights[i].is_null() ? 1 : weights[i].get<double>()));
+  }
+  terms.insert(terms.end(), tracer.penalties.begin(), tracer.penalties.end());
+  return std::accumulate(terms.begin() + 1, terms.end(), terms.at(0), [](Value sum, Value term) { return sum + term; });
+}
+
+std::vector<Use> UsesOf(const Network& network) {
+  Values rows;
+  for (const auto& [index, lookups] : network.lookups) {
+    for (const Network::Lookup& lookup : lookups) rows.push_back(lookup.rows);
+  }
+  const Values reached = GradientReach(network.loss, {});
+  const Values reached_densely = GradientReach(network.loss, rows);
+  std::vector<Use> uses;
+  for (const Value parameter : network.parameters) {
+    const auto in = [&](const Values& leaves) { return std::ranges::binary_search(leaves, parameter.id(), {}, &Value::id); };
+    uses.push_back(!in(reached) ? Use::kUnused : in(reached_densely) ? Use::kDense : Use::kLookupOnly);
+  }
+  return uses;
+}
+
+}  // namespace
+
+std::vector<WeightSpec> DiscoverWeights(const Json& model, const Dialect& dialect) {
+  Network scratch({});
+  std::map<std::vector<int>, std::pair<WeightSpec, Value>> found;
+  const auto declare = [&](const WeightSpec& spec) {
+    if (!found.contains(spec.order)) found[spec.order] = {spec, scratch.builder.Leaf({spec.name, {DType::kFloat32, spec.shape}})};
+    return found[spec.order].second;
+  };
+  Tracer tracer(model, dialect, scratch, {declare, [](const std::string&) {}});
+  tracer.Run(tracer.DeclareInputs(), /*training=*/false);
+  std::vector<WeightSpec> weights;
+  weights.reserve(found.size());
+  for (const auto& [order, weight] : found) weights.push_back(weight.first);
+  return weights;
+}
+
+std::vector<Use> BuildNetwork(const Json& model, const Objective& objective, const Dialect& dialect, const std::vector<WeightSpec>& weights,
+                              Run& run, Network& network) {
+  GraphBuilder& builder = network.builder;
+  std::map<std::string, size_t> index_of;
+  for (size_t i = 0; i < weights.size(); ++i) index_of[weights[i].name] = i;
+  const Tracer::Hooks hooks = {[&](const WeightSpec& spec) { return ToFloat(network.parameters[index_of.at(spec.name)]); },
+                               [&](const std::string& assumption) { run.Assume(assumption); }};
+  builder.Reserve(kLossName);
+  builder.Reserve(kRateName);
+
+  Tracer inference(model, dialect, network, hooks);
+  const Flows inputs = inference.DeclareInputs();
+  for (const Flow& input : inputs) network.inputs.push_back(input.value);
+  const std::vector<Output> outputs = OutputsOf(model);
+  const Flows served = inference.Run(inputs, /*training=*/false);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const std::string& name = outputs[i].name();
+    network.outputs.push_back(builder.Distinct(served.at(i).value, builder.UniqueName(name == "y" ? "y_predicted" : name)));
+  }
+
+  Tracer training(model, dialect, network, hooks);
+  const Flows predictions = training.Run(inputs, /*training=*/true);
+  builder.SetPrefix("loss/");
+  for (const WeightSpec& weight : weights) {
+    if (weight.regularizer.is_null() || (!weight.trainable && dialect.AtLeast(3, 1))) continue;
+    training.penalties.push_back(At("the weight " + weight.name, [&] { return Penalty(weight.regularizer, hooks.weight(weight)); }));
+  }
+  if (objective.loss.empty() && std::ranges::none_of(LayersOf(model), [](const Json& layer) { return TextMember(layer, "class_name") == "AddLoss"; })) {
+    Refuse(Invalid("the checkpoint does not name a loss. Give it with --loss NAME or --loss FILE.json."));
+  }
+  network.loss = TotalLoss({objective.loss.empty() ? Json() : objective.loss, objective.loss_weights}, outputs, predictions, training);
+  for (const auto& [name, value] : training.statistics) network.statistics[index_of.at(name)] = value;
+  const Values reached = GradientReach(network.loss, {});
+  for (auto& [name, lookups] : training.lookups) {
+    // A lookup that the loss does not read has no gradient to add.
+    std::erase_if(lookups, [&](const Network::Lookup& lookup) { return !std::ranges::binary_search(reached, lookup.rows.id(), {}, &Value::id); });
+    network.lookups[index_of.at(name)] = lookups;
+  }
+
+  if (dialect.keras3() && dialect.backend.empty() && std::ranges::any_of(predictions, [](const Flow& flow) { return static_cast<bool>(flow.logits); })) {
+    run.Assume("The backend was tensorflow, whose losses take the logits of a softmax or sigmoid. Others clip probabilities at 1e-7; see --keras-backend.");
+  }
+  training.policies.erase("float32");
+  if (!training.policies.empty()) {
+    run.source["dtype_policy"] = absl::StrJoin(training.policies, ", ");
+    run.Assume("The source computed under the policy " + run.source["dtype_policy"] + ". Tensors keep their type, but each step computes in float32.");
+  }
+  return UsesOf(network);
+}
+
+}  // namespace onnx_resume::keras

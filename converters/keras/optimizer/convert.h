@@ -1,0 +1,16 @@
+// Keras's side of `convert`. Failures are refusals.
+#pragma once
+
+#include "converters/keras/dialect.h"
+#include "converters/recipe.h"
+
+namespace onnx_resume::keras {
+
+Recipe ReadConfig(const Json& serialized);
+// As keras.optimizers.serialize would give it.
+Json WriteConfig(Recipe& recipe, Generation generation);
+
+// Muon and MultiOptimizer choose a rule for each weight, which no Recipe describes.
+bool OnlyKeras3Has(const Json& serialized);
+
+}  // namespace onnx_resume::keras

@@ -1,0 +1,99 @@
+#include "converters/recipe.h"
+
+#include <absl/strings/str_join.h>
+
+#include "converters/keras/optimizer/convert.h"
+#include "converters/optax/config.h"
+#include "converters/torch/config.h"
+
+namespace onnx_resume {
+namespace {
+
+// Lost in float32 beside any root that matters. It stands for 0 where a class would replace 0 by its default.
+constexpr double kNegligibleEpsilon = 1e-30;
+
+}  // namespace
+
+void Recipe::ExpectEpsilonAt(const std::string& place, std::string_view target) {
+  static const std::map<std::string, std::string> phrases = {
+      {"raw", "to the root before bias correction"}, {"corrected", "to the root after bias correction"}, {"inside", "under the root"},
+      {"outside", "outside the root"}, {"denominator", "to the denominator"}, {"max", "inside the running maximum"}};
+  const std::string own = rule().Has("epsilon_at") ? rule().Text("epsilon_at") : rule().kind == "adamax" ? "denominator" : "corrected";
+  if (own == place || rule().Number("epsilon") <= kNegligibleEpsilon) return;
+  Differs(absl::StrCat("epsilon: the source adds it ", phrases.at(own), ", and ", target, " ", phrases.at(place)));
+}
+
+void Recipe::ExpectRateInBuffer(bool in_buffer, std::string_view target) {
+  if (!rule().Has("momentum") || rule().Flag("rate_in_buffer") == in_buffer || has_constant_rate()) return;
+  Differs(absl::StrCat("momentum: ", target, in_buffer ? " applies the rate before" : " applies the rate after",
+                       " the momentum and the source does not, which matters under a schedule"));
+}
+
+double Recipe::DecayAs(const std::string& kind, std::string_view target) {
+  if (!group.decay) return 0;
+  const auto& [own, amount] = *group.decay;
+  if (!amount.schedules.empty()) Differs(absl::StrCat("weight_decay: ", target, " cannot schedule it"));
+  const bool converts = (own == "plain") != (kind == "plain");
+  const bool couples_differently = (own == "coupled") != (kind == "coupled") && rule().kind != "sgd";
+  if (couples_differently) {
+    Differs(absl::StrCat("weight_decay: ", kind == "coupled" ? target : "the source", " adds it to the gradient, and ", kind == "coupled" ? "the source" : target, " does not"));
+  }
+  if (!converts) return amount.base;
+  if (!has_constant_rate() || group.rate.base == 0) Differs(absl::StrCat("weight_decay: in only one of the source and ", target, " does it follow the rate"));
+  return kind == "plain" ? amount.base * group.rate.base : group.rate.base == 0 ? 0 : amount.base / group.rate.base;
+}
+
+std::pair<double, double> Recipe::AdagradFor(const std::string& place, std::string_view target) {
+  const double start = rule().Number("initial_accumulator");
+  const double epsilon = rule().Number("epsilon");
+  // Under the root, epsilon is the same as a larger start.
+  if (rule().Text("epsilon_at") == "inside" && place == "outside") return {start + epsilon, kNegligibleEpsilon};
+  ExpectEpsilonAt(place, target);
+  return {start, epsilon};
+}
+
+void Recipe::Drop(const Spec& spec, std::string_view target) {
+  Differs(absl::StrCat(spec.kind, ": ", target, " has no stock form of it with these settings, so it is left out"));
+}
+
+void Recipe::RefuseRule(std::string_view target) const {
+  Refuse(Unsupported(target, " has no stock optimizer with the rule '", rule().kind, "', even approximately. Choose another target, or resume with `onnx-resume train`."));
+}
+
+Json Call(std::string_view name, Json kwargs) { return {{"name", name}, {"kwargs", kwargs.is_null() ? Json::object() : std::move(kwargs)}}; }
+
+const std::vector<ConfigDialect>& ConfigDialects() {
+  using keras::Generation;
+  static const std::vector<ConfigDialect> dialects = {
+      {"keras3", [](Recipe& recipe) { return keras::WriteConfig(recipe, Generation::kKeras3); }},
+      {"keras2", [](Recipe& recipe) { return keras::WriteConfig(recipe, Generation::kKeras2); }},
+      {"keras2-legacy", [](Recipe& recipe) { return keras::WriteConfig(recipe, Generation::kLegacy); }},
+      {"torch", torch::WriteConfig},
+      {"optax", optax::WriteConfig},
+  };
+  return dialects;
+}
+
+absl::StatusOr<Conversion> ConvertConfig(const Json& source, std::string_view target, bool approximate) {
+  const ConfigDialect* dialect = FindEntry(ConfigDialects(), target);
+  if (!dialect) return Invalid("'", target, "' is not one of ", EntryNames(ConfigDialects()));
+  return Catching([&]() -> Conversion {
+    const std::string own = TextMember(source, "dialect");
+    if (own.empty() && target == "keras3" && keras::OnlyKeras3Has(source)) return {source, {}};
+    Recipe recipe = own == "torch"   ? torch::ReadConfig(Member(source, "chain"))
+                    : own == "optax" ? optax::ReadConfig(Member(source, "chain"))
+                                     : keras::ReadConfig(source);
+    if (own == target) return {source, {}};
+    Conversion conversion{dialect->write(recipe), recipe.differences};
+    if (recipe.rule().Flag("product_per_weight") != (recipe.rule().kind == "nadam" && target == "keras2")) {
+      conversion.differences.emplace_back("nadam: a compiled Keras 2 step advances the product of momenta once for each weight, which changes the first steps");
+    }
+    if (!conversion.differences.empty() && !approximate) {
+      Refuse(Unsupported("a stock ", target, " optimizer would train differently. ", absl::StrJoin(conversion.differences, "; "),
+                         ". Add --approximate to get the closest one."));
+    }
+    return conversion;
+  });
+}
+
+}  // namespace onnx_resume

@@ -1,0 +1,12 @@
+// PyTorch's side of `convert`. A chain lists stock classes and functions in the order in which a loop uses them:
+// a GradScaler, clipping, the optimizer, then schedulers, each stepped after every update. Failures are refusals.
+#pragma once
+
+#include "converters/recipe.h"
+
+namespace onnx_resume::torch {
+
+Recipe ReadConfig(const Json& chain);
+Json WriteConfig(Recipe& recipe);
+
+}  // namespace onnx_resume::torch

@@ -1,0 +1,41 @@
+#include "onnx_ext/graph/noise.h"
+
+#include <numbers>
+
+namespace onnx_resume {
+namespace {
+
+// 2^31 - 1. With x below it and keys below 2^30, no product overflows int64.
+constexpr double kPrime = 2147483647;
+constexpr double kKeyRange = 1073741824;
+
+Value Mix(Value x, Operand first_key, Operand second_key) { return Mod((x + first_key) * (x + second_key), kPrime); }
+
+// Spreads neighbouring numbers over the whole range.
+Value Scramble(Value x) { return Mix(Mix(Mod(x, kPrime), 506952121, 97842683), 830584367, 362437001); }
+
+}  // namespace
+
+Value Noise::Uniform(const Dims& dims) {
+  Value key = Scramble(Scramble(Scramble(seed_) + step_) + ++streams_);
+  const auto next_key = [&] {
+    key = Scramble(key + 1);
+    return Mod(key, kKeyRange);
+  };
+  Value hash = Iota(BuilderOf(seed_), Product(dims));
+  for (int round = 0; round < 3; ++round) {
+    const Value first_key = next_key();
+    hash = Mix(hash, first_key, next_key());
+  }
+  // The top 23 bits, so that the sum and the quotient are exact in float32.
+  return ReshapeTo((ToFloat(hash / 256) + 0.5) / 8388608, dims);
+}
+
+Value Noise::Normal(const Dims& dims) {
+  const Value radius = Sqrt(Log(Uniform(dims)) * -2);
+  return radius * Cos(Uniform(dims) * (2 * std::numbers::pi));
+}
+
+Value Noise::DropoutMask(const Dims& dims, double rate) { return Where(Less(Uniform(dims), rate), 0, 1 / (1 - rate)); }
+
+}  // namespace onnx_resume

@@ -1,0 +1,33 @@
+// Random numbers that are a function of the seed, the step, the layer and the element, in standard operators.
+#pragma once
+
+#include "onnx_ext/graph/ops.h"
+
+namespace onnx_resume {
+
+// Initializers of a run that has random layers.
+inline constexpr const char* kSeedName = "dropout/seed";
+inline constexpr const char* kNoiseActiveName = "dropout/active";
+
+class Noise {
+ public:
+  // `seed` and `step` are int64 scalars, and `active` is a bool scalar.
+  Noise(Value seed, Value step, Value active) : seed_(seed), step_(step), active_(active) {}
+
+  // Each call draws from a stream of its own. Uniform values lie in (0, 1).
+  Value Uniform(const Dims& dims);
+  Value Normal(const Dims& dims);
+  // 0 with the probability `rate`, and otherwise 1 / (1 - rate).
+  Value DropoutMask(const Dims& dims, double rate);
+
+  // `noisy`, unless the run's noise is switched off.
+  Value IfActive(Value noisy, Operand quiet) const { return Where(active_, noisy, quiet); }
+
+ private:
+  Value seed_;
+  Value step_;
+  Value active_;
+  int streams_ = 0;
+};
+
+}  // namespace onnx_resume

@@ -1,0 +1,167 @@
+#include "onnx_ext/graph/ops.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "optimizers/program.h"
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume {
+
+Value Emit(const std::string& op, const Values& inputs, Attributes attributes) {
+  return BuilderOf(inputs.at(0)).Add({.op = op, .attributes = std::move(attributes)}, inputs)[0];
+}
+
+Dim Dim::Combine(Op op, Dim a, Dim b) {
+  if (op == Op::kDiv && b.known() && b.number_ == 0) Refuse(Invalid("a size or stride is zero"));
+  if (a.known() && b.known()) {
+    return static_cast<int64_t>(EvaluateScalar(op, DType::kInt64, static_cast<double>(a.number_), static_cast<double>(b.number_)));
+  }
+  const int64_t neutral = op == Op::kMul || op == Op::kDiv ? 1 : 0;
+  if (op != Op::kMax && b.known() && b.number_ == neutral) return a;
+  if ((op == Op::kAdd || op == Op::kMul) && a.known() && a.number_ == neutral) return b;
+  GraphBuilder& builder = BuilderOf(a.known() ? b.value_ : a.value_);
+  return Dim(builder.Apply(op, Values{a.In(builder), b.In(builder)}, {}));
+}
+
+int64_t Axis(int64_t axis, int64_t rank) {
+  if (axis < -rank || axis >= rank) Refuse(Invalid("a tensor of rank ", rank, " has no axis ", axis));
+  return axis < 0 ? axis + rank : axis;
+}
+
+Ints AxisRange(int64_t begin, int64_t end) {
+  Ints axes(std::max<int64_t>(end - begin, 0));
+  std::iota(axes.begin(), axes.end(), begin);
+  return axes;
+}
+
+Dim DimOf(Value x, int64_t axis) {
+  axis = Axis(axis, x.rank());
+  const int64_t extent = x.shape()[axis];
+  return extent >= 0 ? Dim(extent) : Dim(Emit("Shape", {x}, {{"start", axis}, {"end", axis + 1}}));
+}
+
+Dims DimsOf(Value x) { return DimsOf(x, 0, x.rank()); }
+
+Dims DimsOf(Value x, int64_t begin, int64_t end) {
+  Dims dims;
+  for (int64_t axis = begin; axis < end; ++axis) dims.push_back(DimOf(x, axis));
+  return dims;
+}
+
+Dims Join(Dims first, const Dims& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+Dim Product(const Dims& dims) { return std::accumulate(dims.begin(), dims.end(), Dim(1), std::multiplies<>()); }
+
+bool AllKnown(const Dims& dims) { return std::ranges::all_of(dims, &Dim::known); }
+
+Ints Numbers(const Dims& known) {
+  Ints numbers(known.size());
+  std::ranges::transform(known, numbers.begin(), &Dim::number);
+  return numbers;
+}
+
+Value Pack(GraphBuilder& builder, const Dims& dims) {
+  if (AllKnown(dims)) return builder.Constant(Numbers(dims));
+  Values parts;
+  for (const Dim& dim : dims) parts.push_back(dim.In(builder));
+  return Concat(parts, 0);
+}
+
+Value ScalarOf(GraphBuilder& builder, Dim dim, DType dtype) {
+  return dim.known() ? builder.Constant(static_cast<double>(dim.number()), dtype) : Cast(Squeeze(dim.In(builder), {0}), dtype);
+}
+
+Value Iota(GraphBuilder& builder, Dim count) {
+  const Value range = Emit("Range", {builder.Constant(0, DType::kInt64), ScalarOf(builder, count, DType::kInt64), builder.Constant(1, DType::kInt64)});
+  return ReshapeTo(range, {count});
+}
+
+Value ReshapeTo(Value x, const Dims& dims) {
+  GraphBuilder& builder = BuilderOf(x);
+  if (AllKnown(dims) && builder.TypeOf(x).shape == Numbers(dims)) return x;
+  return Emit("Reshape", {x, Pack(builder, dims)});
+}
+
+Value ExpandTo(Value x, const Dims& dims) { return dims.empty() ? x : Emit("Expand", {x, Pack(BuilderOf(x), dims)}); }
+
+Value Full(GraphBuilder& builder, const Dims& dims, double value, DType dtype) {
+  if (dims.empty()) return builder.Constant(value, dtype);
+  return Emit("ConstantOfShape", {Pack(builder, dims)}, {{"value", Tensor::Filled(dtype, {1}, value)}});
+}
+
+Value Unsqueeze(Value x, const Ints& axes) { return axes.empty() ? x : Emit("Unsqueeze", {x, BuilderOf(x).Constant(axes)}); }
+Value Squeeze(Value x, const Ints& axes) { return axes.empty() ? x : Emit("Squeeze", {x, BuilderOf(x).Constant(axes)}); }
+
+Value MoveAxis(Value x, int64_t from, int64_t to) {
+  Ints order = AxisRange(0, x.rank());
+  order.erase(order.begin() + Axis(from, x.rank()));
+  order.insert(order.begin() + Axis(to, x.rank()), Axis(from, x.rank()));
+  return Transpose(x, order);
+}
+
+Value Concat(const Values& parts, int64_t axis) { return parts.size() == 1 ? parts[0] : Emit("Concat", parts, {{"axis", axis}}); }
+
+Value Slice(Value x, int64_t axis, Dim begin, Dim end, int64_t step) {
+  GraphBuilder& builder = BuilderOf(x);
+  axis = Axis(axis, x.rank());
+  const Value slice = Emit("Slice", {x, begin.In(builder), end.In(builder), builder.Constant(Ints{axis}), builder.Constant(Ints{step})});
+  if (begin.known() && end.known()) return slice;
+  // Inference forgets every extent when a bound is dynamic.
+  Dims dims = DimsOf(x);
+  dims[axis] = DimOf(slice, axis);
+  return ReshapeTo(slice, dims);
+}
+
+Value Reverse(Value x, int64_t axis) {
+  const Value reversed = Slice(x, axis, -1, INT32_MIN, -1);
+  return IsStatic(x.shape()) ? reversed : ReshapeTo(reversed, DimsOf(x));
+}
+
+Value Take(Value x, int64_t axis, int64_t index) {
+  return Emit("Gather", {x, BuilderOf(x).Constant(static_cast<double>(index), DType::kInt64)}, {{"axis", axis}});
+}
+
+Value Pad(Value x, int64_t first_axis, const Dims& before, const Dims& after, double fill) {
+  GraphBuilder& builder = BuilderOf(x);
+  const int64_t rank = x.rank();
+  Dims pads(2 * rank, 0);
+  Dims padded = DimsOf(x);
+  for (int64_t i = 0; i < std::ssize(before); ++i) {
+    const int64_t axis = Axis(first_axis + i, rank);
+    pads[axis] = before[i];
+    pads[rank + axis] = after.at(i);
+    padded[axis] = padded[axis] + before[i] + after[i];
+  }
+  if (AllKnown(pads) && Numbers(pads) == Ints(2 * rank, 0)) return x;
+  const Value result = Emit("Pad", {x, Pack(builder, pads), builder.Constant(fill, x.dtype())});
+  return AllKnown(pads) ? result : ReshapeTo(result, padded);
+}
+
+Value ScatterAdd(Value updates, int64_t axis, Value indices, Dim extent) {
+  Dims dims = DimsOf(updates);
+  // Not ScatterND: ONNX Runtime runs that on several threads, which lose updates when an index repeats.
+  const Value spread = ExpandTo(Unsqueeze(indices, AxisRange(1, updates.rank() - axis)), dims);
+  dims[axis] = extent;
+  return Emit("ScatterElements", {Full(BuilderOf(updates), dims, 0, updates.dtype()), spread, updates}, {{"axis", axis}, {"reduction", "add"}});
+}
+
+Value Reduce(const std::string& op, Value x, const Ints& axes, bool keep_axes) {
+  if (axes.empty()) return x;
+  GraphBuilder& builder = BuilderOf(x);
+  Ints positive;
+  for (const int64_t axis : axes) positive.push_back(Axis(axis, x.rank()));
+  const Attributes::value_type keep{"keepdims", int64_t{keep_axes}};
+  if (builder.opset() >= 18 || op == "ReduceSum") return Emit(op, {x, builder.Constant(positive)}, {keep});
+  return Emit(op, {x}, {keep, {"axes", positive}});
+}
+
+Value StopGradient(Value x) {
+  GraphBuilder& builder = BuilderOf(x);
+  return builder.Add({"StopGradient", kOwnDomain}, {x}, {builder.TypeOf(x)})[0];
+}
+
+}  // namespace onnx_resume

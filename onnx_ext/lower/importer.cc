@@ -1,0 +1,221 @@
+#include "onnx_ext/lower/importer.h"
+
+#include <algorithm>
+
+#include "onnx_ext/gradient/differentiate.h"
+#include "onnx_ext/gradient/rules.h"
+#include "onnx_ext/run/standard_optimizers.h"
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume {
+namespace {
+
+bool HasSubgraph(const Node& node) {
+  return std::ranges::any_of(node.attributes, [](const auto& entry) { return std::holds_alternative<Subgraph>(entry.second); });
+}
+
+// Replaces each name that the node's subgraphs mention.
+void RenameInSubgraphs(Node& node, const std::function<void(std::string&)>& rename) {
+  for (auto& [key, attribute] : node.attributes) {
+    const auto* subgraph = std::get_if<Subgraph>(&attribute);
+    if (!subgraph) continue;
+    Graph graph = **subgraph;
+    for (auto* infos : {&graph.inputs, &graph.outputs, &graph.value_info}) {
+      for (ValueInfo& info : *infos) rename(info.name);
+    }
+    for (NamedTensor& initializer : graph.initializers) rename(initializer.name);
+    for (Node& inner : graph.nodes) {
+      std::ranges::for_each(inner.inputs, rename);
+      std::ranges::for_each(inner.outputs, rename);
+      RenameInSubgraphs(inner, rename);
+    }
+    attribute = std::make_shared<const Graph>(std::move(graph));
+  }
+}
+
+Tensor ConstantValue(const Node& node) {
+  const auto& [key, value] = *node.attributes.begin();
+  if (key == "value") return std::get<Tensor>(value);
+  if (key == "value_float") return Tensor::Scalar(DType::kFloat32, std::get<float>(value));
+  if (key == "value_int") return Tensor::FromInts({}, Ints{std::get<int64_t>(value)});
+  if (const auto* ints = std::get_if<Ints>(&value)) return Tensor::FromInts({std::ssize(*ints)}, *ints);
+  const auto* floats = std::get_if<std::vector<float>>(&value);
+  if (!floats) Refuse(Unsupported(node.Label(), " is not a dense tensor of numbers"));
+  return Tensor::FromDoubles(DType::kFloat32, {std::ssize(*floats)}, std::vector<double>(floats->begin(), floats->end()));
+}
+
+}  // namespace
+
+Importer::Importer(GraphBuilder& builder, const Graph& graph, std::function<double(float)> widen, bool dropout)
+    : builder_(builder), graph_(graph), widen_(std::move(widen)), dropout_(dropout) {
+  for (const Node& node : graph.nodes) {
+    if (!node.Is(kTrainingDomain, "Gradient")) continue;
+    for (const std::string& name : node.Get<Strings>("xs")) variables_.insert(name);
+    // A constant that is held at its own value may stay a constant.
+    const auto zs = node.Get<Strings>("zs");
+    const bool at_own_values = zs.size() <= node.inputs.size() && std::equal(zs.rbegin(), zs.rend(), node.inputs.rbegin());
+    for (const std::string& name : zs) (at_own_values ? held_ : variables_).insert(name);
+  }
+  for (const auto* infos : {&graph.value_info, &graph.outputs}) {
+    for (const ValueInfo& info : *infos) declared_[info.name] = &info;
+  }
+}
+
+Value Importer::Find(const Scope& scope, const std::string& name) {
+  const auto found = scope.find(name);
+  if (found == scope.end()) Refuse(Invalid("no input, initializer or earlier node gives '", name, "'"));
+  return found->second;
+}
+
+void Importer::Run() {
+  for (const auto& [name, value] : scope_) {
+    if (IsVariable(name)) differentiated_.insert(value.id());
+  }
+  ImportAll(graph_.nodes, scope_);
+}
+
+void Importer::ImportAll(const std::vector<Node>& nodes, Scope& scope) {
+  const bool top_level = &scope == &scope_;
+  for (const Node& node : nodes) {
+    Values inputs;
+    for (const std::string& name : node.inputs) inputs.push_back(name.empty() ? Value() : Find(scope, name));
+    const Values outputs = Import(node, inputs, scope);
+    const bool differentiated = HasSubgraph(node) || std::ranges::any_of(inputs, [&](Value input) { return differentiated_.contains(input.id()); });
+    for (size_t i = 0; i < node.outputs.size(); ++i) {
+      const std::string& name = node.outputs[i];
+      if (name.empty()) continue;
+      if (top_level) ApplyDeclaredShape(name, outputs.at(i));
+      // A variable must not be merged with an equal value that is not one.
+      const bool variable = top_level && (IsVariable(name) || held_.contains(name));
+      const Value value = scope[name] = variable ? builder_.Distinct(outputs.at(i)) : outputs.at(i);
+      if ((differentiated || variable) && IsFloat(value.dtype())) differentiated_.insert(value.id());
+    }
+  }
+}
+
+void Importer::ApplyDeclaredShape(const std::string& name, Value value) {
+  if (!builder_.TypeOf(value).shape && declared_.contains(name) && declared_[name]->type.shape) {
+    builder_.SetType(value, declared_[name]->type);
+  }
+}
+
+Values Importer::Import(const Node& node, const Values& inputs, const Scope& scope) {
+  if (node.Is(kTrainingDomain, "Gradient")) return At(node.Label(), [&] { return ImportGradient(node, inputs, scope); });
+  if (IsStandardOptimizer(node)) {
+    const StandardOptimizer optimizer = ReadStandardOptimizer(node, widen_);
+    if (!rate_) rate_ = inputs[0];
+    return At(node.Label(), [&] { return ExpandStandardOptimizer(optimizer, inputs); });
+  }
+  if (node.Is(kOwnDomain, "StopGradient")) return {StopGradient(inputs.at(0))};
+  if (node.Is("", "Constant") && !node.attributes.empty()) return {builder_.Constant(ConstantValue(node))};
+  if (node.Is("", "Scan")) return ImportScan(node, inputs, scope);
+  if (HasSubgraph(node)) return ImportControlFlow(node, inputs, scope);
+
+  Node copy{node.op, node.domain, {}, node.outputs, node.attributes, node.name};
+  if (node.Is("", "Dropout")) {
+    if (!dropout_ || inputs.size() < 3) return {inputs.at(0), Full(builder_, DimsOf(inputs[0]), 1, DType::kBool)};
+    copy.outputs.resize(2);  // The gradient needs the mask.
+  }
+  if (!FindGradientRule(node) && std::ranges::any_of(inputs, [&](Value input) { return differentiated_.contains(input.id()); })) {
+    Node typed = node;
+    for (size_t i = 0; i < inputs.size(); ++i) typed.inputs[i] = inputs[i] ? builder_.NameOf(inputs[i]) : "";
+    if (const auto function = builder_.schemas().Expand(typed)) return ImportFunction(*function, node, inputs);
+  }
+  return builder_.Add(copy, inputs);
+}
+
+Values Importer::ImportFunction(const Function& function, const Node& node, const Values& inputs) {
+  Scope scope;
+  for (size_t i = 0; i < function.signature.inputs.size(); ++i) scope[function.signature.inputs[i]] = i < inputs.size() ? inputs[i] : Value();
+  ImportAll(function.nodes, scope);
+  Values outputs;
+  for (size_t i = 0; i < node.outputs.size(); ++i) outputs.push_back(scope[function.signature.outputs.at(i)]);
+  return outputs;
+}
+
+Values Importer::ImportGradient(const Node& node, const Values& inputs, const Scope& scope) {
+  Strings names = node.Get<Strings>("xs");
+  const size_t count = names.size();
+  for (const std::string& name : node.Get<Strings>("zs")) names.push_back(name);
+  if (names.size() != inputs.size() || node.outputs.size() > count) {
+    Refuse(Invalid("it needs one input for each name in xs and zs, and one output for each name in xs"));
+  }
+  Values named;
+  for (const std::string& name : names) named.push_back(Find(scope, name));
+  Value y = Find(scope, node.Get<std::string>("y"));
+  if (!objective_) objective_ = y;
+
+  // The inputs say where to take the gradient. Usually they are the named values themselves.
+  Values point = named;
+  absl::flat_hash_map<int, Value> replaced;
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (!inputs[i].Is(named[i])) point[i] = replaced[named[i].id()] = builder_.Distinct(inputs[i]);
+  }
+  if (!replaced.empty()) {
+    builder_.Replay(builder_.Ancestors({y}, named), replaced);
+    if (replaced.contains(y.id())) y = replaced[y.id()];
+  }
+  const auto split = point.begin() + static_cast<int64_t>(count);
+  builder_.SetPrefix("backward/");
+  Values gradients = Differentiate({y}, {FullLike(y, 1)}, {point.begin(), split}, {split, point.end()});
+  builder_.SetPrefix("");
+  for (size_t i = 0; i < count; ++i) {
+    if (!gradients[i]) gradients[i] = FullLike(point[i], 0);
+  }
+  gradients_.insert(gradients_.end(), gradients.begin(), gradients.end());
+  return gradients;
+}
+
+Values Importer::ImportScan(const Node& node, const Values& inputs, const Scope& scope) {
+  const auto body = node.Get<Subgraph>("body");
+  const int64_t states = std::ssize(inputs) - node.Int("num_scan_inputs");
+  if (!body || states < 0 || body->inputs.size() != inputs.size()) Refuse(Invalid(node.Label(), " does not fit its body"));
+  const auto setting = [&](const char* key, size_t index) {
+    const auto list = node.Get<Ints>(key);
+    return index < list.size() ? list[index] : 0;
+  };
+  Values sequences(inputs.begin() + states, inputs.end());
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    sequences[i] = MoveAxis(sequences[i], setting("scan_input_axes", i), 0);
+    if (setting("scan_input_directions", i) != 0) sequences[i] = Reverse(sequences[i], 0);
+  }
+  Values outputs = builder_.Scan({inputs.begin(), inputs.begin() + states}, sequences, [&](const Values& items) {
+    Scope inner = scope;
+    for (size_t i = 0; i < items.size(); ++i) {
+      inner[body->inputs[i].name] = items[i];
+      if (!variables_.empty()) differentiated_.insert(items[i].id());
+    }
+    for (const auto& [name, tensor] : body->initializers) inner[name] = builder_.Constant(tensor);
+    ImportAll(body->nodes, inner);
+    Values results;
+    for (const ValueInfo& output : body->outputs) results.push_back(Find(inner, output.name));
+    return results;
+  });
+  for (size_t i = 0; i + states < outputs.size(); ++i) {
+    Value& stacked = outputs[i + states];
+    if (setting("scan_output_directions", i) != 0) stacked = Reverse(stacked, 0);
+    stacked = MoveAxis(stacked, 0, setting("scan_output_axes", i));
+  }
+  return outputs;
+}
+
+// If and Loop are carried over as they are. They have no gradient.
+Values Importer::ImportControlFlow(Node node, const Values& inputs, const Scope& scope) {
+  Values captured;
+  std::map<std::string, std::string> local;
+  RenameInSubgraphs(node, [&](std::string& name) {
+    if (name.empty()) return;
+    if (scope.contains(name)) {
+      name = builder_.NameOf(captured.emplace_back(scope.at(name)));
+    } else {
+      if (!local.contains(name)) local[name] = builder_.UniqueName(name);
+      name = local[name];
+    }
+  });
+  std::vector<TensorType> types(node.outputs.size());
+  const auto branch = node.Get<Subgraph>("then_branch");
+  for (size_t i = 0; branch && i < types.size(); ++i) types[i].dtype = branch->outputs.at(i).type.dtype;
+  return builder_.Add(node, inputs, types, captured);
+}
+
+}  // namespace onnx_resume

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+#include <string>
+
+#include "onnx_ext/graph/builder.h"
+
+namespace onnx_resume {
+
+// Rebuilds the nodes of a normalized graph in a builder, with Gradient and the standard optimizers spelled out in
+// default-domain operators. Failures are refusals.
+class Importer {
+ public:
+  // `widen` gives the precise value of a float attribute. Without `dropout`, Dropout nodes pass their input on.
+  Importer(GraphBuilder& builder, const Graph& graph, std::function<double(float)> widen, bool dropout);
+
+  // Every input and initializer must be defined before Run.
+  void Define(const std::string& name, Value value) { scope_[name] = value; }
+  void Run();
+
+  Value Find(const std::string& name) const { return Find(scope_, name); }
+  // Whether a Gradient node varies the named value, so that it must not be treated as a constant.
+  bool IsVariable(const std::string& name) const { return variables_.contains(name); }
+
+  const Values& gradients() const { return gradients_; }
+  // Of the first Gradient node and the first standard optimizer, if there are any.
+  Value objective() const { return objective_; }
+  Value rate() const { return rate_; }
+
+ private:
+  using Scope = absl::flat_hash_map<std::string, Value>;
+
+  static Value Find(const Scope& scope, const std::string& name);
+  void ImportAll(const std::vector<Node>& nodes, Scope& scope);
+  Values Import(const Node& node, const Values& inputs, const Scope& scope);
+  Values ImportGradient(const Node& node, const Values& inputs, const Scope& scope);
+  Values ImportScan(const Node& node, const Values& inputs, const Scope& scope);
+  Values ImportControlFlow(Node node, const Values& inputs, const Scope& scope);
+  Values ImportFunction(const Function& function, const Node& node, const Values& inputs);
+  void ApplyDeclaredShape(const std::string& name, Value value);
+
+  GraphBuilder& builder_;
+  const Graph& graph_;
+  std::function<double(float)> widen_;
+  bool dropout_;
+  Scope scope_;
+  std::set<std::string> variables_;
+  std::set<std::string> held_;  // The other names in zs.
+  std::map<std::string, const ValueInfo*> declared_;
+  absl::flat_hash_set<int> differentiated_;  // Values that depend on some xs.
+  Values gradients_;
+  Value objective_;
+  Value rate_;
+};
+
+}  // namespace onnx_resume

@@ -1,0 +1,173 @@
+#include "onnx_ext/lower/lower.h"
+
+#include <algorithm>
+#include <set>
+
+#include "onnx_ext/graph/noise.h"
+#include "onnx_ext/lower/importer.h"
+#include "onnx_ext/proto/onnx_tools.h"
+#include "onnx_ext/run/build_model.h"
+#include "onnx_ext/run/manifest.h"
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume {
+namespace {
+
+// Scalars become constants, so that hyperparameters combine in double precision and switches fold away.
+void DefineFixed(const NamedTensor& initializer, const std::function<double(float)>& widen, const LowerOptions& options,
+                 GraphBuilder& builder, Importer& importer, std::vector<std::pair<Value, Tensor>>& fixed) {
+  const auto& [name, tensor] = initializer;
+  if (name == kNoiseActiveName && !options.dropout) {
+    importer.Define(name, builder.Constant(0, DType::kBool));
+  } else if (importer.IsVariable(name) || !tensor.shape().empty()) {
+    importer.Define(name, fixed.emplace_back(builder.Leaf({name, {tensor.dtype(), tensor.shape()}}, &tensor), tensor).first);
+  } else if (tensor.dtype() == DType::kFloat32) {
+    importer.Define(name, builder.Constant(widen(static_cast<float>(tensor.Item())), DType::kFloat32));
+  } else {
+    importer.Define(name, builder.Constant(tensor));
+  }
+}
+
+void ReserveLeaves(const Graph& graph, GraphBuilder& builder) {
+  for (const ValueInfo& input : graph.inputs) builder.Reserve(input.name);
+  for (const NamedTensor& initializer : graph.initializers) builder.Reserve(initializer.name);
+}
+
+void CheckFits(const TrainingStep::State& state) {
+  const TensorType& next = BuilderOf(state.next).TypeOf(state.next);
+  const Shape& shape = state.saved.shape();
+  const auto fits = [](int64_t inferred, int64_t extent) { return inferred < 0 || inferred == extent; };
+  if ((next.dtype != DType::kUnknown && next.dtype != state.saved.dtype()) || (next.shape && !std::ranges::equal(*next.shape, shape, fits))) {
+    Refuse(Invalid("update_binding assigns ", NameOf(next.dtype), ShapeText(next.shape.value_or(Shape{-1})), " to '", state.name,
+                   "', which is ", NameOf(state.saved.dtype()), ShapeText(shape), ". Mend the program that wrote the file."));
+  }
+}
+
+TrainingStep BuildStep(const Model& model, const LowerOptions& options) {
+  const Json manifest = OrRefuse(ReadManifest(model));
+  const Model joined = OrRefuse(Normalize(Concatenated(model)));
+  const Graph& graph = joined.graph;
+  TrainingStep step{.builder = std::make_unique<GraphBuilder>(joined.opsets.at("")), .opsets = joined.opsets};
+  GraphBuilder& builder = *step.builder;
+  ReserveLeaves(graph, builder);
+  builder.Reserve(kLossName);
+  const auto widen = Widener(manifest);
+  Importer importer(builder, graph, widen, options.dropout);
+
+  const auto initializers = InitializersOf(joined);
+  for (size_t i = 0; i < graph.inputs.size(); ++i) {
+    if (initializers.contains(graph.inputs[i].name)) continue;
+    importer.Define(graph.inputs[i].name, step.data.emplace_back(builder.Leaf(graph.inputs[i])));
+    if (i < model.graph.inputs.size()) ++step.model_input_count;
+  }
+  const auto& bindings = model.training.at(0).update_binding;
+  std::set<std::string> bound;
+  for (const auto& [name, next] : bindings) {
+    const Tensor& saved = *initializers.at(name);
+    bound.insert(name);
+    builder.Reserve(kNextPrefix + name);
+    importer.Define(name, step.state.emplace_back(name, saved, builder.Leaf(NamedTensor{name, saved})).now);
+  }
+  for (const NamedTensor& initializer : graph.initializers) {
+    if (!bound.contains(initializer.name)) DefineFixed(initializer, widen, options, builder, importer, step.fixed);
+  }
+  importer.Run();
+
+  for (size_t i = 0; i < bindings.size(); ++i) {
+    step.state[i].next = importer.Find(bindings[i].second);
+    CheckFits(step.state[i]);
+  }
+  const auto output_or = [&](const char* name, Value fallback) {
+    return std::ranges::count(graph.outputs, name, &ValueInfo::name) > 0 ? importer.Find(name) : fallback;
+  };
+  // A gradient is that of the sum, if the objective is not a scalar.
+  if (const Value loss = output_or(kLossName, importer.objective())) step.loss = Sum(loss);
+  step.rate = output_or(kRateName, importer.rate());
+  step.gradients = importer.gradients();
+  return step;
+}
+
+Model BuildInPlace(const Model& model, const LowerOptions& options) {
+  if (std::ranges::count(model.graph.nodes, kTrainingDomain, &Node::domain) == 0) {
+    Refuse(Invalid("the model has no training_info and no training operators, so there is nothing to lower. "
+                   "Make a run from a checkpoint with `onnx-resume export`."));
+  }
+  OrRefuse(RunChecker(model));
+  const Model normalized = OrRefuse(Normalize(model));
+  const Graph& graph = normalized.graph;
+  GraphBuilder builder(normalized.opsets.at(""));
+  ReserveLeaves(graph, builder);
+  for (const ValueInfo& output : graph.outputs) builder.Reserve(output.name);
+  const auto widen = Widener(Json());
+  Importer importer(builder, graph, widen, options.dropout);
+
+  std::map<std::string, Value> inputs;
+  for (const ValueInfo& input : graph.inputs) importer.Define(input.name, inputs[input.name] = builder.Leaf(input));
+  std::vector<std::pair<Value, Tensor>> fixed;
+  std::vector<NamedTensor> defaults;
+  for (const NamedTensor& initializer : graph.initializers) {
+    if (inputs.contains(initializer.name)) {
+      defaults.push_back(initializer);
+    } else {
+      DefineFixed(initializer, widen, options, builder, importer, fixed);
+    }
+  }
+  importer.Run();
+
+  Values outputs;
+  for (const ValueInfo& output : graph.outputs) {
+    const Value value = importer.Find(output.name);
+    outputs.push_back(builder.NameOf(value) == output.name ? value : builder.Distinct(value, output.name));
+  }
+  Model lowered = ModelOf(builder, normalized.opsets, {}, fixed, outputs);
+  lowered.graph.name = graph.name;
+  lowered.graph.inputs = graph.inputs;
+  lowered.graph.outputs = graph.outputs;
+  lowered.graph.initializers.insert(lowered.graph.initializers.end(), defaults.begin(), defaults.end());
+  lowered.metadata = model.metadata;
+  return lowered;
+}
+
+}  // namespace
+
+Model ModelOf(const GraphBuilder& builder, const std::map<std::string, int64_t>& opsets, const Values& inputs,
+              const std::vector<std::pair<Value, Tensor>>& fixed, const Values& outputs) {
+  Model model = NewModel(builder.opset());
+  Graph& graph = model.graph = {.name = "training_step", .nodes = builder.Export(builder.Ancestors(outputs), /*standard_only=*/true)};
+  for (Node& node : graph.nodes) {
+    node.name.clear();  // Expanding a function twice would repeat its names.
+    if (opsets.contains(node.domain)) model.opsets.emplace(node.domain, opsets.at(node.domain));
+  }
+  for (const Value input : inputs) graph.inputs.push_back(builder.InfoOf(input));
+  for (const Value output : outputs) graph.outputs.push_back(builder.InfoOf(output));
+  const Values leaves = builder.LeavesOf(outputs);
+  for (const auto& [value, tensor] : fixed) {
+    if (std::ranges::binary_search(leaves, value.id(), {}, &Value::id)) graph.initializers.push_back({builder.NameOf(value), tensor});
+  }
+  return model;
+}
+
+absl::StatusOr<TrainingStep> LowerStep(const Model& model, const LowerOptions& options) {
+  return Catching([&] { return BuildStep(model, options); });
+}
+
+absl::StatusOr<Model> StepModel(TrainingStep& step) {
+  return Catching([&] {
+    GraphBuilder& builder = *step.builder;
+    Values inputs = step.data;
+    Values outputs;
+    if (step.loss) outputs.push_back(builder.Distinct(step.loss, kLossName));
+    for (const TrainingStep::State& state : step.state) {
+      inputs.push_back(state.now);
+      outputs.push_back(builder.Distinct(state.next, kNextPrefix + state.name));
+      builder.SetType(outputs.back(), builder.TypeOf(state.now));
+    }
+    return ModelOf(builder, step.opsets, inputs, step.fixed, outputs);
+  });
+}
+
+absl::StatusOr<Model> LowerInPlace(const Model& model, const LowerOptions& options) {
+  return Catching([&] { return BuildInPlace(model, options); });
+}
+
+}  // namespace onnx_resume

@@ -1,0 +1,50 @@
+// Lowering: from ONNX's training operators, which no runtime executes, to operators that every runtime has.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <optional>
+
+#include "onnx_ext/graph/builder.h"
+
+namespace onnx_resume {
+
+struct LowerOptions {
+  bool dropout = true;
+};
+
+// One training step in a builder.
+struct TrainingStep {
+  struct State {
+    std::string name;
+    Tensor saved;
+    Value now;
+    Value next;
+  };
+
+  std::unique_ptr<GraphBuilder> builder;
+  Values data;  // The model's inputs, then the algorithm's.
+  size_t model_input_count = 0;
+  std::vector<State> state;
+  std::vector<std::pair<Value, Tensor>> fixed;  // Initializers that no step changes, such as frozen weights.
+  Value loss;                                   // Absent in a run without a forward graph.
+  Value rate;                                   // Absent if a foreign graph does not show it.
+  Values gradients;
+  std::map<std::string, int64_t> opsets;
+};
+
+// The model must have passed ValidateTraining.
+absl::StatusOr<TrainingStep> LowerStep(const Model& model, const LowerOptions& options);
+
+// The step as an ordinary model, from data and state to `loss` and `next/<name>`.
+absl::StatusOr<Model> StepModel(TrainingStep& step);
+
+// For a model without training_info that has training operators in its graph. It keeps its inputs and outputs.
+absl::StatusOr<Model> LowerInPlace(const Model& model, const LowerOptions& options);
+
+// A model of the nodes that `outputs` need. Each of `fixed` that they read becomes an initializer.
+Model ModelOf(const GraphBuilder& builder, const std::map<std::string, int64_t>& opsets, const Values& inputs,
+              const std::vector<std::pair<Value, Tensor>>& fixed, const Values& outputs);
+
+}  // namespace onnx_resume

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+
+#include "onnx_ext/lower/lower.h"
+#include "optimizers/kernel/kernel.h"
+
+namespace onnx_resume {
+
+// A step in two halves: a model for a runtime, up to the gradients, and a program for the Eigen kernel after them.
+// Both come from the file's own graph, so the trainer cannot do anything else than the file says.
+// Whatever the kernel's algebra lacks simply stays in the first half.
+struct SplitStep {
+  // A state tensor or an output of `front`, by position.
+  struct Source {
+    bool is_state;
+    size_t index;
+    int64_t element_count;
+  };
+
+  // Its inputs are the data, the state and the `constants`. Its first outputs are the loss and the rate.
+  Model front;
+  std::vector<Tensor> constants;
+
+  std::unique_ptr<Program> update;
+  std::vector<Source> update_inputs;
+  std::vector<Kernel::Assignment> assignments;
+  // State that is no kernel's business, such as float16 weights: its position, and the output that replaces it.
+  std::vector<std::pair<size_t, size_t>> copies;
+};
+
+// The step must have a loss.
+absl::StatusOr<SplitStep> Split(TrainingStep& step);
+
+}  // namespace onnx_resume

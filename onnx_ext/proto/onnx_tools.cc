@@ -1,0 +1,99 @@
+#include "onnx_ext/proto/onnx_tools.h"
+
+#include <onnx/checker.h>
+#include <onnx/defs/parser.h>
+#include <onnx/inliner/inliner.h>
+
+#include <set>
+
+#include "onnx_ext/proto/convert.h"
+#include "optimizers/support/refusal.h"
+
+// Its header defines every adapter inline, which takes half a minute to compile.
+namespace onnx::version_conversion {
+ModelProto ConvertVersion(const ModelProto& model, int target_version);
+}  // namespace onnx::version_conversion
+
+namespace onnx_resume {
+namespace {
+
+// The tools need the values of shapes and axes, but not of weights. Those become inputs.
+onnx::ModelProto WithoutWeights(Model model) {
+  constexpr int64_t kLargestShapeTensor = 64;
+  std::set<std::string> inputs;
+  for (const ValueInfo& input : model.graph.inputs) inputs.insert(input.name);
+  std::erase_if(model.graph.initializers, [&](const NamedTensor& initializer) {
+    const auto& [name, tensor] = initializer;
+    if (tensor.count() <= kLargestShapeTensor) return false;
+    if (!inputs.contains(name)) model.graph.inputs.push_back({name, {tensor.dtype(), tensor.shape()}});
+    return true;
+  });
+  return ToProto(model);
+}
+
+template <typename Work>
+void WithOnnx(std::string_view failure, Work work) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    Refuse(Invalid(failure, ": ", error.what()));
+  }
+}
+
+template <typename Proto>
+auto ParseText(const std::string& text) {
+  return Catching([&] {
+    Proto proto;
+    const auto status = onnx::OnnxParser::Parse(proto, text.c_str());
+    if (!status.IsOK()) Refuse(Invalid(status.ErrorMessage()));
+    return FromProto(std::move(proto));
+  });
+}
+
+}  // namespace
+
+absl::Status RunChecker(const Model& model) {
+  return Catching([&] {
+    const onnx::ModelProto proto = WithoutWeights(model);
+    WithOnnx("ONNX's checker rejects the model", [&] { onnx::checker::check_model(proto); });
+  });
+}
+
+absl::StatusOr<Model> ParseModelText(const std::string& text) { return ParseText<onnx::ModelProto>(text); }
+absl::StatusOr<Function> ParseFunctionText(const std::string& text) { return ParseText<onnx::FunctionProto>(text); }
+
+absl::StatusOr<std::string> SerializeModel(const Model& model) {
+  return Catching([&] { return ToProto(model).SerializeAsString(); });
+}
+
+absl::StatusOr<Model> Normalize(const Model& model) {
+  return Catching([&] {
+    const int64_t opset = model.opsets.contains("") ? model.opsets.at("") : kBaseOpset;
+    if (opset > kNewestOpset) {
+      Refuse(Unsupported("the model has opset ", opset, ", and the newest we run is ", kNewestOpset, ". Export it at an older one."));
+    }
+    Model result = model;
+    result.opsets[""] = std::max(opset, kBaseOpset);
+    std::erase_if(result.functions, [](const Function& function) { return function.signature.Is(kOwnDomain, "StopGradient"); });
+    if (result.functions.empty() && opset >= kBaseOpset) return result;
+
+    Model before = result;
+    before.opsets[""] = opset;
+    onnx::ModelProto proto = WithoutWeights(std::move(before));
+    WithOnnx("the model's functions cannot be inlined", [&] { onnx::inliner::InlineLocalFunctions(proto, /*convert_version=*/true); });
+    if (opset < kBaseOpset) {
+      WithOnnx(absl::StrCat("the model cannot be converted from opset ", opset, "; export it at opset ", kBaseOpset, " or later"),
+               [&] { proto = onnx::version_conversion::ConvertVersion(proto, kBaseOpset); });
+    }
+    Graph converted = FromProto(std::move(proto)).graph;
+    result.functions.clear();
+    result.graph.nodes = std::move(converted.nodes);
+    const auto known = InitializersOf(model);
+    for (NamedTensor& initializer : converted.initializers) {
+      if (!known.contains(initializer.name)) result.graph.initializers.push_back(std::move(initializer));
+    }
+    return result;
+  });
+}
+
+}  // namespace onnx_resume

@@ -1,0 +1,123 @@
+#include "onnx_ext/proto/schemas.h"
+
+#include <absl/strings/numbers.h>
+#include <onnx/defs/schema.h>
+#include <onnx/shape_inference/attribute_binder.h>
+#include <onnx/shape_inference/implementation.h>
+
+#include "onnx_ext/proto/convert.h"
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume {
+namespace {
+
+TensorType TypeFrom(onnx::TypeProto proto) {
+  onnx::ValueInfoProto holder;
+  *holder.mutable_type() = std::move(proto);
+  ValueInfo info = FromProto(std::move(holder));
+  for (size_t axis = 0; axis < info.axis_names.size(); ++axis) {
+    int64_t symbol = 0;
+    if (info.type.shape && absl::SimpleAtoi(info.axis_names[axis], &symbol)) (*info.type.shape)[axis] = symbol;
+  }
+  return info.type;
+}
+
+// ONNX infers no shape at all for these unless it knows their arguments' values, although the rank is certain.
+std::optional<size_t> CertainRank(const Node& node, const onnx::InferenceContext& context) {
+  const auto shape_of = [&](size_t input) { return TypeFrom(*context.getInputType(input)).shape; };
+  if (node.op == "Range") return 1;
+  if (node.op == "Slice" || node.op == "Pad" || node.op == "Tile") {
+    if (const auto shape = shape_of(0)) return shape->size();
+  } else if (node.op == "Reshape" || node.op == "ConstantOfShape") {
+    if (const auto list = shape_of(node.inputs.size() - 1); list && list->size() == 1 && IsStatic(*list)) return (*list)[0];
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+struct Schemas::State {
+  int opset = 0;
+  std::unordered_map<std::string, onnx::ValueInfoProto> infos;
+  std::unordered_map<std::string, onnx::TensorProto> constants;
+  // The same, in the form that ONNX takes.
+  std::unordered_map<std::string, onnx::TypeProto*> type_pointers;
+  std::unordered_map<std::string, const onnx::TensorProto*> constant_pointers;
+  onnx::shape_inference::DataValueMap shape_values;
+};
+
+Schemas::Schemas(int64_t opset) : state_(std::make_unique<State>()) { state_->opset = static_cast<int>(opset); }
+Schemas::~Schemas() = default;
+
+void Schemas::Declare(const std::string& name, const TensorType& type, const Tensor* constant) {
+  if (type.dtype == DType::kUnknown) return;
+  ValueInfo info{name, type};
+  for (const int64_t extent : type.shape.value_or(Shape{})) info.axis_names.push_back(extent < -1 ? absl::StrCat(extent) : "");
+  onnx::ValueInfoProto& proto = state_->infos[name];
+  proto.Clear();
+  ToProto(info, proto);
+  state_->type_pointers[name] = proto.mutable_type();
+  if (!constant) return;
+  ToProto(*constant, state_->constants[name]);
+  state_->constant_pointers[name] = &state_->constants[name];
+}
+
+std::vector<TensorType> Schemas::Infer(const Node& node) {
+  std::vector<TensorType> types(node.outputs.size());
+  const onnx::OpSchema* schema = onnx::OpSchemaRegistry::Schema(node.op, state_->opset, node.domain);
+  const bool inputs_typed = std::ranges::all_of(
+      node.inputs, [&](const std::string& input) { return input.empty() || state_->type_pointers.contains(input); });
+  if (!schema || !inputs_typed) return types;
+
+  onnx::NodeProto proto;
+  ToProto(node, proto);
+  try {
+    schema->Verify(proto);
+    const onnx::ShapeInferenceOptions options(/*check_type_val=*/true, /*strict_mode_val=*/1, /*data_prop_val=*/true);
+    onnx::shape_inference::InferenceContextImpl context(proto, state_->type_pointers, state_->constant_pointers, {}, options,
+                                                        &state_->shape_values);
+    if (schema->has_type_and_shape_inference_function()) schema->GetTypeAndShapeInferenceFunction()(context);
+    schema->CheckInputOutputType(context);
+    for (size_t i = 0; i < types.size(); ++i) types[i] = TypeFrom(*context.getOutputType(i));
+    if (const auto rank = types[0].shape ? std::nullopt : CertainRank(node, context)) types[0].shape = Shape(*rank, -1);
+    if (schema->has_data_propagation_function() && types[0].dtype == DType::kInt64) {
+      onnx::shape_inference::DataPropagationContextImpl values(proto, state_->type_pointers, state_->constant_pointers,
+                                                               state_->shape_values);
+      // ONNX tracks shapes as lists, and misreads anything of a higher rank.
+      if (types[0].shape && types[0].shape->size() <= 1 && IsStatic(*types[0].shape)) schema->GetDataPropagationFunction()(values);
+    }
+  } catch (const std::exception& error) {
+    Refuse(Invalid(node.Label(), " does not fit its inputs: ", error.what()));
+  }
+  return types;
+}
+
+std::optional<Function> Schemas::Expand(const Node& node) {
+  const onnx::OpSchema* schema = onnx::OpSchemaRegistry::Schema(node.op, state_->opset, node.domain);
+  if (!schema) return std::nullopt;
+  onnx::NodeProto proto;
+  ToProto(node, proto);
+  for (const auto& [name, attribute] : schema->attributes()) {
+    if (!node.attributes.contains(name) && attribute.default_value.has_name()) *proto.add_attribute() = attribute.default_value;
+  }
+
+  onnx::FunctionProto function;
+  if (const onnx::FunctionProto* fixed = schema->GetFunction(state_->opset)) {
+    function = *fixed;
+  } else {
+    std::vector<onnx::TypeProto> types;
+    types.reserve(node.inputs.size());
+    for (const std::string& input : node.inputs) {
+      types.push_back(state_->infos.contains(input) ? state_->infos[input].type() : onnx::TypeProto());
+    }
+    const std::vector<int> versions = schema->context_dependent_function_opset_versions();
+    if (versions.empty() || versions[0] > state_->opset ||
+        !schema->BuildContextDependentFunction(onnx::FunctionBodyBuildContextImpl(proto, types), function, state_->opset)) {
+      return std::nullopt;
+    }
+  }
+  onnx::internal::AttributeBinder::BindAttributes(proto, function);
+  return FromProto(std::move(function));
+}
+
+}  // namespace onnx_resume

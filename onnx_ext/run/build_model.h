@@ -1,0 +1,18 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include "onnx_ext/run/network.h"
+
+namespace onnx_resume {
+
+// Outputs of a run's algorithm, and of a lowered step.
+inline constexpr const char* kLossName = "loss";
+inline constexpr const char* kRateName = "learning_rate";
+inline constexpr const char* kNextPrefix = "next/";
+
+// The run file's content: the inference graph, one training step in training_info, and the manifest.
+// It adds nodes to the network's builder, so call it once.
+absl::StatusOr<Model> BuildRunModel(const Run& run, Network& network);
+
+}  // namespace onnx_resume

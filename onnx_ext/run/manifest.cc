@@ -1,0 +1,168 @@
+#include "onnx_ext/run/manifest.h"
+
+#include <cmath>
+
+#include "optimizers/support/refusal.h"
+#include "optimizers/update.h"
+
+namespace onnx_resume {
+namespace {
+
+Json ToJson(const Spec& spec) {
+  Json json = {{"kind", spec.kind}};
+  for (const auto& [key, setting] : spec.settings) std::visit([&](const auto& value) { json[key] = value; }, setting);
+  return json;
+}
+
+Json ToJson(const std::vector<Spec>& specs) {
+  Json json = Json::array();
+  for (const Spec& spec : specs) json.push_back(ToJson(spec));
+  return json;
+}
+
+Json ToJson(const Scheduled& scheduled) { return {{"base", scheduled.base}, {"schedules", ToJson(scheduled.schedules)}}; }
+
+Json ToJson(const Parameter& parameter) {
+  Json json = {{"name", parameter.name}, {"slots", Json::object()}};
+  for (const auto& [slot, tensor] : parameter.slots) json["slots"][slot] = SlotName(parameter, slot);
+  if (parameter.constraint) json["constraint"] = ToJson(*parameter.constraint);
+  if (const auto& rows = parameter.sparse_rows) {
+    json["sparse_rows"] = {{"square_before_sum", rows->square_before_sum}, {"freeze_weights", rows->freeze_weights},
+                           {"freeze_slots", rows->freeze_slots}, {"freeze_decay", rows->freeze_decay}};
+  }
+  return json;
+}
+
+Json ToJson(const Group& group, const Run& run) {
+  Json json = {{"name", group.name}, {"rule", ToJson(group.rule)}, {"learning_rate", ToJson(group.rate)}};
+  if (group.decay) json["weight_decay"] = {{"kind", group.decay->kind}, {"amount", ToJson(group.decay->amount)}};
+  json["parameters"] = Json::array();
+  for (const size_t index : group.parameters) json["parameters"].push_back(run.parameters[index].name);
+  return json;
+}
+
+// JSON has no infinity, so such a hyperparameter is written as null and then taken from the graph.
+double NumberFrom(const Json& json) { return json.is_null() ? NAN : json.get<double>(); }
+
+Spec SpecFrom(const Json& json) {
+  Spec spec{json.at("kind").get<std::string>()};
+  for (const auto& [key, value] : json.items()) {
+    if (key == "kind") continue;
+    Setting& setting = spec.settings[key];
+    if (value.is_boolean()) {
+      setting = value.get<bool>();
+    } else if (value.is_number_integer()) {
+      setting = value.get<int64_t>();
+    } else if (value.is_string()) {
+      setting = value.get<std::string>();
+    } else if (value.is_array()) {
+      setting = value.get<std::vector<double>>();
+    } else {
+      setting = NumberFrom(value);
+    }
+  }
+  return spec;
+}
+
+std::vector<Spec> SpecsFrom(const Json& json) {
+  std::vector<Spec> specs;
+  for (const Json& spec : json) specs.push_back(SpecFrom(spec));
+  return specs;
+}
+
+Scheduled ScheduledFrom(const Json& json) { return {NumberFrom(json.at("base")), SpecsFrom(json.at("schedules"))}; }
+
+Run RunFrom(const Json& manifest, const Model& model) {
+  const auto initializers = InitializersOf(model);
+  const auto tensor = [&](std::string_view name) {
+    const auto found = initializers.find(std::string(name));
+    if (found == initializers.end()) Refuse(Corrupt("it names the initializer '", name, "', which the graph lacks"));
+    return *found->second;
+  };
+  const auto counter = [&](std::string_view name) { return tensor(name).ToInts().at(0); };
+
+  Run run{.step = counter(kStepName)};
+  manifest.at("source").get_to(run.source);
+  manifest.at("assumptions").get_to(run.assumptions);
+  std::map<std::string, size_t> index_of;
+  for (const Json& json : manifest.at("parameters")) {
+    const auto name = json.at("name").get<std::string>();
+    index_of[name] = run.parameters.size();
+    Parameter& parameter = run.parameters.emplace_back(name, tensor(name));
+    for (const auto& [slot, initializer] : json.at("slots").items()) parameter.slots[slot] = tensor(initializer.get<std::string>());
+    if (json.contains("constraint")) parameter.constraint = SpecFrom(json["constraint"]);
+    if (const Json& rows = Member(json, "sparse_rows"); !rows.is_null()) {
+      parameter.sparse_rows = {rows.at("square_before_sum"), rows.at("freeze_weights"), rows.at("freeze_slots"), rows.at("freeze_decay")};
+    }
+  }
+  for (const Json& json : manifest.at("optimizers")) {
+    Optimizer& optimizer = run.optimizers.emplace_back(json.at("name").get<std::string>(), 0, SpecsFrom(json.at("steps")));
+    optimizer.count = counter(CountName(optimizer));
+    for (const Json& entry : json.at("groups")) {
+      Group& group = optimizer.groups.emplace_back(entry.at("name").get<std::string>(), SpecFrom(entry.at("rule")), ScheduledFrom(entry.at("learning_rate")));
+      if (const Json& decay = Member(entry, "weight_decay"); !decay.is_null()) {
+        group.decay = {decay.at("kind").get<std::string>(), ScheduledFrom(decay.at("amount"))};
+      }
+      for (const Json& name : entry.at("parameters")) group.parameters.push_back(index_of.at(name.get<std::string>()));
+    }
+  }
+  if (const Json& json = Member(manifest, "loss_scale"); !json.is_null()) {
+    const int64_t growth_steps = json.at("growth_steps");
+    run.loss_scale = {tensor(kLossScaleName).Item(), growth_steps, growth_steps > 0 ? counter(kGoodStepsName) : 0, json.at("minimum"),
+                      json.at("count_skipped_steps")};
+  }
+  OrRefuse(ValidateRun(run));
+  return run;
+}
+
+void CollectDoubles(const Json& json, std::map<float, double>& doubles) {
+  if (json.is_number_float()) doubles.emplace(json.get<float>(), json.get<double>());
+  if (!json.is_structured()) return;
+  for (const Json& child : json) CollectDoubles(child, doubles);
+}
+
+}  // namespace
+
+Json RunToJson(const Run& run) {
+  Json json = {{"source", run.source}, {"assumptions", run.assumptions}, {"optimizers", Json::array()}};
+  for (const Optimizer& optimizer : run.optimizers) {
+    Json entry = {{"name", optimizer.name}, {"steps", ToJson(optimizer.steps)}, {"groups", Json::array()}};
+    for (const Group& group : optimizer.groups) entry["groups"].push_back(ToJson(group, run));
+    json["optimizers"].push_back(std::move(entry));
+  }
+  if (const auto& scale = run.loss_scale) {
+    json["loss_scale"] = {{"growth_steps", scale->growth_steps}, {"minimum", scale->minimum}, {"count_skipped_steps", scale->count_skipped_steps}};
+  }
+  json["parameters"] = Json::array();
+  for (const Parameter& parameter : run.parameters) json["parameters"].push_back(ToJson(parameter));
+  return json;
+}
+
+void WriteManifest(const Run& run, Model& model) {
+  Json manifest = {{"format_version", kFormatVersion}};
+  manifest.update(RunToJson(run));
+  model.metadata[kManifestKey] = DumpJson(manifest);
+}
+
+absl::StatusOr<Json> ReadManifest(const Model& model) {
+  const auto found = model.metadata.find(kManifestKey);
+  if (found == model.metadata.end()) return Json();
+  ASSIGN_OR_RETURN(Json manifest, Within("the manifest", ParseJson(found->second)));
+  if (const Json& version = Member(manifest, "format_version"); version != kFormatVersion) {
+    return Unsupported("the run has format version ", DumpJson(version), ", and this onnx-resume reads version ", kFormatVersion,
+                       ". Upgrade onnx-resume.");
+  }
+  return manifest;
+}
+
+absl::StatusOr<Run> RunFromManifest(const Json& manifest, const Model& model) {
+  return Within("the manifest", Catching([&] { return RunFrom(manifest, model); }));
+}
+
+std::function<double(float)> Widener(const Json& manifest) {
+  std::map<float, double> doubles;
+  CollectDoubles(Member(manifest, "optimizers"), doubles);
+  return [doubles](float narrow) { return !std::isnan(narrow) && doubles.contains(narrow) ? doubles.at(narrow) : narrow; };
+}
+
+}  // namespace onnx_resume

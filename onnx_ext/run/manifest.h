@@ -1,0 +1,31 @@
+// The manifest: JSON in the model's metadata that describes the Run. It never overrules the graph.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <functional>
+#include <optional>
+
+#include "onnx_ext/model.h"
+#include "optimizers/run.h"
+#include "optimizers/support/json.h"
+
+namespace onnx_resume {
+
+inline constexpr const char* kManifestKey = "onnx_resume.manifest";
+inline constexpr int kFormatVersion = 1;
+
+// The Run without its tensors and counters.
+Json RunToJson(const Run& run);
+
+void WriteManifest(const Run& run, Model& model);
+// Null for a foreign file.
+absl::StatusOr<Json> ReadManifest(const Model& model);
+
+// The Run of a manifest, with the tensors and counters of the model's initializers.
+absl::StatusOr<Run> RunFromManifest(const Json& manifest, const Model& model);
+
+// Maps a float of the graph to the manifest's double that rounds to it, or else to itself.
+std::function<double(float)> Widener(const Json& manifest);
+
+}  // namespace onnx_resume

@@ -1,0 +1,96 @@
+#include "onnx_ext/run/standard_optimizers.h"
+
+#include "onnx_ext/graph/ops.h"
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume {
+namespace {
+
+void ApplyOperator(RuleCall& call, const std::string& op, Value time, const Strings& slots, Attributes attributes) {
+  GraphBuilder& builder = BuilderOf(call.weight);
+  Values inputs = {call.rate, time, call.weight, call.gradient};
+  for (const std::string& slot : slots) inputs.push_back(call.slots[slot]);
+  const std::vector<TensorType> types(1 + slots.size(), builder.TypeOf(call.weight));
+  const Values outputs = builder.Add({.op = op, .domain = kTrainingDomain, .attributes = std::move(attributes)}, inputs, types);
+  call.weight = outputs[0];
+  for (size_t i = 0; i < slots.size(); ++i) call.slots[slots[i]] = outputs[1 + i];
+}
+
+}  // namespace
+
+bool IsStandardOptimizer(const Node& node) {
+  return node.domain == kTrainingDomain && (node.op == "Adam" || node.op == "Adagrad" || node.op == "Momentum");
+}
+
+bool ApplyStandardOperator(RuleCall& call) {
+  const Spec& rule = *call.settings.spec;
+  const auto number = [&](const char* key) { return static_cast<float>(rule.Number(key)); };
+  if (call.summed_squares) return false;
+  if (rule.kind == "adam" && rule.Text("epsilon_at") == "raw" && !rule.Flag("amsgrad") && !rule.Has("rate_scale")) {
+    ApplyOperator(call, "Adam", call.count + 1, {"m", "v"}, {{"alpha", number("beta1")}, {"beta", number("beta2")}, {"epsilon", number("epsilon")}});
+  } else if (rule.kind == "adagrad" && rule.Text("epsilon_at") == "outside") {
+    ApplyOperator(call, "Adagrad", call.count, {"accumulator"}, {{"epsilon", number("epsilon")}});
+  } else if (rule.kind == "momentum" && !rule.Flag("rate_in_buffer")) {
+    ApplyOperator(call, "Momentum", call.count, {"momentum"},
+                  {{"alpha", number("momentum")}, {"beta", static_cast<float>(1 - rule.Number("dampening"))}, {"norm_coefficient", 0.0F},
+                   {"mode", rule.Flag("nesterov") ? "nesterov" : "standard"}});
+  } else {
+    return false;
+  }
+  return true;
+}
+
+StandardOptimizer ReadStandardOptimizer(const Node& node, const std::function<double(float)>& widen) {
+  const auto number = [&](const char* key, float fallback = 0) { return widen(node.Get(key, fallback)); };
+  StandardOptimizer optimizer;
+  optimizer.coupled_decay = number("norm_coefficient");
+  if (node.op == "Adam") {
+    optimizer.rule = {"adam", {{"beta1", number("alpha", 0.9F)}, {"beta2", number("beta", 0.999F)}, {"epsilon", number("epsilon", 1e-6F)}, {"epsilon_at", "raw"}}};
+    optimizer.slots = {"m", "v"};
+    optimizer.decay_after = number("norm_coefficient_post");
+  } else if (node.op == "Adagrad") {
+    optimizer.rule = {"adagrad", {{"epsilon", number("epsilon", 1e-6F)}, {"epsilon_at", "outside"}}};
+    optimizer.slots = {"accumulator"};
+    optimizer.rate_decay = number("decay_factor");
+  } else {
+    const auto mode = node.Get<std::string>("mode");
+    if (mode != "nesterov" && mode != "standard") Refuse(Invalid(node.Label(), " has the mode '", mode, "', not standard or nesterov"));
+    optimizer.rule = {"momentum", {{"momentum", number("alpha")}, {"nesterov", mode == "nesterov"}}};
+    if (number("beta") != 1) optimizer.rule.settings["dampening"] = 1 - number("beta");
+    optimizer.slots = {"momentum"};
+  }
+  const size_t per_weight = 1 + optimizer.slots.size();
+  optimizer.weight_count = node.outputs.size() / per_weight;
+  if (node.outputs.size() % per_weight != 0 || node.inputs.size() != 2 + optimizer.weight_count * (per_weight + 1)) {
+    Refuse(Invalid(node.Label(), " has ", node.inputs.size(), " inputs and ", node.outputs.size(), " outputs. It needs R, T, and ",
+                   per_weight + 1, " inputs and ", per_weight, " outputs for each weight."));
+  }
+  return optimizer;
+}
+
+Values ExpandStandardOptimizer(const StandardOptimizer& optimizer, const Values& inputs) {
+  for (size_t i = 2; i < inputs.size(); ++i) {
+    if (!inputs[i] || inputs[i].dtype() != DType::kFloat32) Refuse(Unsupported("only float32 tensors can be optimized. Cast them first."));
+  }
+  GraphBuilder& builder = BuilderOf(inputs.at(2));
+  Value rate = ToFloat(inputs[0]);
+  Value count = inputs[1];
+  if (optimizer.rate_decay != 0) rate = rate / (1 + ToFloat(count) * optimizer.rate_decay);
+  // Adam's T numbers the update from 1. T = 0 means no bias correction, as does a count that is large enough.
+  if (optimizer.rule.kind == "adam") count = Where(Greater(count, 0), count - 1, 0x1p40);
+
+  const size_t weights = optimizer.weight_count;
+  Values outputs(weights * (1 + optimizer.slots.size()));
+  for (size_t w = 0; w < weights; ++w) {
+    const auto input = [&](size_t block) { return inputs[2 + block * weights + w]; };
+    RuleCall call{BoundSpec::OfConstants(builder, optimizer.rule), rate, count, input(0), input(1)};
+    if (optimizer.coupled_decay != 0) call.gradient = call.gradient + call.weight * optimizer.coupled_decay;
+    for (size_t s = 0; s < optimizer.slots.size(); ++s) call.slots[optimizer.slots[s]] = input(2 + s);
+    ApplyRule(call);
+    outputs[w] = call.weight * (1 - optimizer.decay_after);
+    for (size_t s = 0; s < optimizer.slots.size(); ++s) outputs[(1 + s) * weights + w] = call.slots[optimizer.slots[s]];
+  }
+  return outputs;
+}
+
+}  // namespace onnx_resume

@@ -1,0 +1,7 @@
+onnx_resume_library(optimizers)
+target_link_libraries(optimizers
+  PUBLIC absl::status absl::statusor absl::strings absl::str_format absl::flat_hash_map nlohmann_json::nlohmann_json
+  PRIVATE Eigen3::Eigen Threads::Threads ${XXHASH_LIBRARY})
+# Results must not depend on whether the processor fuses a multiply and an add.
+target_compile_options(optimizers PRIVATE -ffp-contract=off)
+set_source_files_properties(kernel/array_ops.cc kernel/fused_loop.cc tensor.cc PROPERTIES COMPILE_OPTIONS -O3)

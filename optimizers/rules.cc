@@ -1,0 +1,282 @@
+// Notation: w weight, g gradient, lr rate, t the update's number from 1, c1 = 1 - beta1^t, c2 = 1 - beta2^t.
+#include "optimizers/rules.h"
+
+#include <cmath>
+
+#include "optimizers/support/registry.h"
+
+namespace onnx_resume {
+namespace {
+
+using Slots = std::vector<SlotSpec>;
+
+// average = decay * average + (1 - decay) * sample
+Value Track(Value& average, Value decay, Value sample) { return average = average + (sample - average) * (1 - decay); }
+
+Value Correction(const RuleCall& c, const std::string& beta) { return 1 - Pow(c.settings[beta], c.Time()); }
+
+Value Root(const RuleCall& c, Value x) {
+  return c.settings->Text("epsilon_at") == "inside" ? Sqrt(x + c.settings["epsilon"]) : Sqrt(x) + c.settings["epsilon"];
+}
+
+Value Mean(Value x) { return Sum(x) / static_cast<double>(ElementCount(x.shape())); }
+
+Value MeanAlong(Value x, int64_t axis) {
+  return Sum(x, {axis}, /*keep_axes=*/true) / static_cast<double>(x.shape()[x.rank() + axis]);
+}
+
+// w -= lr * g
+void Sgd(RuleCall& c) { c.weight = c.weight - c.rate * c.gradient; }
+
+// With the rate in the buffer:  b = mu*b - lr*g;  w += nesterov ? mu*b - lr*g : b
+// Without:  b = mu*b + (t == 1 ? 1 : 1 - dampening)*g;  w -= lr * (nesterov ? g + mu*b : b)
+void Momentum(RuleCall& c) {
+  const bool rate_in_buffer = c.settings->Flag("rate_in_buffer");
+  const Value mu = c.settings["momentum"];
+  const Value push = rate_in_buffer ? -c.rate * c.gradient : c.gradient;
+  const Value damped = c.settings->Has("dampening") ? Where(Equal(c.count, 0), 1, 1 - c.settings["dampening"]) * push : push;
+  const Value buffer = c.slots["momentum"] = mu * c.slots["momentum"] + damped;
+  const Value move = c.settings->Flag("nesterov") ? push + mu * buffer : buffer;
+  c.weight = rate_in_buffer ? c.weight + move : c.weight - c.rate * move;
+}
+
+Slots OneMomentum(const Spec& /*rule*/, const Shape& shape) { return {{"momentum", shape}}; }
+
+Slots TwoMoments(const Spec& rule, const Shape& shape) {
+  Slots slots = {{"m", shape}, {"v", shape}};
+  if (rule.Flag("amsgrad")) slots.push_back({"v_max", shape});
+  return slots;
+}
+
+struct Moments {
+  Value m;
+  Value v;
+};
+
+// m <- g, v <- g*g. With AMSGrad the largest v so far stands in for v.
+Moments TrackMoments(RuleCall& c) {
+  const Value m = Track(c.slots["m"], c.settings["beta1"], c.gradient);
+  const Value v = Track(c.slots["v"], c.settings["beta2"], c.Squares());
+  if (!c.settings->Flag("amsgrad")) return {m, v};
+  if (c.settings->Text("amsgrad_of") != "corrected") return {m, c.slots["v_max"] = Max(c.slots["v_max"], v)};
+  const Value c2 = Correction(c, "beta2");
+  c.slots["v_max"] = Max(c.slots["v_max"], v / c2);
+  return {m, c.slots["v_max"] * c2};
+}
+
+// scale * x / D, where D = sqrt(v/c2) + eps, or (sqrt(v) + eps) / sqrt(c2) if epsilon is added to the raw root.
+Value OverRoot(const RuleCall& c, Value scale, Value x, Value v) {
+  const Value root_c2 = Sqrt(Correction(c, "beta2"));
+  const Value epsilon = c.settings->Text("epsilon_at") == "raw" ? c.settings["epsilon"] : c.settings["epsilon"] * root_c2;
+  return (scale * root_c2) * x / (Sqrt(v) + epsilon);
+}
+
+// w -= lr * (m/c1) / D
+void Adam(RuleCall& c) {
+  const auto [m, v] = TrackMoments(c);
+  const Value rate = c.settings->Has("rate_scale") ? c.rate * c.settings["rate_scale"] : c.rate;
+  c.weight = c.weight - OverRoot(c, rate / Correction(c, "beta1"), m, v);
+}
+
+// top = 2/(1 - beta2) - 1;  k = top - 2*t*beta2^t/c2;  r = sqrt((k-4)(k-2)top / ((top-4)(top-2)k))
+// w -= lr * (m/c1) * (k >= threshold ? r/D : 1)
+void RAdam(RuleCall& c) {
+  const auto [m, v] = TrackMoments(c);
+  const Value beta2 = c.settings["beta2"];
+  const Value top = 2 / (1 - beta2) - 1;
+  const Value k = top - 2 * c.Time() * Pow(beta2, c.Time()) * (1 / Correction(c, "beta2"));
+  const Value r = Sqrt((k - 4) / (top - 4) * (k - 2) / (top - 2) * top / k);
+  const Value scale = c.rate / Correction(c, "beta1");
+  c.weight = c.weight - Where(LessOrEqual(c.settings["threshold"], k), OverRoot(c, scale * r, m, v), scale * m);
+}
+
+// mu(t) = beta1 * (1 - 0.96^(psi*t) / 2);  P *= mu(t)
+// w -= lr * (mu(t+1)*m / (1 - P*mu(t+1)) + (1 - mu(t))*g / (1 - P)) / D
+void Nadam(RuleCall& c) {
+  const auto [m, v] = TrackMoments(c);
+  const auto mu = [&](Value t) { return c.settings["beta1"] * (1 - 0.5 * Pow(0.96, c.settings["momentum_decay"] * t)); };
+  const Value now = mu(c.Time());
+  const Value next = mu(c.Time() + 1);
+  const Value product = c.slots["momentum_product"] = c.slots["momentum_product"] * now;
+  const Value ahead = next / (1 - product * next) * m + (1 - now) / (1 - product) * c.gradient;
+  c.weight = c.weight - OverRoot(c, c.rate, ahead, v);
+}
+
+// u = (m/c1)/D + weight_decay*w;  w -= lr * (|w|/|u|, or 1 if either is 0) * u
+void Lamb(RuleCall& c) {
+  const auto [m, v] = TrackMoments(c);
+  Value update = OverRoot(c, 1 / Correction(c, "beta1"), m, v);
+  if (c.settings->Has("weight_decay")) update = update + c.settings["weight_decay"] * c.weight;
+  Value rate = c.rate;
+  if (c.settings->Flag("trust_ratio")) {
+    const Value weight_norm = Norm(c.weight);
+    const Value update_norm = Norm(update);
+    rate = rate * Where(And(Greater(weight_norm, 0), Greater(update_norm, 0)), weight_norm / update_norm, 1);
+  }
+  c.weight = c.weight - rate * update;
+}
+
+// u = max(beta2*u, |g|);  w -= lr * (m/c1) / (u + eps). With epsilon at "max", it is added to |g| instead.
+void Adamax(RuleCall& c) {
+  const bool in_max = c.settings->Text("epsilon_at") == "max";
+  const Value epsilon = c.settings["epsilon"];
+  const Value m = Track(c.slots["m"], c.settings["beta1"], c.gradient);
+  const Value u = c.slots["u"] = Max(c.settings["beta2"] * c.slots["u"], in_max ? c.Magnitudes() + epsilon : c.Magnitudes());
+  c.weight = c.weight - c.rate / Correction(c, "beta1") * m / (in_max ? u : u + epsilon);
+}
+
+// a += g*g;  w -= lr * g / root(a)
+void Adagrad(RuleCall& c) {
+  const Value sum = c.slots["accumulator"] = c.slots["accumulator"] + c.Squares();
+  c.weight = c.weight - c.rate * c.gradient / Root(c, sum);
+}
+
+// v <- g*g;  s = g * sqrt(d + eps) / sqrt(v + eps);  d <- s*s;  w -= lr*s
+void Adadelta(RuleCall& c) {
+  const Value epsilon = c.settings["epsilon"];
+  const Value v = Track(c.slots["v"], c.settings["rho"], c.Squares());
+  const Value ratio = Sqrt(c.slots["delta"] + epsilon) / Sqrt(v + epsilon);
+  Track(c.slots["delta"], c.settings["rho"], c.Squares() * Square(ratio));
+  c.weight = c.weight - c.rate * c.gradient * ratio;
+}
+
+Slots RmsPropSlots(const Spec& rule, const Shape& shape) {
+  Slots slots = {{"v", shape}};
+  if (rule.Has("momentum")) slots.push_back({"momentum", shape});
+  if (rule.Flag("centered")) slots.push_back({"mean", shape});
+  return slots;
+}
+
+// v <- g*g;  centered: mean <- g;  s = g / root(v - mean^2);  b = mu*b + lr*s;  w -= b
+// Without the rate in the buffer:  b = mu*b + s;  w -= lr*b
+void RmsProp(RuleCall& c) {
+  Value variance = Track(c.slots["v"], c.settings["rho"], c.Squares());
+  if (c.settings->Flag("centered")) variance = variance - Square(Track(c.slots["mean"], c.settings["rho"], c.gradient));
+  const bool rate_first = c.settings->Flag("rate_in_buffer");
+  Value move = (rate_first ? c.rate * c.gradient : c.gradient) / Root(c, variance);
+  if (c.settings->Has("momentum")) move = c.slots["momentum"] = c.settings["momentum"] * c.slots["momentum"] + move;
+  c.weight = c.weight - (rate_first ? move : c.rate * move);
+}
+
+// A = a + g*g;  q = -rate_power;  z += g + 2*l2_shrinkage*w - (A^q - a^q)*w/lr
+// w = (clamp(z, -l1, l1) - z) / ((A^q + beta)/lr + 2*l2)
+void Ftrl(RuleCall& c) {
+  const BoundSpec& s = c.settings;
+  const Value before = Pow(c.slots["accumulator"], -s["rate_power"]);
+  c.slots["accumulator"] = c.slots["accumulator"] + c.Squares();
+  const Value after = Pow(c.slots["accumulator"], -s["rate_power"]);
+  const Value pull = c.gradient + 2 * s["l2_shrinkage"] * c.weight;
+  const Value z = c.slots["linear"] = c.slots["linear"] + (pull - (after - before) / c.rate * c.weight);
+  c.weight = (Clamp(z, -s["l1"], s["l1"]) - z) / ((after + s["beta"]) / c.rate + 2 * s["l2"]);
+}
+
+// w -= lr * sign(beta1*m + (1 - beta1)*g);  m <- g with beta2
+void Lion(RuleCall& c) {
+  const Value beta1 = c.settings["beta1"];
+  c.weight = c.weight - c.rate * Sign(beta1 * c.slots["momentum"] + (1 - beta1) * c.gradient);
+  Track(c.slots["momentum"], c.settings["beta2"], c.gradient);
+}
+
+Slots AdafactorSlots(const Spec& /*rule*/, const Shape& shape) {
+  if (shape.size() < 2) return {{"v", shape}};
+  Shape columns = shape;
+  columns.erase(columns.end() - 2);
+  return {{"row", Shape(shape.begin(), shape.end() - 1)}, {"column", columns}};
+}
+
+// beta = 1 - t^beta2_decay;  s = g*g + epsilon1;  V <- s, or for a matrix the product of its tracked row and column means
+// u = g/sqrt(V);  w -= min(lr, 1/sqrt(t)) * max(epsilon2, rms(w)) * u / max(1, rms(u)/clip_threshold)
+void Adafactor(RuleCall& c) {
+  const BoundSpec& s = c.settings;
+  const Value beta = 1 - Pow(c.Time(), s["beta2_decay"]);
+  const Value squares = c.Squares() + s["epsilon1"];
+  // Track would cancel a tiny sample against the old average at t = 1.
+  const auto blend = [&](const std::string& name, Value sample) {
+    Value& slot = c.slots[name];
+    slot = beta * slot + (1 - beta) * Reshape(sample, slot.shape());
+    return Reshape(slot, sample.shape());
+  };
+  Value variance;
+  if (c.weight.rank() < 2) {
+    variance = blend("v", squares);
+  } else {
+    const Value rows = blend("row", MeanAlong(squares, -1));
+    variance = rows / MeanAlong(rows, -2) * blend("column", MeanAlong(squares, -2));
+  }
+  const Value rate = Min(c.rate, 1 / Sqrt(c.Time())) * Max(s["epsilon2"], Sqrt(Mean(Square(c.weight))));
+  const Value clip = Max(1, Sqrt(Mean(c.Squares() / variance)) / s["clip_threshold"]);
+  c.weight = c.weight - rate / clip * (c.gradient / Sqrt(variance));
+}
+
+// b = mu*b + g;  X = the (Nesterov) momentum, orthogonalized by Newton-Schulz iterations
+// w -= lr * X * rms_rate * sqrt(max(rows, columns))
+void Muon(RuleCall& c) {
+  const BoundSpec& s = c.settings;
+  const Value buffer = c.slots["momentum"] = s["momentum"] * c.slots["momentum"] + c.gradient;
+  const Shape shape = c.weight.shape();
+  const Ints to_wide = shape[0] > shape[1] ? Ints{1, 0} : Ints{0, 1};
+  Value x = Transpose(s->Flag("nesterov") ? c.gradient + s["momentum"] * buffer : buffer, to_wide);
+  x = x / (Norm(x) + 1e-7);
+  for (int64_t i = 0; i < s->Integer("iterations"); ++i) {
+    const Value gram = MatMul(x, Transpose(x, {1, 0}));
+    x = s["a"] * x + MatMul(s["b"] * gram + MatMul(s["c"] * gram, gram), x);
+  }
+  const Value rate = s->Has("rms_rate") ? c.rate * s["rms_rate"] * std::sqrt(std::max(shape[0], shape[1])) : c.rate;
+  c.weight = c.weight - rate * Transpose(x, to_wide);
+}
+
+// The weight is y = (1 - beta1)*z + beta1*x, where x is the running mean of z and z -= lr * g/D.
+void ScheduleFreeAdam(RuleCall& c) {
+  const BoundSpec& s = c.settings;
+  const Value beta1 = s["beta1"];
+  const Value rate = s->Has("warmup_steps") ? c.rate * Min(c.Time() / s["warmup_steps"], 1) : c.rate;
+  const Value old_z = c.slots["z"];
+  const Value z = c.slots["z"] = old_z - OverRoot(c, rate, c.gradient, Track(c.slots["v"], s["beta2"], c.Squares()));
+  const Value x = (c.weight - (1 - beta1) * (s->Text("x_from") == "new_z" ? z : old_z)) / beta1;
+  const Value share = 1 / c.Time();
+  c.weight = (1 - beta1) * z + beta1 * ((1 - share) * x + share * z);
+}
+
+}  // namespace
+
+const std::vector<RuleEntry>& Rules() {
+  static const std::vector<RuleEntry> rules = {
+      {"sgd", "", [](const Spec&, const Shape&) { return Slots{}; }, Sgd},
+      {"momentum", "momentum, nesterov, dampening, rate_in_buffer", OneMomentum, Momentum},
+      {"adam", "beta1, beta2, epsilon, epsilon_at (raw, corrected), amsgrad, amsgrad_of (raw, corrected), rate_scale", TwoMoments, Adam},
+      {"radam", "beta1, beta2, epsilon, epsilon_at (raw, corrected), amsgrad, threshold", TwoMoments, RAdam},
+      {"nadam", "beta1, beta2, epsilon, momentum_decay",
+       [](const Spec&, const Shape& shape) { return Slots{{"m", shape}, {"v", shape}, {"momentum_product", {}, 1}}; }, Nadam},
+      {"lamb", "beta1, beta2, epsilon, weight_decay (inside the ratio), trust_ratio", TwoMoments, Lamb},
+      {"adamax", "beta1, beta2, epsilon, epsilon_at (denominator, max)",
+       [](const Spec&, const Shape& shape) { return Slots{{"m", shape}, {"u", shape}}; }, Adamax},
+      {"adagrad", "epsilon, epsilon_at (inside, outside), initial_accumulator",
+       [](const Spec& rule, const Shape& shape) { return Slots{{"accumulator", shape, rule.Number("initial_accumulator")}}; }, Adagrad},
+      {"adadelta", "rho, epsilon", [](const Spec&, const Shape& shape) { return Slots{{"v", shape}, {"delta", shape}}; }, Adadelta},
+      {"rmsprop", "rho, epsilon, epsilon_at (inside, outside), centered, momentum, rate_in_buffer", RmsPropSlots, RmsProp},
+      {"ftrl", "rate_power, l1, l2, l2_shrinkage, beta, initial_accumulator",
+       [](const Spec& rule, const Shape& shape) {
+         return Slots{{"accumulator", shape, rule.Number("initial_accumulator")}, {"linear", shape}};
+       },
+       Ftrl},
+      {"lion", "beta1, beta2", OneMomentum, Lion},
+      {"adafactor", "beta2_decay, epsilon1, epsilon2, clip_threshold", AdafactorSlots, Adafactor},
+      {"muon", "momentum, nesterov, iterations, a, b, c, rms_rate", OneMomentum, Muon},
+      {"schedule_free_adam", "beta1, beta2, epsilon, warmup_steps, x_from (old_z, new_z)",
+       [](const Spec&, const Shape& shape) { return Slots{{"z", shape, 0, /*starts_as_weight=*/true}, {"v", shape}}; },
+       ScheduleFreeAdam},
+  };
+  return rules;
+}
+
+void ApplyRule(RuleCall& call) { FindEntry(Rules(), call.settings->kind)->update(call); }
+
+double NadamProduct(const Spec& rule, int64_t count) {
+  double product = 1;
+  for (int64_t t = 1; t <= count && product > 1e-45; ++t) {
+    product *= rule.Number("beta1") * (1 - 0.5 * std::pow(0.96, rule.Number("momentum_decay") * static_cast<double>(t)));
+  }
+  return product;
+}
+
+}  // namespace onnx_resume

@@ -1,0 +1,52 @@
+// Update rules. Each is written once, in the algebra; dialects differ by named settings.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "optimizers/bound_spec.h"
+
+namespace onnx_resume {
+
+// One parameter's update. A rule replaces `weight` and `slots` with their next values.
+struct RuleCall {
+  BoundSpec settings;
+  Value rate;
+  Value count;  // int64: the updates finished before this one.
+  Value weight;
+  Value gradient;
+  std::map<std::string, Value> slots = {};
+  // The sums of g*g and of |g| over repeated rows. Absent unless SparseRows::square_before_sum is set.
+  Value summed_squares = {};
+  Value summed_magnitudes = {};
+
+  Value Squares() const { return summed_squares ? summed_squares : Square(gradient); }
+  Value Magnitudes() const { return summed_magnitudes ? summed_magnitudes : Abs(gradient); }
+  // The number of this update, from 1.
+  Value Time() const { return ToFloat(count + 1); }
+};
+
+struct SlotSpec {
+  std::string name;
+  Shape shape;
+  double initial = 0;
+  bool starts_as_weight = false;
+};
+
+struct RuleEntry {
+  std::string_view name;
+  std::string_view settings;  // For the manual.
+  std::vector<SlotSpec> (*slots)(const Spec& rule, const Shape& weight);
+  void (*update)(RuleCall& call);
+};
+
+const std::vector<RuleEntry>& Rules();
+
+// Applies the rule that the call names, which must be in Rules().
+void ApplyRule(RuleCall& call);
+
+// The product of Nadam's momenta over the first `count` updates.
+double NadamProduct(const Spec& rule, int64_t count);
+
+}  // namespace onnx_resume

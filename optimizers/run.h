@@ -1,0 +1,134 @@
+// The Run: the one neutral description of a stopped run. Every source becomes one, and every target is made from one.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "optimizers/tensor.h"
+
+namespace onnx_resume {
+
+// A double is a hyperparameter, which a graph holds as an initializer. The other types choose the formula.
+using Setting = std::variant<bool, int64_t, double, std::string, std::vector<double>>;
+
+// A row of a registry (a rule, a schedule, a step, a constraint) with its settings.
+struct Spec {
+  std::string kind;
+  std::map<std::string, Setting, std::less<>> settings = {};
+
+  bool Has(std::string_view key) const { return settings.contains(key); }
+  // An absent setting reads as false, zero or empty.
+  bool Flag(std::string_view key) const { return Get<bool>(key); }
+  int64_t Integer(std::string_view key) const { return Get<int64_t>(key); }
+  double Number(std::string_view key) const { return Get<double>(key); }
+  std::string Text(std::string_view key) const { return Get<std::string>(key); }
+  std::vector<double> Numbers(std::string_view key) const { return Get<std::vector<double>>(key); }
+
+  bool operator==(const Spec&) const = default;
+
+ private:
+  template <typename T>
+  T Get(std::string_view key) const {
+    const auto found = settings.find(key);
+    const T* value = found == settings.end() ? nullptr : std::get_if<T>(&found->second);
+    return value ? *value : T{};
+  }
+};
+
+// A number that may follow the count: `base`, passed through each schedule in turn.
+struct Scheduled {
+  double base = 0;
+  std::vector<Spec> schedules = {};
+
+  bool operator==(const Scheduled&) const = default;
+};
+
+struct WeightDecay {
+  std::string kind;  // A row of WeightDecays().
+  Scheduled amount;
+
+  bool operator==(const WeightDecay&) const = default;
+};
+
+// How an embedding table is updated when its gradient comes as one row for each lookup.
+struct SparseRows {
+  bool square_before_sum = false;
+  // What stays as it is in the rows that the batch did not look up.
+  bool freeze_weights = false;
+  bool freeze_slots = false;
+  bool freeze_decay = false;
+
+  bool operator==(const SparseRows&) const = default;
+};
+
+struct Parameter {
+  std::string name;
+  Tensor value;
+  std::map<std::string, Tensor> slots = {};
+  std::optional<Spec> constraint = {};
+  std::optional<SparseRows> sparse_rows = {};
+};
+
+// Parameters that share a rule, a rate and a weight decay.
+struct Group {
+  std::string name;
+  Spec rule;
+  Scheduled rate;
+  std::optional<WeightDecay> decay = {};
+  std::vector<size_t> parameters = {};  // Indices into Run::parameters.
+
+  bool operator==(const Group&) const = default;
+};
+
+// Groups that share a count and the steps around their rules, such as one global norm.
+struct Optimizer {
+  std::string name;
+  int64_t count = 0;
+  std::vector<Spec> steps = {};
+  std::vector<Group> groups = {};
+};
+
+struct LossScale {
+  double scale = 1;
+  int64_t growth_steps = 0;  // 0 for a static scale, under which no step is skipped.
+  int64_t good_steps = 0;
+  double minimum = 0;
+  bool count_skipped_steps = false;
+};
+
+struct Run {
+  int64_t step = 0;  // Batches seen.
+  // Every weight of the model. One that is in no group is frozen, or is a statistic.
+  std::vector<Parameter> parameters;
+  std::vector<Optimizer> optimizers;
+  std::optional<LossScale> loss_scale;
+  std::map<std::string, std::string> source;
+  // What the source did not hold, and what was taken in its place.
+  std::vector<std::string> assumptions;
+
+  void Assume(const std::string& assumption);
+};
+
+// The names under which a graph holds a run's state and hyperparameters.
+inline constexpr std::string_view kStepName = "step";
+inline constexpr std::string_view kLossScaleName = "loss_scale/scale";
+inline constexpr std::string_view kGoodStepsName = "loss_scale/good_steps";
+std::string SlotName(const Parameter& parameter, std::string_view slot);
+std::string CountName(const Optimizer& optimizer);
+std::string RateName(const Group& group);
+std::string DecayName(const Group& group);
+std::string SettingName(std::string_view owner, const Spec& spec, std::string_view key);
+std::string ScheduleName(std::string_view scheduled, size_t position);
+
+// The slots and counters: all the state except the parameters themselves.
+std::vector<NamedTensor> OptimizerState(const Run& run);
+
+void ForEachHyperparameter(Run& run, absl::FunctionRef<void(const std::string& name, double& value)> visit);
+
+}  // namespace onnx_resume

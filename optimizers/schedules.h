@@ -1,0 +1,24 @@
+// Schedules: a rate or a weight decay as a function of the count, computed where the update is.
+#pragma once
+
+#include <vector>
+
+#include "optimizers/bound_spec.h"
+
+namespace onnx_resume {
+
+struct ScheduleEntry {
+  std::string_view name;
+  std::string_view formula;  // For the manual. L is the incoming rate and n the count.
+  Value (*apply)(const BoundSpec& settings, Value rate, Value count);
+};
+
+const std::vector<ScheduleEntry>& Schedules();
+
+// `count` is int64. The hyperparameters are named after `name`.
+Value ApplySchedules(const Scheduled& scheduled, const std::string& name, Value count);
+
+// The value for the update that follows `count` finished ones.
+double ValueAt(const Scheduled& scheduled, int64_t count);
+
+}  // namespace onnx_resume

@@ -1,0 +1,204 @@
+#include "optimizers/update.h"
+
+#include <set>
+
+#include "optimizers/schedules.h"
+#include "optimizers/support/registry.h"
+#include "optimizers/support/status.h"
+
+namespace onnx_resume {
+namespace {
+
+class UpdateBuilder {
+ public:
+  UpdateBuilder(const Run& run, const std::map<std::string, Value>& state, std::map<std::string, Gradient> gradients,
+                const std::function<void(RuleCall&)>& apply_rule)
+      : run_(run), state_(state), gradients_(std::move(gradients)), apply_rule_(apply_rule) {}
+
+  Update Build() && {
+    if (run_.loss_scale) Unscale(*run_.loss_scale);
+    for (const Optimizer& optimizer : run_.optimizers) UpdateOptimizer(optimizer);
+    update_.next[std::string(kStepName)] = State(kStepName) + 1;
+    return std::move(update_);
+  }
+
+ private:
+  Value State(std::string_view name) const { return state_.at(std::string(name)); }
+
+  // A step whose gradients are not finite changes nothing.
+  void Assign(const std::string& name, Value value) {
+    const Value old = State(name);
+    update_.next[name] = Cast(finite_ ? Where(finite_, value, Cast(old, value.dtype())) : value, old.dtype());
+  }
+
+  void Unscale(const LossScale& loss_scale) {
+    const Value scale = State(kLossScaleName);
+    Value zero_if_finite = scale.algebra().Constant(0, DType::kFloat32);
+    for (auto& [name, gradient] : gradients_) {
+      zero_if_finite = zero_if_finite + Sum(gradient.values * 0);
+      gradient.values = gradient.values / scale;
+    }
+    if (loss_scale.growth_steps == 0) return;
+    finite_ = Equal(zero_if_finite, 0);
+    const Value good_steps = State(kGoodStepsName) + 1;
+    const Value grows = LessOrEqual(static_cast<double>(loss_scale.growth_steps), good_steps);
+    const Value can_grow = And(grows, Equal(scale * 2 * 0, 0));
+    update_.next[std::string(kLossScaleName)] =
+        Where(finite_, Where(can_grow, scale * 2, scale), Max(scale / 2, loss_scale.minimum));
+    update_.next[std::string(kGoodStepsName)] = Where(And(finite_, Not(grows)), good_steps, 0);
+  }
+
+  void UpdateOptimizer(const Optimizer& optimizer) {
+    const Value count = State(CountName(optimizer));
+    StepState step{.parameters = {}, .count = count, .updates = count, .applies = {}};
+    std::vector<const Parameter*> parameters;
+    for (const Group& group : optimizer.groups) {
+      for (const size_t index : group.parameters) {
+        const Parameter& parameter = *parameters.emplace_back(&run_.parameters[index]);
+        Moving& moving = step.parameters.emplace_back(ToFloat(State(parameter.name)), gradients_.at(parameter.name));
+        for (const auto& [slot, tensor] : parameter.slots) moving.slots[slot] = ToFloat(State(SlotName(parameter, slot)));
+      }
+    }
+
+    ApplySteps(optimizer, StepEntry::Phase::kBeforeRule, step);
+    auto moving = step.parameters.begin();
+    for (const Group& group : optimizer.groups) {
+      const Value rate = update_.rates.emplace_back(ApplySchedules(group.rate, RateName(group), count));
+      const Value decay = group.decay ? ApplySchedules(group.decay->amount, DecayName(group), count) : Value();
+      for (const size_t index : group.parameters) ApplyGroup(group, run_.parameters[index], step, rate, decay, *moving++);
+    }
+    ApplySteps(optimizer, StepEntry::Phase::kAfterRule, step);
+
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      const Parameter& parameter = *parameters[i];
+      Value weight = step.parameters[i].weight;
+      if (const auto& constraint = parameter.constraint) {
+        weight = FindEntry(Constraints(), constraint->kind)->apply(BoundSpec::Of(count.algebra(), parameter.name, *constraint), weight);
+      }
+      Assign(parameter.name, weight);
+      for (const auto& [slot, value] : step.parameters[i].slots) Assign(SlotName(parameter, slot), value);
+    }
+    if (run_.loss_scale && run_.loss_scale->count_skipped_steps) {
+      update_.next[CountName(optimizer)] = count + 1;
+    } else {
+      Assign(CountName(optimizer), count + 1);
+    }
+  }
+
+  static void ApplySteps(const Optimizer& optimizer, StepEntry::Phase phase, StepState& state) {
+    for (const Spec& spec : optimizer.steps) {
+      const StepEntry& entry = *FindEntry(Steps(), spec.kind);
+      if (entry.phase == phase) entry.apply(BoundSpec::Of(state.count.algebra(), optimizer.name, spec), state);
+    }
+  }
+
+  void ApplyGroup(const Group& group, const Parameter& parameter, const StepState& step, Value rate, Value decay, Moving& moving) {
+    const Gradient& gradient = moving.gradient;
+    const SparseRows rows = gradient.sum_rows ? parameter.sparse_rows.value_or(SparseRows{}) : SparseRows{};
+    const auto in_used_rows = [&](bool frozen_elsewhere, Value next, Value old) {
+      if (!frozen_elsewhere) return next;
+      return Where(Greater(gradient.sum_rows(Where(Less(gradient.values, 0), 1, 1)), 0), next, old);
+    };
+    const auto if_applied = [&](Value next, Value old) { return step.applies ? Where(step.applies, next, old) : next; };
+
+    RuleCall call{BoundSpec::Of(rate.algebra(), group.name, group.rule), rate, step.updates, moving.weight, gradient.Dense()};
+    if (rows.square_before_sum) {
+      call.summed_squares = gradient.sum_rows(Square(gradient.values));
+      call.summed_magnitudes = gradient.sum_rows(Abs(gradient.values));
+    }
+    for (const SlotSpec& slot : FindEntry(Rules(), group.rule.kind)->slots(group.rule, parameter.value.shape())) {
+      call.slots[slot.name] = moving.slots[slot.name];
+    }
+    if (group.decay) {
+      FindEntry(WeightDecays(), group.decay->kind)->apply(decay, rate, call.weight, call.gradient);
+      call.weight = in_used_rows(rows.freeze_decay, call.weight, moving.weight);
+    }
+    const Value decayed = call.weight;
+    apply_rule_(call);
+
+    moving.weight = if_applied(in_used_rows(rows.freeze_weights, call.weight, decayed), moving.weight);
+    for (const auto& [name, next] : call.slots) {
+      Value& slot = moving.slots[name];
+      slot = if_applied(in_used_rows(rows.freeze_slots, next, slot), slot);
+    }
+  }
+
+  const Run& run_;
+  const std::map<std::string, Value>& state_;
+  std::map<std::string, Gradient> gradients_;
+  const std::function<void(RuleCall&)>& apply_rule_;
+  Value finite_;
+  Update update_;
+};
+
+template <typename Entry>
+absl::Status CheckKnown(const std::vector<Entry>& table, std::string_view what, const std::string& kind) {
+  if (FindEntry(table, kind)) return absl::OkStatus();
+  return Unsupported("the ", what, " '", kind, "' is unknown. A newer onnx-resume may have written it; upgrade.");
+}
+
+absl::Status ValidateGroup(const Run& run, const Optimizer& optimizer, const Group& group) {
+  RETURN_IF_ERROR(CheckKnown(Rules(), "rule", group.rule.kind));
+  for (const Spec& schedule : group.rate.schedules) RETURN_IF_ERROR(CheckKnown(Schedules(), "schedule", schedule.kind));
+  if (group.decay) {
+    RETURN_IF_ERROR(CheckKnown(WeightDecays(), "weight decay", group.decay->kind));
+    for (const Spec& schedule : group.decay->amount.schedules) RETURN_IF_ERROR(CheckKnown(Schedules(), "schedule", schedule.kind));
+  }
+  for (const size_t index : group.parameters) {
+    const Parameter& parameter = run.parameters[index];
+    if (parameter.constraint) RETURN_IF_ERROR(CheckKnown(Constraints(), "constraint", parameter.constraint->kind));
+    for (const SlotSpec& slot : SlotsOf(optimizer, group, parameter.value.shape())) {
+      const auto found = parameter.slots.find(slot.name);
+      if (found == parameter.slots.end() || found->second.shape() != slot.shape) {
+        return Invalid("the weight ", parameter.name, " has no slot '", slot.name, "' of the shape ", ShapeText(slot.shape));
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::vector<SlotSpec> SlotsOf(const Optimizer& optimizer, const Group& group, const Shape& weight) {
+  std::vector<SlotSpec> slots = FindEntry(Rules(), group.rule.kind)->slots(group.rule, weight);
+  for (const Spec& step : optimizer.steps) {
+    const StepEntry& entry = *FindEntry(Steps(), step.kind);
+    if (!entry.slot.empty()) slots.push_back({std::string(entry.slot), weight, 0, entry.slot_starts_as_weight});
+  }
+  return slots;
+}
+
+void StartFresh(Optimizer& optimizer, std::vector<Parameter>& parameters) {
+  optimizer.count = 0;
+  for (const Group& group : optimizer.groups) {
+    for (const size_t index : group.parameters) {
+      Parameter& parameter = parameters[index];
+      parameter.slots.clear();
+      for (const SlotSpec& slot : SlotsOf(optimizer, group, parameter.value.shape())) {
+        parameter.slots[slot.name] =
+            slot.starts_as_weight ? parameter.value : Tensor::Filled(parameter.value.dtype(), slot.shape, slot.initial);
+      }
+    }
+  }
+}
+
+absl::Status ValidateRun(const Run& run) {
+  std::set<size_t> grouped;
+  for (const Optimizer& optimizer : run.optimizers) {
+    for (const Spec& step : optimizer.steps) RETURN_IF_ERROR(CheckKnown(Steps(), "step", step.kind));
+    for (const Group& group : optimizer.groups) {
+      RETURN_IF_ERROR(ValidateGroup(run, optimizer, group));
+      for (const size_t index : group.parameters) {
+        if (!grouped.insert(index).second) return Invalid("the weight ", run.parameters[index].name, " is in two groups");
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+Update BuildUpdate(const Run& run, const std::map<std::string, Value>& state, const std::map<std::string, Gradient>& gradients,
+                   const std::function<void(RuleCall&)>& apply_rule) {
+  return UpdateBuilder(run, state, gradients, apply_rule).Build();
+}
+
+}  // namespace onnx_resume

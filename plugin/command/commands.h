@@ -1,0 +1,49 @@
+// The commands, apart from the parsing of their arguments. Results go to standard output, and the rest to standard error.
+#pragma once
+
+#include <absl/status/status.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace onnx_resume::command {
+
+// What a checkpoint cannot hold. `loss` and `optimizer` are names or JSON files.
+struct SourceArguments {
+  std::string path;
+  std::string model_config;
+  std::string loss;
+  std::string optimizer;
+  std::string param_names;
+  std::string keras_backend;
+  std::vector<std::string> no_decay;
+  bool fresh_optimizer = false;
+  bool no_graph = false;
+};
+
+struct TrainArguments {
+  std::string run;
+  std::string data;
+  std::string output;
+  std::string log;
+  int64_t batch_size = 0;
+  std::optional<int64_t> steps;
+  std::optional<int64_t> epochs;
+  std::optional<int64_t> seed;
+  int64_t save_every = 0;
+  int threads = 0;
+  bool no_shuffle = false;
+  bool no_dropout = false;
+};
+
+absl::Status Export(const SourceArguments& source, const std::string& output);
+absl::Status Inspect(const SourceArguments& source, bool as_json);
+absl::Status Check(const std::string& path, bool reseal);
+absl::Status Lower(const std::string& path, const std::string& output, bool no_dropout);
+absl::Status Train(const TrainArguments& arguments);
+absl::Status Convert(const std::string& config, const std::string& dialect, bool approximate);
+// The manual's tables, from the registries.
+absl::Status Support();
+
+}  // namespace onnx_resume::command

@@ -1,0 +1,55 @@
+#include <absl/strings/str_join.h>
+
+#include <iostream>
+
+#include "converters/keras/formats/checkpoint.h"
+#include "converters/keras/layers/layer_call.h"
+#include "converters/keras/losses/losses.h"
+#include "converters/keras/optimizer/classes.h"
+#include "onnx_ext/gradient/rules.h"
+#include "optimizers/rules.h"
+#include "optimizers/schedules.h"
+#include "optimizers/steps.h"
+#include "plugin/command/commands.h"
+
+namespace onnx_resume::command {
+namespace {
+
+template <typename Entry, typename Describe>
+void Table(std::string_view title, std::string_view second_column, const std::vector<Entry>& entries, Describe describe) {
+  std::cout << "\n## " << title << "\n\n| Name | " << second_column << " |\n|---|---|\n";
+  for (const Entry& entry : entries) std::cout << "| `" << entry.name << "` | " << std::invoke(describe, entry) << " |\n";
+}
+
+template <typename Entry>
+void List(std::string_view title, const std::vector<Entry>& entries, std::string_view remark = {}) {
+  std::cout << "\n## " << title << "\n\n" << EntryNames(entries) << ".\n";
+  if (!remark.empty()) std::cout << '\n' << remark << '\n';
+}
+
+std::string RuleAndGenerations(const keras::OptimizerClass& type) {
+  const auto name = [](std::string* text, keras::Generation generation) { *text += keras::NameOf(generation); };
+  return absl::StrCat("`", type.rule, type.rule == "sgd" ? "` or `momentum" : "", "`, in ", type.addons ? "Addons" : absl::StrJoin(type.generations, ", ", name));
+}
+
+}  // namespace
+
+absl::Status Support() {
+  std::cout << "# What is supported\n\n`onnx-resume support` prints this page from the program's own tables.\n";
+  Table("Checkpoint formats", "Written by", keras::Formats(), &keras::FormatEntry::written_by);
+  Table("Rules", "Settings", Rules(), &RuleEntry::settings);
+  Table("Steps around a rule", "Effect", Steps(), &StepEntry::effect);
+  Table("Weight decay", "Effect, before the rule", WeightDecays(), &WeightDecayEntry::effect);
+  Table("Constraints", "Effect, after everything else", Constraints(), &ConstraintEntry::effect);
+  Table("Schedules", "Value, from the incoming value `L` and the count `n`", Schedules(), &ScheduleEntry::formula);
+  Table("Keras optimizers", "Rule", keras::OptimizerClasses(), RuleAndGenerations);
+  Table("Keras schedules", "Schedule", keras::ScheduleClasses(), [](const keras::ScheduleClass& type) { return absl::StrCat("`", type.kind, "`"); });
+  List("Keras layers", keras::Layers());
+  List("Keras operations", keras::Operations(), "In Keras 2, the TensorFlow functions of the same meaning, except `tf.split` and `tf.einsum`.");
+  List("Keras activations", keras::Activations());
+  List("Keras losses", keras::Losses());
+  List("Operators with a gradient", GradientRules(), "Also any operator that ONNX defines as a function of these, such as SoftmaxCrossEntropyLoss.");
+  return absl::OkStatus();
+}
+
+}  // namespace onnx_resume::command

@@ -1,0 +1,161 @@
+#include <absl/strings/str_format.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cmath>
+#include <csignal>
+#include <indicators/progress_bar.hpp>
+#include <iostream>
+#include <thread>
+
+#include "onnx_ext/graph/noise.h"
+#include "onnx_ext/run/manifest.h"
+#include "onnx_ext/run/run_file.h"
+#include "optimizers/support/output_file.h"
+#include "optimizers/support/status.h"
+#include "plugin/command/commands.h"
+#include "plugin/command/terminal.h"
+#include "plugin/trainer/batch_order.h"
+#include "plugin/trainer/dataset.h"
+#include "plugin/trainer/trainer.h"
+
+namespace onnx_resume::command {
+namespace {
+
+constexpr const char* kPositionKey = "onnx_resume.data_position";
+
+volatile std::sig_atomic_t stop_requested = 0;
+
+// A second signal ends the process at once.
+void RequestStop(int signal) {
+  stop_requested = 1;
+  std::signal(signal, SIG_DFL);
+}
+
+// A bar on standard error, if that is a terminal.
+class Progress {
+ public:
+  explicit Progress(int64_t total) : total_(total) {}
+
+  void Show(int64_t done, int64_t step, double loss) {
+    const auto now = std::chrono::steady_clock::now();
+    if (!on_terminal_ || (done < total_ && now - shown_ < std::chrono::milliseconds(100))) return;
+    shown_ = now;
+    open_ = done < total_;
+    bar_.set_option(indicators::option::PostfixText(absl::StrFormat("step %d  loss %.5g", step, loss)));
+    bar_.set_progress(100 * done / total_);
+  }
+
+  ~Progress() {
+    if (open_) std::cerr << '\n';
+  }
+
+ private:
+  int64_t total_;
+  bool on_terminal_ = isatty(STDERR_FILENO) != 0;
+  bool open_ = false;
+  std::chrono::steady_clock::time_point shown_;
+  indicators::ProgressBar bar_{indicators::option::BarWidth(24), indicators::option::ShowPercentage(true),
+                               indicators::option::ShowRemainingTime(true), indicators::option::Stream(std::cerr)};
+};
+
+// The seed that was asked for, which the run then keeps; or else the one that it has.
+int64_t TakeSeed(const TrainArguments& arguments, const Json& position, Model& model) {
+  const auto initializers = InitializersOf(model);
+  Tensor* stored = initializers.contains(kSeedName) ? initializers.at(kSeedName) : nullptr;
+  if (arguments.seed && stored) *stored = Tensor::FromInts({}, Ints{*arguments.seed});
+  if (stored && stored->count() == 1) return stored->ToInts()[0];
+  return arguments.seed.value_or(Member(position, "seed").is_number_integer() ? position["seed"].get<int64_t>() : 0);
+}
+
+class Loop {
+ public:
+  Loop(const TrainArguments& arguments, Trainer& trainer, const Dataset& data, BatchOrder order, int64_t first_step)
+      : arguments_(arguments), trainer_(trainer), data_(data), order_(std::move(order)), first_step_(first_step) {}
+
+  absl::Status Run(OutputFile* log) {
+    const int64_t by_epochs = arguments_.epochs.value_or(1) * order_.batches_per_epoch();
+    const int64_t total = !arguments_.steps ? by_epochs : arguments_.epochs ? std::min(*arguments_.steps, by_epochs) : *arguments_.steps;
+    if (order_.batch_in_epoch() > 0) Note(absl::StrCat("the data goes on at batch ", order_.batch_in_epoch() + 1, " of ", order_.batches_per_epoch()));
+    if (log) RETURN_IF_ERROR(log->Write("step,loss,learning_rate\n"));
+    std::signal(SIGINT, RequestStop);
+    std::signal(SIGTERM, RequestStop);
+    const absl::Status stopped = TakeSteps(total, log);
+    const bool keeps_progress = absl::IsOutOfRange(stopped) && done_ > 0;
+    if (!stopped.ok() && !keeps_progress) return stopped;
+
+    RETURN_IF_ERROR(Save());
+    if (log) RETURN_IF_ERROR(log->Commit());
+    if (done_ < total && stopped.ok()) Note("interrupted");
+    Say(absl::StrCat("trained ", done_, " steps", done_ > 0 ? absl::StrCat(", last loss ", loss_) : "", "; wrote ", arguments_.output, " at step ", first_step_ + done_));
+    return stopped;
+  }
+
+ private:
+  absl::Status TakeSteps(int64_t total, OutputFile* log) {
+    Progress progress(total);
+    while (done_ < total && stop_requested == 0) {
+      const int64_t step = first_step_ + done_ + 1;
+      const absl::StatusOr<Trainer::StepResult> result = trainer_.Step(data_.Batch(order_.Rows()));
+      if (!result.ok()) {
+        return Invalid("step ", step, " failed on its batch. Check that the labels and ids in ", arguments_.data,
+                       " are in range and that its arrays fit each other. The cause: ", result.status().message());
+      }
+      if (!result->applied) {
+        return absl::OutOfRangeError(absl::StrCat("the loss at step ", step, " is ", result->loss, ", so that step was not taken. Check the data for NaN and infinity, or lower the rate."));
+      }
+      ++done_;
+      order_.Advance();
+      loss_ = result->loss;
+      if (log) RETURN_IF_ERROR(log->Write(absl::StrFormat("%d,%.9g,%s\n", step, loss_, std::isnan(result->rate) ? "" : absl::StrFormat("%.9g", result->rate))));
+      progress.Show(done_, step, loss_);
+      if (arguments_.save_every > 0 && done_ % arguments_.save_every == 0 && done_ < total) RETURN_IF_ERROR(Save());
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Save() const {
+    Model model = trainer_.Snapshot();
+    model.metadata[kPositionKey] = DumpJson(order_.Position());
+    return SaveRun(std::move(model), arguments_.output);
+  }
+
+  const TrainArguments& arguments_;
+  Trainer& trainer_;
+  const Dataset& data_;
+  BatchOrder order_;
+  int64_t first_step_;
+  int64_t done_ = 0;
+  double loss_ = 0;
+};
+
+}  // namespace
+
+absl::Status Train(const TrainArguments& arguments) {
+  RETURN_IF_ERROR(CheckDistinct(arguments.output, {arguments.data}));
+  RETURN_IF_ERROR(CheckDistinct(arguments.log, {arguments.run, arguments.data, arguments.output}));
+  ASSIGN_OR_RETURN(Model model, LoadVerified(arguments.run));
+  if (model.training.empty()) return Within(arguments.run, ValidateTraining(model));
+  ASSIGN_OR_RETURN(const Run run, Within(arguments.run, DescribeRun(model)));
+  const Json position = ParseJson(model.metadata[kPositionKey]).value_or(Json());
+  const int64_t seed = TakeSeed(arguments, position, model);
+  // A foreign graph may have no counter, and then only our own note tells the step.
+  const bool uncounted = run.step == 0 && !model.metadata.contains(kManifestKey) && Member(position, "step").is_number_integer();
+  const int64_t step = uncounted ? position["step"].get<int64_t>() : run.step;
+
+  const int threads = arguments.threads > 0 ? arguments.threads : static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
+  ASSIGN_OR_RETURN(const auto trainer, Within(arguments.run, Trainer::Create(std::move(model), {!arguments.no_dropout, threads})));
+  ASSIGN_OR_RETURN(const Dataset data, Dataset::Open(arguments.data, trainer->data_inputs(), trainer->model_input_count(), arguments.batch_size));
+
+  // Find out now, and not after the work, whether the results can be written.
+  RETURN_IF_ERROR(OutputFile::Create(arguments.output).status());
+  std::optional<OutputFile> log;
+  if (!arguments.log.empty()) {
+    ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(arguments.log));
+    log.emplace(std::move(file));
+  }
+  const BatchOrder order({data.Checksum(), data.rows(), arguments.batch_size, !arguments.no_shuffle, seed}, step, position);
+  return Loop(arguments, *trainer, data, order, step).Run(log ? &*log : nullptr);
+}
+
+}  // namespace onnx_resume::command

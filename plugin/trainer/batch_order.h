@@ -1,0 +1,41 @@
+#pragma once
+
+#include <span>
+
+#include "optimizers/support/json.h"
+#include "optimizers/tensor.h"
+
+namespace onnx_resume {
+
+// Which rows make each batch. An epoch's order depends only on the seed and on the step at which the epoch began.
+class BatchOrder {
+ public:
+  struct Settings {
+    uint64_t data_checksum;
+    int64_t rows;
+    int64_t batch_size;
+    bool shuffle;
+    int64_t seed;
+  };
+
+  // If `saved` is a Position of the same settings and step, the epoch that it was in goes on. Otherwise one begins.
+  BatchOrder(const Settings& settings, int64_t step, const Json& saved);
+
+  int64_t batches_per_epoch() const { return (settings_.rows + settings_.batch_size - 1) / settings_.batch_size; }
+  int64_t batch_in_epoch() const { return batch_; }
+
+  // The last batch of an epoch may be smaller.
+  std::span<const int64_t> Rows() const;
+  void Advance();
+  Json Position() const;
+
+ private:
+  void Arrange();
+
+  Settings settings_;
+  int64_t step_;
+  int64_t batch_ = 0;
+  Ints rows_;
+};
+
+}  // namespace onnx_resume

@@ -1,0 +1,107 @@
+#include "plugin/trainer/dataset.h"
+
+#include <absl/strings/str_join.h>
+
+#include <algorithm>
+
+#include "converters/containers/npz.h"
+#include "optimizers/support/status.h"
+
+namespace onnx_resume {
+namespace {
+
+absl::StatusOr<std::string> ArrayFor(const Arrays& arrays, const std::vector<ValueInfo>& inputs, size_t position, size_t model_inputs) {
+  const std::string& name = inputs[position].name;
+  const bool is_target = position >= model_inputs;
+  const bool sole = (is_target ? inputs.size() - model_inputs : model_inputs) == 1;
+  const std::string alias = is_target ? "y" : "x";
+  if (arrays.contains(name)) return name;
+  if (sole && arrays.contains(alias)) return alias;
+  Strings present;
+  for (const auto& [key, array] : arrays) present.push_back(key);
+  
+  return Invalid("there is no array '", name, sole && name != alias ? "' or '" + alias : "", "'. The file has: ", absl::StrJoin(present, ", "),
+                 ". Save one with that name.");
+}
+
+// As in Keras, a last axis of length 1 may be there or not.
+absl::StatusOr<Tensor> Fitted(const Tensor& array, const ValueInfo& input) {
+  Shape shape = array.shape();
+  if (!input.type.shape) return Tensor::View(array.dtype(), shape, array.Contiguous());
+  Shape wanted = *input.type.shape;
+  if (shape.size() + 1 == wanted.size() && wanted.back() == 1 && !shape.empty()) shape.push_back(1);
+  if (shape.size() == wanted.size() + 1 && shape.back() == 1) shape.pop_back();
+  if (!wanted.empty()) wanted[0] = -1;
+  if (!std::ranges::equal(shape, wanted, [](int64_t extent, int64_t expected) { return expected < 0 || extent == expected; })) {
+    return Invalid("it has the shape ", ShapeText(array.shape()), ", but the run needs ", NameOf(input.type.dtype), ShapeText(wanted),
+                   ", with one row for each sample. Reshape it, or check that it is the data of this model.");
+  }
+  return Tensor::View(array.dtype(), shape, array.Contiguous());
+}
+
+absl::Status CheckWholeNumbers(const Tensor& array, DType dtype) {
+  if (IsFloat(dtype) || array.dtype() == dtype) return absl::OkStatus();
+  return array.ForEachChunk([&](std::string_view chunk) -> absl::Status {
+    ASSIGN_OR_RETURN(const Tensor part, Tensor::View(array.dtype(), {static_cast<int64_t>(chunk.size() / SizeOf(array.dtype()))}, Bytes::Borrow(chunk)));
+    const std::vector<double> values = part.ToDoubles();
+    const std::vector<double> cast = part.Cast(dtype).ToDoubles();
+    const auto changed = std::ranges::mismatch(values, cast).in1;
+    if (changed == values.end()) return absl::OkStatus();
+    return Invalid("it holds ", *changed, ", but the run needs ", NameOf(dtype), " values. Give class numbers or ids.");
+  });
+}
+
+}  // namespace
+
+absl::StatusOr<Dataset> Dataset::Open(const std::filesystem::path& path, const std::vector<ValueInfo>& inputs, size_t model_input_count, int64_t batch_size) {
+  ASSIGN_OR_RETURN(const Arrays arrays, ReadNpz(path));
+  Dataset dataset;
+  std::string first_name;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    ASSIGN_OR_RETURN(const std::string name, Within(path.string(), ArrayFor(arrays, inputs, i, model_input_count)));
+    const std::string place = absl::StrCat(path.string(), ": the array '", name, "'");
+    ASSIGN_OR_RETURN(Tensor array, Within(place, arrays.at(name)));
+    ASSIGN_OR_RETURN(array, Within(place, Fitted(array, inputs[i])));
+    RETURN_IF_ERROR(Within(place, CheckWholeNumbers(array, inputs[i].type.dtype)));
+    dataset.columns_.push_back({array, inputs[i].type.dtype});
+    if (array.shape().empty()) continue;  // A foreign step may take a scalar, which every batch gets whole.
+
+    const int64_t rows = array.shape()[0];
+    if (rows == 0) return Invalid(place, " has no rows. Give at least one sample.");
+    if (first_name.empty()) {
+      first_name = name;
+      dataset.rows_ = rows;
+    }
+    if (rows != dataset.rows_) return Invalid(place, " has ", rows, " rows, but '", first_name, "' has ", dataset.rows_, ". Give each sample a row in every array.");
+    const int64_t fixed = inputs[i].type.shape.value_or(Shape{-1})[0];
+    if (fixed >= 0 && (fixed != batch_size || rows % batch_size != 0)) {
+      return Invalid(place, ": the graph takes batches of exactly ", fixed, ". Use that --batch-size, and a multiple of it in rows.");
+    }
+  }
+  if (first_name.empty()) dataset.rows_ = 1;
+  return dataset;
+}
+
+uint64_t Dataset::Checksum() const {
+  Ints checksums;
+  for (const Column& column : columns_) checksums.push_back(static_cast<int64_t>(column.array.Checksum()));
+  return Tensor::FromInts({std::ssize(checksums)}, checksums).Checksum();
+}
+
+std::vector<Tensor> Dataset::Batch(std::span<const int64_t> rows) const {
+  std::vector<Tensor> batch;
+  for (const auto& [array, dtype] : columns_) {
+    Shape shape = array.shape();
+    const std::string_view all = array.Contiguous().view();
+    std::string gathered(shape.empty() ? all : "");
+    if (!shape.empty()) {
+      const size_t row_bytes = all.size() / std::exchange(shape[0], std::ssize(rows));
+      gathered.reserve(rows.size() * row_bytes);
+      for (const int64_t row : rows) gathered += all.substr(row * row_bytes, row_bytes);
+    }
+    batch.push_back(Tensor::View(array.dtype(), shape, Bytes(std::move(gathered)))->Cast(dtype));
+  }
+  return batch;
+}
+
+}  // namespace onnx_resume

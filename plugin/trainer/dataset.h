@@ -1,0 +1,37 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <filesystem>
+#include <span>
+#include <vector>
+
+#include "onnx_ext/model.h"
+
+namespace onnx_resume {
+
+// The arrays of an .npz file, bound to the inputs of a step and checked against them.
+class Dataset {
+ public:
+  // The first `model_input_count` of `inputs` are the model's; the rest are targets.
+  static absl::StatusOr<Dataset> Open(const std::filesystem::path& path, const std::vector<ValueInfo>& inputs, size_t model_input_count,
+                                      int64_t batch_size);
+
+  int64_t rows() const { return rows_; }
+  // Of the arrays in use.
+  uint64_t Checksum() const;
+
+  // One tensor for each input, of its type.
+  std::vector<Tensor> Batch(std::span<const int64_t> rows) const;
+
+ private:
+  struct Column {
+    Tensor array;  // Row-major, and of the input's rank.
+    DType dtype;
+  };
+
+  std::vector<Column> columns_;
+  int64_t rows_ = 0;
+};
+
+}  // namespace onnx_resume

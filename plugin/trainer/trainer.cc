@@ -1,0 +1,65 @@
+#include "plugin/trainer/trainer.h"
+
+#include <cmath>
+
+#include "optimizers/run.h"
+#include "optimizers/support/status.h"
+
+namespace onnx_resume {
+
+Tensor Trainer::Own(const Tensor& tensor) {
+  std::vector<char>& buffer = buffers_.emplace_back(tensor.byte_size());
+  tensor.CopyTo(buffer.data());
+  return *Tensor::View(tensor.dtype(), tensor.shape(), Bytes::Borrow({buffer.data(), buffer.size()}));
+}
+
+absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(Model model, const Options& options) {
+  ASSIGN_OR_RETURN(TrainingStep step, LowerStep(model, {.dropout = options.dropout}));
+  if (!step.loss) {
+    return Invalid("the run has no forward graph, so there is no loss to train on. Export it with --model-config; or `lower` it "
+                   "and feed the gradients from your own model.");
+  }
+  std::unique_ptr<Trainer> trainer(new Trainer);
+  for (const Value input : step.data) trainer->data_inputs_.push_back(step.builder->InfoOf(input));
+  trainer->model_input_count_ = step.model_input_count;
+  ASSIGN_OR_RETURN(trainer->split_, Split(step));
+  ASSIGN_OR_RETURN(trainer->session_, Session::Create(trainer->split_.front, options.threads));
+  trainer->kernel_ = std::make_unique<Kernel>(*trainer->split_.update, trainer->split_.assignments, options.threads);
+
+  const auto initializers = InitializersOf(model);
+  for (const TrainingStep::State& state : step.state) {
+    trainer->state_names_.push_back(state.name);
+    trainer->skips_bad_steps_ |= state.name == kGoodStepsName;
+    *initializers.at(state.name) = trainer->tensors_.emplace_back(trainer->Own(state.saved));
+  }
+  for (const Tensor& constant : trainer->split_.constants) trainer->tensors_.push_back(trainer->Own(constant));
+  trainer->model_ = std::move(model);
+  return trainer;
+}
+
+absl::StatusOr<Trainer::StepResult> Trainer::Step(std::span<const Tensor> batch) {
+  std::vector<Tensor> inputs(batch.begin(), batch.end());
+  inputs.insert(inputs.end(), tensors_.begin(), tensors_.end());
+  ASSIGN_OR_RETURN(const std::vector<Tensor> outputs, session_->Run(inputs));
+  StepResult result{outputs[0].Item(), outputs[1].Item(), false};
+  if (!std::isfinite(result.loss) && !skips_bad_steps_) return result;
+
+  for (const auto& [state, output] : split_.copies) {
+    if (outputs[output].shape() != tensors_[state].shape() || outputs[output].dtype() != tensors_[state].dtype()) {
+      return Invalid("update_binding assigns ", ShapeText(outputs[output].shape()), " to '", state_names_[state], "', which is ", ShapeText(tensors_[state].shape()));
+    }
+  }
+  std::vector<void*> memory;
+  for (const auto& [is_state, index, count] : split_.update_inputs) {
+    if (!is_state && outputs[index].count() != count) return Invalid("a value of the graph does not have the shape that the file declares");
+    memory.push_back(is_state ? buffers_[index].data() : const_cast<char*>(outputs[index].Contiguous().view().data()));
+  }
+  kernel_->Run(memory);
+  for (const auto& [state, output] : split_.copies) outputs[output].CopyTo(buffers_[state].data());
+  result.applied = true;
+  return result;
+}
+
+Model Trainer::Snapshot() const { return model_; }
+
+}  // namespace onnx_resume

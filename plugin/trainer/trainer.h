@@ -1,0 +1,58 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "onnx_ext/lower/split_step.h"
+#include "plugin/trainer/session.h"
+
+namespace onnx_resume {
+
+// Executes a run's training step: loss and gradients on ONNX Runtime, then the update in place with the Eigen kernel.
+class Trainer {
+ public:
+  struct Options {
+    bool dropout = true;
+    int threads = 1;
+  };
+  struct StepResult {
+    double loss;  // Before the update.
+    double rate;  // NaN if the graph does not show it.
+    bool applied;
+  };
+
+  // The model must have passed ValidateTraining.
+  static absl::StatusOr<std::unique_ptr<Trainer>> Create(Model model, const Options& options);
+
+  // The model's inputs, then the targets.
+  const std::vector<ValueInfo>& data_inputs() const { return data_inputs_; }
+  size_t model_input_count() const { return model_input_count_; }
+
+  // A loss that is not finite leaves the state as it was, unless a dynamic loss scale is there to skip the step.
+  absl::StatusOr<StepResult> Step(std::span<const Tensor> batch);
+
+  // The model with the present state. Its tensors are views of the trainer's, so write it before the next step.
+  Model Snapshot() const;
+
+ private:
+  Trainer() = default;
+  // A copy that is aligned for the runtime and that the kernel may write to.
+  Tensor Own(const Tensor& tensor);
+
+  Model model_;
+  SplitStep split_;
+  std::unique_ptr<Session> session_;
+  std::unique_ptr<Kernel> kernel_;
+  std::vector<ValueInfo> data_inputs_;
+  size_t model_input_count_ = 0;
+  bool skips_bad_steps_ = false;
+  Strings state_names_;
+  // The state, then the constants.
+  std::vector<std::vector<char>> buffers_;
+  std::vector<Tensor> tensors_;
+};
+
+}  // namespace onnx_resume

@@ -1,0 +1,77 @@
+"""Keeps one process for each framework, since they cannot share one and take seconds to start."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from support.command import run
+
+TESTS = Path(__file__).resolve().parents[1]
+
+
+def _interpreter(framework):
+    if framework in ("keras2", "legacy"):
+        return os.environ["ONNX_RESUME_LEGACY_PYTHON"]
+    return sys.executable
+
+
+@dataclass
+class Recording:
+    folder: Path
+    checkpoint: Path
+    args: list
+    data: dict
+    expected: dict
+
+    def export(self, output, *args):
+        run("export", self.checkpoint, *self.args, *args, "-o", output)
+        return output
+
+    def listed(self, prefix):
+        return [value for name, value in self.expected.items() if name.startswith(prefix)]
+
+
+class Recorder:
+    def __init__(self, folder):
+        self.folder = folder
+        self.processes = {}
+
+    def ask(self, framework, request):
+        framework = "keras2" if framework == "legacy" else framework
+        log = self.folder / f"{framework}.log"
+        if framework not in self.processes:
+            settings = {"KERAS_BACKEND": "jax" if framework == "jax" else "tensorflow", "PYTHONPATH": str(TESTS)}
+            with log.open("w") as errors:
+                self.processes[framework] = subprocess.Popen(
+                    [_interpreter(framework), "-m", "support.framework", framework],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=errors,
+                    text=True,
+                    env=os.environ | settings | {"TF_ENABLE_ONEDNN_OPTS": "0"},
+                )
+        process = self.processes[framework]
+        print(json.dumps(request), file=process.stdin, flush=True)
+        reply = json.loads(process.stdout.readline() or json.dumps({"error": log.read_text()[-2000:]}))
+        assert "error" not in reply, reply["error"]
+        return reply
+
+    def record(self, framework, scenario):
+        folder = self.folder / f"{framework}-{scenario}"
+        if not (folder / "reply.json").exists():
+            folder.mkdir(exist_ok=True)
+            reply = self.ask(framework, {"scenario": scenario, "folder": str(folder), "legacy": framework == "legacy"})
+            (folder / "reply.json").write_text(json.dumps(reply))
+        reply = json.loads((folder / "reply.json").read_text())
+        data, expected = (dict(np.load(folder / name)) for name in ("data.npz", "expected.npz"))
+        return Recording(folder, folder / reply["checkpoint"], reply["args"], data, expected)
+
+    def close(self):
+        for process in self.processes.values():
+            process.stdin.close()
+            process.wait()

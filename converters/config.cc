@@ -9,7 +9,8 @@ namespace onnx_resume {
 namespace {
 
 bool IsWhole(const Json& json) {
-  return json.is_number() && std::abs(json.get<double>()) < 0x1p53 && json.get<double>() == std::floor(json.get<double>());
+  return json.is_number() && std::abs(json.get<double>()) < 0x1p53 &&
+         json.get<double>() == std::floor(json.get<double>());
 }
 
 std::string Excerpt(const Json& json) {
@@ -87,7 +88,7 @@ std::string Config::Choice(std::string_view key, std::initializer_list<std::stri
 Ints Config::IntList(std::string_view key, const Ints& fallback, size_t length) {
   const Json& value = Get(key);
   if (value.is_null()) return fallback;
-  if (IsWhole(value)) return Ints(length, value.get<int64_t>());  // NOLINT(modernize-return-braced-init-list)
+  if (IsWhole(value)) return Ints(length, value.get<int64_t>());
   if (!value.is_array() || !std::ranges::all_of(value, IsWhole)) RefuseValue(key, "a list of whole numbers");
   return value.get<Ints>();
 }
@@ -135,7 +136,8 @@ Tensor TensorFromJson(const Json& json, DType dtype) {
   }
   std::vector<double> numbers;
   Flatten(json, numbers);
-  if (std::ssize(numbers) != ElementCount(shape)) Refuse(Invalid("the lists of the constant ", Excerpt(json), " differ in length"));
+  if (std::ssize(numbers) != ElementCount(shape))
+    Refuse(Invalid("the lists of the constant ", Excerpt(json), " differ in length"));
   return Tensor::FromDoubles(dtype, shape, numbers);
 }
 

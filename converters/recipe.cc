@@ -15,10 +15,15 @@ constexpr double kNegligibleEpsilon = 1e-30;
 }  // namespace
 
 void Recipe::ExpectEpsilonAt(const std::string& place, std::string_view target) {
-  static const std::map<std::string, std::string> phrases = {
-      {"raw", "to the root before bias correction"}, {"corrected", "to the root after bias correction"}, {"inside", "under the root"},
-      {"outside", "outside the root"}, {"denominator", "to the denominator"}, {"max", "inside the running maximum"}};
-  const std::string own = rule().Has("epsilon_at") ? rule().Text("epsilon_at") : rule().kind == "adamax" ? "denominator" : "corrected";
+  static const std::map<std::string, std::string> phrases = {{"raw", "to the root before bias correction"},
+                                                             {"corrected", "to the root after bias correction"},
+                                                             {"inside", "under the root"},
+                                                             {"outside", "outside the root"},
+                                                             {"denominator", "to the denominator"},
+                                                             {"max", "inside the running maximum"}};
+  const std::string own = rule().Has("epsilon_at")  ? rule().Text("epsilon_at")
+                          : rule().kind == "adamax" ? "denominator"
+                                                    : "corrected";
   if (own == place || rule().Number("epsilon") <= kNegligibleEpsilon) return;
   Differs(absl::StrCat("epsilon: the source adds it ", phrases.at(own), ", and ", target, " ", phrases.at(place)));
 }
@@ -36,10 +41,12 @@ double Recipe::DecayAs(const std::string& kind, std::string_view target) {
   const bool converts = (own == "plain") != (kind == "plain");
   const bool couples_differently = (own == "coupled") != (kind == "coupled") && rule().kind != "sgd";
   if (couples_differently) {
-    Differs(absl::StrCat("weight_decay: ", kind == "coupled" ? target : "the source", " adds it to the gradient, and ", kind == "coupled" ? "the source" : target, " does not"));
+    Differs(absl::StrCat("weight_decay: ", kind == "coupled" ? target : "the source", " adds it to the gradient, and ",
+                         kind == "coupled" ? "the source" : target, " does not"));
   }
   if (!converts) return amount.base;
-  if (!has_constant_rate() || group.rate.base == 0) Differs(absl::StrCat("weight_decay: in only one of the source and ", target, " does it follow the rate"));
+  if (!has_constant_rate() || group.rate.base == 0)
+    Differs(absl::StrCat("weight_decay: in only one of the source and ", target, " does it follow the rate"));
   return kind == "plain" ? amount.base * group.rate.base : group.rate.base == 0 ? 0 : amount.base / group.rate.base;
 }
 
@@ -57,10 +64,13 @@ void Recipe::Drop(const Spec& spec, std::string_view target) {
 }
 
 void Recipe::RefuseRule(std::string_view target) const {
-  Refuse(Unsupported(target, " has no stock optimizer with the rule '", rule().kind, "', even approximately. Choose another target, or resume with `onnx-resume train`."));
+  Refuse(Unsupported(target, " has no stock optimizer with the rule '", rule().kind,
+                     "', even approximately. Choose another target, or resume with `onnx-resume train`."));
 }
 
-Json Call(std::string_view name, Json kwargs) { return {{"name", name}, {"kwargs", kwargs.is_null() ? Json::object() : std::move(kwargs)}}; }
+Json Call(std::string_view name, Json kwargs) {
+  return {{"name", name}, {"kwargs", kwargs.is_null() ? Json::object() : std::move(kwargs)}};
+}
 
 const std::vector<ConfigDialect>& ConfigDialects() {
   using keras::Generation;
@@ -86,11 +96,13 @@ absl::StatusOr<Conversion> ConvertConfig(const Json& source, std::string_view ta
     if (own == target) return {source, {}};
     Conversion conversion{dialect->write(recipe), recipe.differences};
     if (recipe.rule().Flag("product_per_weight") != (recipe.rule().kind == "nadam" && target == "keras2")) {
-      conversion.differences.emplace_back("nadam: a compiled Keras 2 step advances the product of momenta once for each weight, which changes the first steps");
+      conversion.differences.emplace_back(
+          "nadam: a compiled Keras 2 step advances the product of momenta once for each weight, which changes the "
+          "first steps");
     }
     if (!conversion.differences.empty() && !approximate) {
-      Refuse(Unsupported("a stock ", target, " optimizer would train differently. ", absl::StrJoin(conversion.differences, "; "),
-                         ". Add --approximate to get the closest one."));
+      Refuse(Unsupported("a stock ", target, " optimizer would train differently. ",
+                         absl::StrJoin(conversion.differences, "; "), ". Add --approximate to get the closest one."));
     }
     return conversion;
   });

@@ -30,14 +30,17 @@ std::string Node::Label() const {
 }
 
 Model NewModel(int64_t opset) {
-  const std::map<int64_t, int64_t> ir_by_last_opset = {{18, 8}, {20, 9}, {22, 10}, {23, 11}, {24, 12}, {kNewestOpset, 13}};
+  const std::map<int64_t, int64_t> ir_by_last_opset = {{18, 8},  {20, 9},  {22, 10},
+                                                       {23, 11}, {24, 12}, {kNewestOpset, 13}};
   return {.ir_version = ir_by_last_opset.lower_bound(std::min(opset, kNewestOpset))->second,
           .opsets = {{"", opset}},
           .producer = "onnx-resume"};
 }
 
 std::map<std::string, Tensor*> InitializersOf(Model& model) { return CollectInitializers<Tensor*>(model); }
-std::map<std::string, const Tensor*> InitializersOf(const Model& model) { return CollectInitializers<const Tensor*>(model); }
+std::map<std::string, const Tensor*> InitializersOf(const Model& model) {
+  return CollectInitializers<const Tensor*>(model);
+}
 
 Model Concatenated(const Model& model) {
   Model joined = model;

@@ -26,7 +26,8 @@ using Subgraph = std::shared_ptr<const Graph>;
 struct SerializedAttribute {
   std::string bytes;
 };
-using Attribute = std::variant<int64_t, float, std::string, Ints, std::vector<float>, Strings, Tensor, Subgraph, SerializedAttribute>;
+using Attribute =
+    std::variant<int64_t, float, std::string, Ints, std::vector<float>, Strings, Tensor, Subgraph, SerializedAttribute>;
 using Attributes = std::map<std::string, Attribute>;
 
 struct Node {
@@ -45,7 +46,9 @@ struct Node {
     return value ? *value : fallback;
   }
   int64_t Int(const std::string& key, int64_t fallback = 0) const { return Get(key, fallback); }
-  bool Is(std::string_view other_domain, std::string_view other_op) const { return domain == other_domain && op == other_op; }
+  bool Is(std::string_view other_domain, std::string_view other_op) const {
+    return domain == other_domain && op == other_op;
+  }
   // "Relu (making h1)", for messages.
   std::string Label() const;
 };

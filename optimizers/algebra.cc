@@ -8,10 +8,9 @@ namespace onnx_resume {
 namespace {
 
 constexpr auto kOpNames = std::to_array<std::string_view>({
-    "Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Mod",
-    "Neg", "Abs", "Sign", "Sqrt", "Exp", "Log", "Cos", "Floor", "Ceil",
-    "Less", "LessOrEqual", "Equal", "And", "Or", "Not", "Where", "Cast", "Identity",
-    "ReduceSum", "MatMul", "Transpose", "Reshape", "Expand",
+    "Add",  "Sub",   "Mul",  "Div",      "Pow",       "Max",    "Min",       "Mod",         "Neg",    "Abs", "Sign",
+    "Sqrt", "Exp",   "Log",  "Cos",      "Floor",     "Ceil",   "Less",      "LessOrEqual", "Equal",  "And", "Or",
+    "Not",  "Where", "Cast", "Identity", "ReduceSum", "MatMul", "Transpose", "Reshape",     "Expand",
 });
 static_assert(kOpNames.size() == static_cast<size_t>(Op::kExpand) + 1);
 
@@ -70,7 +69,8 @@ Value Where(Value condition, Operand then, Operand otherwise) {
   const Value typed = then.value ? then.value : otherwise.value;
   const DType dtype = typed ? typed.dtype() : DType::kFloat32;
   Algebra& algebra = condition.algebra();
-  return algebra.Apply(Op::kWhere, std::array{condition, Resolve(then, algebra, dtype), Resolve(otherwise, algebra, dtype)}, {});
+  return algebra.Apply(Op::kWhere,
+                       std::array{condition, Resolve(then, algebra, dtype), Resolve(otherwise, algebra, dtype)}, {});
 }
 
 Value Cast(Value x, DType dtype) { return x.dtype() == dtype ? x : Unary(Op::kCast, x, {.dtype = dtype}); }

@@ -18,7 +18,8 @@ struct BoundSpec {
   }
 
   static BoundSpec OfConstants(Algebra& algebra, const Spec& spec) {
-    return Bind(algebra, spec, [&](const std::string&, double number) { return algebra.Constant(number, DType::kFloat32); });
+    return Bind(algebra, spec,
+                [&](const std::string&, double number) { return algebra.Constant(number, DType::kFloat32); });
   }
 
   static BoundSpec Bind(Algebra& algebra, const Spec& spec, absl::FunctionRef<Value(const std::string&, double)> make) {

@@ -96,7 +96,8 @@ Value Program::Input(DType dtype, Shape shape) {
 }
 
 Value Program::Constant(double value, DType dtype) {
-  return Add({.source = Source::kConstant, .dtype = dtype, .shape = {}, .constant = EvaluateScalar(Op::kCast, dtype, value)});
+  return Add(
+      {.source = Source::kConstant, .dtype = dtype, .shape = {}, .constant = EvaluateScalar(Op::kCast, dtype, value)});
 }
 
 Value Program::Hyperparameter(const std::string& /*name*/, double value) { return Constant(value, DType::kFloat32); }

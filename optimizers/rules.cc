@@ -34,7 +34,8 @@ void Momentum(RuleCall& c) {
   const bool rate_in_buffer = c.settings->Flag("rate_in_buffer");
   const Value mu = c.settings["momentum"];
   const Value push = rate_in_buffer ? -c.rate * c.gradient : c.gradient;
-  const Value damped = c.settings->Has("dampening") ? Where(Equal(c.count, 0), 1, 1 - c.settings["dampening"]) * push : push;
+  const Value damped =
+      c.settings->Has("dampening") ? Where(Equal(c.count, 0), 1, 1 - c.settings["dampening"]) * push : push;
   const Value buffer = c.slots["momentum"] = mu * c.slots["momentum"] + damped;
   const Value move = c.settings->Flag("nesterov") ? push + mu * buffer : buffer;
   c.weight = rate_in_buffer ? c.weight + move : c.weight - c.rate * move;
@@ -67,7 +68,8 @@ Moments TrackMoments(RuleCall& c) {
 // scale * x / D, where D = sqrt(v/c2) + eps, or (sqrt(v) + eps) / sqrt(c2) if epsilon is added to the raw root.
 Value OverRoot(const RuleCall& c, Value scale, Value x, Value v) {
   const Value root_c2 = Sqrt(Correction(c, "beta2"));
-  const Value epsilon = c.settings->Text("epsilon_at") == "raw" ? c.settings["epsilon"] : c.settings["epsilon"] * root_c2;
+  const Value epsilon =
+      c.settings->Text("epsilon_at") == "raw" ? c.settings["epsilon"] : c.settings["epsilon"] * root_c2;
   return (scale * root_c2) * x / (Sqrt(v) + epsilon);
 }
 
@@ -90,11 +92,19 @@ void RAdam(RuleCall& c) {
   c.weight = c.weight - Where(LessOrEqual(c.settings["threshold"], k), OverRoot(c, scale * r, m, v), scale * m);
 }
 
+Slots NadamSlots(const Spec& rule, const Shape& shape) {
+  Slots slots = TwoMoments(rule, shape);
+  slots.push_back({"momentum_product", {}, 1});
+  return slots;
+}
+
 // mu(t) = beta1 * (1 - 0.96^(psi*t) / 2);  P *= mu(t)
 // w -= lr * (mu(t+1)*m / (1 - P*mu(t+1)) + (1 - mu(t))*g / (1 - P)) / D
 void Nadam(RuleCall& c) {
   const auto [m, v] = TrackMoments(c);
-  const auto mu = [&](Value t) { return c.settings["beta1"] * (1 - 0.5 * Pow(0.96, c.settings["momentum_decay"] * t)); };
+  const auto mu = [&](Value t) {
+    return c.settings["beta1"] * (1 - 0.5 * Pow(0.96, c.settings["momentum_decay"] * t));
+  };
   const Value now = mu(c.Time());
   const Value next = mu(c.Time() + 1);
   const Value product = c.slots["momentum_product"] = c.slots["momentum_product"] * now;
@@ -121,7 +131,8 @@ void Adamax(RuleCall& c) {
   const bool in_max = c.settings->Text("epsilon_at") == "max";
   const Value epsilon = c.settings["epsilon"];
   const Value m = Track(c.slots["m"], c.settings["beta1"], c.gradient);
-  const Value u = c.slots["u"] = Max(c.settings["beta2"] * c.slots["u"], in_max ? c.Magnitudes() + epsilon : c.Magnitudes());
+  const Value u = c.slots["u"] =
+      Max(c.settings["beta2"] * c.slots["u"], in_max ? c.Magnitudes() + epsilon : c.Magnitudes());
   c.weight = c.weight - c.rate / Correction(c, "beta1") * m / (in_max ? u : u + epsilon);
 }
 
@@ -184,8 +195,8 @@ Slots AdafactorSlots(const Spec& /*rule*/, const Shape& shape) {
   return {{"row", Shape(shape.begin(), shape.end() - 1)}, {"column", columns}};
 }
 
-// beta = 1 - t^beta2_decay;  s = g*g + epsilon1;  V <- s, or for a matrix the product of its tracked row and column means
-// u = g/sqrt(V);  w -= min(lr, 1/sqrt(t)) * max(epsilon2, rms(w)) * u / max(1, rms(u)/clip_threshold)
+// beta = 1 - t^beta2_decay;  s = g*g + epsilon1;  V <- s, or for a matrix the product of its tracked row and column
+// means u = g/sqrt(V);  w -= min(lr, 1/sqrt(t)) * max(epsilon2, rms(w)) * u / max(1, rms(u)/clip_threshold)
 void Adafactor(RuleCall& c) {
   const BoundSpec& s = c.settings;
   const Value beta = 1 - Pow(c.Time(), s["beta2_decay"]);
@@ -243,17 +254,22 @@ const std::vector<RuleEntry>& Rules() {
   static const std::vector<RuleEntry> rules = {
       {"sgd", "", [](const Spec&, const Shape&) { return Slots{}; }, Sgd},
       {"momentum", "momentum, nesterov, dampening, rate_in_buffer", OneMomentum, Momentum},
-      {"adam", "beta1, beta2, epsilon, epsilon_at (raw, corrected), amsgrad, amsgrad_of (raw, corrected), rate_scale", TwoMoments, Adam},
+      {"adam", "beta1, beta2, epsilon, epsilon_at (raw, corrected), amsgrad, amsgrad_of (raw, corrected), rate_scale",
+       TwoMoments, Adam},
       {"radam", "beta1, beta2, epsilon, epsilon_at (raw, corrected), amsgrad, threshold", TwoMoments, RAdam},
-      {"nadam", "beta1, beta2, epsilon, momentum_decay",
-       [](const Spec&, const Shape& shape) { return Slots{{"m", shape}, {"v", shape}, {"momentum_product", {}, 1}}; }, Nadam},
+      {"nadam", "beta1, beta2, epsilon, momentum_decay", NadamSlots, Nadam},
       {"lamb", "beta1, beta2, epsilon, weight_decay (inside the ratio), trust_ratio", TwoMoments, Lamb},
       {"adamax", "beta1, beta2, epsilon, epsilon_at (denominator, max)",
        [](const Spec&, const Shape& shape) { return Slots{{"m", shape}, {"u", shape}}; }, Adamax},
       {"adagrad", "epsilon, epsilon_at (inside, outside), initial_accumulator",
-       [](const Spec& rule, const Shape& shape) { return Slots{{"accumulator", shape, rule.Number("initial_accumulator")}}; }, Adagrad},
-      {"adadelta", "rho, epsilon", [](const Spec&, const Shape& shape) { return Slots{{"v", shape}, {"delta", shape}}; }, Adadelta},
-      {"rmsprop", "rho, epsilon, epsilon_at (inside, outside), centered, momentum, rate_in_buffer", RmsPropSlots, RmsProp},
+       [](const Spec& rule, const Shape& shape) {
+         return Slots{{"accumulator", shape, rule.Number("initial_accumulator")}};
+       },
+       Adagrad},
+      {"adadelta", "rho, epsilon",
+       [](const Spec&, const Shape& shape) { return Slots{{"v", shape}, {"delta", shape}}; }, Adadelta},
+      {"rmsprop", "rho, epsilon, epsilon_at (inside, outside), centered, momentum, rate_in_buffer", RmsPropSlots,
+       RmsProp},
       {"ftrl", "rate_power, l1, l2, l2_shrinkage, beta, initial_accumulator",
        [](const Spec& rule, const Shape& shape) {
          return Slots{{"accumulator", shape, rule.Number("initial_accumulator")}, {"linear", shape}};
@@ -274,7 +290,8 @@ void ApplyRule(RuleCall& call) { FindEntry(Rules(), call.settings->kind)->update
 double NadamProduct(const Spec& rule, int64_t count) {
   double product = 1;
   for (int64_t t = 1; t <= count && product > 1e-45; ++t) {
-    product *= rule.Number("beta1") * (1 - 0.5 * std::pow(0.96, rule.Number("momentum_decay") * static_cast<double>(t)));
+    product *=
+        rule.Number("beta1") * (1 - 0.5 * std::pow(0.96, rule.Number("momentum_decay") * static_cast<double>(t)));
   }
   return product;
 }

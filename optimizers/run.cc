@@ -10,7 +10,9 @@ void Run::Assume(const std::string& assumption) {
   if (std::ranges::find(assumptions, assumption) == assumptions.end()) assumptions.push_back(assumption);
 }
 
-std::string SlotName(const Parameter& parameter, std::string_view slot) { return absl::StrCat(parameter.name, "/", slot); }
+std::string SlotName(const Parameter& parameter, std::string_view slot) {
+  return absl::StrCat(parameter.name, "/", slot);
+}
 std::string CountName(const Optimizer& optimizer) { return optimizer.name + "/count"; }
 std::string RateName(const Group& group) { return group.name + "/learning_rate"; }
 std::string DecayName(const Group& group) { return group.name + "/weight_decay"; }

@@ -33,7 +33,8 @@ Value Piecewise(const BoundSpec& s, Value rate, Value count) {
 
 Value Polynomial(const BoundSpec& s, Value rate, Value count) {
   const Value n = ToFloat(count);
-  const Value done = s->Flag("cycle") ? n / (s["steps"] * Max(1, Ceil(n / s["steps"]))) : Min(n, s["steps"]) / s["steps"];
+  const Value done =
+      s->Flag("cycle") ? n / (s["steps"] * Max(1, Ceil(n / s["steps"]))) : Min(n, s["steps"]) / s["steps"];
   return Mix(s["end"], rate, Pow(1 - done, s["power"]));
 }
 
@@ -71,10 +72,14 @@ const std::vector<ScheduleEntry>& Schedules() {
       {"exponential", "`L * factor^p`, where `p = n/steps`, floored if `staircase`", Exponential},
       {"inverse_time", "`L / (1 + factor*p)`, with the same `p`", InverseTime},
       {"piecewise", "`L` up to the first of `boundaries`; `values[i]` once `n > boundaries[i]`", Piecewise},
-      {"polynomial", "From `L` to `end` as `(1 - n/steps)^power`; with `cycle`, over the next multiple of `steps`", Polynomial},
-      {"cosine", "Half a cosine from `L` to `alpha*L` over `steps`, after a line to `warmup_target` over `warmup_steps`", Cosine},
-      {"cosine_restarts", "Half cosines from `L` to `alpha*L`; each is `period_factor` as long and `peak_factor` as high", CosineRestarts},
-      {"warmup_linear", "In `n + 1`: a line from 0 to `L` over `warmup_share` of `steps`, then a line to `end`", WarmupLinear},
+      {"polynomial", "From `L` to `end` as `(1 - n/steps)^power`; with `cycle`, over the next multiple of `steps`",
+       Polynomial},
+      {"cosine",
+       "Half a cosine from `L` to `alpha*L` over `steps`, after a line to `warmup_target` over `warmup_steps`", Cosine},
+      {"cosine_restarts",
+       "Half cosines from `L` to `alpha*L`; each is `period_factor` as long and `peak_factor` as high", CosineRestarts},
+      {"warmup_linear", "In `n + 1`: a line from 0 to `L` over `warmup_share` of `steps`, then a line to `end`",
+       WarmupLinear},
   };
   return schedules;
 }
@@ -83,7 +88,8 @@ Value ApplySchedules(const Scheduled& scheduled, const std::string& name, Value 
   Value value = count.algebra().Hyperparameter(name, scheduled.base);
   for (size_t i = 0; i < scheduled.schedules.size(); ++i) {
     const Spec& schedule = scheduled.schedules[i];
-    value = FindEntry(Schedules(), schedule.kind)->apply(BoundSpec::Of(count.algebra(), ScheduleName(name, i), schedule), value, count);
+    value = FindEntry(Schedules(), schedule.kind)
+                ->apply(BoundSpec::Of(count.algebra(), ScheduleName(name, i), schedule), value, count);
   }
   return value;
 }

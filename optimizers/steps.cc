@@ -20,7 +20,6 @@ void Accumulate(const BoundSpec& s, StepState& state) {
 
 void ClipValue(const BoundSpec& s, StepState& state) {
   for (Moving& parameter : state.parameters) {
-    
     parameter.gradient.values = Clamp(parameter.gradient.values, -s["limit"], s["limit"]);
   }
 }
@@ -50,7 +49,8 @@ void Ema(const BoundSpec& s, StepState& state) {
     momentum = Where(Less(since_start, 0), 0, momentum);
   }
   for (Moving& parameter : state.parameters) {
-    const Value average = parameter.slots["average"] = momentum * parameter.slots["average"] + (1 - momentum) * parameter.weight;
+    const Value average = parameter.slots["average"] =
+        momentum * parameter.slots["average"] + (1 - momentum) * parameter.weight;
     if (const int64_t period = s->Integer("overwrite_every"); period > 0) {
       parameter.weight = Where(EndsPeriod(state.updates, period), average, parameter.weight);
     }
@@ -84,12 +84,16 @@ Value NormRange(const BoundSpec& s, Value weight) {
 const std::vector<StepEntry>& Steps() {
   using enum StepEntry::Phase;
   static const std::vector<StepEntry> steps = {
-      {"accumulate", "Applies the rule to the mean gradient of every `batches` batches", kBeforeRule, Accumulate, "gradient_sum"},
+      {"accumulate", "Applies the rule to the mean gradient of every `batches` batches", kBeforeRule, Accumulate,
+       "gradient_sum"},
       {"clip_value", "Clamps each element of the gradient to `limit`", kBeforeRule, ClipValue},
       {"clip_norm", "Scales each gradient down to the norm `limit`", kBeforeRule, ClipNorm},
-      {"clip_global_norm", "Scales the optimizer's gradients down together to the norm `limit`", kBeforeRule, ClipGlobalNorm},
-      {"ema", "Tracks the weights with `momentum`, and replaces them every `overwrite_every` updates", kAfterRule, Ema, "average", true},
-      {"lookahead", "Every `period` updates, moves slow weights by `step_size` and restarts from them", kAfterRule, Lookahead, "slow", true},
+      {"clip_global_norm", "Scales the optimizer's gradients down together to the norm `limit`", kBeforeRule,
+       ClipGlobalNorm},
+      {"ema", "Tracks the weights with `momentum`, and replaces them every `overwrite_every` updates", kAfterRule, Ema,
+       "average", true},
+      {"lookahead", "Every `period` updates, moves slow weights by `step_size` and restarts from them", kAfterRule,
+       Lookahead, "slow", true},
   };
   return steps;
 }
@@ -97,7 +101,8 @@ const std::vector<StepEntry>& Steps() {
 const std::vector<WeightDecayEntry>& WeightDecays() {
   static const std::vector<WeightDecayEntry> decays = {
       {"coupled", "`g += amount * w`", [](Value amount, Value, Value& w, Value& g) { g = g + amount * w; }},
-      {"rate_scaled", "`w -= rate * amount * w`", [](Value amount, Value rate, Value& w, Value&) { w = w - w * (amount * rate); }},
+      {"rate_scaled", "`w -= rate * amount * w`",
+       [](Value amount, Value rate, Value& w, Value&) { w = w - w * (amount * rate); }},
       {"plain", "`w -= amount * w`", [](Value amount, Value, Value& w, Value&) { w = w - amount * w; }},
   };
   return decays;
@@ -106,7 +111,8 @@ const std::vector<WeightDecayEntry>& WeightDecays() {
 const std::vector<ConstraintEntry>& Constraints() {
   static const std::vector<ConstraintEntry> constraints = {
       {"non_negative", "Sets negative elements to 0", [](const BoundSpec&, Value w) { return Max(w, 0); }},
-      {"unit_norm", "Scales the norms over `axes` to 1", [](const BoundSpec& s, Value w) { return w / (kNormEpsilon + NormsAlong(s, w)); }},
+      {"unit_norm", "Scales the norms over `axes` to 1",
+       [](const BoundSpec& s, Value w) { return w / (kNormEpsilon + NormsAlong(s, w)); }},
       {"norm_range", "Moves the norms over `axes` between `min` and `max`, by the share `rate`", NormRange},
   };
   return constraints;

@@ -151,8 +151,8 @@ absl::StatusOr<Tensor> Tensor::View(DType dtype, Shape shape, Bytes bytes, Ints 
   const double needed = reach * static_cast<double>(SizeOf(dtype));
   const auto held = static_cast<double>(bytes.size());
   if (strides.empty() ? needed != held : needed > held) {
-    return Corrupt(NameOf(dtype), ShapeText(shape), " needs ", Convert<int64_t>(needed), " bytes, but has ", bytes.size(),
-                   ". The file is cut short or damaged; copy or save it again.");
+    return Corrupt(NameOf(dtype), ShapeText(shape), " needs ", Convert<int64_t>(needed), " bytes, but has ",
+                   bytes.size(), ". The file is cut short or damaged; copy or save it again.");
   }
   Tensor tensor(dtype, std::move(shape), std::move(bytes));
   tensor.strides_ = std::move(strides);
@@ -164,7 +164,8 @@ Tensor Tensor::FromDoubles(DType dtype, Shape shape, std::span<const double> val
 }
 
 Tensor Tensor::FromInts(Shape shape, std::span<const int64_t> values) {
-  return {DType::kInt64, std::move(shape), Encode(DType::kInt64, std::ssize(values), [&](int64_t i) { return values[i]; })};
+  return {DType::kInt64, std::move(shape),
+          Encode(DType::kInt64, std::ssize(values), [&](int64_t i) { return values[i]; })};
 }
 
 Tensor Tensor::Filled(DType dtype, Shape shape, double value) {

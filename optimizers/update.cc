@@ -56,7 +56,8 @@ class UpdateBuilder {
       for (const size_t index : group.parameters) {
         const Parameter& parameter = *parameters.emplace_back(&run_.parameters[index]);
         Moving& moving = step.parameters.emplace_back(ToFloat(State(parameter.name)), gradients_.at(parameter.name));
-        for (const auto& [slot, tensor] : parameter.slots) moving.slots[slot] = ToFloat(State(SlotName(parameter, slot)));
+        for (const auto& [slot, tensor] : parameter.slots)
+          moving.slots[slot] = ToFloat(State(SlotName(parameter, slot)));
       }
     }
 
@@ -65,7 +66,8 @@ class UpdateBuilder {
     for (const Group& group : optimizer.groups) {
       const Value rate = update_.rates.emplace_back(ApplySchedules(group.rate, RateName(group), count));
       const Value decay = group.decay ? ApplySchedules(group.decay->amount, DecayName(group), count) : Value();
-      for (const size_t index : group.parameters) ApplyGroup(group, run_.parameters[index], step, rate, decay, *moving++);
+      for (const size_t index : group.parameters)
+        ApplyGroup(group, run_.parameters[index], step, rate, decay, *moving++);
     }
     ApplySteps(optimizer, StepEntry::Phase::kAfterRule, step);
 
@@ -73,7 +75,8 @@ class UpdateBuilder {
       const Parameter& parameter = *parameters[i];
       Value weight = step.parameters[i].weight;
       if (const auto& constraint = parameter.constraint) {
-        weight = FindEntry(Constraints(), constraint->kind)->apply(BoundSpec::Of(count.algebra(), parameter.name, *constraint), weight);
+        weight = FindEntry(Constraints(), constraint->kind)
+                     ->apply(BoundSpec::Of(count.algebra(), parameter.name, *constraint), weight);
       }
       Assign(parameter.name, weight);
       for (const auto& [slot, value] : step.parameters[i].slots) Assign(SlotName(parameter, slot), value);
@@ -92,7 +95,8 @@ class UpdateBuilder {
     }
   }
 
-  void ApplyGroup(const Group& group, const Parameter& parameter, const StepState& step, Value rate, Value decay, Moving& moving) {
+  void ApplyGroup(const Group& group, const Parameter& parameter, const StepState& step, Value rate, Value decay,
+                  Moving& moving) {
     const Gradient& gradient = moving.gradient;
     const SparseRows rows = gradient.sum_rows ? parameter.sparse_rows.value_or(SparseRows{}) : SparseRows{};
     const auto in_used_rows = [&](bool frozen_elsewhere, Value next, Value old) {
@@ -101,7 +105,8 @@ class UpdateBuilder {
     };
     const auto if_applied = [&](Value next, Value old) { return step.applies ? Where(step.applies, next, old) : next; };
 
-    RuleCall call{BoundSpec::Of(rate.algebra(), group.name, group.rule), rate, step.updates, moving.weight, gradient.Dense()};
+    RuleCall call{BoundSpec::Of(rate.algebra(), group.name, group.rule), rate, step.updates, moving.weight,
+                  gradient.Dense()};
     if (rows.square_before_sum) {
       call.summed_squares = gradient.sum_rows(Square(gradient.values));
       call.summed_magnitudes = gradient.sum_rows(Abs(gradient.values));
@@ -142,7 +147,8 @@ absl::Status ValidateGroup(const Run& run, const Optimizer& optimizer, const Gro
   for (const Spec& schedule : group.rate.schedules) RETURN_IF_ERROR(CheckKnown(Schedules(), "schedule", schedule.kind));
   if (group.decay) {
     RETURN_IF_ERROR(CheckKnown(WeightDecays(), "weight decay", group.decay->kind));
-    for (const Spec& schedule : group.decay->amount.schedules) RETURN_IF_ERROR(CheckKnown(Schedules(), "schedule", schedule.kind));
+    for (const Spec& schedule : group.decay->amount.schedules)
+      RETURN_IF_ERROR(CheckKnown(Schedules(), "schedule", schedule.kind));
   }
   for (const size_t index : group.parameters) {
     const Parameter& parameter = run.parameters[index];
@@ -150,7 +156,8 @@ absl::Status ValidateGroup(const Run& run, const Optimizer& optimizer, const Gro
     for (const SlotSpec& slot : SlotsOf(optimizer, group, parameter.value.shape())) {
       const auto found = parameter.slots.find(slot.name);
       if (found == parameter.slots.end() || found->second.shape() != slot.shape) {
-        return Invalid("the weight ", parameter.name, " has no slot '", slot.name, "' of the shape ", ShapeText(slot.shape));
+        return Invalid("the weight ", parameter.name, " has no slot '", slot.name, "' of the shape ",
+                       ShapeText(slot.shape));
       }
     }
   }
@@ -189,15 +196,16 @@ absl::Status ValidateRun(const Run& run) {
     for (const Group& group : optimizer.groups) {
       RETURN_IF_ERROR(ValidateGroup(run, optimizer, group));
       for (const size_t index : group.parameters) {
-        if (!grouped.insert(index).second) return Invalid("the weight ", run.parameters[index].name, " is in two groups");
+        if (!grouped.insert(index).second)
+          return Invalid("the weight ", run.parameters[index].name, " is in two groups");
       }
     }
   }
   return absl::OkStatus();
 }
 
-Update BuildUpdate(const Run& run, const std::map<std::string, Value>& state, const std::map<std::string, Gradient>& gradients,
-                   const std::function<void(RuleCall&)>& apply_rule) {
+Update BuildUpdate(const Run& run, const std::map<std::string, Value>& state,
+                   const std::map<std::string, Gradient>& gradients, const std::function<void(RuleCall&)>& apply_rule) {
   return UpdateBuilder(run, state, gradients, apply_rule).Build();
 }
 

@@ -29,7 +29,8 @@ struct Update {
 
 // `state` has the parameters and OptimizerState(run) by name. `gradients` has those of the scaled loss, by parameter.
 // The run must be valid. `apply_rule` lets an algebra stand something else in for a rule's formulas.
-Update BuildUpdate(const Run& run, const std::map<std::string, Value>& state, const std::map<std::string, Gradient>& gradients,
+Update BuildUpdate(const Run& run, const std::map<std::string, Value>& state,
+                   const std::map<std::string, Gradient>& gradients,
                    const std::function<void(RuleCall&)>& apply_rule = ApplyRule);
 
 }  // namespace onnx_resume

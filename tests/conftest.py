@@ -3,8 +3,13 @@ from support.recorder import Recorder
 
 
 @pytest.fixture(scope="session")
-def record(tmp_path_factory):
+def recorder(tmp_path_factory):
+    frameworks = Recorder(tmp_path_factory.mktemp("recordings"))
+    yield frameworks
+    frameworks.close()
+
+
+@pytest.fixture
+def record(recorder):
     """record(framework, scenario) has the real framework train, save and train on. It returns the Recording."""
-    recorder = Recorder(tmp_path_factory.mktemp("recordings"))
-    yield recorder.record
-    recorder.close()
+    return recorder.record

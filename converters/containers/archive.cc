@@ -81,7 +81,8 @@ bool LooksLikeTar(std::string_view bytes) { return bytes.size() >= 512 && bytes.
 absl::StatusOr<Members> ReadZip(const Bytes& bytes, absl::FunctionRef<bool(std::string_view)> wanted) {
   ZipSource source{bytes.view()};
   zip_source_t* handle = zip_source_function_create(ZipSource::Serve, &source, &source.error);
-  const std::unique_ptr<zip_t, decltype(&zip_discard)> archive(zip_open_from_source(handle, ZIP_RDONLY, &source.error), zip_discard);
+  const std::unique_ptr<zip_t, decltype(&zip_discard)> archive(zip_open_from_source(handle, ZIP_RDONLY, &source.error),
+                                                               zip_discard);
   if (!archive) {
     zip_source_free(handle);
     absl::Status damaged = Damaged("the zip archive", zip_error_strerror(&source.error));
@@ -93,7 +94,8 @@ absl::StatusOr<Members> ReadZip(const Bytes& bytes, absl::FunctionRef<bool(std::
   Members members;
   for (int64_t index = 0; index < count; ++index) {
     zip_stat_t facts;
-    if (zip_stat_index(archive.get(), index, 0, &facts) != 0) return Damaged("the zip archive", zip_strerror(archive.get()));
+    if (zip_stat_index(archive.get(), index, 0, &facts) != 0)
+      return Damaged("the zip archive", zip_strerror(archive.get()));
     if (!wanted(facts.name)) continue;
     ASSIGN_OR_RETURN(members[facts.name], ReadMember(archive.get(), facts, source, bytes));
   }
@@ -107,7 +109,8 @@ absl::StatusOr<Members> ReadTar(const Bytes& bytes) {
     ASSIGN_OR_RETURN(const Bytes header, bytes.Slice(offset, kBlock));
     const std::string_view octal = Field(header.view(), 124, 12);
     uint64_t size = 0;
-    if (std::from_chars(octal.begin(), octal.end(), size, 8).ec != std::errc()) return Damaged("the tar archive", "a size is not a number");
+    if (std::from_chars(octal.begin(), octal.end(), size, 8).ec != std::errc())
+      return Damaged("the tar archive", "a size is not a number");
     ASSIGN_OR_RETURN(const Bytes content, bytes.Slice(offset + kBlock, size));
     if (header.view()[156] == '0') members[std::string(Field(header.view(), 0, 100))] = content;
     offset += kBlock + (size + kBlock - 1) / kBlock * kBlock;

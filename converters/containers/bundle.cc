@@ -107,23 +107,29 @@ Message Parse(std::string_view bytes, std::string_view what) {
 }
 
 DType DTypeOf(int tensorflow_type) {
-  static const std::map<int, DType> types = {
-      {1, DType::kFloat32}, {2, DType::kFloat64}, {3, DType::kInt32},     {4, DType::kUint8},    {5, DType::kInt16},   {6, DType::kInt8},
-      {9, DType::kInt64},   {10, DType::kBool},   {14, DType::kBFloat16}, {19, DType::kFloat16}, {22, DType::kUint32}, {23, DType::kUint64}};
+  static const std::map<int, DType> types = {{1, DType::kFloat32},  {2, DType::kFloat64}, {3, DType::kInt32},
+                                             {4, DType::kUint8},    {5, DType::kInt16},   {6, DType::kInt8},
+                                             {9, DType::kInt64},    {10, DType::kBool},   {14, DType::kBFloat16},
+                                             {19, DType::kFloat16}, {22, DType::kUint32}, {23, DType::kUint64}};
   return types.contains(tensorflow_type) ? types.at(tensorflow_type) : DType::kUnknown;
 }
 
 class Bundle {
  public:
   explicit Bundle(const std::function<absl::StatusOr<Bytes>(const std::string&)>& open)
-      : open_(open), entries_(ReadTable(OrRefuse(open(".index")).view())), header_(Parse<tensorflow::BundleHeader>(entries_[""], "the bundle's header")) {
-    if (header_.endianness() != 0) Refuse(Unsupported("the bundle is big-endian. Save it again on a little-endian machine."));
+      : open_(open),
+        entries_(ReadTable(OrRefuse(open(".index")).view())),
+        header_(Parse<tensorflow::BundleHeader>(entries_[""], "the bundle's header")) {
+    if (header_.endianness() != 0)
+      Refuse(Unsupported("the bundle is big-endian. Save it again on a little-endian machine."));
   }
 
   tensorflow::ObjectGraph ObjectGraph() {
     const std::string key = "_CHECKPOINTABLE_OBJECT_GRAPH";
     if (!entries_.contains(key)) {
-      Refuse(Unsupported("this is a TensorFlow 1 Saver checkpoint, which we do not read. Restore it into a Keras model and save that."));
+      Refuse(
+          Unsupported("this is a TensorFlow 1 Saver checkpoint, which we do not read. Restore it into a Keras model "
+                      "and save that."));
     }
     const Bytes data = Data(Entry(key));
     Cursor cursor(data.view());
@@ -134,7 +140,8 @@ class Bundle {
 
   std::optional<Tensor> Read(const std::string& key) {
     const tensorflow::BundleEntry entry = Entry(key);
-    if (entry.slices_size() > 0) Refuse(Unsupported(key, " is stored in slices. Save the checkpoint without a sharding policy."));
+    if (entry.slices_size() > 0)
+      Refuse(Unsupported(key, " is stored in slices. Save the checkpoint without a sharding policy."));
     if (DTypeOf(entry.dtype()) == DType::kUnknown) return std::nullopt;
     Shape shape;
     for (const auto& dimension : entry.shape().dimensions()) shape.push_back(dimension.size());
@@ -156,7 +163,8 @@ class Bundle {
 
   Bytes Data(const tensorflow::BundleEntry& entry) {
     if (!shards_.contains(entry.shard())) {
-      shards_[entry.shard()] = OrRefuse(open_(absl::StrFormat(".data-%05d-of-%05d", entry.shard(), header_.shard_count())));
+      shards_[entry.shard()] =
+          OrRefuse(open_(absl::StrFormat(".data-%05d-of-%05d", entry.shard(), header_.shard_count())));
     }
     return OrRefuse(shards_[entry.shard()].Slice(entry.offset(), entry.size()));
   }
@@ -169,7 +177,8 @@ class Bundle {
 
 }  // namespace
 
-absl::StatusOr<std::vector<TrackedObject>> ReadBundle(const std::function<absl::StatusOr<Bytes>(const std::string&)>& open) {
+absl::StatusOr<std::vector<TrackedObject>> ReadBundle(
+    const std::function<absl::StatusOr<Bytes>(const std::string&)>& open) {
   return Catching([&] {
     Bundle bundle(open);
     const tensorflow::ObjectGraph graph = bundle.ObjectGraph();
@@ -182,7 +191,8 @@ absl::StatusOr<std::vector<TrackedObject>> ReadBundle(const std::function<absl::
     for (const auto& stored : graph.objects()) {
       TrackedObject& object = objects.emplace_back();
       for (const auto& child : stored.children()) object.children.emplace_back(child.name(), checked(child.id()));
-      for (const auto& slot : stored.slots()) object.slots.push_back({checked(slot.variable_id()), slot.name(), checked(slot.slot_id())});
+      for (const auto& slot : stored.slots())
+        object.slots.push_back({checked(slot.variable_id()), slot.name(), checked(slot.slot_id())});
       for (const auto& attribute : stored.attributes()) {
         if (attribute.name() != "VARIABLE_VALUE") continue;
         object.value = bundle.Read(attribute.key());

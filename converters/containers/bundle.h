@@ -28,7 +28,8 @@ struct TrackedObject {
 };
 
 // `open` gives the file with a suffix after the bundle's prefix, such as ".index". Checksums are verified.
-absl::StatusOr<std::vector<TrackedObject>> ReadBundle(const std::function<absl::StatusOr<Bytes>(const std::string& suffix)>& open);
+absl::StatusOr<std::vector<TrackedObject>> ReadBundle(
+    const std::function<absl::StatusOr<Bytes>(const std::string& suffix)>& open);
 
 // The JSON of the root model in a SavedModel's keras_metadata.pb.
 absl::StatusOr<std::string> ReadKerasMetadata(const Bytes& bytes);

@@ -17,7 +17,9 @@ constexpr int kMaxNodes = 1'000'000;
 // Deflate's own limit is about 1000.
 constexpr double kMaxCompression = 2000;
 
-[[noreturn]] void RefuseDamaged() { Refuse(Corrupt("the HDF5 data is cut short or damaged. Copy or save the file again.")); }
+[[noreturn]] void RefuseDamaged() {
+  Refuse(Corrupt("the HDF5 data is cut short or damaged. Copy or save the file again."));
+}
 
 template <typename Result>
 Result Checked(Result result) {
@@ -54,14 +56,16 @@ class Reader {
 
   Hdf5Node Read(hid_t parent, const std::string& name, int depth) {
     if (depth > kMaxDepth || ++nodes_ > kMaxNodes) {
-      Refuse(Invalid("the HDF5 file is nested more than ", kMaxDepth, " deep or has more than ", kMaxNodes, " entries"));
+      Refuse(
+          Invalid("the HDF5 file is nested more than ", kMaxDepth, " deep or has more than ", kMaxNodes, " entries"));
     }
     const Handle object(H5Oopen(parent, name.c_str(), H5P_DEFAULT));
     Hdf5Node node{name};
     H5O_info2_t object_facts;
     Checked(H5Oget_info3(object, &object_facts, H5O_INFO_BASIC | H5O_INFO_NUM_ATTRS));
     for (hsize_t i = 0; i < object_facts.num_attrs; ++i) ReadAttribute(object, i, node);
-    if (object_facts.type == H5O_TYPE_DATASET) node.tensor = At("the dataset " + name, [&] { return ReadDataset(object); });
+    if (object_facts.type == H5O_TYPE_DATASET)
+      node.tensor = At("the dataset " + name, [&] { return ReadDataset(object); });
     if (object_facts.type != H5O_TYPE_GROUP) return node;
 
     std::vector<std::pair<std::string, H5L_type_t>> links;
@@ -71,7 +75,8 @@ class Reader {
     };
     Checked(H5Literate2(object, H5_INDEX_NAME, H5_ITER_INC, nullptr, collect, &links));
     for (const auto& [link, type] : links) {
-      if (type != H5L_TYPE_HARD) Refuse(Unsupported("'", link, "' is a link, which is not followed. Save a self-contained file."));
+      if (type != H5L_TYPE_HARD)
+        Refuse(Unsupported("'", link, "' is a link, which is not followed. Save a self-contained file."));
       node.children.push_back(Read(object, link, depth + 1));
     }
     std::ranges::sort(node.children, {}, &Hdf5Node::name);

@@ -26,7 +26,8 @@ DType DTypeOf(std::string_view descr) {
   static const std::map<char, std::string> kinds = {{'f', "float"}, {'i', "int"}, {'u', "uint"}};
   int size = 0;
   if (descr == "|b1") return DType::kBool;
-  if (descr.size() < 3 || !kinds.contains(descr[1]) || !absl::SimpleAtoi(descr.substr(2, 2), &size)) return DType::kUnknown;
+  if (descr.size() < 3 || !kinds.contains(descr[1]) || !absl::SimpleAtoi(descr.substr(2, 2), &size))
+    return DType::kUnknown;
   return DTypeFromName(absl::StrCat(kinds.at(descr[1]), 8 * size));
 }
 
@@ -42,7 +43,8 @@ absl::StatusOr<Tensor> ReadNpy(const Bytes& bytes) {
   const DType dtype = DTypeOf(descr);
   if (dtype == DType::kUnknown) return Invalid("its type '", descr, "' is not a plain number. Convert it with astype.");
   Shape shape;
-  for (const std::string_view extent : absl::StrSplit(Between(header.view(), "'shape': (", ')'), ',', absl::SkipWhitespace())) {
+  for (const std::string_view extent :
+       absl::StrSplit(Between(header.view(), "'shape': (", ')'), ',', absl::SkipWhitespace())) {
     if (!absl::SimpleAtoi(extent, &shape.emplace_back())) return Corrupt("its shape is damaged");
   }
   const size_t start = 8 + count_width + header_size;
@@ -66,9 +68,11 @@ absl::StatusOr<Tensor> ReadNpy(const Bytes& bytes) {
 absl::StatusOr<Arrays> ReadNpz(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const Bytes bytes, Bytes::MapFile(path));
   if (!LooksLikeZip(bytes.view())) {
-    return Invalid(path.string(), bytes.size() == 0 ? " is empty" : " is not an .npz archive", ". Write it with numpy.savez(path, x=..., y=...).");
+    return Invalid(path.string(), bytes.size() == 0 ? " is empty" : " is not an .npz archive",
+                   ". Write it with numpy.savez(path, x=..., y=...).");
   }
-  ASSIGN_OR_RETURN(const Members members, Within(path.string(), ReadZip(bytes, [](std::string_view name) { return name.ends_with(".npy"); })));
+  ASSIGN_OR_RETURN(const Members members,
+                   Within(path.string(), ReadZip(bytes, [](std::string_view name) { return name.ends_with(".npy"); })));
   Arrays arrays;
   for (const auto& [name, member] : members) arrays[name.substr(0, name.size() - 4)] = ReadNpy(member);
   return arrays;

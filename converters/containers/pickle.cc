@@ -49,7 +49,9 @@ Bytes Latin1FromUtf8(std::string_view text) {
 
 }  // namespace
 
-bool LooksLikePickle(std::string_view bytes) { return bytes.size() > 2 && bytes[0] == '\x80' && bytes[1] >= 2 && bytes[1] <= 5; }
+bool LooksLikePickle(std::string_view bytes) {
+  return bytes.size() > 2 && bytes[0] == '\x80' && bytes[1] >= 2 && bytes[1] <= 5;
+}
 
 absl::StatusOr<std::vector<Bytes>> ByteStringsOfPickle(const Bytes& bytes) {
   using enum Operand::Kind;

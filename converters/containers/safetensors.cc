@@ -11,13 +11,15 @@ namespace onnx_resume {
 
 absl::Status WriteSafetensors(std::vector<NamedTensor> tensors, OutputFile& file) {
   // With the widest types first, every tensor is aligned.
-  std::ranges::stable_sort(tensors, std::greater<>(), [](const NamedTensor& named) { return SizeOf(named.tensor.dtype()); });
+  std::ranges::stable_sort(tensors, std::greater<>(),
+                           [](const NamedTensor& named) { return SizeOf(named.tensor.dtype()); });
   nlohmann::json entries = nlohmann::json::object();
   uint64_t offset = 0;
   for (const auto& [name, tensor] : tensors) {
-    const std::string dtype =
-        absl::StrReplaceAll(NameOf(tensor.dtype()), {{"bfloat", "BF"}, {"float", "F"}, {"uint", "U"}, {"int", "I"}, {"bool", "BOOL"}});
-    entries[name] = {{"dtype", dtype}, {"shape", tensor.shape()}, {"data_offsets", {offset, offset + tensor.byte_size()}}};
+    const std::string dtype = absl::StrReplaceAll(
+        NameOf(tensor.dtype()), {{"bfloat", "BF"}, {"float", "F"}, {"uint", "U"}, {"int", "I"}, {"bool", "BOOL"}});
+    entries[name] = {
+        {"dtype", dtype}, {"shape", tensor.shape()}, {"data_offsets", {offset, offset + tensor.byte_size()}}};
     offset += tensor.byte_size();
   }
   std::string header = entries.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);

@@ -17,7 +17,8 @@ std::string_view NameOf(Generation generation) {
 Dialect Dialect::FromVersion(std::string_view version) {
   std::array<int, 3> numbers{};
   const std::vector<std::string_view> parts = absl::StrSplit(version, '.');
-  for (size_t i = 0; i < std::min(parts.size(), numbers.size()); ++i) std::from_chars(parts[i].begin(), parts[i].end(), numbers[i]);
+  for (size_t i = 0; i < std::min(parts.size(), numbers.size()); ++i)
+    std::from_chars(parts[i].begin(), parts[i].end(), numbers[i]);
   return {numbers[0], numbers[1], numbers[2], version.ends_with("-tf")};
 }
 

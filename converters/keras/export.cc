@@ -18,7 +18,9 @@ namespace {
 class Exporter {
  public:
   Exporter(Checkpoint checkpoint, const ExportOptions& options)
-      : checkpoint_(std::move(checkpoint)), options_(options), model_(options.model_config.is_null() ? checkpoint_.model_config : Untangle(options.model_config)) {}
+      : checkpoint_(std::move(checkpoint)),
+        options_(options),
+        model_(options.model_config.is_null() ? checkpoint_.model_config : Untangle(options.model_config)) {}
 
   Exported Export() && {
     CompleteCheckpoint();
@@ -27,7 +29,8 @@ class Exporter {
     auto network = std::make_unique<Network>(run_.parameters);
     uses_.assign(run_.parameters.size(), Use::kDense);
     if (!options_.no_graph) {
-      uses_ = BuildNetwork(model_, {checkpoint_.loss, checkpoint_.loss_weights}, checkpoint_.dialect, specs_, run_, *network);
+      uses_ = BuildNetwork(model_, {checkpoint_.loss, checkpoint_.loss_weights}, checkpoint_.dialect, specs_, run_,
+                           *network);
       run_.source["model_config"] = DumpJson(model_);
       run_.source["loss"] = DumpJson(checkpoint_.loss);
       if (!checkpoint_.loss_weights.is_null()) run_.source["loss_weights"] = DumpJson(checkpoint_.loss_weights);
@@ -50,18 +53,23 @@ class Exporter {
     if (dialect.major == 0 && !model_.is_null()) {
       const bool keras3 = DumpJson(model_).find("\"batch_shape\"") != std::string::npos;
       dialect = {.major = keras3 ? 3 : 2, .minor = 15, .backend = dialect.backend};
-      run_.Assume(absl::StrCat("Nothing says which Keras wrote this. It is taken to behave like ", dialect.major, ".", dialect.minor, "."));
+      run_.Assume(absl::StrCat("Nothing says which Keras wrote this. It is taken to behave like ", dialect.major, ".",
+                               dialect.minor, "."));
     }
     if (!options_.keras_backend.empty()) {
-      if (dialect.major == 2 && options_.keras_backend != "tensorflow") Refuse(Invalid("Keras 2 wrote this, so --keras-backend can only be tensorflow."));
+      if (dialect.major == 2 && options_.keras_backend != "tensorflow")
+        Refuse(Invalid("Keras 2 wrote this, so --keras-backend can only be tensorflow."));
       dialect.backend = options_.keras_backend;
     }
     if (dialect.major == 1 || dialect.backend == "theano" || dialect.backend == "cntk") {
-      Refuse(Unsupported("Keras ", checkpoint_.version, " on ", dialect.backend, " wrote this. Load it in Keras 2 on TensorFlow, train a step and save it again."));
+      Refuse(Unsupported("Keras ", checkpoint_.version, " on ", dialect.backend,
+                         " wrote this. Load it in Keras 2 on TensorFlow, train a step and save it again."));
     }
     if (options_.loss == "cross_entropy") {
-      checkpoint_.loss = {{"class_name", "SparseCategoricalCrossentropy"}, {"config", {{"from_logits", true}, {"ignore_class", -100}}}};
-    } else if (const Json given = Untangle(options_.loss); given.is_object() && given.contains("loss") && given.contains("loss_weights")) {
+      checkpoint_.loss = {{"class_name", "SparseCategoricalCrossentropy"},
+                          {"config", {{"from_logits", true}, {"ignore_class", -100}}}};
+    } else if (const Json given = Untangle(options_.loss);
+               given.is_object() && given.contains("loss") && given.contains("loss_weights")) {
       checkpoint_.loss = given["loss"];
       checkpoint_.loss_weights = given["loss_weights"];
     } else if (!given.is_null()) {
@@ -76,32 +84,62 @@ class Exporter {
   void ReadSetup() {
     const Json& config = checkpoint_.optimizer_config;
     if (config.is_null() && checkpoint_.optimizers.empty()) {
-      Refuse(Invalid("the file holds no optimizer, as after include_optimizer=False or before compile(). Save the model again with its "
-                     "optimizer; or start a new one with --fresh-optimizer --optimizer NAME --loss NAME."));
+      Refuse(
+          Invalid("the file holds no optimizer, as after include_optimizer=False or before compile(). Save the model "
+                  "again with its "
+                  "optimizer; or start a new one with --fresh-optimizer --optimizer NAME --loss NAME."));
     }
-    if (config.is_null()) Refuse(Invalid("the file holds an optimizer's state but not its config. Give that with --optimizer FILE.json, from keras.optimizers.serialize."));
-    if (checkpoint_.optimizers.empty() && !options_.optimizer.is_null() && !options_.fresh_optimizer && checkpoint_.model_config.is_null()) {
-      Refuse(Invalid("the file holds only weights, and no optimizer state. Save the whole model with model.save; or add --fresh-optimizer."));
+    if (config.is_null())
+      Refuse(
+          Invalid("the file holds an optimizer's state but not its config. Give that with --optimizer FILE.json, from "
+                  "keras.optimizers.serialize."));
+    if (checkpoint_.optimizers.empty() && !options_.optimizer.is_null() && !options_.fresh_optimizer &&
+        checkpoint_.model_config.is_null()) {
+      Refuse(
+          Invalid("the file holds only weights, and no optimizer state. Save the whole model with model.save; or add "
+                  "--fresh-optimizer."));
     }
-    OptimizerContext context{checkpoint_.dialect, options_.fresh_optimizer ? std::nullopt : FirstOptimizer().generation};
+    OptimizerContext context{checkpoint_.dialect,
+                             options_.fresh_optimizer ? std::nullopt : FirstOptimizer().generation};
     // A bare name takes its generation from the names of the stored variables.
-    if (const auto& variables = FirstOptimizer().variables; config.is_string() && !variables.empty() && variables[0].name.ends_with("iter:0")) {
+    if (const auto& variables = FirstOptimizer().variables;
+        config.is_string() && !variables.empty() && variables[0].name.ends_with("iter:0")) {
       context.generation = Generation::kLegacy;
     }
     setup_ = ReadOptimizer(config, context);
-    if (FirstOptimizer().wraps_inner_optimizer && checkpoint_.dialect.keras3() && !setup_.keras3_scale_wrapper) WrapInDefaultLossScale(setup_);
-    if (config.is_string() && !options_.fresh_optimizer) run_.Assume("The optimizer is known only by its name, so each setting that the file does not store is its default.");
+    if (FirstOptimizer().wraps_inner_optimizer && checkpoint_.dialect.keras3() && !setup_.keras3_scale_wrapper)
+      WrapInDefaultLossScale(setup_);
+    if (config.is_string() && !options_.fresh_optimizer)
+      run_.Assume(
+          "The optimizer is known only by its name, so each setting that the file does not store is its default.");
     for (const std::string& assumption : setup_.assumptions) run_.Assume(assumption);
-    run_.source["optimizer"] = absl::StrCat(setup_.optimizers[0].type->name, " (", NameOf(setup_.optimizers[0].generation), ")");
+    run_.source["optimizer"] =
+        absl::StrCat(setup_.optimizers[0].type->name, " (", NameOf(setup_.optimizers[0].generation), ")");
     run_.source["optimizer_config"] = DumpJson(config);
   }
 
+  std::vector<WeightSpec> Discover() const {
+    if (model_.is_null())
+      Refuse(
+          Invalid("the file does not hold the model's architecture. Give it with --model-config FILE.json, from "
+                  "model.to_json(); or add --no-graph."));
+    const auto discovered = Catching([&] { return DiscoverWeights(model_, checkpoint_.dialect); });
+    if (discovered.ok()) return *discovered;
+    Refuse(
+        {discovered.status().code(), absl::StrCat(absl::StripSuffix(discovered.status().message(), "."),
+                                                  ". Give the same network in layers that we know with --model-config, "
+                                                  "or keep only the optimizer's state with --no-graph.")});
+  }
+
   void ReadWeights() {
-    std::vector<WeightBlock> blocks = ListWeights(checkpoint_, checkpoint_.model_config.is_null() ? model_ : checkpoint_.model_config);
-    unsettled_ = OrderBySlots(blocks, FirstOptimizer().variables);
-    for (const WeightBlock& block : blocks) {
-      for (const WeightUnit& unit : block.units) stored_.insert(stored_.end(), unit.weights.begin(), unit.weights.end());
+    std::vector<WeightBlock> blocks =
+        ListWeights(checkpoint_, checkpoint_.model_config.is_null() ? model_ : checkpoint_.model_config);
+    if (!options_.no_graph) {
+      specs_ = Discover();
+      DropRepeats(blocks, specs_.size());
     }
+    unsettled_ = OrderBySlots(blocks, FirstOptimizer().variables);
+    stored_ = AllWeights(blocks);
     if (stored_.empty()) Refuse(Invalid("the file holds no weights. Build the model before saving it."));
     parameter_of_.resize(stored_.size());
     if (options_.no_graph) {
@@ -109,21 +147,17 @@ class Exporter {
       for (const StoredWeight& weight : stored_) run_.parameters.push_back({weight.name, weight.variable.tensor});
       return;
     }
-    if (model_.is_null()) Refuse(Invalid("the file does not hold the model's architecture. Give it with --model-config FILE.json, from model.to_json(); or add --no-graph."));
-    const auto discovered = Catching([&] { return DiscoverWeights(model_, checkpoint_.dialect); });
-    if (!discovered.ok()) {
-      Refuse({discovered.status().code(), absl::StrCat(absl::StripSuffix(discovered.status().message(), "."),
-              ". Give the same network in layers that we know with --model-config, or keep only the optimizer's state with --no-graph.")});
-    }
-    specs_ = *discovered;
     const std::vector<size_t> positions = MatchWeights(blocks, specs_, checkpoint_.layout);
     for (size_t i = 0; i < specs_.size(); ++i) {
       parameter_of_[positions[i]] = i;
       Parameter& parameter = run_.parameters.emplace_back(specs_[i].name, stored_[positions[i]].variable.tensor);
       if (specs_[i].constraint.is_null() || !specs_[i].trainable) continue;
-      parameter.constraint = At("the weight " + parameter.name, [&] { return ConstraintSpec(specs_[i].constraint, std::ssize(specs_[i].shape)); });
+      parameter.constraint = At("the weight " + parameter.name,
+                                [&] { return ConstraintSpec(specs_[i].constraint, std::ssize(specs_[i].shape)); });
     }
-    if (std::ranges::any_of(run_.parameters, [](const Parameter& each) { return IsFloat(each.value.dtype()) && each.value.dtype() != DType::kFloat32; })) {
+    if (std::ranges::any_of(run_.parameters, [](const Parameter& each) {
+          return IsFloat(each.value.dtype()) && each.value.dtype() != DType::kFloat32;
+        })) {
       run_.Assume("Weights that are not float32 keep their type in the file, but each step computes in float32.");
     }
   }
@@ -149,7 +183,11 @@ class Exporter {
     const StoredVariable& variable = stored_[position].variable;
     const size_t parameter = parameter_of_[position];
     const bool stored_path = checkpoint_.dialect.keras3() && !variable.name.empty();
-    return {parameter, variable.name, stored_path ? variable.name : specs_.empty() ? stored_[position].name : specs_[parameter].keras_path, variable.object, uses_[parameter]};
+    return {parameter, variable.name,
+            stored_path      ? variable.name
+            : specs_.empty() ? stored_[position].name
+                             : specs_[parameter].keras_path,
+            variable.object, uses_[parameter]};
   }
 
   std::vector<TrainedWeight> TrainedWeights() const {
@@ -158,10 +196,13 @@ class Exporter {
     for (size_t position = 0; position < stored_.size(); ++position) {
       position_of[stored_[position].name] = position_of[run_.parameters[parameter_of_[position]].name] = position;
       if (!options_.param_names.empty()) continue;
-      if (options_.no_graph ? SeemsTrained(stored_[position]) : specs_[parameter_of_[position]].trainable) weights.push_back(Trained(position));
+      if (options_.no_graph ? SeemsTrained(stored_[position]) : specs_[parameter_of_[position]].trainable)
+        weights.push_back(Trained(position));
     }
     for (const std::string& name : options_.param_names) {
-      if (!position_of.contains(name)) Refuse(Invalid("--param-names lists '", name, "', which is not a weight. `onnx-resume inspect` lists their names."));
+      if (!position_of.contains(name))
+        Refuse(Invalid("--param-names lists '", name,
+                       "', which is not a weight. `onnx-resume inspect` lists their names."));
       weights.push_back(Trained(position_of[name]));
     }
     return weights;
@@ -172,17 +213,22 @@ class Exporter {
     AssignGroups(setup_, options_.no_decay, run_, weights);
     AddOptimizers(setup_, checkpoint_.dialect, weights, run_);
     if (std::ranges::all_of(run_.optimizers, [](const Optimizer& optimizer) { return optimizer.groups.empty(); })) {
-      Refuse(Invalid("the optimizer has no weight that the loss depends on, so there is nothing to train. Unfreeze a layer and save again."));
+      Refuse(
+          Invalid("the optimizer has no weight that the loss depends on, so there is nothing to train. Unfreeze a "
+                  "layer and save again."));
     }
     if (options_.fresh_optimizer) {
       for (Optimizer& optimizer : run_.optimizers) StartFresh(optimizer, run_.parameters);
       run_.Assume("As requested, the optimizer starts afresh. The run leaves its old loss curve.");
     } else {
-      const bool has_slots = std::ranges::any_of(FirstOptimizer().variables, [](const StoredVariable& slot) { return !slot.tensor.shape().empty(); });
+      const bool has_slots = std::ranges::any_of(
+          FirstOptimizer().variables, [](const StoredVariable& slot) { return !slot.tensor.shape().empty(); });
       if (has_slots && !unsettled_.empty() && options_.param_names.empty()) {
-        Refuse(Invalid("in ", absl::StrJoin(unsettled_, ", "), " several sublayers have the same shapes, and this format does not keep their order, so "
-                       "their slots cannot be told apart. List the trainable weights in the order of model.trainable_weights with "
-                       "--param-names (`onnx-resume inspect` lists their names), or save to .h5."));
+        Refuse(Invalid(
+            "in ", absl::StrJoin(unsettled_, ", "),
+            " several sublayers have the same shapes, and this format does not keep their order, so "
+            "their slots cannot be told apart. List the trainable weights in the order of model.trainable_weights with "
+            "--param-names (`onnx-resume inspect` lists their names), or save to .h5."));
       }
       RestoreState(checkpoint_, setup_, weights, run_);
     }
@@ -192,11 +238,17 @@ class Exporter {
   void NoteWhatFilesLack() {
     for (const KerasOptimizer& optimizer : setup_.optimizers) {
       if (optimizer.group.decay && !optimizer.type->addons && options_.no_decay.empty()) {
-        run_.Assume("Every trained weight decays. Keras does not save exclude_from_weight_decay(); repeat it with --no-decay GLOB.");
+        run_.Assume(
+            "Every trained weight decays. Keras does not save exclude_from_weight_decay(); repeat it with --no-decay "
+            "GLOB.");
       }
     }
-    if (options_.no_graph) run_.Assume("The run has no forward graph. Gradients come from outside, dense, and weight constraints are not applied.");
-    run_.Assume("No callback changes the rate from here on, and no sample or class weights are used. A checkpoint shows neither.");
+    if (options_.no_graph)
+      run_.Assume(
+          "The run has no forward graph. Gradients come from outside, dense, and weight constraints are not applied.");
+    run_.Assume(
+        "No callback changes the rate from here on, and no sample or class weights are used. A checkpoint shows "
+        "neither.");
   }
 
   Checkpoint checkpoint_;

@@ -32,8 +32,15 @@ struct WeightBlock {
 // `model` describes the checkpoint's own structure. It may be null, or hold custom layers.
 std::vector<WeightBlock> ListWeights(const Checkpoint& checkpoint, const Json& model);
 
+std::vector<StoredWeight> AllWeights(const std::vector<WeightBlock>& blocks);
+
+// HDF5 stores a layer that nested models share once for each of them. If there are more than `wanted` weights,
+// this drops those with the name and the bytes of an earlier one.
+void DropRepeats(std::vector<WeightBlock>& blocks, size_t wanted);
+
 // For each of `wanted`, the stored weight that it is, as a position in the concatenated blocks.
-std::vector<size_t> MatchWeights(const std::vector<WeightBlock>& blocks, const std::vector<WeightSpec>& wanted, Checkpoint::Layout layout);
+std::vector<size_t> MatchWeights(const std::vector<WeightBlock>& blocks, const std::vector<WeightSpec>& wanted,
+                                 Checkpoint::Layout layout);
 
 // Orders the units of custom layers by where their shapes appear among the optimizer's variables.
 // Returns the names of the blocks for which that does not settle it.

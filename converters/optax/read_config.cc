@@ -21,7 +21,8 @@ Scheduled Joined(Config& c) {
   std::vector<double> boundaries = c.Numbers("boundaries");
   if (values.size() != boundaries.size() + 1) Refuse(Invalid("it needs one schedule more than boundaries."));
   for (double& boundary : boundaries) boundary -= 1;
-  return {values[0], {{"piecewise", {{"boundaries", boundaries}, {"values", std::vector(values.begin() + 1, values.end())}}}}};
+  return {values[0],
+          {{"piecewise", {{"boundaries", boundaries}, {"values", std::vector(values.begin() + 1, values.end())}}}}};
 }
 
 Scheduled ReadSchedule(const std::string& name, Config& c) {
@@ -31,14 +32,21 @@ Scheduled ReadSchedule(const std::string& name, Config& c) {
   if (name == "join_schedules") return Joined(c);
   Spec spec;
   if (name == "exponential_decay") {
-    spec = {"exponential", {{"steps", c.Number("transition_steps")}, {"factor", c.Number("decay_rate")}, {"staircase", c.Flag("staircase")}}};
+    spec = {"exponential",
+            {{"steps", c.Number("transition_steps")},
+             {"factor", c.Number("decay_rate")},
+             {"staircase", c.Flag("staircase")}}};
   } else if (name == "polynomial_schedule" || name == "linear_schedule") {
-    spec = {"polynomial", {{"steps", c.Number("transition_steps")}, {"end", c.Number("end_value")}, {"power", c.Number("power", 1)}}};
+    spec = {"polynomial",
+            {{"steps", c.Number("transition_steps")}, {"end", c.Number("end_value")}, {"power", c.Number("power", 1)}}};
   } else if (name == "cosine_decay_schedule") {
     spec = {"cosine", {{"steps", c.Number("decay_steps")}, {"alpha", c.Number("alpha", 0)}}};
   } else if (name == "warmup_cosine_decay_schedule") {
-    spec = {"cosine", {{"steps", c.Number("decay_steps") - c.Number("warmup_steps")}, {"alpha", c.Number("end_value", 0) / c.Number("peak_value")},
-                       {"warmup_target", c.Number("peak_value")}, {"warmup_steps", c.Number("warmup_steps")}}};
+    spec = {"cosine",
+            {{"steps", c.Number("decay_steps") - c.Number("warmup_steps")},
+             {"alpha", c.Number("end_value", 0) / c.Number("peak_value")},
+             {"warmup_target", c.Number("peak_value")},
+             {"warmup_steps", c.Number("warmup_steps")}}};
   } else {
     Refuse(Unsupported("no other dialect has this schedule."));
   }
@@ -63,7 +71,8 @@ class ChainReader {
     c.RequireOff({"eps_root", "initial_scale", "bias_correction", "min_norm"});
     if (name == "clip" || name == "clip_by_global_norm") {
       Reach(Stage::kClipping);
-      recipe_.steps.push_back(name == "clip" ? Spec{"clip_value", {{"limit", c.Number("max_delta")}}} : Spec{"clip_global_norm", {{"limit", c.Number("max_norm")}}});
+      recipe_.steps.push_back(name == "clip" ? Spec{"clip_value", {{"limit", c.Number("max_delta")}}}
+                                             : Spec{"clip_global_norm", {{"limit", c.Number("max_norm")}}});
     } else if (name == "add_decayed_weights") {
       Decay(c.Number("weight_decay", 0));
     } else if (name == "trace") {
@@ -80,15 +89,26 @@ class ChainReader {
   }
 
   Recipe Finish() && {
-    if (stage_ < Stage::kRate) Refuse(Invalid("'chain' must apply a rate, as optax.sgd or optax.scale_by_learning_rate does."));
+    if (stage_ < Stage::kRate)
+      Refuse(Invalid("'chain' must apply a rate, as optax.sgd or optax.scale_by_learning_rate does."));
     return std::move(recipe_);
   }
 
  private:
-  enum class Stage : uint8_t { kClipping, kCoupledDecay, kScaling, kTrace, kScaledDecay, kRate, kLateTrace, kPlainDecay };
+  enum class Stage : uint8_t {
+    kClipping,
+    kCoupledDecay,
+    kScaling,
+    kTrace,
+    kScaledDecay,
+    kRate,
+    kLateTrace,
+    kPlainDecay
+  };
 
   void Reach(Stage stage) {
-    if (stage < stage_ || (stage == stage_ && stage != Stage::kClipping)) Refuse(Unsupported("no other dialect has it at this place in a chain."));
+    if (stage < stage_ || (stage == stage_ && stage != Stage::kClipping))
+      Refuse(Unsupported("no other dialect has it at this place in a chain."));
     stage_ = stage;
   }
 
@@ -96,8 +116,11 @@ class ChainReader {
     Reach(Stage::kScaling);
     Spec& rule = recipe_.group.rule;
     if (kind == "adam" || kind == "amsgrad" || kind == "radam" || kind == "adamax") {
-      rule = {kind == "amsgrad" ? "adam" : kind, {{"beta1", c.Number("b1", 0.9)}, {"beta2", c.Number("b2", 0.999)}, {"epsilon", c.Number("eps", epsilon)},
-                                                   {"epsilon_at", kind == "adamax" ? "max" : "corrected"}}};
+      rule = {kind == "amsgrad" ? "adam" : kind,
+              {{"beta1", c.Number("b1", 0.9)},
+               {"beta2", c.Number("b2", 0.999)},
+               {"epsilon", c.Number("eps", epsilon)},
+               {"epsilon_at", kind == "adamax" ? "max" : "corrected"}}};
       if (kind == "amsgrad") rule.settings.insert({{"amsgrad", true}, {"amsgrad_of", "corrected"}});
       if (kind == "radam") rule.settings["threshold"] = c.Number("threshold", 5);
       if (kind == "adam" && c.Flag("nesterov")) {
@@ -106,10 +129,16 @@ class ChainReader {
         rule.settings["momentum_decay"] = 1e6;
       }
     } else if (kind == "rss") {
-      rule = {"adagrad", {{"initial_accumulator", c.Number("initial_accumulator_value", 0.1)}, {"epsilon", c.Number("eps", 1e-7)}, {"epsilon_at", "inside"}}};
+      rule = {"adagrad",
+              {{"initial_accumulator", c.Number("initial_accumulator_value", 0.1)},
+               {"epsilon", c.Number("eps", 1e-7)},
+               {"epsilon_at", "inside"}}};
     } else if (kind == "rms" || kind == "stddev") {
-      rule = {"rmsprop", {{"rho", c.Number("decay", 0.9)}, {"epsilon", c.Number("eps", 1e-8)}, {"centered", kind == "stddev"},
-                          {"epsilon_at", c.Flag("eps_in_sqrt", true) ? "inside" : "outside"}}};
+      rule = {"rmsprop",
+              {{"rho", c.Number("decay", 0.9)},
+               {"epsilon", c.Number("eps", 1e-8)},
+               {"centered", kind == "stddev"},
+               {"epsilon_at", c.Flag("eps_in_sqrt", true) ? "inside" : "outside"}}};
     } else if (kind == "adadelta") {
       rule = {"adadelta", {{"rho", c.Number("rho", 0.9)}, {"epsilon", c.Number("eps", 1e-6)}}};
     } else if (kind == "lion") {
@@ -143,7 +172,8 @@ class ChainReader {
 
   void TrustRatio() {
     Spec& rule = recipe_.group.rule;
-    if (rule.kind != "adam" || rule.Flag("amsgrad") || stage_ >= Stage::kRate) Refuse(Unsupported("other dialects have it only after Adam's scaling, as LAMB."));
+    if (rule.kind != "adam" || rule.Flag("amsgrad") || stage_ >= Stage::kRate)
+      Refuse(Unsupported("other dialects have it only after Adam's scaling, as LAMB."));
     rule.kind = "lamb";
     rule.settings["trust_ratio"] = true;
     if (auto& decay = recipe_.group.decay; decay && decay->kind == "rate_scaled") {
@@ -160,9 +190,20 @@ class ChainReader {
   // The optimizers that optax itself defines as such chains.
   void Alias(const std::string& name, Config& c) {
     static const std::map<std::string, std::pair<std::string, double>> scaling_and_decay = {
-        {"sgd", {"", 0}}, {"adam", {"adam", 0}}, {"adamw", {"adam", 1e-4}}, {"nadam", {"adam", 0}}, {"nadamw", {"adam", 1e-4}}, {"amsgrad", {"amsgrad", 0}},
-        {"radam", {"radam", 0}}, {"adamax", {"adamax", 0}}, {"adamaxw", {"adamax", 1e-4}}, {"lamb", {"adam", 0}}, {"adagrad", {"rss", 0}},
-        {"rmsprop", {"rms", 0}}, {"adadelta", {"adadelta", 0}}, {"lion", {"lion", 1e-3}}};
+        {"sgd", {"", 0}},
+        {"adam", {"adam", 0}},
+        {"adamw", {"adam", 1e-4}},
+        {"nadam", {"adam", 0}},
+        {"nadamw", {"adam", 1e-4}},
+        {"amsgrad", {"amsgrad", 0}},
+        {"radam", {"radam", 0}},
+        {"adamax", {"adamax", 0}},
+        {"adamaxw", {"adamax", 1e-4}},
+        {"lamb", {"adam", 0}},
+        {"adagrad", {"rss", 0}},
+        {"rmsprop", {"rms", 0}},
+        {"adadelta", {"adadelta", 0}},
+        {"lion", {"lion", 1e-3}}};
     if (!scaling_and_decay.contains(name)) Refuse(Unsupported("no other dialect has it."));
     const auto& [scaling, default_decay] = scaling_and_decay.at(name);
     const double decay = c.Number("weight_decay", default_decay);

@@ -11,21 +11,35 @@ Json Optax(std::string_view name, Json kwargs = {}) { return Call(absl::StrCat("
 Json Schedule(double rate, const Spec& spec) {
   const double steps = spec.Number("steps");
   if (spec.kind == "exponential") {
-    return Optax("exponential_decay", {{"init_value", rate}, {"transition_steps", steps}, {"decay_rate", spec.Number("factor")}, {"staircase", spec.Flag("staircase")}});
+    return Optax("exponential_decay", {{"init_value", rate},
+                                       {"transition_steps", steps},
+                                       {"decay_rate", spec.Number("factor")},
+                                       {"staircase", spec.Flag("staircase")}});
   }
   if (spec.kind == "polynomial" && !spec.Flag("cycle")) {
-    return Optax("polynomial_schedule", {{"init_value", rate}, {"end_value", spec.Number("end")}, {"power", spec.Number("power")}, {"transition_steps", steps}});
+    return Optax("polynomial_schedule", {{"init_value", rate},
+                                         {"end_value", spec.Number("end")},
+                                         {"power", spec.Number("power")},
+                                         {"transition_steps", steps}});
   }
   if (spec.kind == "cosine" && spec.Has("warmup_target")) {
     const double peak = spec.Number("warmup_target");
-    return Optax("warmup_cosine_decay_schedule", {{"init_value", rate}, {"peak_value", peak}, {"warmup_steps", spec.Number("warmup_steps")},
-                                                  {"decay_steps", spec.Number("warmup_steps") + steps}, {"end_value", peak * spec.Number("alpha")}});
+    return Optax("warmup_cosine_decay_schedule", {{"init_value", rate},
+                                                  {"peak_value", peak},
+                                                  {"warmup_steps", spec.Number("warmup_steps")},
+                                                  {"decay_steps", spec.Number("warmup_steps") + steps},
+                                                  {"end_value", peak * spec.Number("alpha")}});
   }
-  if (spec.kind == "cosine") return Optax("cosine_decay_schedule", {{"init_value", rate}, {"decay_steps", steps}, {"alpha", spec.Number("alpha")}});
+  if (spec.kind == "cosine")
+    return Optax("cosine_decay_schedule",
+                 {{"init_value", rate}, {"decay_steps", steps}, {"alpha", spec.Number("alpha")}});
   if (spec.kind != "piecewise") return {};
-  Json kwargs = {{"schedules", Json::array({Optax("constant_schedule", {{"value", rate}})})}, {"boundaries", Json::array()}};
-  for (const double value : spec.Numbers("values")) kwargs["schedules"].push_back(Optax("constant_schedule", {{"value", value}}));
-  for (const double boundary : spec.Numbers("boundaries")) kwargs["boundaries"].push_back(static_cast<int64_t>(boundary) + 1);
+  Json kwargs = {{"schedules", Json::array({Optax("constant_schedule", {{"value", rate}})})},
+                 {"boundaries", Json::array()}};
+  for (const double value : spec.Numbers("values"))
+    kwargs["schedules"].push_back(Optax("constant_schedule", {{"value", value}}));
+  for (const double boundary : spec.Numbers("boundaries"))
+    kwargs["boundaries"].push_back(static_cast<int64_t>(boundary) + 1);
   return Optax("join_schedules", kwargs);
 }
 
@@ -50,9 +64,13 @@ Json Scaling(Recipe& recipe) {
   if (kind == "sgd" || kind == "momentum") return {};
   if (kind == "adam" || kind == "lamb" || kind == "radam") {
     recipe.ExpectEpsilonAt("corrected", kTarget);
-    if (rule.Flag("amsgrad") && rule.Text("amsgrad_of") != "corrected") recipe.Differs("amsgrad: optax takes the maximum after bias correction, and only in Adam");
+    if (rule.Flag("amsgrad") && rule.Text("amsgrad_of") != "corrected")
+      recipe.Differs("amsgrad: optax takes the maximum after bias correction, and only in Adam");
     if (kind == "radam") moments["threshold"] = rule.Number("threshold");
-    return Optax(kind == "radam" ? "scale_by_radam" : rule.Flag("amsgrad") ? "scale_by_amsgrad" : "scale_by_adam", moments);
+    return Optax(kind == "radam"        ? "scale_by_radam"
+                 : rule.Flag("amsgrad") ? "scale_by_amsgrad"
+                                        : "scale_by_adam",
+                 moments);
   }
   if (kind == "nadam") {
     recipe.Differs("nadam: optax has no momentum schedule");
@@ -69,9 +87,12 @@ Json Scaling(Recipe& recipe) {
   }
   if (kind == "rmsprop") {
     return Optax(rule.Flag("centered") ? "scale_by_stddev" : "scale_by_rms",
-                 {{"decay", rule.Number("rho")}, {"eps", rule.Number("epsilon")}, {"eps_in_sqrt", rule.Text("epsilon_at") == "inside"}});
+                 {{"decay", rule.Number("rho")},
+                  {"eps", rule.Number("epsilon")},
+                  {"eps_in_sqrt", rule.Text("epsilon_at") == "inside"}});
   }
-  if (kind == "adadelta") return Optax("scale_by_adadelta", {{"rho", rule.Number("rho")}, {"eps", rule.Number("epsilon")}});
+  if (kind == "adadelta")
+    return Optax("scale_by_adadelta", {{"rho", rule.Number("rho")}, {"eps", rule.Number("epsilon")}});
   if (kind == "lion") return Optax("scale_by_lion", {{"b1", rule.Number("beta1")}, {"b2", rule.Number("beta2")}});
   recipe.RefuseRule(kTarget);
 }
@@ -97,7 +118,8 @@ Json WriteConfig(Recipe& recipe) {
   const std::string own = recipe.group.decay ? recipe.group.decay->kind : "";
   const std::string kind = own == "rate_scaled" && trace_last ? "plain" : own;
   const auto decay_if = [&](const char* place, double sign) {
-    if (kind == place) chain.push_back(Optax("add_decayed_weights", {{"weight_decay", sign * recipe.DecayAs(kind, kTarget)}}));
+    if (kind == place)
+      chain.push_back(Optax("add_decayed_weights", {{"weight_decay", sign * recipe.DecayAs(kind, kTarget)}}));
   };
   const Json trace = Optax("trace", {{"decay", rule.Number("momentum")}, {"nesterov", rule.Flag("nesterov")}});
   if (rule.Has("dampening")) recipe.Differs("dampening: optax has none, so it is left out");
@@ -105,7 +127,8 @@ Json WriteConfig(Recipe& recipe) {
   decay_if("coupled", 1);
   if (const Json scaling = Scaling(recipe); !scaling.is_null()) chain.push_back(scaling);
   if (rule.kind == "lamb") {
-    if (rule.Has("weight_decay")) chain.push_back(Optax("add_decayed_weights", {{"weight_decay", rule.Number("weight_decay")}}));
+    if (rule.Has("weight_decay"))
+      chain.push_back(Optax("add_decayed_weights", {{"weight_decay", rule.Number("weight_decay")}}));
     if (!own.empty()) recipe.Differs("weight_decay: the source takes the trust ratio after it, and optax before");
     chain.push_back(Optax("scale_by_trust_ratio"));
   }

@@ -15,12 +15,15 @@ void Begin(Config& c, R r, Spec rule, double rate, const char* decay_kind = "cou
   r.group.rule = std::move(rule);
   r.group.rate.base = c.Number("lr", rate);
   const bool decoupled = c.Flag("decoupled_weight_decay");
-  if (const double amount = c.Number("weight_decay", decay); amount != 0) r.group.decay = {decoupled ? "rate_scaled" : decay_kind, {amount}};
+  if (const double amount = c.Number("weight_decay", decay); amount != 0)
+    r.group.decay = {decoupled ? "rate_scaled" : decay_kind, {amount}};
 }
 
 Spec Moments(Config& c, const char* kind, const char* epsilon_at) {
   const std::vector<double> betas = c.Has("betas") ? c.Numbers("betas") : std::vector{0.9, 0.999};
-  return {kind, {{"beta1", betas.at(0)}, {"beta2", betas.at(1)}, {"epsilon", c.Number("eps", 1e-8)}, {"epsilon_at", epsilon_at}}};
+  return {
+      kind,
+      {{"beta1", betas.at(0)}, {"beta2", betas.at(1)}, {"epsilon", c.Number("eps", 1e-8)}, {"epsilon_at", epsilon_at}}};
 }
 
 Spec With(Spec spec, const char* key, Setting value) {
@@ -35,26 +38,42 @@ void Sgd(Config& c, R r) {
 }
 
 void Adagrad(Config& c, R r) {
-  Begin(c, r, {"adagrad", {{"epsilon", c.Number("eps", 1e-10)}, {"epsilon_at", "outside"}, {"initial_accumulator", c.Number("initial_accumulator_value", 0)}}}, 1e-2);
-  if (const double decay = c.Number("lr_decay", 0); decay != 0) r.group.rate.schedules.push_back({"inverse_time", {{"steps", 1.0}, {"factor", decay}}});
+  Begin(c, r,
+        {"adagrad",
+         {{"epsilon", c.Number("eps", 1e-10)},
+          {"epsilon_at", "outside"},
+          {"initial_accumulator", c.Number("initial_accumulator_value", 0)}}},
+        1e-2);
+  if (const double decay = c.Number("lr_decay", 0); decay != 0)
+    r.group.rate.schedules.push_back({"inverse_time", {{"steps", 1.0}, {"factor", decay}}});
 }
 
 void RmsProp(Config& c, R r) {
-  const Spec rule{"rmsprop", {{"rho", c.Number("alpha", 0.99)}, {"epsilon", c.Number("eps", 1e-8)}, {"epsilon_at", "outside"}, {"centered", c.Flag("centered")}}};
+  const Spec rule{"rmsprop",
+                  {{"rho", c.Number("alpha", 0.99)},
+                   {"epsilon", c.Number("eps", 1e-8)},
+                   {"epsilon_at", "outside"},
+                   {"centered", c.Flag("centered")}}};
   const double momentum = c.Number("momentum", 0);
   Begin(c, r, momentum > 0 ? With(rule, "momentum", momentum) : rule, 1e-2);
 }
 
 void Adafactor(Config& c, R r) {
   const Json epsilons = c.Has("eps") ? c.Get("eps") : Json{nullptr, 1e-3};
-  Begin(c, r, {"adafactor", {{"beta2_decay", c.Number("beta2_decay", -0.8)}, {"epsilon1", epsilons.at(0).is_null() ? 1e-30 : epsilons[0].get<double>()},
-                             {"epsilon2", epsilons.at(1).get<double>()}, {"clip_threshold", c.Number("d", 1)}}}, 1e-2, "rate_scaled");
+  Begin(c, r,
+        {"adafactor",
+         {{"beta2_decay", c.Number("beta2_decay", -0.8)},
+          {"epsilon1", epsilons.at(0).is_null() ? 1e-30 : epsilons[0].get<double>()},
+          {"epsilon2", epsilons.at(1).get<double>()},
+          {"clip_threshold", c.Number("d", 1)}}},
+        1e-2, "rate_scaled");
   r.Differs("adafactor: torch uses its first epsilon as a floor, and scales by the weight before its decay");
 }
 
 // Schedulers multiply, and one that goes straight to a value cannot follow another.
 void Schedule(R r, Spec schedule) {
-  if (!r.has_constant_rate() && schedule.kind != "exponential") Refuse(Unsupported("it follows another schedule, and no other dialect can combine the two."));
+  if (!r.has_constant_rate() && schedule.kind != "exponential")
+    Refuse(Unsupported("it follows another schedule, and no other dialect can combine the two."));
   r.group.rate.schedules.push_back(std::move(schedule));
 }
 
@@ -65,9 +84,11 @@ void MultiStep(Config& c, R r) {
     const Spec earlier = r.group.rate.schedules.back();
     r.group.rate.schedules.pop_back();
     double previous = r.group.rate.base;
-    for (size_t i = 0; const double value : earlier.Numbers("values")) factors[earlier.Numbers("boundaries")[i++]] = value / std::exchange(previous, value);
+    for (size_t i = 0; const double value : earlier.Numbers("values"))
+      factors[earlier.Numbers("boundaries")[i++]] = value / std::exchange(previous, value);
   }
-  for (const double milestone : c.Numbers("milestones")) factors.try_emplace(milestone - 1, 1).first->second *= c.Number("gamma", 0.1);
+  for (const double milestone : c.Numbers("milestones"))
+    factors.try_emplace(milestone - 1, 1).first->second *= c.Number("gamma", 0.1);
   std::vector<double> boundaries;
   std::vector<double> values;
   for (const auto& [boundary, factor] : factors) {
@@ -78,12 +99,17 @@ void MultiStep(Config& c, R r) {
 }
 
 void Linear(Config& c, R r) {
-  Schedule(r, {"polynomial", {{"steps", c.Number("total_iters", 5)}, {"end", r.group.rate.base * c.Number("end_factor", 1)}, {"power", 1.0}}});
+  Schedule(r, {"polynomial",
+               {{"steps", c.Number("total_iters", 5)},
+                {"end", r.group.rate.base * c.Number("end_factor", 1)},
+                {"power", 1.0}}});
   r.group.rate.base *= c.Number("start_factor", 1.0 / 3);
 }
 
 void Constant(Config& c, R r) {
-  Schedule(r, {"piecewise", {{"boundaries", std::vector{c.Number("total_iters", 5) - 1}}, {"values", std::vector{r.group.rate.base}}}});
+  Schedule(r,
+           {"piecewise",
+            {{"boundaries", std::vector{c.Number("total_iters", 5) - 1}}, {"values", std::vector{r.group.rate.base}}}});
   r.group.rate.base *= c.Number("factor", 1.0 / 3);
 }
 
@@ -100,7 +126,8 @@ void ClipNorm(Config& c, R r) {
 
 void GradScaler(Config& c, R r) {
   c.Ignore({"device"});
-  if (c.Number("growth_factor", 2) != 2 || c.Number("backoff_factor", 0.5) != 0.5) r.Differs("GradScaler: the target only doubles and halves its scale");
+  if (c.Number("growth_factor", 2) != 2 || c.Number("backoff_factor", 0.5) != 0.5)
+    r.Differs("GradScaler: the target only doubles and halves its scale");
   r.loss_scale = {.scale = c.Number("init_scale", 65536), .growth_steps = c.Count("growth_interval", 2000)};
 }
 
@@ -112,26 +139,51 @@ struct Reader {
 const std::vector<Reader>& Readers() {
   static const std::vector<Reader> readers = {
       {"SGD", Sgd},
-      {"Adam", [](Config& c, R r) { Begin(c, r, With(Moments(c, "adam", "corrected"), "amsgrad", c.Flag("amsgrad")), 1e-3); }},
-      {"AdamW", [](Config& c, R r) { Begin(c, r, With(Moments(c, "adam", "corrected"), "amsgrad", c.Flag("amsgrad")), 1e-3, "rate_scaled", 1e-2); }},
+      {"Adam",
+       [](Config& c, R r) { Begin(c, r, With(Moments(c, "adam", "corrected"), "amsgrad", c.Flag("amsgrad")), 1e-3); }},
+      {"AdamW",
+       [](Config& c, R r) {
+         Begin(c, r, With(Moments(c, "adam", "corrected"), "amsgrad", c.Flag("amsgrad")), 1e-3, "rate_scaled", 1e-2);
+       }},
       {"Adamax", [](Config& c, R r) { Begin(c, r, Moments(c, "adamax", "max"), 2e-3); }},
-      {"NAdam", [](Config& c, R r) { Begin(c, r, With(Moments(c, "nadam", "corrected"), "momentum_decay", c.Number("momentum_decay", 4e-3)), 2e-3); }},
+      {"NAdam",
+       [](Config& c, R r) {
+         Begin(c, r, With(Moments(c, "nadam", "corrected"), "momentum_decay", c.Number("momentum_decay", 4e-3)), 2e-3);
+       }},
       {"RAdam", [](Config& c, R r) { Begin(c, r, With(Moments(c, "radam", "raw"), "threshold", 5.0), 1e-3); }},
       {"Adagrad", Adagrad},
-      {"Adadelta", [](Config& c, R r) { Begin(c, r, {"adadelta", {{"rho", c.Number("rho", 0.9)}, {"epsilon", c.Number("eps", 1e-6)}}}, 1); }},
+      {"Adadelta",
+       [](Config& c, R r) {
+         Begin(c, r, {"adadelta", {{"rho", c.Number("rho", 0.9)}, {"epsilon", c.Number("eps", 1e-6)}}}, 1);
+       }},
       {"RMSprop", RmsProp},
       {"Adafactor", Adafactor},
-      {"ExponentialLR", [](Config& c, R r) { Schedule(r, {"exponential", {{"steps", 1.0}, {"factor", c.Number("gamma")}}}); }},
-      {"StepLR", [](Config& c, R r) { Schedule(r, {"exponential", {{"steps", c.Number("step_size")}, {"factor", c.Number("gamma", 0.1)}, {"staircase", true}}}); }},
+      {"ExponentialLR",
+       [](Config& c, R r) { Schedule(r, {"exponential", {{"steps", 1.0}, {"factor", c.Number("gamma")}}}); }},
+      {"StepLR",
+       [](Config& c, R r) {
+         Schedule(r, {"exponential",
+                      {{"steps", c.Number("step_size")}, {"factor", c.Number("gamma", 0.1)}, {"staircase", true}}});
+       }},
       {"MultiStepLR", MultiStep},
       {"ConstantLR", Constant},
       {"LinearLR", Linear},
-      {"PolynomialLR", [](Config& c, R r) { Schedule(r, {"polynomial", {{"steps", c.Number("total_iters", 5)}, {"end", 0.0}, {"power", c.Number("power", 1)}}}); }},
-      {"CosineAnnealingLR", CosineAnnealing},
-      {"CosineAnnealingWarmRestarts", [](Config& c, R r) {
-         Schedule(r, {"cosine_restarts", {{"steps", c.Number("T_0")}, {"period_factor", c.Number("T_mult", 1)}, {"peak_factor", 1.0}, {"alpha", c.Number("eta_min", 0) / r.group.rate.base}}});
+      {"PolynomialLR",
+       [](Config& c, R r) {
+         Schedule(
+             r, {"polynomial", {{"steps", c.Number("total_iters", 5)}, {"end", 0.0}, {"power", c.Number("power", 1)}}});
        }},
-      {"clip_grad_value_", [](Config& c, R r) { r.steps.push_back({"clip_value", {{"limit", c.Number("clip_value")}}}); }},
+      {"CosineAnnealingLR", CosineAnnealing},
+      {"CosineAnnealingWarmRestarts",
+       [](Config& c, R r) {
+         Schedule(r, {"cosine_restarts",
+                      {{"steps", c.Number("T_0")},
+                       {"period_factor", c.Number("T_mult", 1)},
+                       {"peak_factor", 1.0},
+                       {"alpha", c.Number("eta_min", 0) / r.group.rate.base}}});
+       }},
+      {"clip_grad_value_",
+       [](Config& c, R r) { r.steps.push_back({"clip_value", {{"limit", c.Number("clip_value")}}}); }},
       {"clip_grad_norm_", ClipNorm},
       {"GradScaler", GradScaler},
   };
@@ -145,15 +197,18 @@ Recipe ReadConfig(const Json& chain) {
   for (const Json& link : chain) {
     const std::string name = TextMember(link, "name");
     At(name, [&] {
-      const Reader* reader = name.starts_with("torch.") ? FindEntry(Readers(), name.substr(name.rfind('.') + 1)) : nullptr;
+      const Reader* reader =
+          name.starts_with("torch.") ? FindEntry(Readers(), name.substr(name.rfind('.') + 1)) : nullptr;
       if (!reader) Refuse(Unsupported("no other dialect has it. These of torch convert: ", EntryNames(Readers()), "."));
-      if (name.find("lr_scheduler") != std::string::npos && recipe.rule().kind.empty()) Refuse(Invalid("it must come after the optimizer."));
+      if (name.find("lr_scheduler") != std::string::npos && recipe.rule().kind.empty())
+        Refuse(Invalid("it must come after the optimizer."));
       Config config(Member(link, "kwargs"));
       reader->read(config, recipe);
       config.Finish();
     });
   }
-  if (recipe.rule().kind.empty()) Refuse(Invalid("'chain' must list an optimizer, such as {\"name\": \"torch.optim.SGD\", \"kwargs\": {}}."));
+  if (recipe.rule().kind.empty())
+    Refuse(Invalid("'chain' must list an optimizer, such as {\"name\": \"torch.optim.SGD\", \"kwargs\": {}}."));
   return recipe;
 }
 

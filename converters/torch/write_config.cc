@@ -9,7 +9,9 @@ constexpr const char* kTarget = "torch";
 
 bool IsWhole(double number) { return number == std::floor(number); }
 
-Json Scheduler(std::string_view name, Json kwargs) { return Call(absl::StrCat("torch.optim.lr_scheduler.", name), std::move(kwargs)); }
+Json Scheduler(std::string_view name, Json kwargs) {
+  return Call(absl::StrCat("torch.optim.lr_scheduler.", name), std::move(kwargs));
+}
 
 // Keras changes the rate after the step at a boundary, and torch at a milestone.
 Json Milestones(double rate, const Spec& spec) {
@@ -18,7 +20,8 @@ Json Milestones(double rate, const Spec& spec) {
   for (size_t i = 0; const double value : spec.Numbers("values")) {
     if (rate == 0) return Json::array();
     const Json milestones = Json::array({static_cast<int64_t>(boundaries[i++]) + 1});
-    schedulers.push_back(Scheduler("MultiStepLR", {{"milestones", milestones}, {"gamma", value / std::exchange(rate, value)}}));
+    schedulers.push_back(
+        Scheduler("MultiStepLR", {{"milestones", milestones}, {"gamma", value / std::exchange(rate, value)}}));
   }
   return schedulers;
 }
@@ -29,23 +32,30 @@ Json Schedulers(Recipe& recipe, const Spec& spec) {
   const auto steps = static_cast<int64_t>(spec.Number("steps"));
   const auto one = [](std::string_view name, Json kwargs) { return Json::array({Scheduler(name, std::move(kwargs))}); };
   if (spec.kind == "piecewise") return Milestones(rate, spec);
-  if (spec.kind == "exponential" && !spec.Flag("staircase")) return one("ExponentialLR", {{"gamma", std::pow(spec.Number("factor"), 1 / spec.Number("steps"))}});
+  if (spec.kind == "exponential" && !spec.Flag("staircase"))
+    return one("ExponentialLR", {{"gamma", std::pow(spec.Number("factor"), 1 / spec.Number("steps"))}});
   if (!IsWhole(spec.Number("steps"))) return Json::array();
   if (spec.kind == "exponential") return one("StepLR", {{"step_size", steps}, {"gamma", spec.Number("factor")}});
   if (spec.kind == "polynomial" && !spec.Flag("cycle")) {
     const double end = spec.Number("end");
-    if (end != 0 && end <= rate && spec.Number("power") == 1) return one("LinearLR", {{"start_factor", 1.0}, {"end_factor", end / rate}, {"total_iters", steps}});
+    if (end != 0 && end <= rate && spec.Number("power") == 1)
+      return one("LinearLR", {{"start_factor", 1.0}, {"end_factor", end / rate}, {"total_iters", steps}});
     if (end != 0) recipe.Differs("end_learning_rate: torch's PolynomialLR ends at 0");
     return one("PolynomialLR", {{"total_iters", steps}, {"power", spec.Number("power")}});
   }
   if (spec.kind == "cosine") {
-    recipe.Differs(spec.Has("warmup_target") ? "cosine: torch's CosineAnnealingLR has no warm-up, and rises again after T_max"
-                                             : "cosine: torch's CosineAnnealingLR rises again after T_max");
-    return one("CosineAnnealingLR", {{"T_max", steps}, {"eta_min", spec.Number("alpha") * (spec.Has("warmup_target") ? spec.Number("warmup_target") : rate)}});
+    recipe.Differs(spec.Has("warmup_target")
+                       ? "cosine: torch's CosineAnnealingLR has no warm-up, and rises again after T_max"
+                       : "cosine: torch's CosineAnnealingLR rises again after T_max");
+    return one("CosineAnnealingLR",
+               {{"T_max", steps},
+                {"eta_min", spec.Number("alpha") * (spec.Has("warmup_target") ? spec.Number("warmup_target") : rate)}});
   }
   if (spec.kind == "cosine_restarts" && IsWhole(spec.Number("period_factor"))) {
     if (spec.Number("peak_factor") != 1) recipe.Differs("m_mul: torch's restarts all begin at the same rate");
-    return one("CosineAnnealingWarmRestarts", {{"T_0", steps}, {"T_mult", static_cast<int64_t>(spec.Number("period_factor"))}, {"eta_min", spec.Number("alpha") * rate}});
+    return one("CosineAnnealingWarmRestarts", {{"T_0", steps},
+                                               {"T_mult", static_cast<int64_t>(spec.Number("period_factor"))},
+                                               {"eta_min", spec.Number("alpha") * rate}});
   }
   return Json::array();
 }
@@ -57,7 +67,8 @@ std::string AdamFamily(Recipe& recipe, Json& kwargs) {
   recipe.ExpectEpsilonAt(rule.kind == "adamax" ? "max" : rule.kind == "radam" ? "raw" : "corrected", kTarget);
   if (rule.kind == "adamax") return "Adamax";
   if (rule.kind == "nadam") kwargs["momentum_decay"] = rule.Number("momentum_decay");
-  if (rule.kind == "radam" && (rule.Number("threshold") != 5 || rule.Flag("amsgrad"))) recipe.Differs("radam: torch's threshold is 5, and it has no amsgrad");
+  if (rule.kind == "radam" && (rule.Number("threshold") != 5 || rule.Flag("amsgrad")))
+    recipe.Differs("radam: torch's threshold is 5, and it has no amsgrad");
   if (rule.kind != "adam") return rule.kind == "nadam" ? "NAdam" : "RAdam";
   kwargs["amsgrad"] = rule.Flag("amsgrad");
   if (rule.Text("amsgrad_of") == "corrected") recipe.Differs("amsgrad: torch takes the maximum before bias correction");
@@ -70,7 +81,9 @@ std::string Rule(Recipe& recipe, Json& kwargs) {
   recipe.ExpectRateInBuffer(false, kTarget);
   if (kind == "adam" || kind == "adamax" || kind == "nadam" || kind == "radam") return AdamFamily(recipe, kwargs);
   if (kind == "sgd" || kind == "momentum") {
-    kwargs.update({{"momentum", rule.Number("momentum")}, {"dampening", rule.Number("dampening")}, {"nesterov", rule.Flag("nesterov")}});
+    kwargs.update({{"momentum", rule.Number("momentum")},
+                   {"dampening", rule.Number("dampening")},
+                   {"nesterov", rule.Flag("nesterov")}});
     return "SGD";
   }
   if (kind == "adagrad") {
@@ -84,12 +97,17 @@ std::string Rule(Recipe& recipe, Json& kwargs) {
   }
   if (kind == "rmsprop") {
     recipe.ExpectEpsilonAt("outside", kTarget);
-    kwargs.update({{"alpha", rule.Number("rho")}, {"eps", rule.Number("epsilon")}, {"momentum", rule.Number("momentum")}, {"centered", rule.Flag("centered")}});
+    kwargs.update({{"alpha", rule.Number("rho")},
+                   {"eps", rule.Number("epsilon")},
+                   {"momentum", rule.Number("momentum")},
+                   {"centered", rule.Flag("centered")}});
     return "RMSprop";
   }
   if (kind != "adafactor") recipe.RefuseRule(kTarget);
   recipe.Differs("adafactor: torch uses its first epsilon as a floor, and scales by the weight before its decay");
-  kwargs.update({{"beta2_decay", rule.Number("beta2_decay")}, {"eps", {rule.Number("epsilon1"), rule.Number("epsilon2")}}, {"d", rule.Number("clip_threshold")}});
+  kwargs.update({{"beta2_decay", rule.Number("beta2_decay")},
+                 {"eps", {rule.Number("epsilon1"), rule.Number("epsilon2")}},
+                 {"d", rule.Number("clip_threshold")}});
   return "Adafactor";
 }
 
@@ -108,9 +126,12 @@ Json OptimizerCall(Recipe& recipe, Json kwargs) {
 Json WriteConfig(Recipe& recipe) {
   Json chain = Json::array();
   if (const auto& scale = recipe.loss_scale; scale && scale->growth_steps > 0) {
-    chain.push_back(Call("torch.amp.GradScaler", {{"init_scale", scale->scale}, {"growth_interval", scale->growth_steps}}));
-    if (scale->count_skipped_steps) recipe.Differs("loss scale: only Keras 2 counts a skipped step and keeps the scale at 1 or more");
-    if (!scale->count_skipped_steps && !recipe.has_constant_rate()) recipe.Differs("loss scale: a torch scheduler also advances on a skipped step");
+    chain.push_back(
+        Call("torch.amp.GradScaler", {{"init_scale", scale->scale}, {"growth_interval", scale->growth_steps}}));
+    if (scale->count_skipped_steps)
+      recipe.Differs("loss scale: only Keras 2 counts a skipped step and keeps the scale at 1 or more");
+    if (!scale->count_skipped_steps && !recipe.has_constant_rate())
+      recipe.Differs("loss scale: a torch scheduler also advances on a skipped step");
   } else if (scale) {
     recipe.Drop({"static loss scale"}, kTarget);
   }
@@ -131,7 +152,8 @@ Json WriteConfig(Recipe& recipe) {
     const Json more = Schedulers(recipe, schedule);
     schedulers.insert(schedulers.end(), more.begin(), more.end());
     if (schedule.Has("warmup_target") && !more.empty()) kwargs["lr"] = schedule.Number("warmup_target");
-    if (recipe.rule().kind == "adagrad" && schedule.kind == "inverse_time" && !schedule.Flag("staircase") && !kwargs.contains("lr_decay")) {
+    if (recipe.rule().kind == "adagrad" && schedule.kind == "inverse_time" && !schedule.Flag("staircase") &&
+        !kwargs.contains("lr_decay")) {
       kwargs["lr_decay"] = schedule.Number("factor") / schedule.Number("steps");
     } else if (more.empty()) {
       recipe.Drop(schedule, kTarget);

@@ -33,7 +33,9 @@ std::vector<int> NodesOnPath(const GraphBuilder& builder, const Values& outputs,
   std::vector<int> path;
   for (const int index : std::views::reverse(ancestors)) {
     const BuiltNode& node = builder.node(index);
-    const auto flows = [&](Value result) { return is_active(result) && needed.contains(result.id()) && !cut.contains(result.id()); };
+    const auto flows = [&](Value result) {
+      return is_active(result) && needed.contains(result.id()) && !cut.contains(result.id());
+    };
     if (std::ranges::none_of(node.out, flows)) continue;
     path.push_back(index);
     for (const Value input : node.in) needed.insert(input.id());
@@ -59,7 +61,9 @@ Values GradientReach(Value output, const Values& cuts) {
   Ids seen = {output.id()};
   for (const int index : builder.Ancestors({output}, cuts) | std::views::reverse) {
     const BuiltNode& node = builder.node(index);
-    if (node.Is(kOwnDomain, "StopGradient") || std::ranges::none_of(node.out, [&](Value result) { return seen.contains(result.id()); })) continue;
+    if (node.Is(kOwnDomain, "StopGradient") ||
+        std::ranges::none_of(node.out, [&](Value result) { return seen.contains(result.id()); }))
+      continue;
     for (const Value input : node.in) {
       if (input && CanCarryGradient(input) && seen.insert(input.id()).second) reached.push_back(input);
     }
@@ -96,7 +100,8 @@ Values Differentiate(const Values& outputs, const Values& seeds, const Values& i
     At("the gradient of " + node.Label(), [&] {
       for (size_t i = 0; i < node.in.size(); ++i) {
         if (!asked[i]) continue;
-        const Value gradient = FindGradientRule(node)->input_gradient({node, i, gradients, asked, node.in[i], node.out[0], gradients[0]});
+        const Value gradient =
+            FindGradientRule(node)->input_gradient({node, i, gradients, asked, node.in[i], node.out[0], gradients[0]});
         if (gradient) accumulate(node.in[i], gradient);
       }
     });

@@ -46,8 +46,9 @@ Value Unslice(B b) {
       const Dim before = std::min(start, extent.number());
       gradient = Pad(gradient, axis, {before}, {extent - before - DimOf(b.y, axis)});
     } else {
-      const Value positions = Emit("Slice", {Iota(builder, extent), Slice(b.In(1), 0, i, i + 1), Slice(b.In(2), 0, i, i + 1),
-                                             builder.Constant(Ints{0}), builder.Constant(Ints{steps[i]})});
+      const Value positions =
+          Emit("Slice", {Iota(builder, extent), Slice(b.In(1), 0, i, i + 1), Slice(b.In(2), 0, i, i + 1),
+                         builder.Constant(Ints{0}), builder.Constant(Ints{steps[i]})});
       gradient = ScatterAdd(gradient, axis, positions, extent);
     }
   }
@@ -110,7 +111,10 @@ std::vector<GradientRule> LayoutGradients() {
       {"Flatten", Unreshape},
       {"Gather", Ungather},
       {"GatherElements",
-       [](B b) { return Emit("ScatterElements", {FullLike(b.x, 0), b.In(1), b.g}, {{"axis", b.node.Int("axis")}, {"reduction", "add"}}); }},
+       [](B b) {
+         return Emit("ScatterElements", {FullLike(b.x, 0), b.In(1), b.g},
+                     {{"axis", b.node.Int("axis")}, {"reduction", "add"}});
+       }},
       {"Pad", Unpad},
       {"Reshape", Unreshape},
       {"Slice", Unslice},

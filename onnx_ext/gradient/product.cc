@@ -49,7 +49,8 @@ Value GemmGradient(B b) {
   const auto gemm = [&](Value p, int64_t swap_p, Value q, int64_t swap_q) {
     return Emit("Gemm", {p, q}, {{"alpha", b.node.Get("alpha", 1.0F)}, {"transA", swap_p}, {"transB", swap_q}});
   };
-  if (b.input == 0) return left_swapped ? gemm(b.In(1), right_swapped, b.g, 1) : gemm(b.g, 0, b.In(1), 1 - right_swapped);
+  if (b.input == 0)
+    return left_swapped ? gemm(b.In(1), right_swapped, b.g, 1) : gemm(b.g, 0, b.In(1), 1 - right_swapped);
   return right_swapped ? gemm(b.g, 1, b.In(0), left_swapped) : gemm(b.In(0), 1 - left_swapped, b.g, 0);
 }
 

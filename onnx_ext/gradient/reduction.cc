@@ -48,7 +48,11 @@ Value SumAlongAxis(B b, Value x) { return Sum(x, {b.node.Int("axis", -1)}, /*kee
 
 std::vector<GradientRule> ReductionGradients() {
   return {
-      {"CumSum", [](B b) { return Emit("CumSum", {b.g, b.In(1)}, {{"exclusive", b.node.Int("exclusive")}, {"reverse", 1 - b.node.Int("reverse")}}); }},
+      {"CumSum",
+       [](B b) {
+         return Emit("CumSum", {b.g, b.In(1)},
+                     {{"exclusive", b.node.Int("exclusive")}, {"reverse", 1 - b.node.Int("reverse")}});
+       }},
       {"GlobalAveragePool", Average},
       {"GlobalMaxPool", Extremum},
       {"LogSoftmax", [](B b) { return b.g - Exp(b.y) * SumAlongAxis(b, b.g); }},

@@ -10,12 +10,12 @@ namespace onnx_resume {
 
 struct Backward {
   const BuiltNode& node;
-  size_t input;                   // The input whose gradient is asked for.
-  const Values& gradients;        // Of the outputs. An absent one is zero.
+  size_t input;                    // The input whose gradient is asked for.
+  const Values& gradients;         // Of the outputs. An absent one is zero.
   const std::vector<bool>& asked;  // Every input whose gradient will be asked for.
-  Value x;                        // That input.
-  Value y;                        // The first output.
-  Value g;                        // Its gradient.
+  Value x;                         // That input.
+  Value y;                         // The first output.
+  Value g;                         // Its gradient.
 
   // Absent if the node does not have it.
   Value In(size_t index) const { return index < node.inputs.size() ? node.in[index] : Value(); }

@@ -14,11 +14,14 @@ void Append(Values& to, const Values& more) { to.insert(to.end(), more.begin(), 
 // For each step, the states that entered it.
 Values StateHistory(GraphBuilder& builder, const BuiltNode& node, const ScanBody& body) {
   const size_t states = body.state_count;
-  const Values results = builder.Scan(Part(node.in, 0, states), Part(node.in, states, body.inputs.size()), [&](const Values& inputs) {
-    Values outputs = Part(builder.ReplayBody(body, inputs), 0, states);
-    Append(outputs, Part(inputs, 0, states));
-    return outputs;
-  }, body.reverse);
+  const Values results = builder.Scan(
+      Part(node.in, 0, states), Part(node.in, states, body.inputs.size()),
+      [&](const Values& inputs) {
+        Values outputs = Part(builder.ReplayBody(body, inputs), 0, states);
+        Append(outputs, Part(inputs, 0, states));
+        return outputs;
+      },
+      body.reverse);
   return Part(results, states, 2 * states);
 }
 

@@ -21,7 +21,8 @@ Window WindowOf(B b, Value wide) {
                 .dilations = node.Get("dilations", Ints(rank, 1)),
                 .groups = node.Int("group", 1)};
   if (!IsStatic(window.size)) Refuse(Unsupported("the size of its kernel is dynamic. Give it a kernel_shape."));
-  if (node.attributes.contains("output_shape")) Refuse(Unsupported("it has output_shape. Give pads and output_padding instead."));
+  if (node.attributes.contains("output_shape"))
+    Refuse(Unsupported("it has output_shape. Give pads and output_padding instead."));
   const auto auto_pad = node.Get<std::string>("auto_pad");
   if (auto_pad.starts_with("SAME")) {
     window.PadSame(Spatial(wide), auto_pad == "SAME_LOWER");
@@ -91,7 +92,8 @@ Value AveragePoolGradient(B b) {
   Window window = WindowOf(b, b.x);
   for (size_t axis = 0; axis < window.size.size(); ++axis) {
     const auto spatial = static_cast<int64_t>(axis) + 2;
-    window.after[axis] = (DimOf(b.y, spatial) - 1) * window.strides[axis] + window.Reach(axis) - window.before[axis] - DimOf(b.x, spatial);
+    window.after[axis] = (DimOf(b.y, spatial) - 1) * window.strides[axis] + window.Reach(axis) - window.before[axis] -
+                         DimOf(b.x, spatial);
   }
   const Value ones = Full(builder, Join({1, 1}, Spatial(b.x)), 1, b.x.dtype());
   const Value kernel = Full(builder, Join({1, 1}, Dims(window.size.begin(), window.size.end())), 1, b.x.dtype());
@@ -103,7 +105,10 @@ Value AveragePoolGradient(B b) {
 }  // namespace
 
 std::vector<GradientRule> WindowGradients() {
-  return {{"AveragePool", AveragePoolGradient}, {"Conv", ConvGradient}, {"ConvTranspose", ConvTransposeGradient}, {"MaxPool", MaxPoolGradient}};
+  return {{"AveragePool", AveragePoolGradient},
+          {"Conv", ConvGradient},
+          {"ConvTranspose", ConvTransposeGradient},
+          {"MaxPool", MaxPoolGradient}};
 }
 
 }  // namespace onnx_resume

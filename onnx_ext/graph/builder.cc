@@ -30,7 +30,8 @@ struct AttributeKey {
 
 std::string OperationKey(const Node& node) {
   std::string key = absl::StrCat(node.domain, ".", node.op, "/", node.outputs.size());
-  for (const auto& [name, value] : node.attributes) absl::StrAppend(&key, " ", name, "=", std::visit(AttributeKey{}, value));
+  for (const auto& [name, value] : node.attributes)
+    absl::StrAppend(&key, " ", name, "=", std::visit(AttributeKey{}, value));
   return key;
 }
 
@@ -95,7 +96,8 @@ Value GraphBuilder::Constant(const Tensor& tensor) {
 
 Value GraphBuilder::Constant(double value, DType dtype) {
   if (!IsFloat(dtype)) return Constant(Tensor::Scalar(dtype, value));
-  const Value constant = AddConstant(Tensor::Scalar(dtype, value), absl::StrFormat("%s %a", onnx_resume::NameOf(dtype), value));
+  const Value constant =
+      AddConstant(Tensor::Scalar(dtype, value), absl::StrFormat("%s %a", onnx_resume::NameOf(dtype), value));
   values_[constant.id()].precise = value;
   return constant;
 }
@@ -158,14 +160,16 @@ Value GraphBuilder::Distinct(Value value, const std::string& reserved) {
   return Insert({{"Identity", "", {""}, {reserved}}, {value}, {}, {}, depth_}, {TypeOf(value)}, "")[0];
 }
 
-Values GraphBuilder::Scan(const Values& states, const Values& sequences, const std::function<Values(const Values&)>& body, bool reverse) {
+Values GraphBuilder::Scan(const Values& states, const Values& sequences,
+                          const std::function<Values(const Values&)>& body, bool reverse) {
   ScanBody scan{.inputs = {}, .outputs = {}, .nodes = {}, .state_count = states.size(), .reverse = reverse};
   const int depth = ++depth_;
   for (const Value state : states) scan.inputs.push_back(NewValue(UniqueName(prefix_ + "state"), TypeOf(state), depth));
   for (const Value sequence : sequences) {
     const Shape shape = sequence.shape();
     if (shape.empty()) Refuse(Invalid("Scan cannot run along a scalar"));
-    scan.inputs.push_back(NewValue(UniqueName(prefix_ + "item"), {sequence.dtype(), Shape(shape.begin() + 1, shape.end())}, depth));
+    scan.inputs.push_back(
+        NewValue(UniqueName(prefix_ + "item"), {sequence.dtype(), Shape(shape.begin() + 1, shape.end())}, depth));
   }
   for (const Value output : body(scan.inputs)) scan.outputs.push_back(Distinct(output));
   --depth_;
@@ -185,29 +189,36 @@ Values GraphBuilder::Scan(const Values& states, const Values& sequences, const s
     TensorType& type = types.emplace_back(TypeOf(i < states.size() ? states[i] : scan.outputs[i]));
     if (i >= states.size() && type.shape) type.shape->insert(type.shape->begin(), sequences.at(0).shape()[0]);
   }
-  const std::string key = absl::StrCat("Scan", reverse, states.size(), "(", Ids(node.in), ")", Fingerprint(scan.inputs, scan.nodes, scan.outputs));
+  const std::string key = absl::StrCat("Scan", reverse, states.size(), "(", Ids(node.in), ")",
+                                       Fingerprint(scan.inputs, scan.nodes, scan.outputs));
   node.body = std::move(scan);
   return Insert(std::move(node), std::move(types), key);
 }
 
 void GraphBuilder::Replay(const std::vector<int>& nodes, absl::flat_hash_map<int, Value>& replaced) {
-  const auto current = [&](Value value) { return value && replaced.contains(value.id()) ? replaced[value.id()] : value; };
+  const auto current = [&](Value value) {
+    return value && replaced.contains(value.id()) ? replaced[value.id()] : value;
+  };
   for (const int index : nodes) {
     const BuiltNode& old = nodes_[index];
     if (std::ranges::all_of(old.in, [&](Value input) { return current(input).Is(input); })) continue;
-    if (!old.body && old.in.size() > old.inputs.size()) Refuse(Unsupported("there is no gradient rule for ", old.Label()));
+    if (!old.body && old.in.size() > old.inputs.size())
+      Refuse(Unsupported("there is no gradient rule for ", old.Label()));
     Values inputs(old.inputs.size());
     std::transform(old.in.begin(), old.in.begin() + std::ssize(inputs), inputs.begin(), current);
     Values outputs;
     if (const auto& body = old.body) {
       const auto split = inputs.begin() + static_cast<int64_t>(body->state_count);
-      outputs = Scan({inputs.begin(), split}, {split, inputs.end()}, [&](const Values& items) {
-        for (size_t i = 0; i < items.size(); ++i) replaced[body->inputs[i].id()] = items[i];
-        Replay(body->nodes, replaced);
-        Values results(body->outputs.size());
-        std::ranges::transform(body->outputs, results.begin(), current);
-        return results;
-      }, body->reverse);
+      outputs = Scan(
+          {inputs.begin(), split}, {split, inputs.end()},
+          [&](const Values& items) {
+            for (size_t i = 0; i < items.size(); ++i) replaced[body->inputs[i].id()] = items[i];
+            Replay(body->nodes, replaced);
+            Values results(body->outputs.size());
+            std::ranges::transform(body->outputs, results.begin(), current);
+            return results;
+          },
+          body->reverse);
     } else {
       std::vector<TensorType> types;
       if (!old.domain.empty()) types.assign(old.out.size(), TypeOf(inputs.at(0)));
@@ -237,7 +248,8 @@ void GraphBuilder::SetType(Value value, TensorType type) {
 
 Shape GraphBuilder::ShapeOf(Value value) const {
   const std::optional<Shape>& shape = TypeOf(value).shape;
-  if (!shape) Refuse(Unsupported("the rank of '", NameOf(value), "' is unknown. Give it a shape in the model's value_info."));
+  if (!shape)
+    Refuse(Unsupported("the rank of '", NameOf(value), "' is unknown. Give it a shape in the model's value_info."));
   return *shape;
 }
 
@@ -269,7 +281,8 @@ std::vector<int> GraphBuilder::Ancestors(const Values& roots, const Values& cuts
     pending.pop_back();
     if (!value || !seen_values.insert(value.id()).second) continue;
     const int producer = ProducerOf(value);
-    if (producer >= 0 && found.insert(producer).second) pending.insert(pending.end(), nodes_[producer].in.begin(), nodes_[producer].in.end());
+    if (producer >= 0 && found.insert(producer).second)
+      pending.insert(pending.end(), nodes_[producer].in.begin(), nodes_[producer].in.end());
   }
   std::vector<int> ordered(found.begin(), found.end());
   std::ranges::sort(ordered);
@@ -280,7 +293,8 @@ Values GraphBuilder::LeavesOf(const Values& roots, const Values& cuts) const {
   absl::flat_hash_set<int> cut_ids;
   for (const Value cut : cuts) cut_ids.insert(cut.id());
   Values read = roots;
-  for (const int index : Ancestors(roots, cuts)) read.insert(read.end(), nodes_[index].in.begin(), nodes_[index].in.end());
+  for (const int index : Ancestors(roots, cuts))
+    read.insert(read.end(), nodes_[index].in.begin(), nodes_[index].in.end());
   std::erase_if(read, [&](Value value) { return !value || (ProducerOf(value) >= 0 && !cut_ids.contains(value.id())); });
   std::ranges::sort(read, {}, &Value::id);
   read.erase(std::ranges::unique(read, {}, &Value::id).begin(), read.end());
@@ -299,14 +313,16 @@ std::vector<Node> GraphBuilder::Export(const std::vector<int>& nodes, bool stand
     for (const Value output : body->outputs) graph.outputs.push_back(InfoOf(output));
     const size_t sequences = body->inputs.size() - body->state_count;
     const size_t stacked = body->outputs.size() - body->state_count;
-    node.attributes = {{"body", std::make_shared<const Graph>(std::move(graph))}, {"num_scan_inputs", static_cast<int64_t>(sequences)}};
+    node.attributes = {{"body", std::make_shared<const Graph>(std::move(graph))},
+                       {"num_scan_inputs", static_cast<int64_t>(sequences)}};
     if (body->reverse) node.attributes["scan_input_directions"] = Ints(sequences, 1);
     if (body->reverse && stacked > 0) node.attributes["scan_output_directions"] = Ints(stacked, 1);
   }
   return exported;
 }
 
-std::string GraphBuilder::Fingerprint(const Values& inputs, const std::vector<int>& nodes, const Values& outputs) const {
+std::string GraphBuilder::Fingerprint(const Values& inputs, const std::vector<int>& nodes,
+                                      const Values& outputs) const {
   absl::flat_hash_map<int, size_t> local;
   std::string text;
   const auto define = [&](const Values& values) {
@@ -314,7 +330,8 @@ std::string GraphBuilder::Fingerprint(const Values& inputs, const std::vector<in
   };
   const auto mention = [&](const Values& values) {
     for (const Value value : values) {
-      absl::StrAppend(&text, local.contains(value.id()) ? absl::StrCat(" #", local[value.id()]) : absl::StrCat(" ", value.id()));
+      absl::StrAppend(
+          &text, local.contains(value.id()) ? absl::StrCat(" #", local[value.id()]) : absl::StrCat(" ", value.id()));
     }
   };
   define(inputs);

@@ -58,7 +58,8 @@ class GraphBuilder final : public Algebra {
   Value Distinct(Value value, const std::string& reserved = {});
   // Runs `body` along the first axis of the sequences. Returns the last states, then the stacked other outputs.
   // Whatever does not depend on the body's inputs is computed once, outside.
-  Values Scan(const Values& states, const Values& sequences, const std::function<Values(const Values&)>& body, bool reverse = false);
+  Values Scan(const Values& states, const Values& sequences, const std::function<Values(const Values&)>& body,
+              bool reverse = false);
   // Builds the nodes again, with some values replaced. Adds their outputs to `replaced`, which is keyed by id.
   void Replay(const std::vector<int>& nodes, absl::flat_hash_map<int, Value>& replaced);
   Values ReplayBody(const ScanBody& body, const Values& inputs);

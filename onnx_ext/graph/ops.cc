@@ -15,7 +15,8 @@ Value Emit(const std::string& op, const Values& inputs, Attributes attributes) {
 Dim Dim::Combine(Op op, Dim a, Dim b) {
   if (op == Op::kDiv && b.known() && b.number_ == 0) Refuse(Invalid("a size or stride is zero"));
   if (a.known() && b.known()) {
-    return static_cast<int64_t>(EvaluateScalar(op, DType::kInt64, static_cast<double>(a.number_), static_cast<double>(b.number_)));
+    return static_cast<int64_t>(
+        EvaluateScalar(op, DType::kInt64, static_cast<double>(a.number_), static_cast<double>(b.number_)));
   }
   const int64_t neutral = op == Op::kMul || op == Op::kDiv ? 1 : 0;
   if (op != Op::kMax && b.known() && b.number_ == neutral) return a;
@@ -72,11 +73,13 @@ Value Pack(GraphBuilder& builder, const Dims& dims) {
 }
 
 Value ScalarOf(GraphBuilder& builder, Dim dim, DType dtype) {
-  return dim.known() ? builder.Constant(static_cast<double>(dim.number()), dtype) : Cast(Squeeze(dim.In(builder), {0}), dtype);
+  return dim.known() ? builder.Constant(static_cast<double>(dim.number()), dtype)
+                     : Cast(Squeeze(dim.In(builder), {0}), dtype);
 }
 
 Value Iota(GraphBuilder& builder, Dim count) {
-  const Value range = Emit("Range", {builder.Constant(0, DType::kInt64), ScalarOf(builder, count, DType::kInt64), builder.Constant(1, DType::kInt64)});
+  const Value range = Emit("Range", {builder.Constant(0, DType::kInt64), ScalarOf(builder, count, DType::kInt64),
+                                     builder.Constant(1, DType::kInt64)});
   return ReshapeTo(range, {count});
 }
 
@@ -93,8 +96,12 @@ Value Full(GraphBuilder& builder, const Dims& dims, double value, DType dtype) {
   return Emit("ConstantOfShape", {Pack(builder, dims)}, {{"value", Tensor::Filled(dtype, {1}, value)}});
 }
 
-Value Unsqueeze(Value x, const Ints& axes) { return axes.empty() ? x : Emit("Unsqueeze", {x, BuilderOf(x).Constant(axes)}); }
-Value Squeeze(Value x, const Ints& axes) { return axes.empty() ? x : Emit("Squeeze", {x, BuilderOf(x).Constant(axes)}); }
+Value Unsqueeze(Value x, const Ints& axes) {
+  return axes.empty() ? x : Emit("Unsqueeze", {x, BuilderOf(x).Constant(axes)});
+}
+Value Squeeze(Value x, const Ints& axes) {
+  return axes.empty() ? x : Emit("Squeeze", {x, BuilderOf(x).Constant(axes)});
+}
 
 Value MoveAxis(Value x, int64_t from, int64_t to) {
   Ints order = AxisRange(0, x.rank());
@@ -103,12 +110,15 @@ Value MoveAxis(Value x, int64_t from, int64_t to) {
   return Transpose(x, order);
 }
 
-Value Concat(const Values& parts, int64_t axis) { return parts.size() == 1 ? parts[0] : Emit("Concat", parts, {{"axis", axis}}); }
+Value Concat(const Values& parts, int64_t axis) {
+  return parts.size() == 1 ? parts[0] : Emit("Concat", parts, {{"axis", axis}});
+}
 
 Value Slice(Value x, int64_t axis, Dim begin, Dim end, int64_t step) {
   GraphBuilder& builder = BuilderOf(x);
   axis = Axis(axis, x.rank());
-  const Value slice = Emit("Slice", {x, begin.In(builder), end.In(builder), builder.Constant(Ints{axis}), builder.Constant(Ints{step})});
+  const Value slice = Emit(
+      "Slice", {x, begin.In(builder), end.In(builder), builder.Constant(Ints{axis}), builder.Constant(Ints{step})});
   if (begin.known() && end.known()) return slice;
   // Inference forgets every extent when a bound is dynamic.
   Dims dims = DimsOf(x);
@@ -146,7 +156,8 @@ Value ScatterAdd(Value updates, int64_t axis, Value indices, Dim extent) {
   // Not ScatterND: ONNX Runtime runs that on several threads, which lose updates when an index repeats.
   const Value spread = ExpandTo(Unsqueeze(indices, AxisRange(1, updates.rank() - axis)), dims);
   dims[axis] = extent;
-  return Emit("ScatterElements", {Full(BuilderOf(updates), dims, 0, updates.dtype()), spread, updates}, {{"axis", axis}, {"reduction", "add"}});
+  return Emit("ScatterElements", {Full(BuilderOf(updates), dims, 0, updates.dtype()), spread, updates},
+              {{"axis", axis}, {"reduction", "add"}});
 }
 
 Value Reduce(const std::string& op, Value x, const Ints& axes, bool keep_axes) {

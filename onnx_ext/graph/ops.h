@@ -70,7 +70,9 @@ Value ScatterAdd(Value updates, int64_t axis, Value indices, Dim extent);
 
 // ReduceMean, ReduceMax and the like, at any opset.
 Value Reduce(const std::string& op, Value x, const Ints& axes, bool keep_axes = false);
-inline Value Mean(Value x, const Ints& axes, bool keep_axes = false) { return Reduce("ReduceMean", x, axes, keep_axes); }
+inline Value Mean(Value x, const Ints& axes, bool keep_axes = false) {
+  return Reduce("ReduceMean", x, axes, keep_axes);
+}
 
 inline Value Relu(Value x) { return Emit("Relu", {x}); }
 inline Value Sigmoid(Value x) { return Emit("Sigmoid", {x}); }
@@ -78,7 +80,9 @@ inline Value Tanh(Value x) { return Emit("Tanh", {x}); }
 inline Value Softplus(Value x) { return Emit("Softplus", {x}); }
 inline Value Softmax(Value x, int64_t axis = -1) { return Emit("Softmax", {x}, {{"axis", axis}}); }
 inline Value LogSoftmax(Value x, int64_t axis = -1) { return Emit("LogSoftmax", {x}, {{"axis", axis}}); }
-inline Value Einsum(const std::string& equation, const Values& inputs) { return Emit("Einsum", inputs, {{"equation", equation}}); }
+inline Value Einsum(const std::string& equation, const Values& inputs) {
+  return Emit("Einsum", inputs, {{"equation", equation}});
+}
 Value StopGradient(Value x);
 
 }  // namespace onnx_resume

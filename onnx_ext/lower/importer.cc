@@ -11,7 +11,8 @@ namespace onnx_resume {
 namespace {
 
 bool HasSubgraph(const Node& node) {
-  return std::ranges::any_of(node.attributes, [](const auto& entry) { return std::holds_alternative<Subgraph>(entry.second); });
+  return std::ranges::any_of(node.attributes,
+                             [](const auto& entry) { return std::holds_alternative<Subgraph>(entry.second); });
 }
 
 // Replaces each name that the node's subgraphs mention.
@@ -41,7 +42,8 @@ Tensor ConstantValue(const Node& node) {
   if (const auto* ints = std::get_if<Ints>(&value)) return Tensor::FromInts({std::ssize(*ints)}, *ints);
   const auto* floats = std::get_if<std::vector<float>>(&value);
   if (!floats) Refuse(Unsupported(node.Label(), " is not a dense tensor of numbers"));
-  return Tensor::FromDoubles(DType::kFloat32, {std::ssize(*floats)}, std::vector<double>(floats->begin(), floats->end()));
+  return Tensor::FromDoubles(DType::kFloat32, {std::ssize(*floats)},
+                             std::vector<double>(floats->begin(), floats->end()));
 }
 
 }  // namespace
@@ -53,7 +55,8 @@ Importer::Importer(GraphBuilder& builder, const Graph& graph, std::function<doub
     for (const std::string& name : node.Get<Strings>("xs")) variables_.insert(name);
     // A constant that is held at its own value may stay a constant.
     const auto zs = node.Get<Strings>("zs");
-    const bool at_own_values = zs.size() <= node.inputs.size() && std::equal(zs.rbegin(), zs.rend(), node.inputs.rbegin());
+    const bool at_own_values =
+        zs.size() <= node.inputs.size() && std::equal(zs.rbegin(), zs.rend(), node.inputs.rbegin());
     for (const std::string& name : zs) (at_own_values ? held_ : variables_).insert(name);
   }
   for (const auto* infos : {&graph.value_info, &graph.outputs}) {
@@ -80,7 +83,9 @@ void Importer::ImportAll(const std::vector<Node>& nodes, Scope& scope) {
     Values inputs;
     for (const std::string& name : node.inputs) inputs.push_back(name.empty() ? Value() : Find(scope, name));
     const Values outputs = Import(node, inputs, scope);
-    const bool differentiated = HasSubgraph(node) || std::ranges::any_of(inputs, [&](Value input) { return differentiated_.contains(input.id()); });
+    const bool differentiated = HasSubgraph(node) || std::ranges::any_of(inputs, [&](Value input) {
+                                  return differentiated_.contains(input.id());
+                                });
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       const std::string& name = node.outputs[i];
       if (name.empty()) continue;
@@ -100,7 +105,8 @@ void Importer::ApplyDeclaredShape(const std::string& name, Value value) {
 }
 
 Values Importer::Import(const Node& node, const Values& inputs, const Scope& scope) {
-  if (node.Is(kTrainingDomain, "Gradient")) return At(node.Label(), [&] { return ImportGradient(node, inputs, scope); });
+  if (node.Is(kTrainingDomain, "Gradient"))
+    return At(node.Label(), [&] { return ImportGradient(node, inputs, scope); });
   if (IsStandardOptimizer(node)) {
     const StandardOptimizer optimizer = ReadStandardOptimizer(node, widen_);
     if (!rate_) rate_ = inputs[0];
@@ -116,7 +122,8 @@ Values Importer::Import(const Node& node, const Values& inputs, const Scope& sco
     if (!dropout_ || inputs.size() < 3) return {inputs.at(0), Full(builder_, DimsOf(inputs[0]), 1, DType::kBool)};
     copy.outputs.resize(2);  // The gradient needs the mask.
   }
-  if (!FindGradientRule(node) && std::ranges::any_of(inputs, [&](Value input) { return differentiated_.contains(input.id()); })) {
+  if (!FindGradientRule(node) &&
+      std::ranges::any_of(inputs, [&](Value input) { return differentiated_.contains(input.id()); })) {
     Node typed = node;
     for (size_t i = 0; i < inputs.size(); ++i) typed.inputs[i] = inputs[i] ? builder_.NameOf(inputs[i]) : "";
     if (const auto function = builder_.schemas().Expand(typed)) return ImportFunction(*function, node, inputs);
@@ -126,7 +133,8 @@ Values Importer::Import(const Node& node, const Values& inputs, const Scope& sco
 
 Values Importer::ImportFunction(const Function& function, const Node& node, const Values& inputs) {
   Scope scope;
-  for (size_t i = 0; i < function.signature.inputs.size(); ++i) scope[function.signature.inputs[i]] = i < inputs.size() ? inputs[i] : Value();
+  for (size_t i = 0; i < function.signature.inputs.size(); ++i)
+    scope[function.signature.inputs[i]] = i < inputs.size() ? inputs[i] : Value();
   ImportAll(function.nodes, scope);
   Values outputs;
   for (size_t i = 0; i < node.outputs.size(); ++i) outputs.push_back(scope[function.signature.outputs.at(i)]);
@@ -169,7 +177,8 @@ Values Importer::ImportGradient(const Node& node, const Values& inputs, const Sc
 Values Importer::ImportScan(const Node& node, const Values& inputs, const Scope& scope) {
   const auto body = node.Get<Subgraph>("body");
   const int64_t states = std::ssize(inputs) - node.Int("num_scan_inputs");
-  if (!body || states < 0 || body->inputs.size() != inputs.size()) Refuse(Invalid(node.Label(), " does not fit its body"));
+  if (!body || states < 0 || body->inputs.size() != inputs.size())
+    Refuse(Invalid(node.Label(), " does not fit its body"));
   const auto setting = [&](const char* key, size_t index) {
     const auto list = node.Get<Ints>(key);
     return index < list.size() ? list[index] : 0;

@@ -20,7 +20,8 @@ void DefineFixed(const NamedTensor& initializer, const std::function<double(floa
   if (name == kNoiseActiveName && !options.dropout) {
     importer.Define(name, builder.Constant(0, DType::kBool));
   } else if (importer.IsVariable(name) || !tensor.shape().empty()) {
-    importer.Define(name, fixed.emplace_back(builder.Leaf({name, {tensor.dtype(), tensor.shape()}}, &tensor), tensor).first);
+    importer.Define(name,
+                    fixed.emplace_back(builder.Leaf({name, {tensor.dtype(), tensor.shape()}}, &tensor), tensor).first);
   } else if (tensor.dtype() == DType::kFloat32) {
     importer.Define(name, builder.Constant(widen(static_cast<float>(tensor.Item())), DType::kFloat32));
   } else {
@@ -37,9 +38,11 @@ void CheckFits(const TrainingStep::State& state) {
   const TensorType& next = BuilderOf(state.next).TypeOf(state.next);
   const Shape& shape = state.saved.shape();
   const auto fits = [](int64_t inferred, int64_t extent) { return inferred < 0 || inferred == extent; };
-  if ((next.dtype != DType::kUnknown && next.dtype != state.saved.dtype()) || (next.shape && !std::ranges::equal(*next.shape, shape, fits))) {
-    Refuse(Invalid("update_binding assigns ", NameOf(next.dtype), ShapeText(next.shape.value_or(Shape{-1})), " to '", state.name,
-                   "', which is ", NameOf(state.saved.dtype()), ShapeText(shape), ". Mend the program that wrote the file."));
+  if ((next.dtype != DType::kUnknown && next.dtype != state.saved.dtype()) ||
+      (next.shape && !std::ranges::equal(*next.shape, shape, fits))) {
+    Refuse(Invalid("update_binding assigns ", NameOf(next.dtype), ShapeText(next.shape.value_or(Shape{-1})), " to '",
+                   state.name, "', which is ", NameOf(state.saved.dtype()), ShapeText(shape),
+                   ". Mend the program that wrote the file."));
   }
 }
 
@@ -89,8 +92,9 @@ TrainingStep BuildStep(const Model& model, const LowerOptions& options) {
 
 Model BuildInPlace(const Model& model, const LowerOptions& options) {
   if (std::ranges::count(model.graph.nodes, kTrainingDomain, &Node::domain) == 0) {
-    Refuse(Invalid("the model has no training_info and no training operators, so there is nothing to lower. "
-                   "Make a run from a checkpoint with `onnx-resume export`."));
+    Refuse(
+        Invalid("the model has no training_info and no training operators, so there is nothing to lower. "
+                "Make a run from a checkpoint with `onnx-resume export`."));
   }
   OrRefuse(RunChecker(model));
   const Model normalized = OrRefuse(Normalize(model));
@@ -133,7 +137,8 @@ Model BuildInPlace(const Model& model, const LowerOptions& options) {
 Model ModelOf(const GraphBuilder& builder, const std::map<std::string, int64_t>& opsets, const Values& inputs,
               const std::vector<std::pair<Value, Tensor>>& fixed, const Values& outputs) {
   Model model = NewModel(builder.opset());
-  Graph& graph = model.graph = {.name = "training_step", .nodes = builder.Export(builder.Ancestors(outputs), /*standard_only=*/true)};
+  Graph& graph = model.graph = {.name = "training_step",
+                                .nodes = builder.Export(builder.Ancestors(outputs), /*standard_only=*/true)};
   for (Node& node : graph.nodes) {
     node.name.clear();  // Expanding a function twice would repeat its names.
     if (opsets.contains(node.domain)) model.opsets.emplace(node.domain, opsets.at(node.domain));
@@ -142,7 +147,8 @@ Model ModelOf(const GraphBuilder& builder, const std::map<std::string, int64_t>&
   for (const Value output : outputs) graph.outputs.push_back(builder.InfoOf(output));
   const Values leaves = builder.LeavesOf(outputs);
   for (const auto& [value, tensor] : fixed) {
-    if (std::ranges::binary_search(leaves, value.id(), {}, &Value::id)) graph.initializers.push_back({builder.NameOf(value), tensor});
+    if (std::ranges::binary_search(leaves, value.id(), {}, &Value::id))
+      graph.initializers.push_back({builder.NameOf(value), tensor});
   }
   return model;
 }

@@ -30,7 +30,8 @@ class Splitter {
     }
     for (const int index : KernelNodes(roots)) Translate(builder_.node(index));
     for (const TrainingStep::State& state : step_.state) {
-      if (IsKernelBuffer(state.now) && IsKernelBuffer(state.next)) split_.assignments.push_back({InProgram(state.now), InProgram(state.next)});
+      if (IsKernelBuffer(state.now) && IsKernelBuffer(state.next))
+        split_.assignments.push_back({InProgram(state.now), InProgram(state.next)});
     }
 
     Values inputs = step_.data;
@@ -63,7 +64,8 @@ class Splitter {
   bool IsKernelBuffer(Value value) const {
     if (!IsStaticTensor(value)) return false;
     const DType dtype = value.dtype();
-    const bool scalar_type = dtype == DType::kInt64 || dtype == DType::kInt32 || dtype == DType::kFloat64 || dtype == DType::kBool;
+    const bool scalar_type =
+        dtype == DType::kInt64 || dtype == DType::kInt32 || dtype == DType::kFloat64 || dtype == DType::kBool;
     return dtype == DType::kFloat32 || (scalar_type && ElementCount(value.shape()) == 1);
   }
 
@@ -121,10 +123,13 @@ class Splitter {
       const BuiltNode& node = builder_.node(index);
       const std::optional<Op> op = node.domain.empty() ? OpNamed(node.op) : std::nullopt;
       if (!op || excluded.contains(index)) continue;
-      const auto available = [&](Value value) { return IsKernelBuffer(value) || (value && computable.contains(builder_.ProducerOf(value))); };
+      const auto available = [&](Value value) {
+        return IsKernelBuffer(value) || (value && computable.contains(builder_.ProducerOf(value)));
+      };
       const Value result = node.out[0];
       const bool representable = IsKernelBuffer(result) || (IsStaticTensor(result) && result.dtype() == DType::kBool);
-      if (representable && std::ranges::all_of(Operands(node, *op), available) && OptionsFor(node, *op)) computable.insert(index);
+      if (representable && std::ranges::all_of(Operands(node, *op), available) && OptionsFor(node, *op))
+        computable.insert(index);
     }
 
     absl::flat_hash_set<int> needed;
@@ -155,7 +160,8 @@ class Splitter {
       return program.Constant(constant->Item(), constant->dtype());
     }
     const bool is_state = state_index_.contains(value.id());
-    split_.update_inputs.push_back({is_state, is_state ? state_index_[value.id()] : AddOutput(value), ElementCount(value.shape())});
+    split_.update_inputs.push_back(
+        {is_state, is_state ? state_index_[value.id()] : AddOutput(value), ElementCount(value.shape())});
     return translated_[value.id()] = program.Input(value.dtype(), value.shape());
   }
 

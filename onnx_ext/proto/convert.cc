@@ -125,12 +125,14 @@ Attribute TakeAttribute(onnx::AttributeProto& proto, const ExternalReader& exter
   }
 }
 
-std::vector<Node> TakeNodes(google::protobuf::RepeatedPtrField<onnx::NodeProto>& protos, const ExternalReader& external) {
+std::vector<Node> TakeNodes(google::protobuf::RepeatedPtrField<onnx::NodeProto>& protos,
+                            const ExternalReader& external) {
   std::vector<Node> nodes;
   for (onnx::NodeProto& proto : protos) {
     Node& node = nodes.emplace_back(proto.op_type(), DomainOf(proto.domain()), ToVector<Strings>(proto.input()),
                                     ToVector<Strings>(proto.output()), Attributes{}, proto.name());
-    for (auto& attribute : *proto.mutable_attribute()) node.attributes[attribute.name()] = TakeAttribute(attribute, external);
+    for (auto& attribute : *proto.mutable_attribute())
+      node.attributes[attribute.name()] = TakeAttribute(attribute, external);
     proto.clear_op_type();
     proto.clear_domain();
     proto.clear_input();
@@ -156,7 +158,8 @@ Graph TakeGraph(onnx::GraphProto& proto, const ExternalReader& external) {
               .outputs = TakeInfos(*proto.mutable_output()),
               .value_info = TakeInfos(*proto.mutable_value_info()),
               .nodes = TakeNodes(*proto.mutable_node(), external)};
-  for (auto& tensor : *proto.mutable_initializer()) graph.initializers.push_back({tensor.name(), TakeTensor(tensor, external)});
+  for (auto& tensor : *proto.mutable_initializer())
+    graph.initializers.push_back({tensor.name(), TakeTensor(tensor, external)});
   proto.clear_initializer();
   proto.clear_name();
   graph.rest = proto.SerializeAsString();
@@ -197,7 +200,8 @@ void ToProto(const ValueInfo& info, onnx::ValueInfoProto& proto) {
   for (size_t axis = 0; const int64_t extent : *info.type.shape) {
     onnx::TensorShapeProto::Dimension& dimension = *shape.add_dim();
     if (extent >= 0) dimension.set_dim_value(extent);
-    if (extent < 0 && axis < info.axis_names.size() && !info.axis_names[axis].empty()) dimension.set_dim_param(info.axis_names[axis]);
+    if (extent < 0 && axis < info.axis_names.size() && !info.axis_names[axis].empty())
+      dimension.set_dim_param(info.axis_names[axis]);
     ++axis;
   }
 }
@@ -272,7 +276,8 @@ Model FromProto(onnx::ModelProto proto, const ExternalReader& external) {
               .producer = proto.producer_name()};
   for (onnx::TrainingInfoProto& info : *proto.mutable_training_info()) {
     Training& training = model.training.emplace_back(TakeGraph(*info.mutable_algorithm(), external));
-    for (const auto& binding : info.update_binding()) training.update_binding.emplace_back(binding.key(), binding.value());
+    for (const auto& binding : info.update_binding())
+      training.update_binding.emplace_back(binding.key(), binding.value());
     info.clear_algorithm();
     info.clear_update_binding();
     training.rest = info.SerializeAsString();

@@ -20,13 +20,15 @@ constexpr uint64_t kPageBytes = 4096;
 constexpr size_t kHashDigits = 16;
 constexpr std::string_view kDataSuffix = ".data";
 
-Bytes ReadExternal(const fs::path& folder, std::map<std::string, Bytes>& files, const onnx::TensorProto& proto, uint64_t size) {
+Bytes ReadExternal(const fs::path& folder, std::map<std::string, Bytes>& files, const onnx::TensorProto& proto,
+                   uint64_t size) {
   std::map<std::string, std::string> entries = {{"offset", "0"}};
   for (const auto& entry : proto.external_data()) entries[entry.key()] = entry.value();
   const std::string& location = entries["location"];
   const fs::path relative = fs::path(location).lexically_normal();
   if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") {
-    Refuse(Invalid("its data is at '", location, "', outside the model's folder. Save the model with its data beside it."));
+    Refuse(Invalid("its data is at '", location,
+                   "', outside the model's folder. Save the model with its data beside it."));
   }
   uint64_t offset = 0;
   if (!absl::SimpleAtoi(entries["offset"], &offset)) Refuse(Corrupt("the offset of its data is not a number"));
@@ -65,7 +67,8 @@ std::string WriteExternalData(const Model& model, const fs::path& path, onnx::Mo
     placed.push_back(&initializer);
     return true;
   });
-  std::string name = absl::StrCat(path.filename().string(), ".", absl::Hex(XXH3_64bits_digest(&hash), absl::kZeroPad16), kDataSuffix);
+  std::string name =
+      absl::StrCat(path.filename().string(), ".", absl::Hex(XXH3_64bits_digest(&hash), absl::kZeroPad16), kDataSuffix);
   for (onnx::TensorProto* initializer : placed) AddEntry(*initializer, "location", name);
   OrRefuse(data.CommitAs(path.parent_path() / name));
   return name;
@@ -93,18 +96,20 @@ bool LooksLikeOnnx(std::string_view bytes) {
 absl::StatusOr<Model> ReadModel(const fs::path& path) {
   ASSIGN_OR_RETURN(const Bytes bytes, Bytes::MapFile(path));
   return Within(path.string(), Catching([&] {
-    if (bytes.size() == 0) Refuse(Corrupt("the file is empty. Copy or export it again."));
-    onnx::ModelProto proto;
-    if (bytes.size() > INT_MAX || !proto.ParseFromString(bytes.view()) || !proto.has_graph() || proto.opset_import().empty()) {
-      Refuse(LooksLikeOnnx(bytes.view())
-                 ? Corrupt("the ONNX file is cut short or damaged. Copy or export it again.")
-                 : Invalid("this is not an ONNX file. If it is a checkpoint, make a run from it with `onnx-resume export`."));
-    }
-    std::map<std::string, Bytes> files;
-    return FromProto(std::move(proto), [&](const onnx::TensorProto& tensor, uint64_t size) {
-      return ReadExternal(path.parent_path(), files, tensor, size);
-    });
-  }));
+                  if (bytes.size() == 0) Refuse(Corrupt("the file is empty. Copy or export it again."));
+                  onnx::ModelProto proto;
+                  if (bytes.size() > INT_MAX || !proto.ParseFromString(bytes.view()) || !proto.has_graph() ||
+                      proto.opset_import().empty()) {
+                    Refuse(LooksLikeOnnx(bytes.view())
+                               ? Corrupt("the ONNX file is cut short or damaged. Copy or export it again.")
+                               : Invalid("this is not an ONNX file. If it is a checkpoint, make a run from it with "
+                                         "`onnx-resume export`."));
+                  }
+                  std::map<std::string, Bytes> files;
+                  return FromProto(std::move(proto), [&](const onnx::TensorProto& tensor, uint64_t size) {
+                    return ReadExternal(path.parent_path(), files, tensor, size);
+                  });
+                }));
 }
 
 absl::Status WriteModel(const Model& model, const fs::path& path, uint64_t inline_limit) {
@@ -120,7 +125,8 @@ absl::Status WriteModel(const Model& model, const fs::path& path, uint64_t inlin
       proto = ToProto(model);
     }
     std::string bytes;
-    if (!proto.SerializeToString(&bytes)) Refuse(Unsupported("the graph, without its tensors, exceeds ONNX's limit of 2 GB"));
+    if (!proto.SerializeToString(&bytes))
+      Refuse(Unsupported("the graph, without its tensors, exceeds ONNX's limit of 2 GB"));
     OrRefuse(file.Write(bytes));
     OrRefuse(file.Commit());
     RemoveEarlierData(path, data_name);

@@ -70,19 +70,23 @@ absl::StatusOr<Model> Normalize(const Model& model) {
   return Catching([&] {
     const int64_t opset = model.opsets.contains("") ? model.opsets.at("") : kBaseOpset;
     if (opset > kNewestOpset) {
-      Refuse(Unsupported("the model has opset ", opset, ", and the newest we run is ", kNewestOpset, ". Export it at an older one."));
+      Refuse(Unsupported("the model has opset ", opset, ", and the newest we run is ", kNewestOpset,
+                         ". Export it at an older one."));
     }
     Model result = model;
     result.opsets[""] = std::max(opset, kBaseOpset);
-    std::erase_if(result.functions, [](const Function& function) { return function.signature.Is(kOwnDomain, "StopGradient"); });
+    std::erase_if(result.functions,
+                  [](const Function& function) { return function.signature.Is(kOwnDomain, "StopGradient"); });
     if (result.functions.empty() && opset >= kBaseOpset) return result;
 
     Model before = result;
     before.opsets[""] = opset;
     onnx::ModelProto proto = WithoutWeights(std::move(before));
-    WithOnnx("the model's functions cannot be inlined", [&] { onnx::inliner::InlineLocalFunctions(proto, /*convert_version=*/true); });
+    WithOnnx("the model's functions cannot be inlined",
+             [&] { onnx::inliner::InlineLocalFunctions(proto, /*convert_version=*/true); });
     if (opset < kBaseOpset) {
-      WithOnnx(absl::StrCat("the model cannot be converted from opset ", opset, "; export it at opset ", kBaseOpset, " or later"),
+      WithOnnx(absl::StrCat("the model cannot be converted from opset ", opset, "; export it at opset ", kBaseOpset,
+                            " or later"),
                [&] { proto = onnx::version_conversion::ConvertVersion(proto, kBaseOpset); });
     }
     Graph converted = FromProto(std::move(proto)).graph;

@@ -26,10 +26,11 @@ TensorType TypeFrom(onnx::TypeProto proto) {
 std::optional<size_t> CertainRank(const Node& node, const onnx::InferenceContext& context) {
   const auto shape_of = [&](size_t input) { return TypeFrom(*context.getInputType(input)).shape; };
   if (node.op == "Range") return 1;
-  if (node.op == "Slice" || node.op == "Pad" || node.op == "Tile") {
+  if (node.op == "Slice" || node.op == "Pad" || node.op == "Tile" || node.op == "Conv" || node.op == "ConvTranspose") {
     if (const auto shape = shape_of(0)) return shape->size();
   } else if (node.op == "Reshape" || node.op == "ConstantOfShape") {
-    if (const auto list = shape_of(node.inputs.size() - 1); list && list->size() == 1 && IsStatic(*list)) return (*list)[0];
+    if (const auto list = shape_of(node.inputs.size() - 1); list && list->size() == 1 && IsStatic(*list))
+      return (*list)[0];
   }
   return std::nullopt;
 }
@@ -52,7 +53,8 @@ Schemas::~Schemas() = default;
 void Schemas::Declare(const std::string& name, const TensorType& type, const Tensor* constant) {
   if (type.dtype == DType::kUnknown) return;
   ValueInfo info{name, type};
-  for (const int64_t extent : type.shape.value_or(Shape{})) info.axis_names.push_back(extent < -1 ? absl::StrCat(extent) : "");
+  for (const int64_t extent : type.shape.value_or(Shape{}))
+    info.axis_names.push_back(extent < -1 ? absl::StrCat(extent) : "");
   onnx::ValueInfoProto& proto = state_->infos[name];
   proto.Clear();
   ToProto(info, proto);
@@ -74,8 +76,8 @@ std::vector<TensorType> Schemas::Infer(const Node& node) {
   try {
     schema->Verify(proto);
     const onnx::ShapeInferenceOptions options(/*check_type_val=*/true, /*strict_mode_val=*/1, /*data_prop_val=*/true);
-    onnx::shape_inference::InferenceContextImpl context(proto, state_->type_pointers, state_->constant_pointers, {}, options,
-                                                        &state_->shape_values);
+    onnx::shape_inference::InferenceContextImpl context(proto, state_->type_pointers, state_->constant_pointers, {},
+                                                        options, &state_->shape_values);
     if (schema->has_type_and_shape_inference_function()) schema->GetTypeAndShapeInferenceFunction()(context);
     schema->CheckInputOutputType(context);
     for (size_t i = 0; i < types.size(); ++i) types[i] = TypeFrom(*context.getOutputType(i));
@@ -84,7 +86,8 @@ std::vector<TensorType> Schemas::Infer(const Node& node) {
       onnx::shape_inference::DataPropagationContextImpl values(proto, state_->type_pointers, state_->constant_pointers,
                                                                state_->shape_values);
       // ONNX tracks shapes as lists, and misreads anything of a higher rank.
-      if (types[0].shape && types[0].shape->size() <= 1 && IsStatic(*types[0].shape)) schema->GetDataPropagationFunction()(values);
+      if (types[0].shape && types[0].shape->size() <= 1 && IsStatic(*types[0].shape))
+        schema->GetDataPropagationFunction()(values);
     }
   } catch (const std::exception& error) {
     Refuse(Invalid(node.Label(), " does not fit its inputs: ", error.what()));
@@ -98,7 +101,8 @@ std::optional<Function> Schemas::Expand(const Node& node) {
   onnx::NodeProto proto;
   ToProto(node, proto);
   for (const auto& [name, attribute] : schema->attributes()) {
-    if (!node.attributes.contains(name) && attribute.default_value.has_name()) *proto.add_attribute() = attribute.default_value;
+    if (!node.attributes.contains(name) && attribute.default_value.has_name())
+      *proto.add_attribute() = attribute.default_value;
   }
 
   onnx::FunctionProto function;
@@ -112,7 +116,8 @@ std::optional<Function> Schemas::Expand(const Node& node) {
     }
     const std::vector<int> versions = schema->context_dependent_function_opset_versions();
     if (versions.empty() || versions[0] > state_->opset ||
-        !schema->BuildContextDependentFunction(onnx::FunctionBodyBuildContextImpl(proto, types), function, state_->opset)) {
+        !schema->BuildContextDependentFunction(onnx::FunctionBodyBuildContextImpl(proto, types), function,
+                                               state_->opset)) {
       return std::nullopt;
     }
   }

@@ -65,7 +65,9 @@ class RunModelBuilder {
     inputs_ = network_.targets;
     Values outputs;
     if (network_.loss) outputs.push_back(builder_.Distinct(network_.loss, kLossName));
-    const Value objective = network_.loss && run_.loss_scale ? outputs[0] * state[std::string(kLossScaleName)] : network_.loss ? outputs[0] : Value();
+    const Value objective = network_.loss && run_.loss_scale ? outputs[0] * state[std::string(kLossScaleName)]
+                            : network_.loss                  ? outputs[0]
+                                                             : Value();
     Update update = BuildUpdate(run_, state, objective ? Gradients(objective) : GradientInputs(), [&](RuleCall& call) {
       if (!ApplyStandardOperator(call)) functions_.Apply(call);
     });
@@ -79,7 +81,8 @@ class RunModelBuilder {
     }
 
     std::vector<int> own_nodes;
-    std::ranges::set_difference(builder_.Ancestors(outputs), builder_.Ancestors(network_.outputs), std::back_inserter(own_nodes));
+    std::ranges::set_difference(builder_.Ancestors(outputs), builder_.Ancestors(network_.outputs),
+                                std::back_inserter(own_nodes));
     graph.nodes = builder_.Export(own_nodes);
     for (const Value input : inputs_) graph.inputs.push_back(builder_.InfoOf(input));
     for (const Value output : outputs) graph.outputs.push_back(builder_.InfoOf(output));
@@ -94,13 +97,15 @@ class RunModelBuilder {
     std::vector<NamedTensor> settings = builder_.hyperparameters();
     settings.push_back({kSeedName, Tensor::Scalar(DType::kInt64, 0)});
     settings.push_back({kNoiseActiveName, Tensor::Scalar(DType::kBool, 1)});
-    std::ranges::copy_if(settings, std::back_inserter(graph.initializers), [&](const NamedTensor& setting) { return used.contains(setting.name); });
+    std::ranges::copy_if(settings, std::back_inserter(graph.initializers),
+                         [&](const NamedTensor& setting) { return used.contains(setting.name); });
   }
 
   std::vector<size_t> Trained() const {
     std::vector<size_t> trained;
     for (const Optimizer& optimizer : run_.optimizers) {
-      for (const Group& group : optimizer.groups) trained.insert(trained.end(), group.parameters.begin(), group.parameters.end());
+      for (const Group& group : optimizer.groups)
+        trained.insert(trained.end(), group.parameters.begin(), group.parameters.end());
     }
     std::ranges::sort(trained);
     return trained;
@@ -111,7 +116,8 @@ class RunModelBuilder {
     std::map<std::string, Gradient> gradients;
     for (const size_t index : Trained()) {
       const Parameter& parameter = run_.parameters[index];
-      gradients[parameter.name].values = inputs_.emplace_back(builder_.Leaf({"gradient/" + parameter.name, {DType::kFloat32, parameter.value.shape()}}));
+      gradients[parameter.name].values = inputs_.emplace_back(
+          builder_.Leaf({"gradient/" + parameter.name, {DType::kFloat32, parameter.value.shape()}}));
     }
     return gradients;
   }
@@ -130,7 +136,8 @@ class RunModelBuilder {
     }
     std::map<std::string, Gradient> gradients;
     const Values weight_gradients = AddGradientNode(objective, weights);
-    for (size_t i = 0; i < weights.size(); ++i) gradients[builder_.NameOf(weights[i])].values = ToFloat(weight_gradients[i]);
+    for (size_t i = 0; i < weights.size(); ++i)
+      gradients[builder_.NameOf(weights[i])].values = ToFloat(weight_gradients[i]);
 
     const Values row_gradients = AddGradientNode(objective, rows);
     auto next_gradient = row_gradients.begin();
@@ -143,8 +150,9 @@ class RunModelBuilder {
         ids.push_back(ReshapeTo(lookup.ids, {count}));
         values.push_back(ReshapeTo(*next_gradient++, {count, table[1]}));
       }
-      gradients[run_.parameters[index].name] = {
-          Concat(values, 0), [all_ids = Concat(ids, 0), table](Value each) { return ScatterAdd(each, 0, all_ids, table[0]); }};
+      gradients[run_.parameters[index].name] = {Concat(values, 0), [all_ids = Concat(ids, 0), table](Value each) {
+                                                  return ScatterAdd(each, 0, all_ids, table[0]);
+                                                }};
     }
     return gradients;
   }

@@ -33,14 +33,16 @@ Run OwnRun(const Json& manifest, const Model& model) {
   const Initializers initializers = InitializersOf(model);
   ForEachHyperparameter(run, [&](const std::string& name, double& value) {
     const auto found = initializers.find(name);
-    if (found != initializers.end() && static_cast<float>(value) != found->second->Item()) value = found->second->Item();
+    if (found != initializers.end() && static_cast<float>(value) != found->second->Item())
+      value = found->second->Item();
   });
   TakeStandardAttributes(model.training.at(0).algorithm, Widener(manifest), run);
   return run;
 }
 
 // An initializer or a constant, perhaps behind the `+ 1` that advances a counter.
-std::optional<double> StoredNumber(const std::string& name, const Graph& graph, const Initializers& initializers, bool counter) {
+std::optional<double> StoredNumber(const std::string& name, const Graph& graph, const Initializers& initializers,
+                                   bool counter) {
   if (initializers.contains(name)) return initializers.at(name)->Item();
   for (const Node& node : graph.nodes) {
     if (node.outputs != Strings{name}) continue;
@@ -67,10 +69,12 @@ Run ForeignRun(const Model& model) {
     run.step = std::max(run.step, optimizer.count);
     const std::optional<double> rate = StoredNumber(node.inputs[0], joined.graph, initializers, false);
     if (!rate) run.Assume("The graph computes the learning rate; `train` follows it, but it is not shown here.");
-    if (standard.decay_after != 0) run.Assume("The graph has norm_coefficient_post; `train` follows it, but it is not shown here.");
+    if (standard.decay_after != 0)
+      run.Assume("The graph has norm_coefficient_post; `train` follows it, but it is not shown here.");
 
     Group& group = optimizer.groups.emplace_back(optimizer.name, standard.rule, Scheduled{rate.value_or(NAN)});
-    if (standard.rate_decay != 0) group.rate.schedules = {{"inverse_time", {{"steps", 1.0}, {"factor", standard.rate_decay}}}};
+    if (standard.rate_decay != 0)
+      group.rate.schedules = {{"inverse_time", {{"steps", 1.0}, {"factor", standard.rate_decay}}}};
     if (standard.coupled_decay != 0) group.decay = {"coupled", {standard.coupled_decay}};
     for (size_t w = 0; w < standard.weight_count; ++w) {
       const auto weight = index_of.find(node.inputs[2 + w]);
@@ -82,7 +86,8 @@ Run ForeignRun(const Model& model) {
       }
     }
   }
-  if (run.optimizers.empty()) run.Assume("The graph updates its weights without a standard optimizer; `train` follows it as written.");
+  if (run.optimizers.empty())
+    run.Assume("The graph updates its weights without a standard optimizer; `train` follows it as written.");
   return run;
 }
 

@@ -20,15 +20,19 @@ Json ToJson(const std::vector<Spec>& specs) {
   return json;
 }
 
-Json ToJson(const Scheduled& scheduled) { return {{"base", scheduled.base}, {"schedules", ToJson(scheduled.schedules)}}; }
+Json ToJson(const Scheduled& scheduled) {
+  return {{"base", scheduled.base}, {"schedules", ToJson(scheduled.schedules)}};
+}
 
 Json ToJson(const Parameter& parameter) {
   Json json = {{"name", parameter.name}, {"slots", Json::object()}};
   for (const auto& [slot, tensor] : parameter.slots) json["slots"][slot] = SlotName(parameter, slot);
   if (parameter.constraint) json["constraint"] = ToJson(*parameter.constraint);
   if (const auto& rows = parameter.sparse_rows) {
-    json["sparse_rows"] = {{"square_before_sum", rows->square_before_sum}, {"freeze_weights", rows->freeze_weights},
-                           {"freeze_slots", rows->freeze_slots}, {"freeze_decay", rows->freeze_decay}};
+    json["sparse_rows"] = {{"square_before_sum", rows->square_before_sum},
+                           {"freeze_weights", rows->freeze_weights},
+                           {"freeze_slots", rows->freeze_slots},
+                           {"freeze_decay", rows->freeze_decay}};
   }
   return json;
 }
@@ -89,17 +93,21 @@ Run RunFrom(const Json& manifest, const Model& model) {
     const auto name = json.at("name").get<std::string>();
     index_of[name] = run.parameters.size();
     Parameter& parameter = run.parameters.emplace_back(name, tensor(name));
-    for (const auto& [slot, initializer] : json.at("slots").items()) parameter.slots[slot] = tensor(initializer.get<std::string>());
+    for (const auto& [slot, initializer] : json.at("slots").items())
+      parameter.slots[slot] = tensor(initializer.get<std::string>());
     if (json.contains("constraint")) parameter.constraint = SpecFrom(json["constraint"]);
     if (const Json& rows = Member(json, "sparse_rows"); !rows.is_null()) {
-      parameter.sparse_rows = {rows.at("square_before_sum"), rows.at("freeze_weights"), rows.at("freeze_slots"), rows.at("freeze_decay")};
+      parameter.sparse_rows = {rows.at("square_before_sum"), rows.at("freeze_weights"), rows.at("freeze_slots"),
+                               rows.at("freeze_decay")};
     }
   }
   for (const Json& json : manifest.at("optimizers")) {
-    Optimizer& optimizer = run.optimizers.emplace_back(json.at("name").get<std::string>(), 0, SpecsFrom(json.at("steps")));
+    Optimizer& optimizer =
+        run.optimizers.emplace_back(json.at("name").get<std::string>(), 0, SpecsFrom(json.at("steps")));
     optimizer.count = counter(CountName(optimizer));
     for (const Json& entry : json.at("groups")) {
-      Group& group = optimizer.groups.emplace_back(entry.at("name").get<std::string>(), SpecFrom(entry.at("rule")), ScheduledFrom(entry.at("learning_rate")));
+      Group& group = optimizer.groups.emplace_back(entry.at("name").get<std::string>(), SpecFrom(entry.at("rule")),
+                                                   ScheduledFrom(entry.at("learning_rate")));
       if (const Json& decay = Member(entry, "weight_decay"); !decay.is_null()) {
         group.decay = {decay.at("kind").get<std::string>(), ScheduledFrom(decay.at("amount"))};
       }
@@ -108,8 +116,8 @@ Run RunFrom(const Json& manifest, const Model& model) {
   }
   if (const Json& json = Member(manifest, "loss_scale"); !json.is_null()) {
     const int64_t growth_steps = json.at("growth_steps");
-    run.loss_scale = {tensor(kLossScaleName).Item(), growth_steps, growth_steps > 0 ? counter(kGoodStepsName) : 0, json.at("minimum"),
-                      json.at("count_skipped_steps")};
+    run.loss_scale = {tensor(kLossScaleName).Item(), growth_steps, growth_steps > 0 ? counter(kGoodStepsName) : 0,
+                      json.at("minimum"), json.at("count_skipped_steps")};
   }
   OrRefuse(ValidateRun(run));
   return run;
@@ -131,7 +139,9 @@ Json RunToJson(const Run& run) {
     json["optimizers"].push_back(std::move(entry));
   }
   if (const auto& scale = run.loss_scale) {
-    json["loss_scale"] = {{"growth_steps", scale->growth_steps}, {"minimum", scale->minimum}, {"count_skipped_steps", scale->count_skipped_steps}};
+    json["loss_scale"] = {{"growth_steps", scale->growth_steps},
+                          {"minimum", scale->minimum},
+                          {"count_skipped_steps", scale->count_skipped_steps}};
   }
   json["parameters"] = Json::array();
   for (const Parameter& parameter : run.parameters) json["parameters"].push_back(ToJson(parameter));
@@ -149,8 +159,8 @@ absl::StatusOr<Json> ReadManifest(const Model& model) {
   if (found == model.metadata.end()) return Json();
   ASSIGN_OR_RETURN(Json manifest, Within("the manifest", ParseJson(found->second)));
   if (const Json& version = Member(manifest, "format_version"); version != kFormatVersion) {
-    return Unsupported("the run has format version ", DumpJson(version), ", and this onnx-resume reads version ", kFormatVersion,
-                       ". Upgrade onnx-resume.");
+    return Unsupported("the run has format version ", DumpJson(version), ", and this onnx-resume reads version ",
+                       kFormatVersion, ". Upgrade onnx-resume.");
   }
   return manifest;
 }
@@ -162,7 +172,8 @@ absl::StatusOr<Run> RunFromManifest(const Json& manifest, const Model& model) {
 std::function<double(float)> Widener(const Json& manifest) {
   std::map<float, double> doubles;
   CollectDoubles(Member(manifest, "optimizers"), doubles);
-  return [doubles](float narrow) { return !std::isnan(narrow) && doubles.contains(narrow) ? doubles.at(narrow) : narrow; };
+  return
+      [doubles](float narrow) { return !std::isnan(narrow) && doubles.contains(narrow) ? doubles.at(narrow) : narrow; };
 }
 
 }  // namespace onnx_resume

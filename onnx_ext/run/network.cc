@@ -12,7 +12,8 @@ Noise NewNoise(GraphBuilder& builder, Value step) {
 
 Network::Network(const std::vector<Parameter>& run_parameters)
     : step(builder.Leaf({std::string(kStepName), {DType::kInt64, Shape{}}})), noise(NewNoise(builder, step)) {
-  for (const Parameter& parameter : run_parameters) parameters.push_back(builder.Leaf(NamedTensor{parameter.name, parameter.value}));
+  for (const Parameter& parameter : run_parameters)
+    parameters.push_back(builder.Leaf(NamedTensor{parameter.name, parameter.value}));
 }
 
 }  // namespace onnx_resume

@@ -17,7 +17,8 @@ std::vector<std::pair<std::string, Value*>> Arguments(RuleCall& call) {
   for (auto& [key, value] : call.settings.hyperparameters) arguments.emplace_back(key, &value);
   arguments.insert(arguments.end(), {{"weight", &call.weight}, {"gradient", &call.gradient}});
   if (call.summed_squares) {
-    arguments.insert(arguments.end(), {{"summed_squares", &call.summed_squares}, {"summed_magnitudes", &call.summed_magnitudes}});
+    arguments.insert(arguments.end(),
+                     {{"summed_squares", &call.summed_squares}, {"summed_magnitudes", &call.summed_magnitudes}});
   }
   for (auto& [slot, value] : call.slots) arguments.emplace_back("slot_" + slot, &value);
   return arguments;
@@ -51,7 +52,8 @@ size_t RuleFunctions::Define(const RuleCall& call) {
 
   const auto [entry, added] = by_body_.try_emplace(key, functions_.size());
   if (added) {
-    const auto variants = std::ranges::count_if(functions_, [&](const Function& other) { return other.signature.op.starts_with(signature.op); });
+    const auto variants = std::ranges::count_if(
+        functions_, [&](const Function& other) { return other.signature.op.starts_with(signature.op); });
     if (variants > 0) absl::StrAppend(&signature.op, variants + 1);
     functions_.push_back({signature, body.Export(nodes), {{"", body.opset()}}});
   }

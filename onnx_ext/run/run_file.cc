@@ -20,9 +20,11 @@ absl::Status ValidateBindings(const Training& training, const Model& joined) {
   for (const ValueInfo& output : joined.graph.outputs) outputs.insert(output.name);
   std::set<std::string> bound;
   for (const auto& [key, value] : training.update_binding) {
-    if (!initializers.contains(key)) return Invalid("update_binding assigns to '", key, "', which is not an initializer");
+    if (!initializers.contains(key))
+      return Invalid("update_binding assigns to '", key, "', which is not an initializer");
     if (!bound.insert(key).second) return Invalid("update_binding assigns to '", key, "' twice");
-    if (!outputs.contains(value)) return Invalid("update_binding assigns '", value, "', which is not an output of the algorithm or the graph");
+    if (!outputs.contains(value))
+      return Invalid("update_binding assigns '", value, "', which is not an output of the algorithm or the graph");
   }
   if (bound.empty()) return Invalid("update_binding is empty, so a step would change nothing");
   return absl::OkStatus();
@@ -32,17 +34,20 @@ absl::Status ValidateBindings(const Training& training, const Model& joined) {
 
 absl::Status ValidateTraining(const Model& model) {
   if (model.training.empty()) {
-    return Invalid("the model has no training_info, so it is not a run. Make one from a checkpoint with `onnx-resume export`.");
+    return Invalid(
+        "the model has no training_info, so it is not a run. Make one from a checkpoint with `onnx-resume export`.");
   }
   if (model.training.size() > 1) {
-    return Unsupported("the model has ", model.training.size(), " training_info stages, and we run one. Merge their algorithms.");
+    return Unsupported("the model has ", model.training.size(),
+                       " training_info stages, and we run one. Merge their algorithms.");
   }
   Model joined = Concatenated(model);
   absl::Status status = ValidateBindings(model.training[0], joined);
   // An algorithm need not state the types of its outputs, and lowering finds any that no node makes.
   joined.graph.outputs.clear();
   status.Update(RunChecker(joined));
-  return status.ok() ? status : Invalid(status.message(), "\nMend the program that wrote the file, or export the run again.");
+  return status.ok() ? status
+                     : Invalid(status.message(), "\nMend the program that wrote the file, or export the run again.");
 }
 
 absl::StatusOr<Strings> StaleTensors(const Model& model) {
@@ -76,7 +81,8 @@ absl::Status SaveRun(Model model, const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(Json manifest, ReadManifest(model));
   if (!manifest.is_null()) {
     Json& checksums = manifest["checksums"] = Json::array();
-    for (const auto& [name, tensor] : InitializersOf(model)) checksums.push_back({{"name", name}, {"xxh3", ChecksumText(*tensor)}});
+    for (const auto& [name, tensor] : InitializersOf(model))
+      checksums.push_back({{"name", name}, {"xxh3", ChecksumText(*tensor)}});
     model.metadata[kManifestKey] = DumpJson(manifest);
   }
   return WriteModel(model, path);

@@ -11,7 +11,8 @@ void ApplyOperator(RuleCall& call, const std::string& op, Value time, const Stri
   Values inputs = {call.rate, time, call.weight, call.gradient};
   for (const std::string& slot : slots) inputs.push_back(call.slots[slot]);
   const std::vector<TensorType> types(1 + slots.size(), builder.TypeOf(call.weight));
-  const Values outputs = builder.Add({.op = op, .domain = kTrainingDomain, .attributes = std::move(attributes)}, inputs, types);
+  const Values outputs =
+      builder.Add({.op = op, .domain = kTrainingDomain, .attributes = std::move(attributes)}, inputs, types);
   call.weight = outputs[0];
   for (size_t i = 0; i < slots.size(); ++i) call.slots[slots[i]] = outputs[1 + i];
 }
@@ -27,12 +28,15 @@ bool ApplyStandardOperator(RuleCall& call) {
   const auto number = [&](const char* key) { return static_cast<float>(rule.Number(key)); };
   if (call.summed_squares) return false;
   if (rule.kind == "adam" && rule.Text("epsilon_at") == "raw" && !rule.Flag("amsgrad") && !rule.Has("rate_scale")) {
-    ApplyOperator(call, "Adam", call.count + 1, {"m", "v"}, {{"alpha", number("beta1")}, {"beta", number("beta2")}, {"epsilon", number("epsilon")}});
+    ApplyOperator(call, "Adam", call.count + 1, {"m", "v"},
+                  {{"alpha", number("beta1")}, {"beta", number("beta2")}, {"epsilon", number("epsilon")}});
   } else if (rule.kind == "adagrad" && rule.Text("epsilon_at") == "outside") {
     ApplyOperator(call, "Adagrad", call.count, {"accumulator"}, {{"epsilon", number("epsilon")}});
   } else if (rule.kind == "momentum" && !rule.Flag("rate_in_buffer")) {
     ApplyOperator(call, "Momentum", call.count, {"momentum"},
-                  {{"alpha", number("momentum")}, {"beta", static_cast<float>(1 - rule.Number("dampening"))}, {"norm_coefficient", 0.0F},
+                  {{"alpha", number("momentum")},
+                   {"beta", static_cast<float>(1 - rule.Number("dampening"))},
+                   {"norm_coefficient", 0.0F},
                    {"mode", rule.Flag("nesterov") ? "nesterov" : "standard"}});
   } else {
     return false;
@@ -45,7 +49,11 @@ StandardOptimizer ReadStandardOptimizer(const Node& node, const std::function<do
   StandardOptimizer optimizer;
   optimizer.coupled_decay = number("norm_coefficient");
   if (node.op == "Adam") {
-    optimizer.rule = {"adam", {{"beta1", number("alpha", 0.9F)}, {"beta2", number("beta", 0.999F)}, {"epsilon", number("epsilon", 1e-6F)}, {"epsilon_at", "raw"}}};
+    optimizer.rule = {"adam",
+                      {{"beta1", number("alpha", 0.9F)},
+                       {"beta2", number("beta", 0.999F)},
+                       {"epsilon", number("epsilon", 1e-6F)},
+                       {"epsilon_at", "raw"}}};
     optimizer.slots = {"m", "v"};
     optimizer.decay_after = number("norm_coefficient_post");
   } else if (node.op == "Adagrad") {
@@ -54,7 +62,8 @@ StandardOptimizer ReadStandardOptimizer(const Node& node, const std::function<do
     optimizer.rate_decay = number("decay_factor");
   } else {
     const auto mode = node.Get<std::string>("mode");
-    if (mode != "nesterov" && mode != "standard") Refuse(Invalid(node.Label(), " has the mode '", mode, "', not standard or nesterov"));
+    if (mode != "nesterov" && mode != "standard")
+      Refuse(Invalid(node.Label(), " has the mode '", mode, "', not standard or nesterov"));
     optimizer.rule = {"momentum", {{"momentum", number("alpha")}, {"nesterov", mode == "nesterov"}}};
     if (number("beta") != 1) optimizer.rule.settings["dampening"] = 1 - number("beta");
     optimizer.slots = {"momentum"};
@@ -62,15 +71,17 @@ StandardOptimizer ReadStandardOptimizer(const Node& node, const std::function<do
   const size_t per_weight = 1 + optimizer.slots.size();
   optimizer.weight_count = node.outputs.size() / per_weight;
   if (node.outputs.size() % per_weight != 0 || node.inputs.size() != 2 + optimizer.weight_count * (per_weight + 1)) {
-    Refuse(Invalid(node.Label(), " has ", node.inputs.size(), " inputs and ", node.outputs.size(), " outputs. It needs R, T, and ",
-                   per_weight + 1, " inputs and ", per_weight, " outputs for each weight."));
+    Refuse(Invalid(node.Label(), " has ", node.inputs.size(), " inputs and ", node.outputs.size(),
+                   " outputs. It needs R, T, and ", per_weight + 1, " inputs and ", per_weight,
+                   " outputs for each weight."));
   }
   return optimizer;
 }
 
 Values ExpandStandardOptimizer(const StandardOptimizer& optimizer, const Values& inputs) {
   for (size_t i = 2; i < inputs.size(); ++i) {
-    if (!inputs[i] || inputs[i].dtype() != DType::kFloat32) Refuse(Unsupported("only float32 tensors can be optimized. Cast them first."));
+    if (!inputs[i] || inputs[i].dtype() != DType::kFloat32)
+      Refuse(Unsupported("only float32 tensors can be optimized. Cast them first."));
   }
   GraphBuilder& builder = BuilderOf(inputs.at(2));
   Value rate = ToFloat(inputs[0]);

@@ -78,7 +78,8 @@ void ThreadPool::ParallelFor(int64_t count, absl::FunctionRef<void(int64_t)> tas
   const auto drain = [&] {
     for (int64_t i = next++; i < count; i = next++) task(i);
   };
-  const auto helpers = static_cast<unsigned>(std::clamp<int64_t>(count - 1, 0, workers_ ? workers_->pool.NumThreads() : 0));
+  const auto helpers =
+      static_cast<unsigned>(std::clamp<int64_t>(count - 1, 0, workers_ ? workers_->pool.NumThreads() : 0));
   Eigen::Barrier done(helpers);
   for (unsigned i = 0; i < helpers; ++i) {
     workers_->pool.Schedule([&] {
@@ -99,8 +100,10 @@ void ApplyElementwise(Op op, float* result, int64_t count, ArrayOperand a, Array
     case Op::kSub: return Binary(out, a, b, [](const auto& p, const auto& q) { return p - q; });
     case Op::kMul: return Binary(out, a, b, [](const auto& p, const auto& q) { return p * q; });
     case Op::kDiv: return Binary(out, a, b, [](const auto& p, const auto& q) { return p / q; });
-    case Op::kMax: return Binary(out, a, b, [](const auto& p, const auto& q) { return p.template max<Eigen::PropagateNaN>(q); });
-    case Op::kMin: return Binary(out, a, b, [](const auto& p, const auto& q) { return p.template min<Eigen::PropagateNaN>(q); });
+    case Op::kMax:
+      return Binary(out, a, b, [](const auto& p, const auto& q) { return p.template max<Eigen::PropagateNaN>(q); });
+    case Op::kMin:
+      return Binary(out, a, b, [](const auto& p, const auto& q) { return p.template min<Eigen::PropagateNaN>(q); });
     case Op::kPow: return Binary(out, a, b, [](const auto& p, const auto& q) { return p.pow(q); });
     case Op::kNeg: out = -x; return;
     case Op::kAbs: out = x.abs(); return;
@@ -147,7 +150,8 @@ void TransposeTo(const float* data, const Shape& shape, const Ints& permutation,
   Walk(result_shape, strides, [&](int64_t to, int64_t from) { result[to] = data[from]; });
 }
 
-void MultiplyMatrices(const float* a, const Shape& a_shape, const float* b, int64_t columns, float* result, ThreadPool& pool) {
+void MultiplyMatrices(const float* a, const Shape& a_shape, const float* b, int64_t columns, float* result,
+                      ThreadPool& pool) {
   constexpr int64_t kBandRows = 128;
   const int64_t rows = a_shape[0];
   const Eigen::Map<const Matrix> left(a, rows, a_shape[1]);

@@ -36,6 +36,7 @@ double SumElements(const float* data, int64_t count);
 void SumAxes(const float* data, const Shape& shape, const Ints& axes, float* result);
 void ExpandTo(const float* data, const Shape& shape, const Shape& result_shape, float* result);
 void TransposeTo(const float* data, const Shape& shape, const Ints& permutation, float* result);
-void MultiplyMatrices(const float* a, const Shape& a_shape, const float* b, int64_t columns, float* result, ThreadPool& pool);
+void MultiplyMatrices(const float* a, const Shape& a_shape, const float* b, int64_t columns, float* result,
+                      ThreadPool& pool);
 
 }  // namespace onnx_resume

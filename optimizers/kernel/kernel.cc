@@ -32,7 +32,8 @@ class Kernel::Plan {
     storage_.scalars.resize(instructions_.size());
     storage_.arrays.resize(instructions_.size());
     std::vector<bool> needed(instructions_.size());
-    for (const Assignment& assignment : assignments) needed[assignment.value.id()] = needed[assignment.target.id()] = true;
+    for (const Assignment& assignment : assignments)
+      needed[assignment.value.id()] = needed[assignment.target.id()] = true;
     for (size_t id = instructions_.size(); id-- > 0;) {
       for (const int input : instructions_[id].inputs) needed[input] = needed[input] || needed[id];
     }
@@ -92,7 +93,9 @@ class Kernel::Plan {
       switch (instruction.op) {
         case Op::kReduceSum: SumAxes(x, shape, instruction.ints, result); break;
         case Op::kTranspose: TransposeTo(x, shape, instruction.ints, result); break;
-        case Op::kMatMul: MultiplyMatrices(x, shape, storage_.arrays[arrays[1]], instruction.shape[1], result, pool_); break;
+        case Op::kMatMul:
+          MultiplyMatrices(x, shape, storage_.arrays[arrays[1]], instruction.shape[1], result, pool_);
+          break;
         default: ExpandTo(x, shape, instruction.shape, result);
       }
       if (instruction.is_scalar()) storage_.scalars[id] = *result;

@@ -34,7 +34,7 @@ absl::StatusOr<Bytes> Bytes::MapFile(const std::filesystem::path& path) {
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) return failure();
   const absl::Cleanup closer = [&] { close(descriptor); };
-  struct stat facts {};
+  struct stat facts{};
   if (fstat(descriptor, &facts) != 0) return failure();
   if (!S_ISREG(facts.st_mode)) return Invalid(path.string(), " is not a regular file. Give the path of a file.");
 

@@ -27,8 +27,9 @@ absl::StatusOr<std::string> QuotePythonNumbers(std::string_view text) {
   bool in_string = false;
   int depth = 0;
   for (size_t i = 0; i < text.size(); ++i) {
-    const auto* number = std::ranges::find_if(
-        kPythonNumbers, [&](const PythonNumber& known) { return !in_string && text.substr(i).starts_with(known.word); });
+    const auto* number = std::ranges::find_if(kPythonNumbers, [&](const PythonNumber& known) {
+      return !in_string && text.substr(i).starts_with(known.word);
+    });
     if (number != kPythonNumbers.end()) {
       absl::StrAppend(&quoted, "\"\\u0000", number->word, "\"");
       i += number->word.size() - 1;

@@ -11,14 +11,14 @@
 #define ONNX_RESUME_JOIN_(a, b) a##b
 #define ONNX_RESUME_JOIN(a, b) ONNX_RESUME_JOIN_(a, b)
 
-#define RETURN_IF_ERROR(expression) \
-  do { \
+#define RETURN_IF_ERROR(expression)                                            \
+  do {                                                                         \
     if (absl::Status failure_ = (expression); !failure_.ok()) return failure_; \
   } while (false)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the target may be a declaration.
-#define ASSIGN_OR_RETURN(target, expression) \
-  auto ONNX_RESUME_JOIN(result_, __LINE__) = (expression); \
+#define ASSIGN_OR_RETURN(target, expression)                                                          \
+  auto ONNX_RESUME_JOIN(result_, __LINE__) = (expression);                                            \
   if (!ONNX_RESUME_JOIN(result_, __LINE__).ok()) return ONNX_RESUME_JOIN(result_, __LINE__).status(); \
   target = *std::move(ONNX_RESUME_JOIN(result_, __LINE__))
 // NOLINTEND(bugprone-macro-parentheses)

@@ -31,12 +31,16 @@ absl::StatusOr<Strings> ReadNames(const std::string& path) {
   if (text.empty()) return Invalid(path, " is empty. List one weight a line.");
   if (text.starts_with('[')) return Within(path, Catching([&] { return OrRefuse(ParseJson(text)).get<Strings>(); }));
   Strings names;
-  for (const std::string_view line : absl::StrSplit(text, absl::ByAnyChar("\r\n"), absl::SkipWhitespace())) names.emplace_back(absl::StripAsciiWhitespace(line));
+  for (const std::string_view line : absl::StrSplit(text, absl::ByAnyChar("\r\n"), absl::SkipWhitespace()))
+    names.emplace_back(absl::StripAsciiWhitespace(line));
   return names;
 }
 
 absl::StatusOr<ExportOptions> OptionsFrom(const SourceArguments& source) {
-  ExportOptions options{.no_decay = source.no_decay, .keras_backend = source.keras_backend, .fresh_optimizer = source.fresh_optimizer, .no_graph = source.no_graph};
+  ExportOptions options{.no_decay = source.no_decay,
+                        .keras_backend = source.keras_backend,
+                        .fresh_optimizer = source.fresh_optimizer,
+                        .no_graph = source.no_graph};
   if (!source.model_config.empty()) {
     ASSIGN_OR_RETURN(options.model_config, ReadJsonFile(source.model_config));
   }
@@ -70,7 +74,8 @@ absl::StatusOr<Run> DescribeCheckpoint(const SourceArguments& source, std::strin
 
 absl::Status Export(const SourceArguments& source, const std::string& output) {
   RETURN_IF_ERROR(CheckDistinct(output, {source.path, source.model_config}));
-  if (IsOnnxFile(source.path)) return Invalid(source.path, " is an ONNX file already. If it is a run, give it to `train` or `lower`.");
+  if (IsOnnxFile(source.path))
+    return Invalid(source.path, " is an ONNX file already. If it is a run, give it to `train` or `lower`.");
   ASSIGN_OR_RETURN(const ExportOptions options, OptionsFrom(source));
   ASSIGN_OR_RETURN(const Exported exported, ExportCheckpoint(source.path, options));
   ASSIGN_OR_RETURN(Model model, BuildRunModel(exported.run, *exported.network));

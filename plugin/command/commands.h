@@ -1,4 +1,5 @@
-// The commands, apart from the parsing of their arguments. Results go to standard output, and the rest to standard error.
+// The commands, apart from the parsing of their arguments. Results go to standard output, and the rest to standard
+// error.
 #pragma once
 
 #include <absl/status/status.h>

@@ -12,7 +12,9 @@ namespace {
 
 struct SettingText {
   std::string operator()(bool value) const { return value ? "true" : "false"; }
-  std::string operator()(const std::vector<double>& values) const { return absl::StrCat("[", absl::StrJoin(values, ", "), "]"); }
+  std::string operator()(const std::vector<double>& values) const {
+    return absl::StrCat("[", absl::StrJoin(values, ", "), "]");
+  }
   std::string operator()(const auto& value) const { return absl::StrCat(value); }
 };
 
@@ -49,15 +51,18 @@ void PrintTable(const Run& run) {
     const Parameter& parameter = run.parameters[i];
     std::vector<std::string> slots;
     for (const auto& [slot, tensor] : parameter.slots) slots.push_back(slot);
-    rows.push_back({Printable(parameter.name), absl::StrCat(NameOf(parameter.value.dtype()), ShapeText(parameter.value.shape())),
+    rows.push_back({Printable(parameter.name),
+                    absl::StrCat(NameOf(parameter.value.dtype()), ShapeText(parameter.value.shape())),
                     groups[i].empty() ? "-" : groups[i], slots.empty() ? "-" : absl::StrJoin(slots, ", ")});
   }
   std::array<int, 3> widths{};
   for (const auto& row : rows) {
-    for (size_t column = 0; column < widths.size(); ++column) widths[column] = std::max(widths[column], static_cast<int>(row[column].size()));
+    for (size_t column = 0; column < widths.size(); ++column)
+      widths[column] = std::max(widths[column], static_cast<int>(row[column].size()));
   }
   Say("");
-  for (const auto& row : rows) Say(absl::StrFormat("%-*s  %-*s  %-*s  %s", widths[0], row[0], widths[1], row[1], widths[2], row[2], row[3]));
+  for (const auto& row : rows)
+    Say(absl::StrFormat("%-*s  %-*s  %-*s  %s", widths[0], row[0], widths[1], row[1], widths[2], row[2], row[3]));
 }
 
 }  // namespace
@@ -70,14 +75,19 @@ void PrintRun(const Run& run, bool with_table) {
   Field("source", absl::StrJoin(source, ", "));
   Field("step", absl::StrCat(run.step));
   if (const auto& scale = run.loss_scale) {
-    Field("loss scale", absl::StrCat(scale->scale, scale->growth_steps > 0 ? absl::StrCat(", doubled after ", scale->growth_steps, " good steps") : ""));
+    Field("loss scale",
+          absl::StrCat(scale->scale, scale->growth_steps > 0
+                                         ? absl::StrCat(", doubled after ", scale->growth_steps, " good steps")
+                                         : ""));
   }
   for (const Optimizer& optimizer : run.optimizers) {
     for (const Group& group : optimizer.groups) {
-      Field("group", absl::StrCat(group.name, ": ", group.parameters.size(), " of ", run.parameters.size(), " weights, count ", optimizer.count));
+      Field("group", absl::StrCat(group.name, ": ", group.parameters.size(), " of ", run.parameters.size(),
+                                  " weights, count ", optimizer.count));
       Field("  rule", Text(group.rule));
       Field("  rate", Text(group.rate, optimizer.count));
-      if (group.decay) Field("  decay", absl::StrCat(group.decay->kind, " ", Text(group.decay->amount, optimizer.count)));
+      if (group.decay)
+        Field("  decay", absl::StrCat(group.decay->kind, " ", Text(group.decay->amount, optimizer.count)));
       for (const Spec& step : optimizer.steps) Field("  with", Text(step));
     }
   }
@@ -93,12 +103,15 @@ Json DescribeAsJson(const Run& run) {
     const Optimizer& optimizer = run.optimizers[i];
     json["optimizers"][i]["count"] = optimizer.count;
     for (size_t k = 0; k < optimizer.groups.size(); ++k) {
-      json["optimizers"][i]["groups"][k]["learning_rate"]["current"] = ValueAt(optimizer.groups[k].rate, optimizer.count);
+      json["optimizers"][i]["groups"][k]["learning_rate"]["current"] =
+          ValueAt(optimizer.groups[k].rate, optimizer.count);
     }
   }
-  if (run.loss_scale) json["loss_scale"].update({{"scale", run.loss_scale->scale}, {"good_steps", run.loss_scale->good_steps}});
+  if (run.loss_scale)
+    json["loss_scale"].update({{"scale", run.loss_scale->scale}, {"good_steps", run.loss_scale->good_steps}});
   for (size_t i = 0; i < run.parameters.size(); ++i) {
-    json["parameters"][i].update({{"dtype", NameOf(run.parameters[i].value.dtype())}, {"shape", run.parameters[i].value.shape()}});
+    json["parameters"][i].update(
+        {{"dtype", NameOf(run.parameters[i].value.dtype())}, {"shape", run.parameters[i].value.shape()}});
   }
   return json;
 }

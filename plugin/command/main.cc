@@ -25,12 +25,18 @@ struct Arguments {
 };
 
 void AddSourceOptions(CLI::App& app, SourceArguments& source) {
-  app.add_option("--model-config", source.model_config, "The architecture, from model.to_json()")->type_name("FILE.json");
-  app.add_option("--loss", source.loss, "The loss, where the file lacks it or has it wrong")->type_name("NAME|FILE.json");
+  app.add_option("--model-config", source.model_config, "The architecture, from model.to_json()")
+      ->type_name("FILE.json");
+  app.add_option("--loss", source.loss, "The loss, where the file lacks it or has it wrong")
+      ->type_name("NAME|FILE.json");
   app.add_option("--optimizer", source.optimizer, "The optimizer's config, likewise")->type_name("NAME|FILE.json");
-  app.add_option("--param-names", source.param_names, "The trained weights in the optimizer's order, one a line")->type_name("FILE");
-  app.add_option("--no-decay", source.no_decay, "Weights that do not decay; may be repeated")->type_name("GLOB")->allow_extra_args(false);
-  app.add_option("--keras-backend", source.keras_backend, "The backend that Keras 3 ran on")->check(CLI::IsMember({"tensorflow", "jax", "torch"}));
+  app.add_option("--param-names", source.param_names, "The trained weights in the optimizer's order, one a line")
+      ->type_name("FILE");
+  app.add_option("--no-decay", source.no_decay, "Weights that do not decay; may be repeated")
+      ->type_name("GLOB")
+      ->allow_extra_args(false);
+  app.add_option("--keras-backend", source.keras_backend, "The backend that Keras 3 ran on")
+      ->check(CLI::IsMember({"tensorflow", "jax", "torch"}));
   app.add_flag("--fresh-optimizer", source.fresh_optimizer, "Start a new optimizer, which leaves the loss curve");
   app.add_flag("--no-graph", source.no_graph, "Keep the weights and the optimizer, without the model's graph");
 }
@@ -39,7 +45,9 @@ void AddTrainOptions(CLI::App& app, TrainArguments& train) {
   const CLI::Range positive(int64_t{1}, int64_t{INT32_MAX}, "POSITIVE");
   const CLI::Range non_negative(int64_t{0}, int64_t{1} << 53, "NONNEGATIVE");
   app.add_option("run", train.run, "The run file")->required();
-  app.add_option("--data", train.data, "Inputs by name (a sole one may be x), and targets y or y_<output>")->type_name("FILE.npz")->required();
+  app.add_option("--data", train.data, "Inputs by name (a sole one may be x), and targets y or y_<output>")
+      ->type_name("FILE.npz")
+      ->required();
   app.add_option("--batch-size", train.batch_size, "Rows in each batch")->required()->check(positive);
   app.add_option("-o,--output", train.output, "Where to write the run; may be the input")->required();
   app.add_option("--steps", train.steps, "Stop after this many batches")->check(non_negative);
@@ -59,7 +67,8 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
     actions[command] = std::move(action);
     return *command;
   };
-  CLI::App& exporting = add("export", "Turn a checkpoint into a trainable ONNX file", [&] { return Export(a.source, a.output); });
+  CLI::App& exporting =
+      add("export", "Turn a checkpoint into a trainable ONNX file", [&] { return Export(a.source, a.output); });
   exporting.add_option("checkpoint", a.source.path, "A file or folder, recognised by content")->required();
   exporting.add_option("-o,--output", a.output, "The run file to write")->required();
   AddSourceOptions(exporting, a.source);
@@ -69,20 +78,23 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
   inspect.add_flag("--json", a.flag, "Print JSON");
   AddSourceOptions(inspect, a.source);
 
-  CLI::App& check = add("check", "Validate a run's structure, bindings and checksums", [&] { return Check(a.file, a.flag); });
+  CLI::App& check =
+      add("check", "Validate a run's structure, bindings and checksums", [&] { return Check(a.file, a.flag); });
   check.add_option("run", a.file, "The run file")->required();
   check.add_flag("--reseal", a.flag, "Accept tensors that another program has changed");
 
   AddTrainOptions(add("train", "Resume a run on ONNX Runtime", [&] { return Train(a.train); }), a.train);
 
-  CLI::App& lower = add("lower", "Write one training step as an ordinary ONNX model", [&] { return Lower(a.file, a.output, a.flag); });
+  CLI::App& lower = add("lower", "Write one training step as an ordinary ONNX model",
+                        [&] { return Lower(a.file, a.output, a.flag); });
   lower.add_option("run", a.file, "A run file, or a model with training operators")->required();
   lower.add_option("-o,--output", a.output, "The model to write; the state goes beside it")->required();
   lower.add_flag("--no-dropout", a.flag, "Leave out dropout and noise layers");
 
   std::vector<std::string> dialects;
   for (const ConfigDialect& dialect : ConfigDialects()) dialects.emplace_back(dialect.name);
-  CLI::App& convert = add("convert", "Print an optimizer config for another framework", [&] { return Convert(a.file, a.dialect, a.flag); });
+  CLI::App& convert = add("convert", "Print an optimizer config for another framework",
+                          [&] { return Convert(a.file, a.dialect, a.flag); });
   convert.add_option("config", a.file, "A JSON file, or the name of a Keras optimizer")->required();
   convert.add_option("--to", a.dialect, "The target")->required()->check(CLI::IsMember(dialects));
   convert.add_flag("--approximate", a.flag, "Print the closest config, and list each difference");
@@ -114,4 +126,4 @@ int Main(int argc, char** argv) {
 }  // namespace
 }  // namespace onnx_resume::command
 
-int main(int argc, char** argv) { return onnx_resume::command::Main(argc, argv); }  // NOLINT(bugprone-exception-escape)
+int main(int argc, char** argv) { return onnx_resume::command::Main(argc, argv); }

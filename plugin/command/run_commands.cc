@@ -20,8 +20,9 @@ absl::Status Check(const std::string& path, bool reseal) {
     if (!stale.empty()) RETURN_IF_ERROR(SaveRun(model, path));
     Say(absl::StrCat(path, ": accepted new values of ", stale.size(), " tensors"));
   }
-  Say(absl::StrCat(path, ": valid, at step ", run.step, ", with ", step.state.size(), " state tensors",
-                   model.metadata.contains(kManifestKey) ? "" : "; it has no manifest, so there are no checksums to verify"));
+  Say(absl::StrCat(
+      path, ": valid, at step ", run.step, ", with ", step.state.size(), " state tensors",
+      model.metadata.contains(kManifestKey) ? "" : "; it has no manifest, so there are no checksums to verify"));
   return absl::OkStatus();
 }
 

@@ -16,9 +16,11 @@ namespace onnx_resume::command {
 namespace {
 
 template <typename Entry, typename Describe>
-void Table(std::string_view title, std::string_view second_column, const std::vector<Entry>& entries, Describe describe) {
+void Table(std::string_view title, std::string_view second_column, const std::vector<Entry>& entries,
+           Describe describe) {
   std::cout << "\n## " << title << "\n\n| Name | " << second_column << " |\n|---|---|\n";
-  for (const Entry& entry : entries) std::cout << "| `" << entry.name << "` | " << std::invoke(describe, entry) << " |\n";
+  for (const Entry& entry : entries)
+    std::cout << "| `" << entry.name << "` | " << std::invoke(describe, entry) << " |\n";
 }
 
 template <typename Entry>
@@ -29,7 +31,8 @@ void List(std::string_view title, const std::vector<Entry>& entries, std::string
 
 std::string RuleAndGenerations(const keras::OptimizerClass& type) {
   const auto name = [](std::string* text, keras::Generation generation) { *text += keras::NameOf(generation); };
-  return absl::StrCat("`", type.rule, type.rule == "sgd" ? "` or `momentum" : "", "`, in ", type.addons ? "Addons" : absl::StrJoin(type.generations, ", ", name));
+  return absl::StrCat("`", type.rule, type.rule == "sgd" ? "` or `momentum" : "", "`, in ",
+                      type.addons ? "Addons" : absl::StrJoin(type.generations, ", ", name));
 }
 
 }  // namespace
@@ -43,12 +46,15 @@ absl::Status Support() {
   Table("Constraints", "Effect, after everything else", Constraints(), &ConstraintEntry::effect);
   Table("Schedules", "Value, from the incoming value `L` and the count `n`", Schedules(), &ScheduleEntry::formula);
   Table("Keras optimizers", "Rule", keras::OptimizerClasses(), RuleAndGenerations);
-  Table("Keras schedules", "Schedule", keras::ScheduleClasses(), [](const keras::ScheduleClass& type) { return absl::StrCat("`", type.kind, "`"); });
+  Table("Keras schedules", "Schedule", keras::ScheduleClasses(),
+        [](const keras::ScheduleClass& type) { return absl::StrCat("`", type.kind, "`"); });
   List("Keras layers", keras::Layers());
-  List("Keras operations", keras::Operations(), "In Keras 2, the TensorFlow functions of the same meaning, except `tf.split` and `tf.einsum`.");
+  List("Keras operations", keras::Operations(),
+       "In Keras 2, the TensorFlow functions of the same meaning, except `tf.split` and `tf.einsum`.");
   List("Keras activations", keras::Activations());
   List("Keras losses", keras::Losses());
-  List("Operators with a gradient", GradientRules(), "Also any operator that ONNX defines as a function of these, such as SoftmaxCrossEntropyLoss.");
+  List("Operators with a gradient", GradientRules(),
+       "Also any operator that ONNX defines as a function of these, such as SoftmaxCrossEntropyLoss.");
   return absl::OkStatus();
 }
 

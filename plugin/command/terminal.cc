@@ -16,7 +16,8 @@ std::string Printable(std::string_view text) {
     // The second range of controls is two bytes in UTF-8.
     const bool high_control = code == 0xc2 && i + 1 < text.size() && (text[i + 1] & 0xe0) == 0x80;
     if (high_control) code = text[++i];
-    printable += high_control || code < 0x20 || code == 0x7f ? absl::StrFormat("\\x%02x", code) : std::string(1, text[i]);
+    printable +=
+        high_control || code < 0x20 || code == 0x7f ? absl::StrFormat("\\x%02x", code) : std::string(1, text[i]);
   }
   return printable;
 }
@@ -27,7 +28,9 @@ void Note(std::string_view line) { std::cerr << Printable(line) << '\n'; }
 absl::Status CheckDistinct(const std::string& output, const std::vector<std::string>& inputs) {
   std::error_code ignored;
   for (const std::string& input : inputs) {
-    if (output.empty() || input.empty() || std::filesystem::weakly_canonical(output, ignored) != std::filesystem::weakly_canonical(input, ignored)) continue;
+    if (output.empty() || input.empty() ||
+        std::filesystem::weakly_canonical(output, ignored) != std::filesystem::weakly_canonical(input, ignored))
+      continue;
     return Invalid("writing ", output, " would replace ", input, ". Choose another name.");
   }
   return absl::OkStatus();

@@ -75,8 +75,11 @@ class Loop {
 
   absl::Status Run(OutputFile* log) {
     const int64_t by_epochs = arguments_.epochs.value_or(1) * order_.batches_per_epoch();
-    const int64_t total = !arguments_.steps ? by_epochs : arguments_.epochs ? std::min(*arguments_.steps, by_epochs) : *arguments_.steps;
-    if (order_.batch_in_epoch() > 0) Note(absl::StrCat("the data goes on at batch ", order_.batch_in_epoch() + 1, " of ", order_.batches_per_epoch()));
+    const int64_t total = !arguments_.steps   ? by_epochs
+                          : arguments_.epochs ? std::min(*arguments_.steps, by_epochs)
+                                              : *arguments_.steps;
+    if (order_.batch_in_epoch() > 0)
+      Note(absl::StrCat("the data goes on at batch ", order_.batch_in_epoch() + 1, " of ", order_.batches_per_epoch()));
     if (log) RETURN_IF_ERROR(log->Write("step,loss,learning_rate\n"));
     std::signal(SIGINT, RequestStop);
     std::signal(SIGTERM, RequestStop);
@@ -87,7 +90,8 @@ class Loop {
     RETURN_IF_ERROR(Save());
     if (log) RETURN_IF_ERROR(log->Commit());
     if (done_ < total && stopped.ok()) Note("interrupted");
-    Say(absl::StrCat("trained ", done_, " steps", done_ > 0 ? absl::StrCat(", last loss ", loss_) : "", "; wrote ", arguments_.output, " at step ", first_step_ + done_));
+    Say(absl::StrCat("trained ", done_, " steps", done_ > 0 ? absl::StrCat(", last loss ", loss_) : "", "; wrote ",
+                     arguments_.output, " at step ", first_step_ + done_));
     return stopped;
   }
 
@@ -102,12 +106,16 @@ class Loop {
                        " are in range and that its arrays fit each other. The cause: ", result.status().message());
       }
       if (!result->applied) {
-        return absl::OutOfRangeError(absl::StrCat("the loss at step ", step, " is ", result->loss, ", so that step was not taken. Check the data for NaN and infinity, or lower the rate."));
+        return absl::OutOfRangeError(
+            absl::StrCat("the loss at step ", step, " is ", result->loss,
+                         ", so that step was not taken. Check the data for NaN and infinity, or lower the rate."));
       }
       ++done_;
       order_.Advance();
       loss_ = result->loss;
-      if (log) RETURN_IF_ERROR(log->Write(absl::StrFormat("%d,%.9g,%s\n", step, loss_, std::isnan(result->rate) ? "" : absl::StrFormat("%.9g", result->rate))));
+      if (log)
+        RETURN_IF_ERROR(log->Write(absl::StrFormat(
+            "%d,%.9g,%s\n", step, loss_, std::isnan(result->rate) ? "" : absl::StrFormat("%.9g", result->rate))));
       progress.Show(done_, step, loss_);
       if (arguments_.save_every > 0 && done_ % arguments_.save_every == 0 && done_ < total) RETURN_IF_ERROR(Save());
     }
@@ -140,12 +148,16 @@ absl::Status Train(const TrainArguments& arguments) {
   const Json position = ParseJson(model.metadata[kPositionKey]).value_or(Json());
   const int64_t seed = TakeSeed(arguments, position, model);
   // A foreign graph may have no counter, and then only our own note tells the step.
-  const bool uncounted = run.step == 0 && !model.metadata.contains(kManifestKey) && Member(position, "step").is_number_integer();
+  const bool uncounted =
+      run.step == 0 && !model.metadata.contains(kManifestKey) && Member(position, "step").is_number_integer();
   const int64_t step = uncounted ? position["step"].get<int64_t>() : run.step;
 
-  const int threads = arguments.threads > 0 ? arguments.threads : static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
-  ASSIGN_OR_RETURN(const auto trainer, Within(arguments.run, Trainer::Create(std::move(model), {!arguments.no_dropout, threads})));
-  ASSIGN_OR_RETURN(const Dataset data, Dataset::Open(arguments.data, trainer->data_inputs(), trainer->model_input_count(), arguments.batch_size));
+  const int threads =
+      arguments.threads > 0 ? arguments.threads : static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
+  ASSIGN_OR_RETURN(const auto trainer,
+                   Within(arguments.run, Trainer::Create(std::move(model), {!arguments.no_dropout, threads})));
+  ASSIGN_OR_RETURN(const Dataset data, Dataset::Open(arguments.data, trainer->data_inputs(),
+                                                     trainer->model_input_count(), arguments.batch_size));
 
   // Find out now, and not after the work, whether the results can be written.
   RETURN_IF_ERROR(OutputFile::Create(arguments.output).status());
@@ -154,7 +166,8 @@ absl::Status Train(const TrainArguments& arguments) {
     ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(arguments.log));
     log.emplace(std::move(file));
   }
-  const BatchOrder order({data.Checksum(), data.rows(), arguments.batch_size, !arguments.no_shuffle, seed}, step, position);
+  const BatchOrder order({data.Checksum(), data.rows(), arguments.batch_size, !arguments.no_shuffle, seed}, step,
+                         position);
   return Loop(arguments, *trainer, data, order, step).Run(log ? &*log : nullptr);
 }
 

@@ -7,7 +7,8 @@
 
 namespace onnx_resume {
 
-BatchOrder::BatchOrder(const Settings& settings, int64_t step, const Json& saved) : settings_(settings), step_(step), rows_(settings.rows) {
+BatchOrder::BatchOrder(const Settings& settings, int64_t step, const Json& saved)
+    : settings_(settings), step_(step), rows_(settings.rows) {
   if (const Json& batch = Member(saved, "batch"); batch.is_number_integer()) {
     batch_ = batch;
     if (batch_ < 0 || batch_ >= batches_per_epoch() || Position() != saved) batch_ = 0;
@@ -38,7 +39,11 @@ void BatchOrder::Advance() {
 
 Json BatchOrder::Position() const {
   return {{"data", absl::StrCat(absl::Hex(settings_.data_checksum, absl::kZeroPad16))},
-          {"batch_size", settings_.batch_size}, {"shuffle", settings_.shuffle}, {"seed", settings_.seed}, {"step", step_}, {"batch", batch_}};
+          {"batch_size", settings_.batch_size},
+          {"shuffle", settings_.shuffle},
+          {"seed", settings_.seed},
+          {"step", step_},
+          {"batch", batch_}};
 }
 
 }  // namespace onnx_resume

@@ -10,7 +10,8 @@
 namespace onnx_resume {
 namespace {
 
-absl::StatusOr<std::string> ArrayFor(const Arrays& arrays, const std::vector<ValueInfo>& inputs, size_t position, size_t model_inputs) {
+absl::StatusOr<std::string> ArrayFor(const Arrays& arrays, const std::vector<ValueInfo>& inputs, size_t position,
+                                     size_t model_inputs) {
   const std::string& name = inputs[position].name;
   const bool is_target = position >= model_inputs;
   const bool sole = (is_target ? inputs.size() - model_inputs : model_inputs) == 1;
@@ -19,9 +20,9 @@ absl::StatusOr<std::string> ArrayFor(const Arrays& arrays, const std::vector<Val
   if (sole && arrays.contains(alias)) return alias;
   Strings present;
   for (const auto& [key, array] : arrays) present.push_back(key);
-  
-  return Invalid("there is no array '", name, sole && name != alias ? "' or '" + alias : "", "'. The file has: ", absl::StrJoin(present, ", "),
-                 ". Save one with that name.");
+
+  return Invalid("there is no array '", name, sole && name != alias ? "' or '" + alias : "",
+                 "'. The file has: ", absl::StrJoin(present, ", "), ". Save one with that name.");
 }
 
 // As in Keras, a last axis of length 1 may be there or not.
@@ -32,8 +33,10 @@ absl::StatusOr<Tensor> Fitted(const Tensor& array, const ValueInfo& input) {
   if (shape.size() + 1 == wanted.size() && wanted.back() == 1 && !shape.empty()) shape.push_back(1);
   if (shape.size() == wanted.size() + 1 && shape.back() == 1) shape.pop_back();
   if (!wanted.empty()) wanted[0] = -1;
-  if (!std::ranges::equal(shape, wanted, [](int64_t extent, int64_t expected) { return expected < 0 || extent == expected; })) {
-    return Invalid("it has the shape ", ShapeText(array.shape()), ", but the run needs ", NameOf(input.type.dtype), ShapeText(wanted),
+  if (!std::ranges::equal(shape, wanted,
+                          [](int64_t extent, int64_t expected) { return expected < 0 || extent == expected; })) {
+    return Invalid("it has the shape ", ShapeText(array.shape()), ", but the run needs ", NameOf(input.type.dtype),
+                   ShapeText(wanted),
                    ", with one row for each sample. Reshape it, or check that it is the data of this model.");
   }
   return Tensor::View(array.dtype(), shape, array.Contiguous());
@@ -42,7 +45,9 @@ absl::StatusOr<Tensor> Fitted(const Tensor& array, const ValueInfo& input) {
 absl::Status CheckWholeNumbers(const Tensor& array, DType dtype) {
   if (IsFloat(dtype) || array.dtype() == dtype) return absl::OkStatus();
   return array.ForEachChunk([&](std::string_view chunk) -> absl::Status {
-    ASSIGN_OR_RETURN(const Tensor part, Tensor::View(array.dtype(), {static_cast<int64_t>(chunk.size() / SizeOf(array.dtype()))}, Bytes::Borrow(chunk)));
+    ASSIGN_OR_RETURN(const Tensor part,
+                     Tensor::View(array.dtype(), {static_cast<int64_t>(chunk.size() / SizeOf(array.dtype()))},
+                                  Bytes::Borrow(chunk)));
     const std::vector<double> values = part.ToDoubles();
     const std::vector<double> cast = part.Cast(dtype).ToDoubles();
     const auto changed = std::ranges::mismatch(values, cast).in1;
@@ -53,7 +58,8 @@ absl::Status CheckWholeNumbers(const Tensor& array, DType dtype) {
 
 }  // namespace
 
-absl::StatusOr<Dataset> Dataset::Open(const std::filesystem::path& path, const std::vector<ValueInfo>& inputs, size_t model_input_count, int64_t batch_size) {
+absl::StatusOr<Dataset> Dataset::Open(const std::filesystem::path& path, const std::vector<ValueInfo>& inputs,
+                                      size_t model_input_count, int64_t batch_size) {
   ASSIGN_OR_RETURN(const Arrays arrays, ReadNpz(path));
   Dataset dataset;
   std::string first_name;
@@ -72,10 +78,13 @@ absl::StatusOr<Dataset> Dataset::Open(const std::filesystem::path& path, const s
       first_name = name;
       dataset.rows_ = rows;
     }
-    if (rows != dataset.rows_) return Invalid(place, " has ", rows, " rows, but '", first_name, "' has ", dataset.rows_, ". Give each sample a row in every array.");
+    if (rows != dataset.rows_)
+      return Invalid(place, " has ", rows, " rows, but '", first_name, "' has ", dataset.rows_,
+                     ". Give each sample a row in every array.");
     const int64_t fixed = inputs[i].type.shape.value_or(Shape{-1})[0];
     if (fixed >= 0 && (fixed != batch_size || rows % batch_size != 0)) {
-      return Invalid(place, ": the graph takes batches of exactly ", fixed, ". Use that --batch-size, and a multiple of it in rows.");
+      return Invalid(place, ": the graph takes batches of exactly ", fixed,
+                     ". Use that --batch-size, and a multiple of it in rows.");
     }
   }
   if (first_name.empty()) dataset.rows_ = 1;

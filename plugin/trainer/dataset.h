@@ -14,8 +14,8 @@ namespace onnx_resume {
 class Dataset {
  public:
   // The first `model_input_count` of `inputs` are the model's; the rest are targets.
-  static absl::StatusOr<Dataset> Open(const std::filesystem::path& path, const std::vector<ValueInfo>& inputs, size_t model_input_count,
-                                      int64_t batch_size);
+  static absl::StatusOr<Dataset> Open(const std::filesystem::path& path, const std::vector<ValueInfo>& inputs,
+                                      size_t model_input_count, int64_t batch_size);
 
   int64_t rows() const { return rows_; }
   // Of the arrays in use.

@@ -56,7 +56,8 @@ absl::StatusOr<std::vector<Tensor>> Session::Run(std::span<const Tensor> inputs)
     std::vector<Ort::Value> values;
     for (const Tensor& input : inputs) {
       const std::string_view bytes = buffers.emplace_back(input.Contiguous()).view();
-      values.push_back(Ort::Value::CreateTensor(memory, const_cast<char*>(bytes.data()), bytes.size(), input.shape().data(), input.shape().size(),
+      values.push_back(Ort::Value::CreateTensor(memory, const_cast<char*>(bytes.data()), bytes.size(),
+                                                input.shape().data(), input.shape().size(),
                                                 static_cast<ONNXTensorElementDataType>(input.dtype())));
     }
     runtime_->results = runtime_->session.Run({}, pointers(runtime_->inputs).data(), values.data(), values.size(),
@@ -68,7 +69,8 @@ absl::StatusOr<std::vector<Tensor>> Session::Run(std::span<const Tensor> inputs)
   for (const Ort::Value& result : runtime_->results) {
     const Ort::TensorTypeAndShapeInfo info = result.GetTensorTypeAndShapeInfo();
     const DType dtype = DTypeFromOnnx(info.GetElementType());
-    const Bytes bytes = Bytes::Borrow({static_cast<const char*>(result.GetTensorRawData()), info.GetElementCount() * SizeOf(dtype)});
+    const Bytes bytes =
+        Bytes::Borrow({static_cast<const char*>(result.GetTensorRawData()), info.GetElementCount() * SizeOf(dtype)});
     ASSIGN_OR_RETURN(outputs.emplace_back(), Tensor::View(dtype, info.GetShape(), bytes));
   }
   return outputs;

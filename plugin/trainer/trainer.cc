@@ -16,8 +16,9 @@ Tensor Trainer::Own(const Tensor& tensor) {
 absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(Model model, const Options& options) {
   ASSIGN_OR_RETURN(TrainingStep step, LowerStep(model, {.dropout = options.dropout}));
   if (!step.loss) {
-    return Invalid("the run has no forward graph, so there is no loss to train on. Export it with --model-config; or `lower` it "
-                   "and feed the gradients from your own model.");
+    return Invalid(
+        "the run has no forward graph, so there is no loss to train on. Export it with --model-config; or `lower` it "
+        "and feed the gradients from your own model.");
   }
   std::unique_ptr<Trainer> trainer(new Trainer);
   for (const Value input : step.data) trainer->data_inputs_.push_back(step.builder->InfoOf(input));
@@ -46,12 +47,14 @@ absl::StatusOr<Trainer::StepResult> Trainer::Step(std::span<const Tensor> batch)
 
   for (const auto& [state, output] : split_.copies) {
     if (outputs[output].shape() != tensors_[state].shape() || outputs[output].dtype() != tensors_[state].dtype()) {
-      return Invalid("update_binding assigns ", ShapeText(outputs[output].shape()), " to '", state_names_[state], "', which is ", ShapeText(tensors_[state].shape()));
+      return Invalid("update_binding assigns ", ShapeText(outputs[output].shape()), " to '", state_names_[state],
+                     "', which is ", ShapeText(tensors_[state].shape()));
     }
   }
   std::vector<void*> memory;
   for (const auto& [is_state, index, count] : split_.update_inputs) {
-    if (!is_state && outputs[index].count() != count) return Invalid("a value of the graph does not have the shape that the file declares");
+    if (!is_state && outputs[index].count() != count)
+      return Invalid("a value of the graph does not have the shape that the file declares");
     memory.push_back(is_state ? buffers_[index].data() : const_cast<char*>(outputs[index].Contiguous().view().data()));
   }
   kernel_->Run(memory);

@@ -9,7 +9,8 @@ namespace onnx_resume {
 namespace {
 
 double Milliseconds(const Group& group, int threads) {
-  testing::KernelRun kernel(testing::FreshRun(std::vector(25, Tensor::Filled(DType::kFloat32, {1000, 1000}, 0.5)), group), threads);
+  testing::KernelRun kernel(
+      testing::FreshRun(std::vector(25, Tensor::Filled(DType::kFloat32, {1000, 1000}, 0.5)), group), threads);
   std::vector<double> times;
   for (int i = 0; i < 31; ++i) {
     const auto start = std::chrono::steady_clock::now();
@@ -23,9 +24,14 @@ double Milliseconds(const Group& group, int threads) {
 }  // namespace
 }  // namespace onnx_resume
 
-int main() {  // NOLINT(bugprone-exception-escape)
+int main() {
   using onnx_resume::Milliseconds;
   constexpr int kThreads = 2;
-  std::cout << Milliseconds({"", {"adam", {{"beta1", 0.9}, {"beta2", 0.999}, {"epsilon", 1e-8}}}, {1e-3}, {{"rate_scaled", {1e-2}}}}, kThreads) << '\n'
+  std::cout << Milliseconds({"",
+                             {"adam", {{"beta1", 0.9}, {"beta2", 0.999}, {"epsilon", 1e-8}}},
+                             {1e-3},
+                             {{"rate_scaled", {1e-2}}}},
+                            kThreads)
+            << '\n'
             << Milliseconds({"", {"momentum", {{"momentum", 0.9}}}, {1e-3}}, kThreads) << '\n';
 }

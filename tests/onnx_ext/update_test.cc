@@ -18,23 +18,52 @@ class Dice {
   bool Flip() { return random() % 2 == 0; }
   double Between(double low, double high) { return RandomTensor({}, random, low, high).Item(); }
   template <typename List>
-  auto Pick(const List& list) { return list[random() % list.size()]; }
+  auto Pick(const List& list) {
+    return list[random() % list.size()];
+  }
 
   // Every setting of every registry, since each row reads only its own.
   Spec AnySpec(std::string_view kind) {
     Spec spec{std::string(kind)};
-    for (const char* key : {"beta1", "beta2", "rho", "factor", "peak_factor", "step_size", "warmup_share", "rate", "max"}) spec.settings[key] = Between(0.6, 0.95);
-    for (const char* key : {"epsilon", "epsilon1", "epsilon2", "l1", "l2", "l2_shrinkage", "beta", "alpha", "end", "min"}) spec.settings[key] = Between(0.005, 0.02);
+    for (const char* key :
+         {"beta1", "beta2", "rho", "factor", "peak_factor", "step_size", "warmup_share", "rate", "max"})
+      spec.settings[key] = Between(0.6, 0.95);
+    for (const char* key :
+         {"epsilon", "epsilon1", "epsilon2", "l1", "l2", "l2_shrinkage", "beta", "alpha", "end", "min"})
+      spec.settings[key] = Between(0.005, 0.02);
     for (const char* key : {"momentum", "dampening", "weight_decay", "rate_scale", "rms_rate", "warmup_target"}) {
       if (Flip() || (key == kind || kind == "muon" || kind == "ema")) spec.settings[key] = Between(0.1, 0.8);
     }
-    for (const char* key : {"nesterov", "rate_in_buffer", "amsgrad", "centered", "trust_ratio", "staircase", "cycle", "restart_at_first_update"}) spec.settings[key] = Flip();
-    const std::vector<std::string> places = kind == "adamax" ? Strings{"max", "denominator"} : kind == "adagrad" || kind == "rmsprop" ? Strings{"inside", "outside"} : Strings{"raw", "corrected"};
-    spec.settings.insert({{"epsilon_at", Pick(places)}, {"amsgrad_of", Pick(Strings{"raw", "corrected"})}, {"x_from", Pick(Strings{"old_z", "new_z"})},
-                          {"initial_accumulator", 0.1}, {"threshold", 4.2}, {"momentum_decay", Between(0.004, 1)}, {"rate_power", -0.5}, {"beta2_decay", -0.8},
-                          {"clip_threshold", 0.9}, {"iterations", int64_t{3}}, {"a", 1.5}, {"b", -0.5}, {"c", 0.1}, {"warmup_steps", 3.0}, {"steps", 5.0},
-                          {"power", 2.0}, {"period_factor", 1.5}, {"limit", Between(0.3, 2)}, {"batches", int64_t{2}}, {"period", int64_t{3}},
-                          {"overwrite_every", int64_t{3}}, {"boundaries", std::vector{2.0, 4.0}}, {"values", std::vector{0.02, 0.07}}, {"axes", std::vector{0.0}}});
+    for (const char* key : {"nesterov", "rate_in_buffer", "amsgrad", "centered", "trust_ratio", "staircase", "cycle",
+                            "restart_at_first_update"})
+      spec.settings[key] = Flip();
+    const std::vector<std::string> places = kind == "adamax"                         ? Strings{"max", "denominator"}
+                                            : kind == "adagrad" || kind == "rmsprop" ? Strings{"inside", "outside"}
+                                                                                     : Strings{"raw", "corrected"};
+    spec.settings.insert({{"epsilon_at", Pick(places)},
+                          {"amsgrad_of", Pick(Strings{"raw", "corrected"})},
+                          {"x_from", Pick(Strings{"old_z", "new_z"})},
+                          {"initial_accumulator", 0.1},
+                          {"threshold", 4.2},
+                          {"momentum_decay", Between(0.004, 1)},
+                          {"rate_power", -0.5},
+                          {"beta2_decay", -0.8},
+                          {"clip_threshold", 0.9},
+                          {"iterations", int64_t{3}},
+                          {"a", 1.5},
+                          {"b", -0.5},
+                          {"c", 0.1},
+                          {"warmup_steps", 3.0},
+                          {"steps", 5.0},
+                          {"power", 2.0},
+                          {"period_factor", 1.5},
+                          {"limit", Between(0.3, 2)},
+                          {"batches", int64_t{2}},
+                          {"period", int64_t{3}},
+                          {"overwrite_every", int64_t{3}},
+                          {"boundaries", std::vector{2.0, 4.0}},
+                          {"values", std::vector{0.02, 0.07}},
+                          {"axes", std::vector{0.0}}});
     return spec;
   }
 
@@ -43,7 +72,8 @@ class Dice {
 
 Run AnyRun(std::string_view rule, Dice& dice) {
   std::vector<Tensor> weights;
-  for (const Shape& shape : rule == "muon" ? std::vector<Shape>{{3, 5}, {70, 9}} : std::vector<Shape>{{1}, {5}, {2, 3, 4}, {70, 9}}) {
+  for (const Shape& shape :
+       rule == "muon" ? std::vector<Shape>{{3, 5}, {70, 9}} : std::vector<Shape>{{1}, {5}, {2, 3, 4}, {70, 9}}) {
     weights.push_back(RandomTensor(shape, dice.random));
   }
   Group group{"", dice.AnySpec(rule), {0.05}};
@@ -73,7 +103,8 @@ void CompareForms(const Run& run, Dice& dice) {
   for (int batch = 0; batch < 8; ++batch) {
     for (size_t i = 0; i < step.data.size(); ++i) {
       const bool overflows = run.loss_scale && batch == 4 && i == 1;
-      inputs[i] = overflows ? Tensor::Filled(DType::kFloat32, step.data[i].shape(), INFINITY) : RandomTensor(step.data[i].shape(), dice.random);
+      inputs[i] = overflows ? Tensor::Filled(DType::kFloat32, step.data[i].shape(), INFINITY)
+                            : RandomTensor(step.data[i].shape(), dice.random);
       kernel.Set(lowered.graph.inputs[i].name, inputs[i]);
     }
     kernel.Step();
@@ -99,10 +130,12 @@ TEST_CASE("ONNX nodes and the Eigen kernel compute the same update") {
 
 TEST_CASE("A Run comes back from its file, with its tensors inside or beside it") {
   Dice dice(3);
-  const std::filesystem::path folder = std::filesystem::temp_directory_path() / absl::StrCat("onnx-resume-test-", std::random_device()());
+  const std::filesystem::path folder =
+      std::filesystem::temp_directory_path() / absl::StrCat("onnx-resume-test-", std::random_device()());
   create_directory(folder);
   for (const uint64_t inline_limit : {uint64_t{0}, uint64_t{0}, kInlineLimit}) {
-    const Run run = FreshRun({RandomTensor({40, 50}, dice.random)}, {"", dice.AnySpec("rmsprop"), {0.1, {dice.AnySpec("cosine")}}}, {dice.AnySpec("ema")});
+    const Run run = FreshRun({RandomTensor({40, 50}, dice.random)},
+                             {"", dice.AnySpec("rmsprop"), {0.1, {dice.AnySpec("cosine")}}}, {dice.AnySpec("ema")});
     Network network(run.parameters);
     REQUIRE(WriteModel(Must(BuildRunModel(run, network)), folder / "run.onnx", inline_limit).ok());
     const Run read = Must(DescribeRun(Must(ReadModel(folder / "run.onnx"))));

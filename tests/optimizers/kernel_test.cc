@@ -5,7 +5,9 @@
 namespace onnx_resume::testing {
 namespace {
 
-Tensor Floats(const std::vector<double>& values) { return Tensor::FromDoubles(DType::kFloat32, {std::ssize(values)}, values); }
+Tensor Floats(const std::vector<double>& values) {
+  return Tensor::FromDoubles(DType::kFloat32, {std::ssize(values)}, values);
+}
 
 TEST_CASE("Adam's first step moves each weight by the rate, against its gradient") {
   KernelRun kernel(FreshRun({Floats({1, 2})}, {"", {"adam", {{"beta1", 0.9}, {"beta2", 0.999}}}, {0.25}}), 1);
@@ -17,7 +19,8 @@ TEST_CASE("Adam's first step moves each weight by the rate, against its gradient
 }
 
 TEST_CASE("A global norm spans all the weights") {
-  KernelRun kernel(FreshRun({Floats({0}), Floats({0, 0})}, {"", {"sgd"}, {1}}, {{"clip_global_norm", {{"limit", 1.0}}}}), 1);
+  KernelRun kernel(
+      FreshRun({Floats({0}), Floats({0, 0})}, {"", {"sgd"}, {1}}, {{"clip_global_norm", {{"limit", 1.0}}}}), 1);
   kernel.Set("gradient/w0", Floats({3}));
   kernel.Set("gradient/w1", Floats({0, 4}));
   kernel.Step();
@@ -31,13 +34,15 @@ TEST_CASE("Every assignment sees the inputs as they were") {
   const Value b = program.Input(DType::kFloat32, {2});
   const Value c = program.Input(DType::kFloat32, {2});
   std::array<float, 6> memory = {1, 2, 10, 20, 0, 0};
-  Kernel(program, {{a, b + 1}, {b, a}, {c, a * b + Sum(a)}}, 1).Run(std::array<void*, 3>{memory.data(), &memory[2], &memory[4]});
+  Kernel(program, {{a, b + 1}, {b, a}, {c, a * b + Sum(a)}}, 1)
+      .Run(std::array<void*, 3>{memory.data(), &memory[2], &memory[4]});
   CHECK(memory == std::array<float, 6>{11, 21, 1, 2, 13, 43});
 }
 
 TEST_CASE("The number of threads does not change a bit") {
   std::mt19937 random(1);
-  const Run run = FreshRun({RandomTensor({700, 301}, random)}, {"", {"lamb", {{"beta1", 0.9}, {"beta2", 0.99}, {"trust_ratio", true}}}, {0.1}});
+  const Run run = FreshRun({RandomTensor({700, 301}, random)},
+                           {"", {"lamb", {{"beta1", 0.9}, {"beta2", 0.99}, {"trust_ratio", true}}}, {0.1}});
   KernelRun one(run, 1);
   KernelRun several(run, 3);
   one.Step();
@@ -47,14 +52,17 @@ TEST_CASE("The number of threads does not change a bit") {
 }
 
 TEST_CASE("Schedules compose in order") {
-  const Scheduled rate{8, {{"piecewise", {{"boundaries", std::vector{2.0}}, {"values", std::vector{4.0}}}}, {"inverse_time", {{"steps", 1.0}, {"factor", 1.0}}}}};
+  const Scheduled rate{8,
+                       {{"piecewise", {{"boundaries", std::vector{2.0}}, {"values", std::vector{4.0}}}},
+                        {"inverse_time", {{"steps", 1.0}, {"factor", 1.0}}}}};
   CHECK(ValueAt(rate, 1) == 4);
   CHECK(ValueAt(rate, 3) == 1);
 }
 
 TEST_CASE("A tensor with strides reads in row-major order, and must fit its bytes") {
   const Bytes bytes = Floats({1, 2, 3, 4, 5, 6}).Contiguous();
-  CHECK(Must(Tensor::View(DType::kFloat32, {2, 3}, bytes, {1, 2})).ToDoubles() == std::vector<double>{1, 3, 5, 2, 4, 6});
+  CHECK(Must(Tensor::View(DType::kFloat32, {2, 3}, bytes, {1, 2})).ToDoubles() ==
+        std::vector<double>{1, 3, 5, 2, 4, 6});
   CHECK_FALSE(Tensor::View(DType::kFloat32, {2, 3}, bytes, {2, 2}).ok());
   CHECK_FALSE(Tensor::View(DType::kFloat32, {7}, bytes).ok());
   CHECK_FALSE(Tensor::View(DType::kFloat32, {int64_t{1} << 62, 4}, Bytes()).ok());

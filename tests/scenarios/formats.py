@@ -4,7 +4,9 @@ from scenarios.base import add, chain
 def assorted(k):
     """Nested, frozen and wrapped layers, which each format orders in its own way."""
     layers = k.layers
-    trunk = chain(k, (3, 4), layers.Dense(4), layers.BatchNormalization(), layers.Dense(4, trainable=False), layers.Dense(4))
+    trunk = chain(
+        k, (3, 4), layers.Dense(4), layers.BatchNormalization(), layers.Dense(4, trainable=False), layers.Dense(4)
+    )
     x = k.keras.Input((3,), name="x", dtype="int32")
     h = trunk(layers.Embedding(7, 4)(x))
     h = layers.MultiHeadAttention(2, 2, use_bias=False)(h, h)
@@ -42,7 +44,9 @@ def with_custom_layer(k, *, twins=False):
 
 def without_custom_layer(k, *, twins=False):
     dense = k.layers.Dense
-    return chain(k, (4,), dense(4 if twins else 6, "tanh", name="widen"), dense(4, name="narrow"), dense(3, name="head"))
+    return chain(
+        k, (4,), dense(4 if twins else 6, "tanh", name="widen"), dense(4, name="narrow"), dense(3, name="head")
+    )
 
 
 # These list no framework, since they need more than `export`. Tests of their own ask for them.
@@ -53,7 +57,9 @@ add("built_in", frameworks=(), model=without_custom_layer, format="weights")
 add("built_in_twins", frameworks=(), model=lambda k: without_custom_layer(k, twins=True), format="weights")
 add("lambda", frameworks=(), model=lambda k: chain(k, (4,), k.layers.Dense(3), k.layers.Lambda(lambda x: x * 2)))
 add("legacy_pickle", frameworks=(), format="pickle4")
-add("multi_addons_h5", frameworks=(), optimizer=lambda k, model: k.addons.MultiOptimizer([(k.optimizers.Adam(), model)]))
+add(
+    "multi_addons_h5", frameworks=(), optimizer=lambda k, model: k.addons.MultiOptimizer([(k.optimizers.Adam(), model)])
+)
 
 
 def under_policy(name):

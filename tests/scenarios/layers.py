@@ -21,30 +21,237 @@ def wired(name, shapes, build, frameworks=BOTH, dtype="float32", **settings):
     add(name, model=model, frameworks=frameworks, **settings)
 
 
-stack("conv1d", (12, 4), lambda n: [n.Conv1D(4, 3, padding="causal", dilation_rate=2), n.Conv1D(4, 2, 2, "same"), n.MaxPooling1D(3, 2, "same"), n.AveragePooling1D(2, 1)])
-stack("conv2d", (9, 8, 2), lambda n: [n.Conv2D(3, (3, 2), (2, 1), "same", activation="relu"), n.Conv2D(2, 2, dilation_rate=(1, 2), use_bias=False), n.AveragePooling2D(3, 2, "same"), n.MaxPooling2D(), n.Flatten()])
-stack("conv3d", (5, 4, 4, 2), lambda n: [n.Conv3D(2, 2, (2, 1, 1), "same"), n.MaxPooling3D(2, 1), n.AveragePooling3D(2, padding="same"), n.GlobalMaxPooling3D()])
-stack("conv_groups", (6, 6, 4), lambda n: [n.Conv2D(6, 3, 2, groups=2), n.GlobalAveragePooling2D(keepdims=True)], ("jax",))
-stack("channels_first", (2, 6, 6), lambda n: [n.Conv2D(3, 3, data_format="channels_first"), n.BatchNormalization(axis=1), n.MaxPooling2D(data_format="channels_first"), n.ZeroPadding2D(data_format="channels_first"), n.Flatten("channels_first")], ("jax",))
-stack("depthwise", (7, 7, 2), lambda n: [n.DepthwiseConv2D(3, 2, "same", depth_multiplier=2), n.SeparableConv2D(3, 2, depth_multiplier=2), n.Reshape((-1, 3)), n.DepthwiseConv1D(2), n.SeparableConv1D(2, 3, padding="same"), n.GlobalMaxPooling1D()])
-stack("transposed", (2, 3, 2), lambda n: [n.Conv2DTranspose(2, 3, 2, "same"), n.Conv2DTranspose(2, (2, 4), (3, 1)), n.Conv2DTranspose(1, (2, 4), (1, 3), "same")])
-stack("transposed_1d", (3, 2), lambda n: [n.Conv1DTranspose(2, 3, 2, "same", output_padding=1), n.Conv1DTranspose(2, 4, 2, "same", output_padding=0), n.Conv1DTranspose(2, 2, 3, output_padding=2)], K2)
+stack(
+    "conv1d",
+    (12, 4),
+    lambda n: [
+        n.Conv1D(4, 3, padding="causal", dilation_rate=2),
+        n.Conv1D(4, 2, 2, "same"),
+        n.MaxPooling1D(3, 2, "same"),
+        n.AveragePooling1D(2, 1),
+    ],
+)
+stack(
+    "conv2d",
+    (9, 8, 2),
+    lambda n: [
+        n.Conv2D(3, (3, 2), (2, 1), "same", activation="relu"),
+        n.Conv2D(2, 2, dilation_rate=(1, 2), use_bias=False),
+        n.AveragePooling2D(3, 2, "same"),
+        n.MaxPooling2D(),
+        n.Flatten(),
+    ],
+)
+stack(
+    "conv3d",
+    (5, 4, 4, 2),
+    lambda n: [
+        n.Conv3D(2, 2, (2, 1, 1), "same"),
+        n.MaxPooling3D(2, 1),
+        n.AveragePooling3D(2, padding="same"),
+        n.GlobalMaxPooling3D(),
+    ],
+)
+stack(
+    "conv_groups", (6, 6, 4), lambda n: [n.Conv2D(6, 3, 2, groups=2), n.GlobalAveragePooling2D(keepdims=True)], ("jax",)
+)
+stack(
+    "channels_first",
+    (2, 6, 6),
+    lambda n: [
+        n.Conv2D(3, 3, data_format="channels_first"),
+        n.BatchNormalization(axis=1),
+        n.MaxPooling2D(data_format="channels_first"),
+        n.ZeroPadding2D(data_format="channels_first"),
+        n.Flatten("channels_first"),
+    ],
+    ("jax",),
+)
+stack(
+    "depthwise",
+    (7, 7, 2),
+    lambda n: [
+        n.DepthwiseConv2D(3, 2, "same", depth_multiplier=2),
+        n.SeparableConv2D(3, 2, depth_multiplier=2),
+        n.Reshape((-1, 3)),
+        n.DepthwiseConv1D(2),
+        n.SeparableConv1D(2, 3, padding="same"),
+        n.GlobalMaxPooling1D(),
+    ],
+)
+stack(
+    "transposed",
+    (2, 3, 2),
+    lambda n: [
+        n.Conv2DTranspose(2, 3, 2, "same"),
+        n.Conv2DTranspose(2, (2, 4), (3, 1)),
+        n.Conv2DTranspose(1, (2, 4), (1, 3), "same"),
+    ],
+)
+stack(
+    "transposed_1d",
+    (3, 2),
+    lambda n: [
+        n.Conv1DTranspose(2, 3, 2, "same", output_padding=1),
+        n.Conv1DTranspose(2, 4, 2, "same", output_padding=1),
+        n.Conv1DTranspose(2, 2, 3, output_padding=2),
+    ],
+    K2,
+)
 stack("transposed_3d", (2, 2, 2, 2), lambda n: [n.Conv3DTranspose(1, 2, (1, 2, 2), "same"), n.GlobalAveragePooling3D()])
-stack("any_size", (None, None, 2), lambda n: [n.Conv2D(2, 3, 2, "same"), n.Conv2DTranspose(2, 3, 2, "same"), n.MaxPooling2D(3, 2, "same"), n.UpSampling2D(interpolation="bilinear"), n.AveragePooling2D(3, 2, "same"), n.Cropping2D(((0, 1), (1, 0))), n.UpSampling2D(), n.GlobalMaxPooling2D()])
-stack("borders", (3, 3, 2, 2), lambda n: [n.ZeroPadding3D((1, 0, 2)), n.UpSampling3D((1, 2, 1)), n.Cropping3D(((1, 2), (0, 1), (1, 1))), n.Reshape((10, 4, 2)), n.ZeroPadding2D(((1, 0), (0, 2))), n.Permute((2, 1, 3)), n.Reshape((12, 11)), n.Cropping1D((2, 3)), n.UpSampling1D(2), n.ZeroPadding1D((0, 1)), n.Flatten(), n.Dense(2), n.RepeatVector(2)])
-stack("interpolation", (3, 2, 2), lambda n: [n.UpSampling2D((3, 1), interpolation="bicubic"), n.UpSampling2D((1, 3), interpolation="lanczos3"), n.UpSampling2D(2, interpolation="lanczos5")], K2)
-stack("batch_norm", (4, 3, 2), lambda n: [n.Conv2D(2, 2, activation="tanh"), n.BatchNormalization(momentum=0.8), n.Reshape((6, 2)), n.Dense(2, "tanh"), n.BatchNormalization(momentum=0.7, scale=False), n.Dense(2, "tanh"), n.BatchNormalization(trainable=False)])
+stack(
+    "any_size",
+    (None, None, 2),
+    lambda n: [
+        n.Conv2D(2, 3, 2, "same"),
+        n.Conv2DTranspose(2, 3, 2, "same"),
+        n.MaxPooling2D(3, 2, "same"),
+        n.UpSampling2D(interpolation="bilinear"),
+        n.AveragePooling2D(3, 2, "same"),
+        n.Cropping2D(((0, 1), (1, 0))),
+        n.UpSampling2D(),
+        n.GlobalMaxPooling2D(),
+    ],
+)
+stack(
+    "borders",
+    (3, 3, 2, 2),
+    lambda n: [
+        n.ZeroPadding3D((1, 0, 2)),
+        n.UpSampling3D((1, 2, 1)),
+        n.Cropping3D(((1, 2), (0, 1), (1, 1))),
+        n.Reshape((10, 4, 2)),
+        n.ZeroPadding2D(((1, 0), (0, 2))),
+        n.Permute((2, 1, 3)),
+        n.Reshape((12, 11)),
+        n.Cropping1D((2, 3)),
+        n.UpSampling1D(2),
+        n.ZeroPadding1D((0, 1)),
+        n.Flatten(),
+        n.Dense(2),
+        n.RepeatVector(2),
+    ],
+)
+stack(
+    "interpolation",
+    (3, 2, 2),
+    lambda n: [
+        n.UpSampling2D((3, 1), interpolation="bicubic"),
+        n.UpSampling2D((1, 3), interpolation="lanczos3"),
+        n.UpSampling2D(2, interpolation="lanczos5"),
+    ],
+    K2,
+)
+stack(
+    "batch_norm",
+    (4, 3, 2),
+    lambda n: [
+        n.Conv2D(2, 2, activation="tanh"),
+        n.BatchNormalization(momentum=0.8),
+        n.Reshape((6, 2)),
+        n.Dense(2, "tanh"),
+        n.BatchNormalization(momentum=0.7, scale=False),
+        n.Dense(2, "tanh"),
+        n.BatchNormalization(trainable=False),
+    ],
+)
 stack("batch_norm_3d", (2, 2, 2, 2), lambda n: [n.Activation("tanh"), n.BatchNormalization(momentum=0.6, center=False)])
-stack("norms", (3, 4), lambda n: [n.LayerNormalization(axis=[1, 2]), n.Dense(4, "tanh"), n.GroupNormalization(2), n.Dense(4), n.LayerNormalization(center=False), n.UnitNormalization()])
+stack(
+    "norms",
+    (3, 4),
+    lambda n: [
+        n.LayerNormalization(axis=[1, 2]),
+        n.Dense(4, "tanh"),
+        n.GroupNormalization(2),
+        n.Dense(4),
+        n.LayerNormalization(center=False),
+        n.UnitNormalization(),
+    ],
+)
 stack("rms_norms", (3, 4), lambda n: [n.RMSNormalization(), n.Dense(4), n.LayerNormalization(rms_scaling=True)], K3)
-stack("preprocessing", (3,), lambda n: [n.Rescaling(0.5, -1.0), n.Normalization(mean=[0.1, 0.2, 0.3], variance=[1.0, 2.0, 4.0]), n.Normalization(axis=None, mean=0.5, variance=2.0, invert=True)])
-stack("activation_layers", (2, 3), lambda n: [n.PReLU("ones", shared_axes=[1]), n.LeakyReLU(0.1), n.Dense(3), n.ELU(0.7), n.Dense(3), n.ReLU(0.6, 0.2, 0.1), n.Dense(3), n.Softmax(axis=1)])
-stack("einsum", (3, 4), lambda n: [n.EinsumDense("abc,cde->abde", (3, 2, 2), "tanh", "de"), n.EinsumDense("...x,xy->...y", 3, bias_axes="y"), n.EinsumDense("abcd,cde->abe", (None, 2), bias_axes="e")])
-stack("rnn", (4, 3), lambda n: [n.SimpleRNN(3, "relu", return_sequences=True), n.LSTM(3, return_sequences=True, go_backwards=True), n.GRU(2, reset_after=False, recurrent_activation="hard_sigmoid")])
-stack("rnn_any_length", (None, 3), lambda n: [n.Bidirectional(n.GRU(2, return_sequences=True), "ave"), n.TimeDistributed(n.Dense(2)), n.Conv1D(2, 2, padding="same"), n.Bidirectional(n.LSTM(2, use_bias=False))])
-stack("time_distributed", (2, 3, 3, 2), lambda n: [n.TimeDistributed(n.Conv2D(2, 2, activation="tanh")), n.TimeDistributed(n.BatchNormalization(momentum=0.7)), n.TimeDistributed(n.Flatten())])
-stack("masked_rnn", (5,), lambda n: [n.LSTM(3, return_sequences=True), n.Bidirectional(n.SimpleRNN(2, return_sequences=True)), n.Dense(2), n.GRU(2, go_backwards=True)], dtype="int32")
-stack("masked_loss", (5,), lambda n: [n.GRU(3, return_sequences=True), n.BatchNormalization(momentum=0.8), n.TimeDistributed(n.Dense(3, "softmax"))], dtype="int32", loss="sparse_categorical_crossentropy", targets=classes)
+stack(
+    "preprocessing",
+    (3,),
+    lambda n: [
+        n.Rescaling(0.5, -1.0),
+        n.Normalization(mean=[0.1, 0.2, 0.3], variance=[1.0, 2.0, 4.0]),
+        n.Normalization(axis=None, mean=0.5, variance=2.0, invert=True),
+    ],
+)
+stack(
+    "activation_layers",
+    (2, 3),
+    lambda n: [
+        n.PReLU("ones", shared_axes=[1]),
+        n.LeakyReLU(0.1),
+        n.Dense(3),
+        n.ELU(0.7),
+        n.Dense(3),
+        n.ReLU(0.6, 0.2, 0.1),
+        n.Dense(3),
+        n.Softmax(axis=1),
+    ],
+)
+stack(
+    "einsum",
+    (3, 4),
+    lambda n: [
+        n.EinsumDense("abc,cde->abde", (3, 2, 2), "tanh", "de"),
+        n.EinsumDense("abcd,cde->abe", (None, 2), bias_axes="e"),
+        n.EinsumDense("...x,xy->...y", 3, bias_axes="y"),
+    ],
+)
+stack(
+    "rnn",
+    (4, 3),
+    lambda n: [
+        n.SimpleRNN(3, "relu", return_sequences=True),
+        n.LSTM(3, return_sequences=True, go_backwards=True),
+        n.GRU(2, reset_after=False, recurrent_activation="hard_sigmoid"),
+    ],
+)
+stack(
+    "rnn_any_length",
+    (None, 3),
+    lambda n: [
+        n.Bidirectional(n.GRU(2, return_sequences=True), "ave"),
+        n.TimeDistributed(n.Dense(2)),
+        n.Conv1D(2, 2, padding="same"),
+        n.Bidirectional(n.LSTM(2, use_bias=False)),
+    ],
+)
+stack(
+    "time_distributed",
+    (2, 3, 3, 2),
+    lambda n: [
+        n.TimeDistributed(n.Conv2D(2, 2, activation="tanh")),
+        n.TimeDistributed(n.BatchNormalization(momentum=0.7)),
+        n.TimeDistributed(n.Flatten()),
+    ],
+)
+stack(
+    "masked_rnn",
+    (5,),
+    lambda n: [
+        n.LSTM(3, return_sequences=True),
+        n.Bidirectional(n.SimpleRNN(2, return_sequences=True)),
+        n.Dense(2),
+        n.GRU(2, go_backwards=True),
+    ],
+    dtype="int32",
+)
+stack(
+    "masked_loss",
+    (5,),
+    lambda n: [
+        n.GRU(3, return_sequences=True),
+        n.BatchNormalization(momentum=0.8),
+        n.TimeDistributed(n.Dense(3, "softmax")),
+    ],
+    dtype="int32",
+    loss="sparse_categorical_crossentropy",
+    targets=classes,
+)
 stack("masked_pooling", (9,), lambda n: [n.Dense(2), n.LayerNormalization(), n.GlobalAveragePooling1D()], dtype="int32")
 
 
@@ -65,10 +272,44 @@ def adapted(k):
 
 add("adapted", model=adapted)
 
-KERAS2_ACTIVATIONS = ["elu", "exponential", "gelu", "hard_sigmoid", "mish", "relu", "selu", "sigmoid", "softmax", "softplus", "softsign", "swish"]
-KERAS3_ACTIVATIONS = [*KERAS2_ACTIVATIONS, "celu", "glu", "hard_shrink", "hard_silu", "hard_tanh", "leaky_relu", "log_sigmoid", "log_softmax", "relu6",
-                      "soft_shrink", "sparse_plus", "sparse_sigmoid", "squareplus", "tanh_shrink"]
-wired("activations", [(3,)], lambda k, x: k.layers.Concatenate()([k.layers.Dense(4, name)(x) for name in (KERAS3_ACTIVATIONS if k.keras3 else KERAS2_ACTIVATIONS)]))
+KERAS2_ACTIVATIONS = [
+    "elu",
+    "exponential",
+    "gelu",
+    "hard_sigmoid",
+    "mish",
+    "relu",
+    "selu",
+    "sigmoid",
+    "softmax",
+    "softplus",
+    "softsign",
+    "swish",
+]
+KERAS3_ACTIVATIONS = [
+    *KERAS2_ACTIVATIONS,
+    "celu",
+    "glu",
+    "hard_shrink",
+    "hard_silu",
+    "hard_tanh",
+    "leaky_relu",
+    "log_sigmoid",
+    "log_softmax",
+    "relu6",
+    "soft_shrink",
+    "sparse_plus",
+    "sparse_sigmoid",
+    "squareplus",
+    "tanh_shrink",
+]
+wired(
+    "activations",
+    [(3,)],
+    lambda k, x: k.layers.Concatenate()(
+        [k.layers.Dense(4, name)(x) for name in (KERAS3_ACTIVATIONS if k.keras3 else KERAS2_ACTIVATIONS)]
+    ),
+)
 stack("sparsemax", (4,), lambda n: [n.Dense(4, "sparsemax")], ("jax",))
 
 
@@ -113,6 +354,14 @@ def shared(k, a, b):
     return n.Dense(2)(n.Concatenate()([tower(a), tower(common(b))]))
 
 
+def shared_by_models(k, a, b):
+    common = k.layers.Dense(3, "tanh")
+    left, right = (k.keras.Sequential([common, k.layers.Dense(3)]) for _ in range(2))
+    inner = k.keras.Input((3,))
+    twice = k.keras.Model(inner, k.layers.Dense(3)(inner))
+    return twice(left(a)) + twice(right(b))
+
+
 def operations(k, a, b):
     ops, h = k.ops, k.layers.Dense(4)(a)
     g = (h + b) * 0.5 - 1 / (2 + ops.square(h)) + ops.maximum(h, 0.1) ** 2 - ops.exp(-abs(h))
@@ -127,7 +376,9 @@ def regularized(k, x):
     h = n.Embedding(7, 3, embeddings_regularizer=r.L2(0.05))(x)
     h = n.GRU(3, recurrent_regularizer=r.L1(0.01), bias_regularizer=r.L2(0.1))(h)
     h = n.Dense(3, kernel_regularizer=r.L2(0.1), trainable=False)(h)
-    h = n.Dense(3, kernel_regularizer=r.OrthogonalRegularizer(0.1, "columns"), activity_regularizer=r.L1L2(0.01, 0.02))(h)
+    h = n.Dense(3, kernel_regularizer=r.OrthogonalRegularizer(0.1, "columns"), activity_regularizer=r.L1L2(0.01, 0.02))(
+        h
+    )
     return n.ActivityRegularization(l2=0.03)(h)
 
 
@@ -153,7 +404,9 @@ wired("attention", [(3, 4), (5, 2)], attention)
 wired("attention_axes", [(2, 3, 2, 4)], lambda k, x: k.layers.MultiHeadAttention(2, 2, attention_axes=(2, 3))(x, x))
 wired("masked_attention", [(4,)], masked_attention, dtype="int32")
 wired("encoder_decoder", [(3, 2), (4, 2)], encoder_decoder)
-wired("shared", [(3,), (3,)], shared)
+# Keras 2 writes a wrong config for this one, and cannot load it itself.
+wired("shared", [(3,), (3,)], shared, K3)
+wired("shared_by_models", [(3,), (3,)], shared_by_models)
 wired("operations", [(3, 2), (3, 4)], operations)
 wired("regularized", [(3,)], regularized, dtype="int32")
 wired("heads", [(3,)], heads, ("keras3", "keras2", "legacy"), loss=["mse", "mae", None], loss_weights=[0.3, 2.0, 1.0])
@@ -171,5 +424,12 @@ NOISE = {
     "recurrent": lambda n: n.GRU(8, dropout=0.5, recurrent_dropout=0.5, return_sequences=True),
 }
 for name, layer in NOISE.items():
-    stack(f"noise_{name}", (40, 8), lambda n, layer=layer: [layer(n)], (), optimizer=lambda k: k.optimizers.SGD(0.0), targets=lambda random, shape: random.normal(size=shape) * 0)
+    stack(
+        f"noise_{name}",
+        (40, 8),
+        lambda n, layer=layer: [layer(n)],
+        (),
+        optimizer=lambda k: k.optimizers.SGD(0.0),
+        targets=lambda random, shape: random.normal(size=shape) * 0,
+    )
 stack("dropout_mlp", (4,), lambda n: [n.Dropout(0.4), n.Dense(8, "tanh"), n.Dropout(0.4), n.Dense(2)], ())

@@ -37,8 +37,13 @@ loss("sparse_ignore", lambda k: k.losses.SparseCategoricalCrossentropy(True, ign
 loss("dice", lambda k: k.losses.Dice(), "sigmoid", bits, K3)
 loss("tversky", lambda k: k.losses.Tversky(0.3, 0.7, axis=1), "sigmoid", bits, K3)
 loss("generalized", lambda k: k.losses.CategoricalGeneralizedCrossEntropy(0.7), "softmax", classes, K3)
-add("loss_circle", frameworks=K3, loss=lambda k: k.losses.Circle(gamma=4.0), targets=classes,
-    model=lambda k: chain(k, (4,), k.layers.Dense(3), k.layers.UnitNormalization()))
+add(
+    "loss_circle",
+    frameworks=K3,
+    loss=lambda k: k.losses.Circle(gamma=4.0),
+    targets=classes,
+    model=lambda k: chain(k, (4,), k.layers.Dense(3), k.layers.UnitNormalization()),
+)
 
 
 def padded_labels(random, shape):
@@ -46,7 +51,13 @@ def padded_labels(random, shape):
     return np.where(np.arange(3) < random.integers(1, 4, (shape[0], 1)), labels, 0)
 
 
-add("loss_ctc", frameworks=K3, loss=lambda k: k.losses.CTC(), targets=padded_labels, model=lambda k: chain(k, (7, 3), k.layers.Dense(4)))
+add(
+    "loss_ctc",
+    frameworks=K3,
+    loss=lambda k: k.losses.CTC(),
+    targets=padded_labels,
+    model=lambda k: chain(k, (7, 3), k.layers.Dense(4)),
+)
 
 
 def saturate(inputs):
@@ -54,5 +65,11 @@ def saturate(inputs):
 
 
 # Here the logits and the clipped probabilities give very different losses.
-add("loss_saturated", frameworks=(*BOTH, "jax"), loss="sparse_categorical_crossentropy", targets=classes, edit_inputs=saturate,
-    model=lambda k: chain(k, (4,), k.layers.Dense(3), k.layers.Activation("softmax")))
+add(
+    "loss_saturated",
+    frameworks=(*BOTH, "jax"),
+    loss="sparse_categorical_crossentropy",
+    targets=classes,
+    edit_inputs=saturate,
+    model=lambda k: chain(k, (4,), k.layers.Dense(3), k.layers.Activation("softmax")),
+)

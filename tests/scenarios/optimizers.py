@@ -22,8 +22,18 @@ RULES = {
     "nadam": (ALL, stock("Nadam", **EPS)),
     "rmsprop": (ALL, stock("RMSprop", 0.01, epsilon=0.01)),
     "rmsprop_centered": (ALL, stock("RMSprop", 0.01, momentum=0.7, centered=True, epsilon=0.01)),
-    "ftrl": (ALL, stock("Ftrl", 0.5, l1_regularization_strength=1e-3, l2_regularization_strength=0.02, beta=0.1,
-                        l2_shrinkage_regularization_strength=0.01, learning_rate_power=-0.6)),
+    "ftrl": (
+        ALL,
+        stock(
+            "Ftrl",
+            0.5,
+            l1_regularization_strength=1e-3,
+            l2_regularization_strength=0.02,
+            beta=0.1,
+            l2_shrinkage_regularization_strength=0.01,
+            learning_rate_power=-0.6,
+        ),
+    ),
     "adafactor": (BOTH, stock("Adafactor", 0.3, weight_decay=0.05)),
     "lion": (BOTH, stock("Lion", 0.01)),
     "lamb": (K3, stock("Lamb", weight_decay=0.2, **EPS)),
@@ -35,8 +45,19 @@ RULES = {
     "sgdw": (LEGACY, lambda k: k.addons.SGDW(0.02, 0.05, momentum=0.9, exclude_from_weight_decay=["bias"])),
     "addons_adamw": (LEGACY, lambda k: k.addons.AdamW(k.schedules.ExponentialDecay(0.03, 5, 0.5), 0.02, **EPS)),
     "addons_lamb": (LEGACY, lambda k: k.addons.LAMB(0.02, weight_decay=0.2, exclude_from_weight_decay=["bias"], **EPS)),
-    "radam": (LEGACY, lambda k: k.addons.RectifiedAdam(0.1, weight_decay=0.1, total_steps=15, warmup_proportion=0.6,
-                                                       min_lr=0.02, amsgrad=True, sma_threshold=9.0, **EPS)),
+    "radam": (
+        LEGACY,
+        lambda k: k.addons.RectifiedAdam(
+            0.1,
+            weight_decay=0.1,
+            total_steps=15,
+            warmup_proportion=0.6,
+            min_lr=0.02,
+            amsgrad=True,
+            sma_threshold=9.0,
+            **EPS,
+        ),
+    ),
     "lookahead": (LEGACY, lambda k: k.addons.Lookahead(k.optimizers.Adam(0.05, clipvalue=1e-3, **EPS), 3, 0.6)),
 }
 for name, (frameworks, optimizer) in RULES.items():
@@ -46,18 +67,42 @@ for name, (frameworks, optimizer) in RULES.items():
 
 add("adam_embedding_dense", frameworks=("jax",), model=embedded)
 add("sgd", frameworks=ALL, optimizer=stock("SGD", 0.1), stateless=True)
-add("sgdw_plain_embedding", frameworks=LEGACY, optimizer=lambda k: k.addons.SGDW(0.02, 0.1), model=embedded, stateless=True)
+add(
+    "sgdw_plain_embedding",
+    frameworks=LEGACY,
+    optimizer=lambda k: k.addons.SGDW(0.02, 0.1),
+    model=embedded,
+    stateless=True,
+)
 add("sgd_weight_decay", optimizer=stock("SGD", 0.1, momentum=0.5, weight_decay=0.3))
 add("value_then_norm", frameworks=LEGACY, optimizer=stock("Adam", clipvalue=0.05, clipnorm=0.1, **EPS))
 add("ema", frameworks=(*BOTH, "jax"), optimizer=stock("Adam", use_ema=True, ema_momentum=0.7, **EPS))
 add("ema_overwrite", optimizer=stock("Adam", use_ema=True, ema_momentum=0.7, ema_overwrite_frequency=4, **EPS))
 add("static_scale", frameworks=K3, optimizer=stock("Adam", loss_scale_factor=64.0, clipnorm=0.2, **EPS))
-add("accumulate", frameworks=("keras3", "jax"), optimizer=lambda k: k.optimizers.Nadam(
-    k.schedules.ExponentialDecay(0.05, 4, 0.7), gradient_accumulation_steps=3, global_clipnorm=0.2, weight_decay=0.2,
-    use_ema=True, ema_momentum=0.6, ema_overwrite_frequency=2, **EPS))
-add("accumulate_embedding", frameworks=K3, model=embedded, optimizer=stock("Adam", gradient_accumulation_steps=2, **EPS))
-add("moving_average", frameworks=LEGACY, optimizer=lambda k: k.addons.MovingAverage(
-    k.optimizers.SGD(0.05, momentum=0.9), 0.6, start_step=9, dynamic_decay=True))
+add(
+    "accumulate",
+    frameworks=("keras3", "jax"),
+    optimizer=lambda k: k.optimizers.Nadam(
+        k.schedules.ExponentialDecay(0.05, 4, 0.7),
+        gradient_accumulation_steps=3,
+        global_clipnorm=0.2,
+        weight_decay=0.2,
+        use_ema=True,
+        ema_momentum=0.6,
+        ema_overwrite_frequency=2,
+        **EPS,
+    ),
+)
+add(
+    "accumulate_embedding", frameworks=K3, model=embedded, optimizer=stock("Adam", gradient_accumulation_steps=2, **EPS)
+)
+add(
+    "moving_average",
+    frameworks=LEGACY,
+    optimizer=lambda k: k.addons.MovingAverage(
+        k.optimizers.SGD(0.05, momentum=0.9), 0.6, start_step=9, dynamic_decay=True
+    ),
+)
 
 
 def sparing_biases(k):
@@ -82,7 +127,11 @@ SCHEDULES = {
 }
 for name, schedule in SCHEDULES.items():
     add(name, frameworks=("keras3", "legacy"), optimizer=lambda k, *, s=schedule: k.optimizers.SGD(s(k.schedules), 0.5))
-add("decay", frameworks=LEGACY, optimizer=lambda k: k.optimizers.Adam(SCHEDULES["cosine"](k.schedules), decay=0.1, **EPS))
+add(
+    "decay",
+    frameworks=LEGACY,
+    optimizer=lambda k: k.optimizers.Adam(SCHEDULES["cosine"](k.schedules), decay=0.1, **EPS),
+)
 
 
 def scaled(k, **settings):
@@ -97,12 +146,22 @@ def overflow(data):
 
 DYNAMIC = {"initial_scale": 2.0**100, "dynamic_growth_steps": 3}
 add("dynamic_scale", frameworks=K3, optimizer=lambda k: scaled(k, **DYNAMIC), edit_data=overflow)
-add("dynamic_scale_bundle", frameworks=("keras2", "legacy"), optimizer=lambda k: scaled(k, **DYNAMIC), edit_data=overflow, format="checkpoint")
+add(
+    "dynamic_scale_bundle",
+    frameworks=("keras2", "legacy"),
+    optimizer=lambda k: scaled(k, **DYNAMIC),
+    edit_data=overflow,
+    format="checkpoint",
+)
+add("dynamic_scale_embedding", frameworks=K3, optimizer=scaled, model=embedded)
 add("fixed_scale", frameworks=("keras2", "legacy"), optimizer=lambda k: scaled(k, dynamic=False, initial_scale=256))
 
 
 def multi_by_path(k):
-    by_pattern = {"sequential/a/.*": k.optimizers.SGD(0.0), ".*/b/kernel": k.optimizers.Nadam(0.02, global_clipnorm=0.05, **EPS)}
+    by_pattern = {
+        "sequential/a/.*": k.optimizers.SGD(0.0),
+        ".*/b/kernel": k.optimizers.Nadam(0.02, global_clipnorm=0.05, **EPS),
+    }
     return k.optimizers.MultiOptimizer(k.optimizers.OptimizerMap(k.optimizers.RMSprop(0.01, **EPS), by_pattern))
 
 
@@ -118,7 +177,8 @@ add("multi_addons", frameworks=LEGACY, optimizer=multi_by_layer, format="checkpo
 def constrained(k):
     limits, dense = k.keras.constraints, k.layers.Dense
     return chain(
-        k, (4,),
+        k,
+        (4,),
         dense(4, "tanh", kernel_constraint=limits.MaxNorm(0.8), bias_constraint=limits.NonNeg()),
         dense(4, "tanh", kernel_constraint=limits.UnitNorm(axis=1)),
         dense(2, kernel_constraint=limits.MinMaxNorm(0.5, 0.7, rate=0.6, axis=[0, 1])),

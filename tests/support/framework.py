@@ -91,7 +91,15 @@ def save(model, kind, folder, loss):
         model.save_weights(str(folder / name))
     (folder / "model.json").write_text(model.to_json())
     (folder / "optimizer.json").write_text(json.dumps(keras.optimizers.serialize(model.optimizer), default=plain))
-    return name, [*args, "--model-config", folder / "model.json", "--optimizer", folder / "optimizer.json", "--loss", loss]
+    return name, [
+        *args,
+        "--model-config",
+        folder / "model.json",
+        "--optimizer",
+        folder / "optimizer.json",
+        "--loss",
+        loss,
+    ]
 
 
 def plain(value):
@@ -143,11 +151,12 @@ def hidden_state(optimizer):
     return found
 
 
-def trajectory(config, start, gradients):
+def trajectory(config, start, gradients, legacy):
     """Where the optimizer of a config takes a weight under the given gradients."""
     import tensorflow as tf
 
-    optimizer = keras.optimizers.deserialize(config)
+    # Keras 2 goes by this argument alone, and not by the config's module.
+    optimizer = keras.optimizers.deserialize(config, **({} if KERAS3 else {"use_legacy_optimizer": legacy}))
     weight = keras.Variable(np.float32(start)) if KERAS3 else tf.Variable(np.float32(start))
     for gradient in gradients:
         scaled = optimizer.scale_loss(tf.constant(gradient)) if KERAS3 else tf.constant(gradient)

@@ -53,7 +53,8 @@ inline Run FreshRun(const std::vector<Tensor>& weights, Group group, std::vector
     group.parameters.push_back(run.parameters.size());
     run.parameters.push_back({"w" + std::to_string(run.parameters.size()), weight});
   }
-  StartFresh(run.optimizers.emplace_back("optimizer", 0, std::move(steps), std::vector{std::move(group)}), run.parameters);
+  StartFresh(run.optimizers.emplace_back("optimizer", 0, std::move(steps), std::vector{std::move(group)}),
+             run.parameters);
   return run;
 }
 

@@ -16,8 +16,9 @@ constexpr int kMaxDepth = 200;
 // Edges that only list again what other edges reach, or that lead to no weights.
 bool IsBookkeeping(const std::string& edge) {
   static const std::set<std::string> edges = {
-      "keras_api", "variables", "trainable_variables", "non_trainable_variables", "regularization_losses", "layers", "metrics",
-      "layer_metrics", "layer_regularization_losses", "signatures", "save_counter", "states", "_random_generator"};
+      "keras_api",    "variables", "trainable_variables", "non_trainable_variables",     "regularization_losses",
+      "layers",       "metrics",   "layer_metrics",       "layer_regularization_losses", "signatures",
+      "save_counter", "states",    "_random_generator"};
   return edges.contains(edge) || edge.starts_with("layer-");
 }
 
@@ -39,7 +40,8 @@ class ObjectWalker {
       if (child.Child("layer_with_weights-0")) models.push_back(child.key);
     }
     if (models.size() > 1) {
-      Refuse(Unsupported("the checkpoint holds several models (", absl::StrJoin(models, ", "), "). Save one model with its optimizer."));
+      Refuse(Unsupported("the checkpoint holds several models (", absl::StrJoin(models, ", "),
+                         "). Save one model with its optimizer."));
     }
     checkpoint.model = models.empty() ? StoredObject{.key = "", .children = root.children} : *root.Child(models[0]);
   }
@@ -61,7 +63,8 @@ class ObjectWalker {
       if (const TrackedObject& object = objects_[child]; object.value) {
         stored.variables.push_back({object.full_name + ":0", *object.value, child});
       } else if (ChildOf(child, "iter") || ChildOf(child, "_iterations")) {
-        StoredOptimizer optimizer{.key = edge, .generation = ChildOf(child, "iter") ? Generation::kLegacy : Generation::kKeras2};
+        StoredOptimizer optimizer{.key = edge,
+                                  .generation = ChildOf(child, "iter") ? Generation::kLegacy : Generation::kKeras2};
         GatherOptimizer(child, optimizer, depth);
         optimizers_.push_back(std::move(optimizer));
       } else {
@@ -81,9 +84,11 @@ class ObjectWalker {
         if (tensor->shape().empty()) optimizer.scalars.emplace(edge, *tensor);
       } else if (edge == "_variables") {
         for (const auto& [position, item] : objects_[child].children) {
-          if (const auto& value = objects_[item].value) optimizer.variables.push_back({objects_[item].full_name, *value});
+          if (const auto& value = objects_[item].value)
+            optimizer.variables.push_back({objects_[item].full_name, *value});
         }
-      } else if ((edge == "loss_scale" || edge.ends_with("optimizer")) && depth < kMaxDepth && visited_.insert(child).second) {
+      } else if ((edge == "loss_scale" || edge.ends_with("optimizer")) && depth < kMaxDepth &&
+                 visited_.insert(child).second) {
         GatherOptimizer(child, optimizer, depth + 1);
       }
     }
@@ -105,7 +110,9 @@ Checkpoint ReadSavedModel(const OpenFile& open) {
     checkpoint.TakeVersion(TextMember(metadata, "keras_version"), "tensorflow");
     checkpoint.TakeTrainingConfig(Member(metadata, "training_config"));
   }
-  ObjectWalker(OrRefuse(ReadBundle([&](const std::string& suffix) { return open("variables/variables" + suffix); }))).Fill(checkpoint);
+  ObjectWalker(OrRefuse(ReadBundle([&](const std::string& suffix) {
+    return open("variables/variables" + suffix);
+  }))).Fill(checkpoint);
   return checkpoint;
 }
 

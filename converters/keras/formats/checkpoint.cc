@@ -32,16 +32,19 @@ Checkpoint ReadZipBytes(const Bytes& bytes) { return ReadKerasMembers(OrRefuse(R
 Checkpoint ReadUnzipped(const Source& source) {
   Members members;
   for (const fs::directory_entry& entry : fs::directory_iterator(source.path)) {
-    if (const std::string name = entry.path().filename(); IsKerasMember(name)) members[name] = OrRefuse(Bytes::MapFile(entry.path()));
+    if (const std::string name = entry.path().filename(); IsKerasMember(name))
+      members[name] = OrRefuse(Bytes::MapFile(entry.path()));
   }
   return ReadKerasMembers(members);
 }
 
 Checkpoint ReadPickled(const Source& source) {
   std::vector<Bytes> payloads = OrRefuse(ByteStringsOfPickle(BytesOf(source)));
-  std::erase_if(payloads, [](const Bytes& bytes) { return !LooksLikeZip(bytes.view()) && !LooksLikeTar(bytes.view()); });
+  std::erase_if(payloads,
+                [](const Bytes& bytes) { return !LooksLikeZip(bytes.view()) && !LooksLikeTar(bytes.view()); });
   if (payloads.size() != 1) {
-    Refuse(Invalid("the pickle holds ", payloads.size(), " saved Keras models, and must hold one. Save the model with model.save."));
+    Refuse(Invalid("the pickle holds ", payloads.size(),
+                   " saved Keras models, and must hold one. Save the model with model.save."));
   }
   const auto read_tar = [&] {
     const Members members = OrRefuse(ReadTar(payloads[0]));
@@ -55,13 +58,16 @@ Checkpoint ReadPickled(const Source& source) {
   return checkpoint;
 }
 
-fs::path SavedModelFolder(const Source& source) { return source.path.extension() == ".pb" ? source.path.parent_path() : source.path; }
+fs::path SavedModelFolder(const Source& source) {
+  return source.path.extension() == ".pb" ? source.path.parent_path() : source.path;
+}
 
 // Users give the prefix, either of its files, the text file that names the newest prefix, or the folder of that.
 std::optional<fs::path> BundlePrefix(const Source& source) {
   const fs::path& path = source.path;
   if (IsFile(path.string() + ".index")) return path;
-  if (const std::string extension = path.extension(); source.bytes && (extension == ".index" || extension.starts_with(".data-"))) {
+  if (const std::string extension = path.extension();
+      source.bytes && (extension == ".index" || extension.starts_with(".data-"))) {
     return fs::path(path).replace_extension();
   }
   const fs::path pointer = source.bytes ? path : path / "checkpoint";
@@ -89,14 +95,17 @@ const StoredObject* StoredObject::Child(std::string_view child_key) const {
   return found == children.end() ? nullptr : &*found;
 }
 
-bool StoredObject::HasVariables() const { return !variables.empty() || std::ranges::any_of(children, &StoredObject::HasVariables); }
+bool StoredObject::HasVariables() const {
+  return !variables.empty() || std::ranges::any_of(children, &StoredObject::HasVariables);
+}
 
 void Checkpoint::TakeTrainingConfig(const Json& config) {
   if (loss.is_null()) {
     loss = Untangle(Member(config, "loss"));
     loss_weights = Untangle(Member(config, "loss_weights"));
   }
-  if (optimizer_config.is_null()) optimizer_config = Untangle(Member(config, config.contains("optimizer_config") ? "optimizer_config" : "optimizer"));
+  if (optimizer_config.is_null())
+    optimizer_config = Untangle(Member(config, config.contains("optimizer_config") ? "optimizer_config" : "optimizer"));
 }
 
 void Checkpoint::TakeVersion(const std::string& keras_version, const std::string& backend) {
@@ -111,12 +120,17 @@ const std::vector<FormatEntry>& Formats() {
   static const std::vector<FormatEntry> formats = {
       {"Keras HDF5", "`model.save` to `.h5` or `.hdf5`; `save_weights`, also to `.weights.h5`", Begins<LooksLikeHdf5>,
        [](const Source& source) { return ReadHdf5Checkpoint(BytesOf(source)); }},
-      {"Keras zip", "`model.save` to `.keras`", Begins<LooksLikeZip>, [](const Source& source) { return ReadZipBytes(BytesOf(source)); }},
-      {"Keras folder", "`model.save(..., zipped=False)`", [](const Source& source) { return IsFile(source.path / "model.weights.h5"); }, ReadUnzipped},
+      {"Keras zip", "`model.save` to `.keras`", Begins<LooksLikeZip>,
+       [](const Source& source) { return ReadZipBytes(BytesOf(source)); }},
+      {"Keras folder", "`model.save(..., zipped=False)`",
+       [](const Source& source) { return IsFile(source.path / "model.weights.h5"); }, ReadUnzipped},
       {"Keras pickle", "`pickle.dump(model)`, protocols 2 to 5", Begins<LooksLikePickle>, ReadPickled},
       {"SavedModel", "`model.save` to a folder, in Keras 2",
        [](const Source& source) { return IsFile(SavedModelFolder(source) / "saved_model.pb"); },
-       [](const Source& source) { return ReadSavedModel([&](const std::string& name) { return Bytes::MapFile(SavedModelFolder(source) / name); }); }},
+       [](const Source& source) {
+         return ReadSavedModel(
+             [&](const std::string& name) { return Bytes::MapFile(SavedModelFolder(source) / name); });
+       }},
       {"tf.train.Checkpoint", "`Checkpoint.save`, `CheckpointManager`, and `save_weights` to a prefix, in Keras 2",
        [](const Source& source) { return BundlePrefix(source).has_value(); },
        [](const Source& source) {
@@ -135,11 +149,11 @@ absl::StatusOr<Checkpoint> ReadCheckpoint(const fs::path& path) {
     if (BytesOf(source).size() == 0) return Corrupt(path.string(), " is empty. Copy or save the checkpoint again.");
   }
   return Within(path.string(), Catching([&] {
-    for (const FormatEntry& format : Formats()) {
-      if (format.recognizes(source)) return format.read(source);
-    }
-    Refuse(Invalid("this is not a checkpoint that we read. Give one of: ", EntryNames(Formats()), "."));
-  }));
+                  for (const FormatEntry& format : Formats()) {
+                    if (format.recognizes(source)) return format.read(source);
+                  }
+                  Refuse(Invalid("this is not a checkpoint that we read. Give one of: ", EntryNames(Formats()), "."));
+                }));
 }
 
 }  // namespace onnx_resume::keras

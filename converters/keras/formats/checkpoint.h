@@ -22,7 +22,7 @@ struct StoredVariable {
 
 // A layer, a model or any other object with variables.
 struct StoredObject {
-  std::string key;   // What its parent calls it.
+  std::string key;        // What its parent calls it.
   std::string name = {};  // The layer's own name, where the format has it.
   std::vector<StoredVariable> variables = {};
   std::vector<StoredObject> children = {};
@@ -45,8 +45,8 @@ struct StoredOptimizer {
 
 struct Checkpoint {
   enum class Layout : uint8_t {
-    kByLayer,     // HDF5: a list for each outermost layer, trainable weights first.
-    kByClass,     // Zip: layers are keyed by class and number, and other sublayers by attribute, which loses their order.
+    kByLayer,  // HDF5: a list for each outermost layer, trainable weights first.
+    kByClass,  // Zip: layers are keyed by class and number, and other sublayers by attribute, which loses their order.
     kByPosition,  // Bundle: everything is in the order of creation.
   };
 

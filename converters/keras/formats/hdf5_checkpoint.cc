@@ -23,13 +23,16 @@ std::vector<std::string> ListAttribute(const Hdf5Node& node, const std::string& 
 
 Tensor TensorAt(const Hdf5Node& group, const std::string& path) {
   const Hdf5Node* node = group.Find(path);
-  if (!node || !node->tensor) Refuse(Corrupt("the tensor '", path, "' of '", group.name, "' is missing or holds no numbers. Save the model again."));
+  if (!node || !node->tensor)
+    Refuse(
+        Corrupt("the tensor '", path, "' of '", group.name, "' is missing or holds no numbers. Save the model again."));
   return *node->tensor;
 }
 
 std::vector<StoredVariable> NamedVariables(const Hdf5Node& group) {
   std::vector<StoredVariable> variables;
-  for (const std::string& name : ListAttribute(group, "weight_names")) variables.push_back({name, TensorAt(group, name)});
+  for (const std::string& name : ListAttribute(group, "weight_names"))
+    variables.push_back({name, TensorAt(group, name)});
   return variables;
 }
 
@@ -48,7 +51,8 @@ Checkpoint ReadNamedLists(const Hdf5Node& root, const Hdf5Node& weights) {
     if (!group) Refuse(Corrupt("the weights of the layer '", name, "' are missing. Save the model again."));
     checkpoint.model.children.push_back({name, name, NamedVariables(*group)});
   }
-  if (const Hdf5Node* optimizer = root.Find("optimizer_weights")) checkpoint.optimizers.push_back({.variables = NamedVariables(*optimizer)});
+  if (const Hdf5Node* optimizer = root.Find("optimizer_weights"))
+    checkpoint.optimizers.push_back({.variables = NamedVariables(*optimizer)});
   return checkpoint;
 }
 
@@ -56,7 +60,8 @@ void ReadTree(const Hdf5Node& group, StoredObject& object) {
   for (const Hdf5Node& child : group.children) {
     if (child.name == "vars") {
       object.name = child.Text("name");
-      for (size_t i = 0; i < child.children.size(); ++i) object.variables.push_back({"", TensorAt(child, absl::StrCat(i))});
+      for (size_t i = 0; i < child.children.size(); ++i)
+        object.variables.push_back({"", TensorAt(child, absl::StrCat(i))});
       continue;
     }
     // On Windows, some versions join the keys with backslashes.
@@ -73,10 +78,12 @@ void TakeTree(const Hdf5Node& root, Checkpoint& checkpoint) {
   checkpoint.layout = Checkpoint::Layout::kByClass;
   ReadTree(root, checkpoint.model);
   if (const StoredObject* optimizer = checkpoint.model.Child("optimizer"); optimizer && !optimizer->variables.empty()) {
-    checkpoint.optimizers.push_back({.variables = optimizer->variables, .wraps_inner_optimizer = optimizer->Child("inner_optimizer") != nullptr});
+    checkpoint.optimizers.push_back(
+        {.variables = optimizer->variables, .wraps_inner_optimizer = optimizer->Child("inner_optimizer") != nullptr});
   }
   std::erase_if(checkpoint.model.children, [](const StoredObject& child) {
-    return child.key == "optimizer" || child.key.find("metrics") != std::string::npos || child.key == "_loss_tracker" || child.key == "_compile_loss";
+    return child.key == "optimizer" || child.key.find("metrics") != std::string::npos || child.key == "_loss_tracker" ||
+           child.key == "_compile_loss";
   });
 }
 
@@ -86,7 +93,8 @@ Checkpoint ReadHdf5Checkpoint(const Bytes& bytes) {
   const Hdf5Node root = OrRefuse(ReadHdf5(bytes));
   if (const Hdf5Node* weights = root.Find("model_weights")) return ReadNamedLists(root, *weights);
   if (!ListAttribute(root, "layer_names").empty()) return ReadNamedLists(root, root);
-  if (!root.Find("vars") && !root.Find("layers")) Refuse(Invalid("this HDF5 file holds no Keras model. Give a file from model.save."));
+  if (!root.Find("vars") && !root.Find("layers"))
+    Refuse(Invalid("this HDF5 file holds no Keras model. Give a file from model.save."));
   Checkpoint checkpoint{.format = "Keras weights"};
   TakeTree(root, checkpoint);
   return checkpoint;
@@ -106,7 +114,8 @@ Checkpoint ReadKerasMembers(const Members& members) {
       if (found) Refuse(Invalid("the archive holds ", name, " more than once. Give one model's .keras file."));
       found = &bytes;
     }
-    if (!found) Refuse(Invalid("the archive has no ", name, ", so it is not a Keras model. Give a file from model.save."));
+    if (!found)
+      Refuse(Invalid("the archive has no ", name, ", so it is not a Keras model. Give a file from model.save."));
     return *found;
   };
   const auto json = [&](std::string_view name) { return OrRefuse(Within(name, ParseJson(member(name).view()))); };

@@ -20,11 +20,13 @@ Value Glu(Value x, D /*dialect*/) {
   return Slice(x, -1, 0, half) * Sigmoid(Slice(x, -1, half, 2 * half));
 }
 
-// The threshold is that of the largest set of top elements which all stay above it.
-Value Sparsemax(Value x, D /*dialect*/) {
+// As Keras has it: the threshold adds up the running sums of the top elements, where the paper adds up the elements.
+Value Sparsemax(Value x, D dialect) {
+  if (dialect.AtLeast(3, 16)) Refuse(Unsupported("its activation sparsemax is known to us only up to Keras 3.15."));
   const Value at_least = ToFloat(LessOrEqual(Unsqueeze(x, {-1}), Unsqueeze(x, {-2})));
-  const Value thresholds = (Sum(at_least * Unsqueeze(x, {-2}), {-1}) - 1) / Sum(at_least, {-1});
-  return Relu(x - Reduce("ReduceMax", thresholds, {-1}, /*keep_axes=*/true));
+  const Value running_sums = Sum(at_least * Unsqueeze(x, {-2}), {-1});
+  const Value kept = ToFloat(Greater(x, (running_sums - 1) / Sum(at_least, {-1})));
+  return Relu(x - (Sum(kept * running_sums, {-1}, /*keep_axes=*/true) - 1) / Sum(kept, {-1}, /*keep_axes=*/true));
 }
 
 Flows ReluLayer(LayerCall& c) {
@@ -52,7 +54,8 @@ Flows PRelu(LayerCall& c) {
 
 Flows SoftmaxLayer(LayerCall& c) {
   Value x = c.x();
-  if (c.mask()) Refuse(Unsupported("it gets a mask, which versions of Keras apply differently. Use Activation('softmax')."));
+  if (c.mask())
+    Refuse(Unsupported("it gets a mask, which versions of Keras apply differently. Use Activation('softmax')."));
   const Ints axes = c.config.IntList("axis", {-1});
   if (axes.size() == 1) return {{Softmax(x, axes[0]), {}, Axis(axes[0], x.rank()) == x.rank() - 1 ? x : Value()}};
   return {{Exp(x - Reduce("ReduceLogSumExp", x, axes, /*keep_axes=*/true))}};
@@ -122,7 +125,8 @@ std::vector<LayerEntry> ActivationLayers() {
       {"PReLU", PRelu, true},
       {"ReLU", ReluLayer, true},
       {"Softmax", SoftmaxLayer},
-      {"ThresholdedReLU", [](LayerCall& c) { return Flows{{Where(Greater(c.x(), c.config.Number("theta", 1)), c.x(), 0)}}; }, true},
+      {"ThresholdedReLU",
+       [](LayerCall& c) { return Flows{{Where(Greater(c.x(), c.config.Number("theta", 1)), c.x(), 0)}}; }, true},
   };
 }
 

@@ -17,9 +17,11 @@ class MultiHeadAttention {
     value_ = Input(1, "value", {});
     key_ = Input(2, "key", value_);
     const int64_t rank = query_.value.rank();
-    for (const int64_t axis : c.config.IntList("attention_axes", AxisRange(1, rank - 1))) attended_.push_back(Axis(axis, rank));
+    for (const int64_t axis : c.config.IntList("attention_axes", AxisRange(1, rank - 1)))
+      attended_.push_back(Axis(axis, rank));
     std::ranges::set_difference(AxisRange(0, rank - 1), attended_, std::back_inserter(batch_axes_));
-    if (attended_.empty() || !std::ranges::is_sorted(attended_)) Refuse(Invalid("its attention_axes must be in ascending order"));
+    if (attended_.empty() || !std::ranges::is_sorted(attended_))
+      Refuse(Invalid("its attention_axes must be in ascending order"));
   }
 
   Flows Build() {
@@ -37,7 +39,8 @@ class MultiHeadAttention {
     Shape kernel = {heads_, value_dim};
     kernel.insert(kernel.end(), output.begin(), output.end());
     const Value merged = ReshapeTo(context, Join(Leading(query_.value), {heads_ * value_dim}));
-    const Value result = Project(Transpose(merged, InverseOrder()), {"output_dense", "attention_output"}, kernel, output);
+    const Value result =
+        Project(Transpose(merged, InverseOrder()), {"output_dense", "attention_output"}, kernel, output);
 
     Flows outputs = {{result, query_.mask}};
     if (c_.keywords.Flag("return_attention_scores")) outputs.push_back({ReshapeTo(weights, ScoreDims())});
@@ -58,7 +61,8 @@ class MultiHeadAttention {
   }
   Dims Leading(Value x) const { return Join(Extents(x, batch_axes_), Extents(x, attended_)); }
   Dims ScoreDims() const {
-    return Join(Join(Extents(query_.value, batch_axes_), {heads_}), Join(Extents(query_.value, attended_), Extents(key_.value, attended_)));
+    return Join(Join(Extents(query_.value, batch_axes_), {heads_}),
+                Join(Extents(query_.value, attended_), Extents(key_.value, attended_)));
   }
 
   // The batch axes, the attended axes, the features.
@@ -77,15 +81,18 @@ class MultiHeadAttention {
 
   // From the last axis to the axes `output`.
   Value Project(Value x, const WeightOptions& owner, const Shape& kernel, const Shape& output) {
-    const Value product = MatMul(x, Reshape(c_.Weight("kernel", kernel, owner), {c_.Extent(x, -1), ElementCount(output)}));
+    const Value product =
+        MatMul(x, Reshape(c_.Weight("kernel", kernel, owner), {c_.Extent(x, -1), ElementCount(output)}));
     const Value y = ReshapeTo(product, Join(DimsOf(x, 0, x.rank() - 1), Dims(output.begin(), output.end())));
     return c_.config.Flag("use_bias", true) ? y + c_.Weight("bias", output, owner) : y;
   }
 
   // [batch axes..., heads, all attended positions, width]
   Value Heads(Value x, const std::string& name, int64_t width) {
-    const Value y = Project(Transpose(ToFloat(x), Order()), {name + "_dense", name}, {c_.Extent(x, -1), heads_, width}, {heads_, width});
-    return MoveAxis(ReshapeTo(y, Join(Extents(x, batch_axes_), {Product(Extents(x, attended_)), heads_, width})), -2, -3);
+    const Value y = Project(Transpose(ToFloat(x), Order()), {name + "_dense", name}, {c_.Extent(x, -1), heads_, width},
+                            {heads_, width});
+    return MoveAxis(ReshapeTo(y, Join(Extents(x, batch_axes_), {Product(Extents(x, attended_)), heads_, width})), -2,
+                    -3);
   }
 
   Value Mask() {
@@ -101,7 +108,8 @@ class MultiHeadAttention {
     if (c_.keywords.Has("attention_mask")) {
       const Json& given = c_.keywords.Get("attention_mask");
       const Flows flows = c_.FlowsIn(given);
-      require(flows.empty() ? c_.builder().Constant(TensorFromJson(given, DType::kBool)) : Cast(flows[0].value, DType::kBool));
+      require(flows.empty() ? c_.builder().Constant(TensorFromJson(given, DType::kBool))
+                            : Cast(flows[0].value, DType::kBool));
     }
     const int64_t rank = std::ssize(ScoreDims());
     while (mask && mask.rank() < rank) mask = Unsqueeze(mask, {-2 * std::ssize(attended_) - 1});
@@ -114,8 +122,8 @@ class MultiHeadAttention {
     if (!mask) return Softmax(scores);
     if (attended_.size() > 1) mask = ReshapeTo(ExpandTo(mask, ScoreDims()), DimsOf(scores));
     const Dialect& dialect = c_.dialect();
-    const bool fused = dialect.AtLeast(3, 7) && DropRate(c_, "dropout") == 0 && !c_.keywords.Flag("return_attention_scores") && scores.rank() == 4 &&
-                       query_.value.rank() == 3;
+    const bool fused = dialect.AtLeast(3, 7) && DropRate(c_, "dropout") == 0 &&
+                       !c_.keywords.Flag("return_attention_scores") && scores.rank() == 4 && query_.value.rank() == 3;
     // A sum still passes the gradient on.
     if (!fused && !dialect.AtLeast(3, 10)) return Softmax(scores + Where(mask, 0, -1e9));
     const Value weights = Softmax(Where(mask, scores, -1e9));

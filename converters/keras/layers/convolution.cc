@@ -23,7 +23,8 @@ Window UnpaddedWindow(LayerCall& c, const char* size_key) {
   const Ints ones(c.spatial_rank(), 1);
   const Ints size = PerAxis(c, size_key, {});
   const bool pools = size_key == std::string_view("pool_size");
-  return {size, PerAxis(c, "strides", pools ? size : ones), PerAxis(c, "dilation_rate", ones), Dims(ones.size(), 0), Dims(ones.size(), 0)};
+  return {size, PerAxis(c, "strides", pools ? size : ones), PerAxis(c, "dilation_rate", ones), Dims(ones.size(), 0),
+          Dims(ones.size(), 0)};
 }
 
 Window WindowOver(LayerCall& c, Value x, const char* size_key) {
@@ -65,14 +66,17 @@ Flows Conv(LayerCall& c) {
   const Value x = Images(c);
   Window window = WindowOver(c, x, "kernel_size");
   window.groups = c.config.Count("groups", 1);
-  return BiasAndActivate(c, Convolve(x, Kernel(c, "kernel", window.size, c.Extent(x, 1) / window.groups, c.config.Count("filters")), window));
+  return BiasAndActivate(
+      c,
+      Convolve(x, Kernel(c, "kernel", window.size, c.Extent(x, 1) / window.groups, c.config.Count("filters")), window));
 }
 
 Flows DepthwiseConv(LayerCall& c) { return BiasAndActivate(c, Depthwise(c, "depthwise_kernel")); }
 
 Flows SeparableConv(LayerCall& c) {
   const Value x = Depthwise(c, "depthwise_kernel");
-  const Value kernel = Kernel(c, "pointwise_kernel", Shape(c.spatial_rank(), 1), c.Extent(x, 1), c.config.Count("filters"));
+  const Value kernel =
+      Kernel(c, "pointwise_kernel", Shape(c.spatial_rank(), 1), c.Extent(x, 1), c.config.Count("filters"));
   return BiasAndActivate(c, Emit("Conv", {x, kernel}));
 }
 
@@ -87,7 +91,8 @@ Flows ConvTranspose(LayerCall& c) {
   for (size_t axis = 0; axis < extents.size(); ++axis) {
     const int64_t stride = window.strides[axis];
     const int64_t reach = window.Reach(axis);
-    const int64_t last = extra.empty() ? std::max(same ? 0 : reach, stride) : (same ? reach % 2 : reach) + extra.at(axis);
+    const int64_t last =
+        extra.empty() ? std::max(same ? 0 : reach, stride) : (same ? reach % 2 : reach) + extra.at(axis);
     extents[axis] = (extents[axis] - 1) * stride + last;
     if (same) window.before[axis] = std::max<int64_t>(reach - last, 0) / 2;
   }
@@ -105,11 +110,14 @@ Flows Pooling(LayerCall& c) {
     attributes["pads"] = Numbers(window.Pads());
     return {{FromChannelsFirst(c, Emit(op, {x}, attributes))}};
   }
-  const auto pool = [&](Value images, double fill) { return Emit(op, {Pad(images, 2, window.before, window.after, fill)}, attributes); };
+  const auto pool = [&](Value images, double fill) {
+    return Emit(op, {Pad(images, 2, window.before, window.after, fill)}, attributes);
+  };
   if (!average) return {{FromChannelsFirst(c, pool(x, std::numeric_limits<float>::lowest()))}};
   // The padding does not count in the average.
   const Value sums = pool(x, 0);
-  return {{FromChannelsFirst(c, ReshapeTo(sums / pool(Full(c.builder(), Join({1, 1}, Spatial(x)), 1), 0), DimsOf(sums)))}};
+  return {
+      {FromChannelsFirst(c, ReshapeTo(sums / pool(Full(c.builder(), Join({1, 1}, Spatial(x)), 1), 0), DimsOf(sums)))}};
 }
 
 Flows GlobalPooling(LayerCall& c) {
@@ -126,14 +134,28 @@ Flows GlobalPooling(LayerCall& c) {
 
 std::vector<LayerEntry> ConvolutionLayers() {
   return {
-      {"Conv1D", Conv}, {"Conv2D", Conv}, {"Conv3D", Conv},
-      {"Conv1DTranspose", ConvTranspose}, {"Conv2DTranspose", ConvTranspose}, {"Conv3DTranspose", ConvTranspose},
-      {"DepthwiseConv1D", DepthwiseConv}, {"DepthwiseConv2D", DepthwiseConv},
-      {"SeparableConv1D", SeparableConv}, {"SeparableConv2D", SeparableConv},
-      {"AveragePooling1D", Pooling}, {"AveragePooling2D", Pooling}, {"AveragePooling3D", Pooling},
-      {"MaxPooling1D", Pooling}, {"MaxPooling2D", Pooling}, {"MaxPooling3D", Pooling},
-      {"GlobalAveragePooling1D", GlobalPooling}, {"GlobalAveragePooling2D", GlobalPooling}, {"GlobalAveragePooling3D", GlobalPooling},
-      {"GlobalMaxPooling1D", GlobalPooling}, {"GlobalMaxPooling2D", GlobalPooling}, {"GlobalMaxPooling3D", GlobalPooling},
+      {"Conv1D", Conv},
+      {"Conv2D", Conv},
+      {"Conv3D", Conv},
+      {"Conv1DTranspose", ConvTranspose},
+      {"Conv2DTranspose", ConvTranspose},
+      {"Conv3DTranspose", ConvTranspose},
+      {"DepthwiseConv1D", DepthwiseConv},
+      {"DepthwiseConv2D", DepthwiseConv},
+      {"SeparableConv1D", SeparableConv},
+      {"SeparableConv2D", SeparableConv},
+      {"AveragePooling1D", Pooling},
+      {"AveragePooling2D", Pooling},
+      {"AveragePooling3D", Pooling},
+      {"MaxPooling1D", Pooling},
+      {"MaxPooling2D", Pooling},
+      {"MaxPooling3D", Pooling},
+      {"GlobalAveragePooling1D", GlobalPooling},
+      {"GlobalAveragePooling2D", GlobalPooling},
+      {"GlobalAveragePooling3D", GlobalPooling},
+      {"GlobalMaxPooling1D", GlobalPooling},
+      {"GlobalMaxPooling2D", GlobalPooling},
+      {"GlobalMaxPooling3D", GlobalPooling},
   };
 }
 

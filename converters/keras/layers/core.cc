@@ -28,7 +28,8 @@ Flows EinsumDense(LayerCall& c) {
   // output_shape leaves out the batch axis, and whatever "..." stands for on the left.
   const auto extent_of = [&](char letter) {
     if (const size_t at = terms[0].find(letter); at != std::string::npos) {
-      return c.Extent(x, terms[0].starts_with('.') ? static_cast<int64_t>(at) - std::ssize(terms[0]) : static_cast<int64_t>(at));
+      return c.Extent(
+          x, terms[0].starts_with('.') ? static_cast<int64_t>(at) - std::ssize(terms[0]) : static_cast<int64_t>(at));
     }
     const size_t at = output.find(letter);
     return extents.at(output.starts_with('.') ? extents.size() + at - output.size() : at - 1).get<int64_t>();
@@ -56,7 +57,8 @@ Flows Embedding(LayerCall& c) {
   c.config.Ignore({"input_length"});
   const Value ids = c.input().value;
   const Value table = c.Weight("embeddings", {c.config.Count("input_dim"), c.config.Count("output_dim")});
-  return {{c.Lookup("embeddings", table, Cast(ids, DType::kInt64)), c.config.Flag("mask_zero") ? Not(Equal(ToFloat(ids), 0)) : Value()}};
+  return {{c.Lookup("embeddings", table, Cast(ids, DType::kInt64)),
+           c.config.Flag("mask_zero") ? Not(Equal(ToFloat(ids), 0)) : Value()}};
 }
 
 Flows Masking(LayerCall& c) {
@@ -67,14 +69,16 @@ Flows Masking(LayerCall& c) {
 
 Flows Rescaling(LayerCall& c) {
   const auto constant = [&](const char* key, double fallback) {
-    return c.builder().Constant(TensorFromJson(c.config.Has(key) ? c.config.Get(key) : Json(fallback), DType::kFloat32));
+    return c.builder().Constant(
+        TensorFromJson(c.config.Has(key) ? c.config.Get(key) : Json(fallback), DType::kFloat32));
   };
   return {{c.x() * constant("scale", 1) + constant("offset", 0), c.dialect().keras3() ? c.mask() : Value()}};
 }
 
 Flows ActivityRegularization(LayerCall& c) {
   const Json strengths = {{"l1", c.config.Number("l1", 0)}, {"l2", c.config.Number("l2", 0)}};
-  if (!c.config.Has("activity_regularizer")) c.PenalizeActivity(Penalty({{"class_name", "L1L2"}, {"config", strengths}}, c.x()), c.x());
+  if (!c.config.Has("activity_regularizer"))
+    c.PenalizeActivity(Penalty({{"class_name", "L1L2"}, {"config", strengths}}, c.x()), c.x());
   return {c.input()};
 }
 

@@ -34,7 +34,8 @@ Flow LayerCall::input() {
 
 Value LayerCall::x(int64_t rank) {
   const Value value = ToFloat(input().value);
-  if (rank != 0 && value.rank() != rank) Refuse(Invalid("its input has the shape ", ShapeText(value.shape()), ", but must have ", rank, " axes"));
+  if (rank != 0 && value.rank() != rank)
+    Refuse(Invalid("its input has the shape ", ShapeText(value.shape()), ", but must have ", rank, " axes"));
   return value;
 }
 
@@ -45,7 +46,8 @@ Value LayerCall::mask() {
 
 int64_t LayerCall::Extent(Value x, int64_t axis) {
   const Dim extent = DimOf(x, axis);
-  if (!extent.known()) Refuse(Invalid("axis ", axis, " of its input ", ShapeText(x.shape()), " must have a fixed length"));
+  if (!extent.known())
+    Refuse(Invalid("axis ", axis, " of its input ", ShapeText(x.shape()), " must have a fixed length"));
   return extent.number();
 }
 
@@ -78,7 +80,8 @@ Value LayerCall::Lookup(const std::string& role, Value table, Value ids) {
   const Value rows = Emit("Gather", {table, checked});
   std::vector<Network::Lookup>& earlier = tracer_.lookups[place_.path + role];
   // Two lookups of the same ids each have their own gradient.
-  const bool repeated = std::ranges::any_of(earlier, [&](const Network::Lookup& lookup) { return lookup.rows.Is(rows); });
+  const bool repeated =
+      std::ranges::any_of(earlier, [&](const Network::Lookup& lookup) { return lookup.rows.Is(rows); });
   const Value own_rows = repeated ? Emit("Gather", {table, builder().Distinct(checked)}) : rows;
   return earlier.emplace_back(ids, own_rows).rows;
 }
@@ -101,19 +104,21 @@ Flows LayerCall::CallInner(const Json& layer, int position, const std::string& a
 
 void LayerCall::Finish() {
   // A weight that is switched off leaves these unread.
-  config.Ignore({"bias_regularizer", "bias_constraint", "beta_regularizer", "beta_constraint", "gamma_regularizer", "gamma_constraint"});
+  config.Ignore({"bias_regularizer", "bias_constraint", "beta_regularizer", "beta_constraint", "gamma_regularizer",
+                 "gamma_constraint"});
   config.Finish();
   keywords.Finish();
   for (size_t position = positions_read_; position < arguments_.args.size(); ++position) {
-    if (!arguments_.args[position].is_null()) Refuse(Unsupported("argument ", position + 1, " of its call is unknown to us."));
+    if (!arguments_.args[position].is_null())
+      Refuse(Unsupported("argument ", position + 1, " of its call is unknown to us."));
   }
 }
 
 const std::vector<LayerEntry>& Layers() {
   static const std::vector<LayerEntry> all = [] {
     std::vector<LayerEntry> layers;
-    for (const auto table : {CoreLayers, ActivationLayers, ConvolutionLayers, ReshapingLayers, NormalizationLayers, MergingLayers,
-                             NoiseLayers, RecurrentLayers, AttentionLayers}) {
+    for (const auto table : {CoreLayers, ActivationLayers, ConvolutionLayers, ReshapingLayers, NormalizationLayers,
+                             MergingLayers, NoiseLayers, RecurrentLayers, AttentionLayers}) {
       std::ranges::copy(table(), std::back_inserter(layers));
     }
     std::ranges::sort(layers, {}, &LayerEntry::name);
@@ -125,16 +130,20 @@ const std::vector<LayerEntry>& Layers() {
 const LayerEntry& FindLayer(const Json& layer, const Dialect& dialect) {
   const std::string name = TextMember(layer, "class_name");
   // An HDF5 file has no modules, but only a layer can be trainable.
-  const bool is_operation = dialect.keras3() && (layer.contains("module") ? TextMember(layer, "module").find(".ops") != std::string::npos
-                                                                          : !Member(layer, "config").contains("trainable"));
+  const bool is_operation =
+      dialect.keras3() && (layer.contains("module") ? TextMember(layer, "module").find(".ops") != std::string::npos
+                                                    : !Member(layer, "config").contains("trainable"));
   const LayerEntry* entry = IsBuiltIn(layer) ? FindEntry(is_operation ? Operations() : Layers(), name) : nullptr;
   if (!entry && IsBuiltIn(layer) && is_operation && !layer.contains("module")) entry = FindEntry(Layers(), name);
   if (name == "Lambda") Refuse(Unsupported("it holds Python code, which we never run."));
-  if (!entry) Refuse(Unsupported("it is a custom layer, or one that we do not know (docs/support.md lists those that we do)."));
+  if (!entry)
+    Refuse(Unsupported("it is a custom layer, or one that we do not know (docs/support.md lists those that we do)."));
   return *entry;
 }
 
-bool ChannelsFirst(LayerCall& call) { return call.config.Choice("data_format", {"channels_last", "channels_first"}) == "channels_first"; }
+bool ChannelsFirst(LayerCall& call) {
+  return call.config.Choice("data_format", {"channels_last", "channels_first"}) == "channels_first";
+}
 Value ToChannelsFirst(LayerCall& call, Value x) { return ChannelsFirst(call) ? x : MoveAxis(x, -1, 1); }
 Value FromChannelsFirst(LayerCall& call, Value x) { return ChannelsFirst(call) ? x : MoveAxis(x, 1, -1); }
 

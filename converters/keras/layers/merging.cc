@@ -42,7 +42,8 @@ Flows Extremum(LayerCall& c) {
   const Flows flows = Operands(c);
   Flow result = flows[0];
   for (size_t i = 1; i < flows.size(); ++i) {
-    const Value next = flows[i].mask ? Where(Unsqueeze(flows[i].mask, {-1}), flows[i].value, result.value) : flows[i].value;
+    const Value next =
+        flows[i].mask ? Where(Unsqueeze(flows[i].mask, {-1}), flows[i].value, result.value) : flows[i].value;
     const Value so_far = result.mask ? Where(Unsqueeze(result.mask, {-1}), result.value, next) : result.value;
     result = {kCombine(so_far, next), JointMask(c, {result, flows[i]})};
   }
@@ -68,10 +69,13 @@ Flows Concatenate(LayerCall& c) {
   Values kept;
   for (const Flow& flow : flows) {
     values.push_back(flow.value);
-    kept.push_back(flow.mask ? ExpandTo(Unsqueeze(ToFloat(flow.mask), {-1}), DimsOf(flow.value)) : FullLike(flow.value, 1));
+    kept.push_back(flow.mask ? ExpandTo(Unsqueeze(ToFloat(flow.mask), {-1}), DimsOf(flow.value))
+                             : FullLike(flow.value, 1));
   }
   const bool masked = std::ranges::any_of(flows, [](const Flow& flow) { return static_cast<bool>(flow.mask); });
-  return {{Concat(values, axis), masked ? Greater(Reduce(SkipsMasked(c) ? "ReduceMax" : "ReduceMin", Concat(kept, axis), {-1}), 0) : Value()}};
+  return {
+      {Concat(values, axis),
+       masked ? Greater(Reduce(SkipsMasked(c) ? "ReduceMax" : "ReduceMin", Concat(kept, axis), {-1}), 0) : Value()}};
 }
 
 Flows Dot(LayerCall& c) {
@@ -97,8 +101,10 @@ Flows Dot(LayerCall& c) {
 
 std::vector<LayerEntry> MergingLayers() {
   return {
-      {"Add", Elementwise<operator+>}, {"Average", Elementwise<operator+>}, {"Concatenate", Concatenate}, {"Dot", Dot},
-      {"Maximum", Extremum<Max>}, {"Minimum", Extremum<Min>}, {"Multiply", Multiply}, {"Subtract", Elementwise<(operator-)>},
+      {"Add", Elementwise<operator+ >}, {"Average", Elementwise<operator+ >},
+      {"Concatenate", Concatenate},     {"Dot", Dot},
+      {"Maximum", Extremum<Max>},       {"Minimum", Extremum<Min>},
+      {"Multiply", Multiply},           {"Subtract", Elementwise<(operator-)>},
   };
 }
 

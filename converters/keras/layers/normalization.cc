@@ -38,7 +38,8 @@ struct Moments {
 Moments MomentsOver(Value x, const Ints& axes, Value weights = {}) {
   const auto average = [&](Value values) {
     if (!weights) return Mean(values, axes, /*keep_axes=*/true);
-    return Sum(values * weights, axes, /*keep_axes=*/true) / (Sum(ExpandTo(weights, DimsOf(x)), axes, /*keep_axes=*/true) + 1e-7);
+    return Sum(values * weights, axes, /*keep_axes=*/true) /
+           (Sum(ExpandTo(weights, DimsOf(x)), axes, /*keep_axes=*/true) + 1e-7);
   };
   const Value mean = average(x);
   return {mean, average(Square(x - mean))};
@@ -58,7 +59,9 @@ struct Affine {
   Value beta;
 };
 
-Value Standardize(Value x, const Moments& moments, double epsilon) { return (x - moments.mean) * (1 / Sqrt(moments.variance + epsilon)); }
+Value Standardize(Value x, const Moments& moments, double epsilon) {
+  return (x - moments.mean) * (1 / Sqrt(moments.variance + epsilon));
+}
 
 // Whether the source ran TensorFlow's fused kernel, which reports the unbiased variance and ignores masks.
 bool IsFused(const Dialect& dialect, const Features& features) {
@@ -77,7 +80,8 @@ Flows BatchNormalization(LayerCall& c) {
   const Features features(x, c.config.IntList("axis", {-1}));
   const Shape stored = features.axes().size() == 1 ? features.shape() : features.spread();
   const Affine affine(c, features, stored);
-  const Moments moving = {c.Weight("moving_mean", stored, {.is_statistic = true}), c.Weight("moving_variance", stored, {.is_statistic = true})};
+  const Moments moving = {c.Weight("moving_mean", stored, {.is_statistic = true}),
+                          c.Weight("moving_variance", stored, {.is_statistic = true})};
   const bool fused = IsFused(dialect, features) && !c.config.Flag("synchronized");
   c.config.Ignore({"synchronized"});
   const double epsilon = std::max(c.config.Number("epsilon", 1e-3), fused ? 1.001e-5 : 0);
@@ -95,7 +99,9 @@ Flows BatchNormalization(LayerCall& c) {
   if (dialect.standalone() && dialect.AtLeast(2, 1, 3)) {
     variance = variance * (samples / (samples - (1 + epsilon)));
     if (!dialect.AtLeast(2, 2, 5)) {
-      c.Assume("This Keras corrects the bias of running statistics by a count that it does not save. The step is taken for it.");
+      c.Assume(
+          "This Keras corrects the bias of running statistics by a count that it does not save. The step is taken for "
+          "it.");
       share = share / (1 - Pow(momentum, ToFloat(c.network().step + 1)));
     }
   }
@@ -138,7 +144,8 @@ Flows GroupNormalization(LayerCall& c) {
   const Value channels_first = MoveAxis(x, features.axes()[0], 1);
   const Value grouped = ReshapeTo(channels_first, {DimOf(x, 0), groups, Product(DimsOf(x, 1, x.rank())) / groups});
   const Value standardized = Standardize(grouped, MomentsOver(grouped, {2}), c.config.Number("epsilon", 1e-3));
-  return {{Affine(c, features, {channels})(MoveAxis(ReshapeTo(standardized, DimsOf(channels_first)), 1, features.axes()[0]))}};
+  return {{Affine(c, features,
+                  {channels})(MoveAxis(ReshapeTo(standardized, DimsOf(channels_first)), 1, features.axes()[0]))}};
 }
 
 Flows Normalization(LayerCall& c) {
@@ -153,7 +160,8 @@ Flows Normalization(LayerCall& c) {
   const Value mean = statistic("mean");
   const Value deviation = Max(Sqrt(statistic("variance")), 1e-7);
   if (adapted) c.Weight("count", {}, {.is_statistic = true});
-  return {{c.config.Flag("invert") ? mean + x * deviation : (x - mean) / deviation, c.dialect().keras3() ? c.mask() : Value()}};
+  return {{c.config.Flag("invert") ? mean + x * deviation : (x - mean) / deviation,
+           c.dialect().keras3() ? c.mask() : Value()}};
 }
 
 }  // namespace
@@ -166,7 +174,8 @@ std::vector<LayerEntry> NormalizationLayers() {
       {"LayerNormalization", LayerNormalization, true},
       {"Normalization", Normalization},
       {"RMSNormalization", RmsNormalization},
-      {"UnitNormalization", [](LayerCall& c) { return Flows{{UnitNormalize(c.x(), c.config.IntList("axis", {-1}))}}; }, true},
+      {"UnitNormalization", [](LayerCall& c) { return Flows{{UnitNormalize(c.x(), c.config.IntList("axis", {-1}))}}; },
+       true},
   };
 }
 

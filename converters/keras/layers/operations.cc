@@ -22,12 +22,15 @@ Ints IntsOf(const Json& json) { return json.is_array() ? json.get<Ints>() : Ints
 
 Value ValueOf(C c, const Json& json, DType constant_type = DType::kFloat32) {
   const Flows flows = c.FlowsIn(json);
-  return flows.size() == 1 && !json.is_array() ? flows[0].value : c.builder().Constant(TensorFromJson(json, constant_type));
+  return flows.size() == 1 && !json.is_array() ? flows[0].value
+                                               : c.builder().Constant(TensorFromJson(json, constant_type));
 }
 
 Value First(C c) { return ValueOf(c, Setting(c, 0, {"x", "x1"})); }
 Value Second(C c) { return ValueOf(c, Setting(c, 1, {"y", "x2", "b"})); }
-int64_t AxisOr(C c, int64_t fallback) { return Setting(c, 1, {"axis"}).is_null() ? fallback : Setting(c, 1, {"axis"}).get<int64_t>(); }
+int64_t AxisOr(C c, int64_t fallback) {
+  return Setting(c, 1, {"axis"}).is_null() ? fallback : Setting(c, 1, {"axis"}).get<int64_t>();
+}
 
 // Everything is computed in float32, which holds ids and masks exactly too.
 template <Value (*kApply)(Operand, Operand)>
@@ -52,7 +55,8 @@ Value SquaredDifference(Operand a, Operand b) { return Square(a - b); }
 Value Reduced(C c, const std::string& op, Value x) {
   const Json& axis = Setting(c, 1, {"axis"});
   c.config.Ignore({"keepdims"});
-  return Reduce(op, ToFloat(x), axis.is_null() ? AxisRange(0, x.rank()) : IntsOf(axis), Setting(c, 2, {"keepdims"}) == true);
+  return Reduce(op, ToFloat(x), axis.is_null() ? AxisRange(0, x.rank()) : IntsOf(axis),
+                Setting(c, 2, {"keepdims"}) == true);
 }
 
 Flows Activation(C c, const std::string& name) {
@@ -75,7 +79,8 @@ Flows Gelu(C c) {
 Flows Joined(C c, bool stack) {
   const int64_t axis = AxisOr(c, 0);
   Values parts;
-  for (const Json& part : Setting(c, 0, {"values", "xs"})) parts.push_back(stack ? Unsqueeze(ToFloat(ValueOf(c, part)), {axis}) : ToFloat(ValueOf(c, part)));
+  for (const Json& part : Setting(c, 0, {"values", "xs"}))
+    parts.push_back(stack ? Unsqueeze(ToFloat(ValueOf(c, part)), {axis}) : ToFloat(ValueOf(c, part)));
   return {{Concat(parts, axis)}};
 }
 
@@ -86,7 +91,8 @@ Flows ReshapeOperation(C c) {
   const Dim rest = Product(DimsOf(x, 1, x.rank()));
   const bool keeps_batch = !target.empty() && target[0] == -1 && rest.known() && rest.number() == -ElementCount(target);
   Dims dims;
-  for (const int64_t extent : target) dims.push_back(extent >= 0 ? extent : keeps_batch ? DimOf(x, 0) : Product(DimsOf(x)) / -ElementCount(target));
+  for (const int64_t extent : target)
+    dims.push_back(extent >= 0 ? extent : keeps_batch ? DimOf(x, 0) : Product(DimsOf(x)) / -ElementCount(target));
   return {{ReshapeTo(x, dims)}};
 }
 
@@ -142,7 +148,9 @@ Flows GetItem(C c) {
       Config slice(item->contains("config") ? item->at("config") : *item);
       const int64_t step = slice.Int("step", 1);
       const bool whole = step == 1 && !slice.Has("start") && !slice.Has("stop");
-      if (!whole) x = Slice(x, axis, slice.Int("start", step > 0 ? 0 : -1), slice.Int("stop", step > 0 ? INT32_MAX : INT32_MIN), step);
+      if (!whole)
+        x = Slice(x, axis, slice.Int("start", step > 0 ? 0 : -1), slice.Int("stop", step > 0 ? INT32_MAX : INT32_MIN),
+                  step);
       ++axis;
     }
   }
@@ -172,12 +180,14 @@ Flows EinsumOperation(C c) {
 }
 
 Flows Clip(C c) {
-  return {{Clamp(First(c), ValueOf(c, Setting(c, 1, {"x_min", "clip_value_min"})), ValueOf(c, Setting(c, 2, {"x_max", "clip_value_max"})))}};
+  return {{Clamp(First(c), ValueOf(c, Setting(c, 1, {"x_min", "clip_value_min"})),
+                 ValueOf(c, Setting(c, 2, {"x_max", "clip_value_max"})))}};
 }
 
 Flows WhereOperation(C c) {
   const Value then = ToFloat(ValueOf(c, Setting(c, 1, {"x", "x1"})));
-  return {{Where(Cast(ValueOf(c, c.Argument(0, "condition")), DType::kBool), then, ToFloat(ValueOf(c, Setting(c, 2, {"y", "x2"}))))}};
+  return {{Where(Cast(ValueOf(c, c.Argument(0, "condition")), DType::kBool), then,
+                 ToFloat(ValueOf(c, Setting(c, 2, {"y", "x2"}))))}};
 }
 
 }  // namespace
@@ -186,7 +196,7 @@ const std::vector<LayerEntry>& Operations() {
   static const std::vector<LayerEntry> operations = {
       {"Abs", Unary<Abs>},
       {"Absolute", Unary<Abs>},
-      {"Add", Binary<operator+>},
+      {"Add", Binary<operator+ >},
       {"All", [](C c) { return Flows{{Greater(Reduced(c, "ReduceMin", Cast(First(c), DType::kBool)), 0)}}; }},
       {"Any", [](C c) { return Flows{{Greater(Reduced(c, "ReduceMax", Cast(First(c), DType::kBool)), 0)}}; }},
       {"BroadcastTo", BroadcastTo},
@@ -195,7 +205,7 @@ const std::vector<LayerEntry>& Operations() {
       {"Concatenate", [](C c) { return Joined(c, /*stack=*/false); }},
       {"ConvertToTensor", CastOperation},
       {"Cos", Unary<Cos>},
-      {"Divide", Binary<operator/>},
+      {"Divide", Binary<operator/ >},
       {"Einsum", EinsumOperation},
       {"Equal", Binary<Equal>},
       {"Exp", Unary<Exp>},
@@ -241,7 +251,7 @@ const std::vector<LayerEntry>& Operations() {
       {"Sum", [](C c) { return Flows{{Reduced(c, "ReduceSum", First(c))}}; }},
       {"Tanh", Unary<Tanh>},
       {"Transpose", TransposeOperation},
-      {"TrueDivide", Binary<operator/>},
+      {"TrueDivide", Binary<operator/ >},
       {"Where", WhereOperation},
       {"ZerosLike", [](C c) { return Flows{{FullLike(ToFloat(First(c)), 0)}}; }},
   };
@@ -250,15 +260,20 @@ const std::vector<LayerEntry>& Operations() {
 
 Flows TensorFlowOperation(LayerCall& call) {
   static const std::map<std::string, std::string> other_names = {
-      {"clipbyvalue", "clip"}, {"concat", "concatenate"}, {"pow", "power"}, {"reduceall", "all"}, {"reduceany", "any"}, {"reducemax", "max"},
-      {"reducemean", "mean"}, {"reducemin", "min"}, {"reducesum", "sum"}, {"truediv", "divide"}, {"ne", "notequal"}, {"eq", "equal"}};
+      {"clipbyvalue", "clip"}, {"concat", "concatenate"}, {"pow", "power"},       {"reduceall", "all"},
+      {"reduceany", "any"},    {"reducemax", "max"},      {"reducemean", "mean"}, {"reducemin", "min"},
+      {"reducesum", "sum"},    {"truediv", "divide"},     {"ne", "notequal"},     {"eq", "equal"}};
   const std::string function = call.config.Text("function");
   std::string name = Folded(function.substr(function.rfind('.') + 1));
   if (other_names.contains(name)) name = other_names.at(name);
-  // These two take their arguments in another order or sense.
-  const auto entry = std::ranges::find_if(Operations(), [&](const LayerEntry& operation) { return Folded(operation.name) == name; });
-  if (entry == Operations().end() || name == "split" || name == "einsum") Refuse(Unsupported("we do not know the function tf.", function, "."));
-  for (const char* flag : {"transpose_a", "transpose_b", "adjoint_a", "adjoint_b"}) call.keywords.RequireOff({flag});
+
+  const auto entry =
+      std::ranges::find_if(Operations(), [&](const LayerEntry& operation) { return Folded(operation.name) == name; });
+  // tf.split and tf.einsum take their arguments in another order or sense.
+  if (entry == Operations().end() || name == "split" || name == "einsum")
+    Refuse(Unsupported("we do not know the function tf.", function, "."));
+  for (const char* flag : {"transpose_a", "transpose_b", "adjoint_a", "adjoint_b", "conjugate"})
+    call.keywords.RequireOff({flag});
   return entry->build(call);
 }
 

@@ -10,7 +10,7 @@ namespace {
 class Cell {
  public:
   Cell(LayerCall& c, Value sequence, int64_t gates, const std::string& scope, bool two_biases = false)
-      : call_(c), units_(c.config.Count("units")){
+      : call_(c), units_(c.config.Count("units")) {
     c.config.Ignore({"unit_forget_bias", "unroll", "use_cudnn"});
     const WeightOptions options{"cell", scope};
     const Dim batch = DimOf(sequence, 1);
@@ -19,10 +19,12 @@ class Cell {
     recurrent_kernel_ = c.Weight("recurrent_kernel", {units_, gates * units_}, options);
 
     const double recurrent_rate = DropRate(c, "recurrent_dropout");
-    const bool mask_per_gate = c.config.Int("implementation", recurrent_rate > 0 && c.dialect().AtLeast(3, 8) ? 1 : 2) == 1;
+    const bool mask_per_gate =
+        c.config.Int("implementation", recurrent_rate > 0 && c.dialect().AtLeast(3, 8) ? 1 : 2) == 1;
     const auto masks = [&](int64_t width, double rate) {
       Values drawn;
-      for (int64_t gate = 0; gate < (mask_per_gate && rate > 0 && c.training ? gates : 1); ++gate) drawn.push_back(DropoutFactor(c, {batch, width}, rate));
+      for (int64_t gate = 0; gate < (mask_per_gate && rate > 0 && c.training ? gates : 1); ++gate)
+        drawn.push_back(DropoutFactor(c, {batch, width}, rate));
       return drawn;
     };
     projected_ = Project(sequence, kernel, masks(features, DropRate(c, "dropout")), 0, gates);
@@ -58,7 +60,7 @@ class Cell {
 
   LayerCall& call_;
   int64_t units_;
-  
+
   Value recurrent_kernel_;
   Value recurrent_bias_;
   Value projected_;
@@ -76,7 +78,8 @@ Value TimeFirst(LayerCall& c, Value x) {
 
 Value Sequence(LayerCall& c) {
   c.config.RequireOff({"time_major"});
-  if (c.config.Flag("stateful")) Refuse(Unsupported("it is stateful, and its state between batches is not in the file."));
+  if (c.config.Flag("stateful"))
+    Refuse(Unsupported("it is stateful, and its state between batches is not in the file."));
   const Value x = ToFloat(c.inputs().at(0).value);
   if (x.rank() != 3) Refuse(Invalid("its input has the shape ", ShapeText(x.shape()), ", but must have 3 axes"));
   return TimeFirst(c, x);
@@ -94,7 +97,8 @@ Flows Unroll(LayerCall& c, const Cell& cell, size_t state_count, const StepFunct
   Values states;
   for (const Flow& state : InitialStates(c)) states.push_back(state.value);
   if (states.empty()) states.assign(state_count, zeros);
-  if (states.size() != state_count) Refuse(Invalid("it needs ", state_count, " initial states, but gets ", states.size()));
+  if (states.size() != state_count)
+    Refuse(Invalid("it needs ", state_count, " initial states, but gets ", states.size()));
 
   // At a masked step the states stay, and the output repeats the last one or is zero. So that is carried too.
   const Value mask = c.mask();
@@ -114,14 +118,17 @@ Flows Unroll(LayerCall& c, const Cell& cell, size_t state_count, const StepFunct
     return next;
   });
 
-  Flows outputs = {c.config.Flag("return_sequences") ? Flow{MoveAxis(results.back(), 0, 1), mask} : Flow{results[mask ? state_count : 0]}};
+  Flows outputs = {c.config.Flag("return_sequences") ? Flow{MoveAxis(results.back(), 0, 1), mask}
+                                                     : Flow{results[mask ? state_count : 0]}};
   for (size_t i = 0; i < (c.config.Flag("return_state") ? state_count : 0); ++i) outputs.push_back({results[i]});
   return outputs;
 }
 
 Flows SimpleRnn(LayerCall& c) {
   const Cell cell(c, Sequence(c), 1, "simple_rnn_cell");
-  return Unroll(c, cell, 1, [&](const Values& states, Value x) { return Values{cell.Activation(x + cell.Recur(states[0], 0, 1))}; });
+  return Unroll(c, cell, 1, [&](const Values& states, Value x) {
+    return Values{cell.Activation(x + cell.Recur(states[0], 0, 1))};
+  });
 }
 
 // The gates are input, forget, candidate and output.
@@ -144,7 +151,8 @@ Flows Gru(LayerCall& c) {
     const Value gates = cell.Gates(x, 0, 2) + cell.Recur(h, 0, 2);
     const Value update = cell.GateActivation(cell.Gate(gates, 0));
     const Value reset = cell.GateActivation(cell.Gate(gates, 1));
-    const Value candidate = cell.Activation(cell.Gate(x, 2) + (reset_after ? reset * cell.Recur(h, 2, 3) : cell.Recur(reset * h, 2, 3)));
+    const Value candidate =
+        cell.Activation(cell.Gate(x, 2) + (reset_after ? reset * cell.Recur(h, 2, 3) : cell.Recur(reset * h, 2, 3)));
     return Values{update * h + (1 - update) * candidate};
   });
 }
@@ -163,7 +171,8 @@ Flows Bidirectional(LayerCall& c) {
     layer.erase("shared_object_id");
     Arguments arguments;
     arguments.args.push_back(arguments.Refer({c.inputs().at(0).value, c.mask()}));
-    for (size_t i = 0; i < states.size() / 2; ++i) arguments.kwargs["initial_state"].push_back(arguments.Refer(states[side * states.size() / 2 + i]));
+    for (size_t i = 0; i < states.size() / 2; ++i)
+      arguments.kwargs["initial_state"].push_back(arguments.Refer(states[side * states.size() / 2 + i]));
     return c.CallInner(layer, side, prefix + "layer", arguments);
   };
   const Flows forward = run(0);
@@ -176,7 +185,10 @@ Flows Bidirectional(LayerCall& c) {
     outputs = {{a, forward[0].mask}, {b, forward[0].mask}};
   } else {
     const std::string mode = c.config.Choice("merge_mode", {"concat", "sum", "ave", "mul"});
-    outputs = {{mode == "concat" ? Concat({a, b}, -1) : mode == "mul" ? a * b : (a + b) * (mode == "ave" ? 0.5 : 1), forward[0].mask}};
+    outputs = {{mode == "concat" ? Concat({a, b}, -1)
+                : mode == "mul"  ? a * b
+                                 : (a + b) * (mode == "ave" ? 0.5 : 1),
+                forward[0].mask}};
   }
   outputs.insert(outputs.end(), forward.begin() + 1, forward.end());
   outputs.insert(outputs.end(), backward.begin() + 1, backward.end());
@@ -186,7 +198,8 @@ Flows Bidirectional(LayerCall& c) {
 Flows TimeDistributed(LayerCall& c) {
   const Json& layer = c.config.Get("layer");
   const std::string text = DumpJson(layer);
-  if (text.find("\"activity_regularizer\":{") != std::string::npos) Refuse(Unsupported("the layer inside it has an activity regularizer."));
+  if (text.find("\"activity_regularizer\":{") != std::string::npos)
+    Refuse(Unsupported("the layer inside it has an activity regularizer."));
   const Value x = c.input().value;
   const Value mask = c.mask();
   const auto call = [&](Value items, Value items_mask) {
@@ -215,7 +228,11 @@ Flows TimeDistributed(LayerCall& c) {
 }  // namespace
 
 std::vector<LayerEntry> RecurrentLayers() {
-  return {{"Bidirectional", Bidirectional}, {"GRU", Gru}, {"LSTM", Lstm}, {"SimpleRNN", SimpleRnn}, {"TimeDistributed", TimeDistributed}};
+  return {{"Bidirectional", Bidirectional},
+          {"GRU", Gru},
+          {"LSTM", Lstm},
+          {"SimpleRNN", SimpleRnn},
+          {"TimeDistributed", TimeDistributed}};
 }
 
 }  // namespace onnx_resume::keras

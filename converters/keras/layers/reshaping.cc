@@ -18,7 +18,8 @@ Flows ReshapeLayer(LayerCall& c) {
   const Value x = c.input().value;
   const Ints target = c.config.IntList("target_shape", {});
   Dims dims = {DimOf(x, 0)};
-  for (const int64_t extent : target) dims.push_back(extent >= 0 ? extent : Product(DimsOf(x, 1, x.rank())) / -ElementCount(target));
+  for (const int64_t extent : target)
+    dims.push_back(extent >= 0 ? extent : Product(DimsOf(x, 1, x.rank())) / -ElementCount(target));
   return {{ReshapeTo(x, dims)}};
 }
 
@@ -78,18 +79,22 @@ Value Interpolate(LayerCall& c, Value x, int64_t axis, int64_t factor, const std
   Value positions = c.dialect().AtLeast(2, 3) ? (outputs + 0.5) / scale - 0.5 : outputs / scale;
   // TensorFlow looks its cubic weights up in a table.
   if (interpolation == "bicubic" && c.dialect().on_tensorflow()) positions = Emit("Round", {positions * 1024}) / 1024;
-  const Value weights = FilterWeight(interpolation, Abs(Unsqueeze(ToFloat(Iota(c.builder(), extent)), {1}) - positions));
+  const Value weights =
+      FilterWeight(interpolation, Abs(Unsqueeze(ToFloat(Iota(c.builder(), extent)), {1}) - positions));
   return MoveAxis(MatMul(MoveAxis(x, axis, -1), weights / Sum(weights, {0})), -1, axis);
 }
 
 Flows UpSampling(LayerCall& c) {
   Value x = c.x(c.spatial_rank() + 2);
   const Ints factors = c.config.IntList("size", Ints(c.spatial_rank(), 2), c.spatial_rank());
-  const std::string interpolation = c.config.Choice("interpolation", {"nearest", "bilinear", "bicubic", "lanczos3", "lanczos5"});
-  if (interpolation == "bicubic" && c.dialect().backend == "torch") Refuse(Unsupported("the torch backend has a cubic filter of its own."));
+  const std::string interpolation =
+      c.config.Choice("interpolation", {"nearest", "bilinear", "bicubic", "lanczos3", "lanczos5"});
+  if (interpolation == "bicubic" && c.dialect().backend == "torch")
+    Refuse(Unsupported("the torch backend has a cubic filter of its own."));
   for (int64_t i = 0; i < c.spatial_rank(); ++i) {
     const int64_t axis = FirstSpatialAxis(c) + i;
-    x = interpolation == "nearest" ? Repeat(x, axis, factors.at(i)) : Interpolate(c, x, axis, factors.at(i), interpolation);
+    x = interpolation == "nearest" ? Repeat(x, axis, factors.at(i))
+                                   : Interpolate(c, x, axis, factors.at(i), interpolation);
   }
   return {{x}};
 }
@@ -98,10 +103,11 @@ Flows UpSampling(LayerCall& c) {
 
 std::vector<LayerEntry> ReshapingLayers() {
   return {
-      {"Flatten", Flatten}, {"Permute", Permute}, {"RepeatVector", RepeatVector}, {"Reshape", ReshapeLayer},
-      {"Cropping1D", Cropping}, {"Cropping2D", Cropping}, {"Cropping3D", Cropping},
-      {"UpSampling1D", UpSampling}, {"UpSampling2D", UpSampling}, {"UpSampling3D", UpSampling},
-      {"ZeroPadding1D", ZeroPadding}, {"ZeroPadding2D", ZeroPadding}, {"ZeroPadding3D", ZeroPadding},
+      {"Flatten", Flatten},           {"Permute", Permute},           {"RepeatVector", RepeatVector},
+      {"Reshape", ReshapeLayer},      {"Cropping1D", Cropping},       {"Cropping2D", Cropping},
+      {"Cropping3D", Cropping},       {"UpSampling1D", UpSampling},   {"UpSampling2D", UpSampling},
+      {"UpSampling3D", UpSampling},   {"ZeroPadding1D", ZeroPadding}, {"ZeroPadding2D", ZeroPadding},
+      {"ZeroPadding3D", ZeroPadding},
   };
 }
 

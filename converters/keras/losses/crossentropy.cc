@@ -25,7 +25,9 @@ Value Smoothed(C c, double classes) {
 
 Value SmoothedOverClasses(C c) { return Smoothed(c, static_cast<double>(c.p().shape().back())); }
 
-Value Normalized(C c, Value probabilities) { return Clipped(probabilities / Sum(probabilities, {ClassAxis(c)}, /*keep_axes=*/true)); }
+Value Normalized(C c, Value probabilities) {
+  return Clipped(probabilities / Sum(probabilities, {ClassAxis(c)}, /*keep_axes=*/true));
+}
 
 // A negative class would count from the end. Sent past the end, it fails as it does in Keras.
 Value AtClass(Value x, Value classes, int64_t axis) {
@@ -50,7 +52,8 @@ Value CategoricalCrossentropy(C c) {
   const Value log_probabilities = LogSoftmax(logits, axis);
   const Value entropy = -Sum(y * log_probabilities, {axis});
   if (!c.dialect.on_tensorflow()) return entropy;
-  // TensorFlow's gradient is softmax - y even where the labels do not sum to 1. This term is 0, and adds the difference.
+  // TensorFlow's gradient is softmax - y even where the labels do not sum to 1. This term is 0, and adds the
+  // difference.
   const Value normalizer = Take(logits - log_probabilities, axis, 0);
   return entropy + (1 - Sum(y, {axis})) * (normalizer - StopGradient(normalizer));
 }
@@ -63,7 +66,8 @@ Value SparseCategoricalCrossentropy(C c) {
     classes = Where(c.kept, c.y, 0);
   }
   if (const Value logits = Logits(c)) return -AtClass(LogSoftmax(logits, axis), classes, axis);
-  return -AtClass(c.dialect.on_tensorflow() ? LogSoftmax(Log(Clipped(c.p())), axis) : Log(Normalized(c, c.p())), classes, axis);
+  return -AtClass(c.dialect.on_tensorflow() ? LogSoftmax(Log(Clipped(c.p())), axis) : Log(Normalized(c, c.p())),
+                  classes, axis);
 }
 
 Value BinaryCrossentropy(C c) { return Mean(BinaryEntropy(c, Smoothed(c, 2), Logits(c), c.p()), {ClassAxis(c)}); }
@@ -81,7 +85,8 @@ Value BinaryFocalCrossentropy(C c) {
 Value CategoricalFocalCrossentropy(C c) {
   const Value logits = c.dialect.keras3() ? (c.config.Flag("from_logits") ? c.p() : Value()) : Logits(c);
   const Value p = Normalized(c, logits ? Softmax(logits, ClassAxis(c)) : c.p());
-  const Value alpha = BuilderOf(p).Constant(TensorFromJson(c.config.Has("alpha") ? c.config.Get("alpha") : Json(0.25), DType::kFloat32));
+  const Value alpha = BuilderOf(p).Constant(
+      TensorFromJson(c.config.Has("alpha") ? c.config.Get("alpha") : Json(0.25), DType::kFloat32));
   return -Sum(Pow(1 - p, c.config.Number("gamma", 2)) * alpha * SmoothedOverClasses(c) * Log(p), {ClassAxis(c)});
 }
 
@@ -100,7 +105,9 @@ Value Ctc(C c) {
   const Value pairs = Concat({Unsqueeze(c.y * 0, {2}), Unsqueeze(c.y, {2})}, 2);
   const Value path = Pad(ReshapeTo(pairs, {batch, length - 1}), 1, {0}, {1});
   const Value places = Iota(builder, length);
-  const auto earlier = [&](Value x, int64_t by, double fill) { return ReshapeTo(Slice(Pad(x, 1, {by}, {0}, fill), 1, 0, -by), DimsOf(x)); };
+  const auto earlier = [&](Value x, int64_t by, double fill) {
+    return ReshapeTo(Slice(Pad(x, 1, {by}, {0}, fill), 1, 0, -by), DimsOf(x));
+  };
   const Value may_skip = And(Not(Equal(path, 0)), Not(Equal(path, earlier(path, 2, 0))));
 
   const Value each_step = ExpandTo(Unsqueeze(path, {1}), {batch, DimOf(c.p(), 1), length});
@@ -109,7 +116,8 @@ Value Ctc(C c) {
   const Value last = builder.Scan({start}, {emissions}, [&](const Values& items) {
     const Value alpha = items[0];
     const Value skip = Where(may_skip, earlier(alpha, 2, kImpossible), kImpossible);
-    const Value ways = Concat({Unsqueeze(alpha, {0}), Unsqueeze(earlier(alpha, 1, kImpossible), {0}), Unsqueeze(skip, {0})}, 0);
+    const Value ways =
+        Concat({Unsqueeze(alpha, {0}), Unsqueeze(earlier(alpha, 1, kImpossible), {0}), Unsqueeze(skip, {0})}, 0);
     return Values{ReshapeTo(Reduce("ReduceLogSumExp", ways, {0}) + items[1], DimsOf(alpha))};
   })[0];
   const Value end = Cast(Sum(ToFloat(Not(Equal(c.y, 0))), {1}, /*keep_axes=*/true), DType::kInt64) * 2;

@@ -39,7 +39,9 @@ Value KlDivergence(C c) {
 
 Value SumOverAxis(C c, Value x) { return Sum(x, c.config.IntList("axis", AxisRange(0, x.rank()))); }
 
-Value Dice(C c) { return 1 - 2 * SumOverAxis(c, c.y * c.p()) / (SumOverAxis(c, c.y) + SumOverAxis(c, c.p()) + kEpsilon); }
+Value Dice(C c) {
+  return 1 - 2 * SumOverAxis(c, c.y * c.p()) / (SumOverAxis(c, c.y) + SumOverAxis(c, c.p()) + kEpsilon);
+}
 
 Value Tversky(C c) {
   const Value overlap = SumOverAxis(c, c.y * c.p());
@@ -55,8 +57,11 @@ Value Circle(C c) {
   const Value distance = Max(1 - MatMul(c.p(), Transpose(c.p(), {1, 0})), 0);
   const Value same = Equal(Unsqueeze(c.y, {1}), c.y);
   const Value rows = Iota(BuilderOf(c.y), DimOf(c.y, 0));
-  const Value positive = c.config.Flag("remove_diagonal", true) ? And(same, Not(Equal(Unsqueeze(rows, {1}), rows))) : same;
-  const auto pooled = [](Value pairs, Value scores) { return Reduce("ReduceLogSumExp", Where(pairs, scores, -1e30), {1}); };
+  const Value positive =
+      c.config.Flag("remove_diagonal", true) ? And(same, Not(Equal(Unsqueeze(rows, {1}), rows))) : same;
+  const auto pooled = [](Value pairs, Value scores) {
+    return Reduce("ReduceLogSumExp", Where(pairs, scores, -1e30), {1});
+  };
   const Value loss = Softplus(pooled(positive, -gamma * Max(margin + distance, 0) * (margin - distance)) +
                               pooled(Not(same), gamma * Max(1 + margin - distance, 0) * (1 - margin - distance)));
   c.kept = Greater(loss, 0);
@@ -68,13 +73,16 @@ const LossEntry& FindLoss(const Json& loss, Config& config) {
   if (TextMember(loss, "class_name") == "LossFunctionWrapper") named = config.Get("fn");
   config.Ignore({"fn", "name", "dtype"});
   const bool is_function = TextMember(named, "class_name") == "function";
-  const std::string name = named.is_string() ? named.get<std::string>() : TextMember(named, is_function ? "config" : "class_name");
+  const std::string name =
+      named.is_string() ? named.get<std::string>() : TextMember(named, is_function ? "config" : "class_name");
   // Keras writes its own functions with the module "builtins" too.
   const bool own = IsBuiltIn(named) || (is_function && TextMember(named, "module") == "builtins");
   for (const LossEntry& entry : Losses()) {
-    if (own && (Folded(entry.name) == Folded(name) || std::ranges::count(entry.aliases, Folded(name)) > 0)) return entry;
+    if (own && (Folded(entry.name) == Folded(name) || std::ranges::count(entry.aliases, Folded(name)) > 0))
+      return entry;
   }
-  Refuse(Unsupported("the loss '", name, "' is custom code, or one that we do not know. If one of Keras's own computes the same, "
+  Refuse(Unsupported("the loss '", name,
+                     "' is custom code, or one that we do not know. If one of Keras's own computes the same, "
                      "give it with --loss; or keep only the optimizer's state with --no-graph."));
 }
 
@@ -91,16 +99,20 @@ Value DeclareTarget(const LossEntry& entry, LossCall& call, const std::string& n
     shape.back() = -1;
     info.axis_names.back() = name + "_length";
   }
-  return builder.Leaf({name, {entry.target == Target::kValues ? DType::kFloat32 : DType::kInt64, shape}, info.axis_names});
+  return builder.Leaf(
+      {name, {entry.target == Target::kValues ? DType::kFloat32 : DType::kInt64, shape}, info.axis_names});
 }
 
 Value Reduced(LossCall& call, Value values) {
   if (call.config.Mentions("reduction") && !call.config.Has("reduction")) call.config.Set("reduction", "none");
-  const std::string reduction = call.config.Choice("reduction", {"sum_over_batch_size", "auto", "mean", "mean_with_sample_weight", "sum"});
+  const std::string reduction =
+      call.config.Choice("reduction", {"sum_over_batch_size", "auto", "mean", "mean_with_sample_weight", "sum"});
   Value kept = call.prediction.mask;
   if (call.kept) kept = kept ? And(kept, call.kept) : call.kept;
   if (!kept) return reduction == "sum" ? Sum(values) : Mean(values, AxisRange(0, values.rank()));
-  if (kept.rank() != values.rank()) Refuse(Unsupported("the output's mask ", ShapeText(kept.shape()), " does not fit its losses ", ShapeText(values.shape())));
+  if (kept.rank() != values.rank())
+    Refuse(Unsupported("the output's mask ", ShapeText(kept.shape()), " does not fit its losses ",
+                       ShapeText(values.shape())));
   const Value total = Sum(Where(kept, values, 0));
   if (reduction == "sum") return total;
   // In between, masked values counted in the divisor.
@@ -117,7 +129,9 @@ const std::vector<LossEntry>& Losses() {
       {"CategoricalCrossentropy", {}, CategoricalCrossentropy},
       {"CategoricalFocalCrossentropy", {}, CategoricalFocalCrossentropy},
       {"CategoricalGeneralizedCrossEntropy", {}, GeneralizedCrossentropy, Target::kClasses},
-      {"CategoricalHinge", {}, [](C c) { return Max(Reduce("ReduceMax", (1 - c.y) * c.p(), {-1}) - Sum(c.y * c.p(), {-1}) + 1, 0); }},
+      {"CategoricalHinge",
+       {},
+       [](C c) { return Max(Reduce("ReduceMax", (1 - c.y) * c.p(), {-1}) - Sum(c.y * c.p(), {-1}) + 1, 0); }},
       {"Circle", {}, Circle, Target::kClasses},
       {"CosineSimilarity", {}, CosineSimilarity},
       {"CTC", {}, Ctc, Target::kSequence},
@@ -127,9 +141,13 @@ const std::vector<LossEntry>& Losses() {
       {"KLDivergence", {"kld", "kullbackleiblerdivergence"}, KlDivergence},
       {"LogCosh", {}, [](C c) { return MeanOfLast(c.p() - c.y + Softplus((c.p() - c.y) * -2) - std::numbers::ln2); }},
       {"MeanAbsoluteError", {"mae"}, [](C c) { return MeanOfLast(Abs(c.p() - c.y)); }},
-      {"MeanAbsolutePercentageError", {"mape"}, [](C c) { return 100 * MeanOfLast(Abs((c.y - c.p()) / Max(Abs(c.y), kEpsilon))); }},
+      {"MeanAbsolutePercentageError",
+       {"mape"},
+       [](C c) { return 100 * MeanOfLast(Abs((c.y - c.p()) / Max(Abs(c.y), kEpsilon))); }},
       {"MeanSquaredError", {"mse"}, [](C c) { return MeanOfLast(Square(c.p() - c.y)); }},
-      {"MeanSquaredLogarithmicError", {"msle"}, [](C c) { return MeanOfLast(Square(Log(Max(c.p(), kEpsilon) + 1) - Log(Max(c.y, kEpsilon) + 1))); }},
+      {"MeanSquaredLogarithmicError",
+       {"msle"},
+       [](C c) { return MeanOfLast(Square(Log(Max(c.p(), kEpsilon) + 1) - Log(Max(c.y, kEpsilon) + 1))); }},
       {"Poisson", {}, [](C c) { return MeanOfLast(c.p() - c.y * Log(c.p() + kEpsilon)); }},
       {"SparseCategoricalCrossentropy", {}, SparseCategoricalCrossentropy, Target::kClasses},
       {"SquaredHinge", {}, [](C c) { return MeanOfLast(Square(Margin(c))); }},
@@ -145,7 +163,8 @@ Value OutputLoss(const Json& loss, const Flow& prediction, const std::string& ta
   return At(absl::StrCat("the loss ", entry.name), [&] {
     const char* unsaved = entry.name == "Huber" ? "delta" : entry.name == "CosineSimilarity" ? "axis" : nullptr;
     if (unsaved && settings.is_object() && !call.config.Mentions(unsaved)) {
-      tracer.hooks().assume(absl::StrCat("This Keras does not save the ", unsaved, " of ", entry.name, ". The default is taken; give another with --loss."));
+      tracer.hooks().assume(absl::StrCat("This Keras does not save the ", unsaved, " of ", entry.name,
+                                         ". The default is taken; give another with --loss."));
     }
     call.prediction.value = ToFloat(prediction.value);
     call.y = tracer.network().targets.emplace_back(DeclareTarget(entry, call, target_name));

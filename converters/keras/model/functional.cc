@@ -9,7 +9,8 @@ namespace {
 
 // [layer, call, output], to which Keras 2 may add the call's keyword arguments.
 bool IsReference(const Json& json) {
-  return json.is_array() && (json.size() == 3 || json.size() == 4) && json[0].is_string() && json[1].is_number_integer();
+  return json.is_array() && (json.size() == 3 || json.size() == 4) && json[0].is_string() &&
+         json[1].is_number_integer();
 }
 
 bool IsKeras3Tensor(const Json& json) { return TextMember(json, "class_name") == "__keras_tensor__"; }
@@ -17,7 +18,8 @@ bool IsKeras3Tensor(const Json& json) { return TextMember(json, "class_name") ==
 size_t IndexOfLayer(const Json& model, const Json& name) {
   const Json& layers = LayersOf(model);
   const auto found = std::ranges::find_if(layers, [&](const Json& layer) { return name == LayerName(layer); });
-  if (found == layers.end()) Refuse(Corrupt("the model's config refers to a layer ", DumpJson(name), " that it does not have"));
+  if (found == layers.end())
+    Refuse(Corrupt("the model's config refers to a layer ", DumpJson(name), " that it does not have"));
   return found - layers.begin();
 }
 
@@ -43,7 +45,9 @@ class FunctionalCall {
 
   Flows Run(const Flows& inputs) {
     const std::vector<Endpoint> entries = Endpoints(model_, "input_layers");
-    if (entries.size() != inputs.size()) Refuse(Invalid("the model '", LayerName(model_), "' takes ", entries.size(), " inputs, but gets ", inputs.size()));
+    if (entries.size() != inputs.size())
+      Refuse(
+          Invalid("the model '", LayerName(model_), "' takes ", entries.size(), " inputs, but gets ", inputs.size()));
     for (size_t i = 0; i < inputs.size(); ++i) {
       const DType declared = DTypeFromName(TextMember(Member(layers_[entries[i].layer], "config"), "dtype"));
       Flow input = inputs[i];
@@ -81,7 +85,8 @@ class FunctionalCall {
     const std::pair key(layer, call);
     if (results_.contains(key)) return results_[key];
     if (call < 0 || call >= CallCount(layer) || !started_.insert(key).second) {
-      Refuse(Corrupt("the model's config refers to call ", call, " of the layer '", LayerName(layers_[layer]), "', which cannot be made"));
+      Refuse(Corrupt("the model's config refers to call ", call, " of the layer '", LayerName(layers_[layer]),
+                     "', which cannot be made"));
     }
     const Json& node = layers_[layer]["inbound_nodes"][call];
     Arguments arguments;
@@ -93,7 +98,8 @@ class FunctionalCall {
       const bool wrapped = first.is_array() && first.size() == 1 && !IsReference(node);
       arguments.args.push_back(wrapped ? first[0] : first);
     }
-    return results_[key] = tracer_.Call(layers_[layer], PlaceOfLayer(model_, place_, layer), std::move(arguments), training_);
+    return results_[key] =
+               tracer_.Call(layers_[layer], PlaceOfLayer(model_, place_, layer), std::move(arguments), training_);
   }
 
   Json Resolve(const Json& json, Arguments& arguments) {
@@ -102,7 +108,8 @@ class FunctionalCall {
       if (json.size() == 4 && json[3].is_object()) arguments.kwargs = Resolve(json[3], arguments);
       if (json[0] == "_CONSTANT_VALUE") return json[2];
       const size_t layer = index_of_.contains(json[0]) ? index_of_[json[0]] : IndexOfLayer(model_, json[0]);
-      return arguments.Refer(Result(layer, json[1].get<int64_t>() - FirstCall(layer, /*as_output=*/false)).at(json[2].get<size_t>()));
+      return arguments.Refer(
+          Result(layer, json[1].get<int64_t>() - FirstCall(layer, /*as_output=*/false)).at(json[2].get<size_t>()));
     }
     Json resolved = json;
     if (json.is_structured()) {
@@ -126,7 +133,8 @@ class FunctionalCall {
 std::vector<std::pair<std::string, const Json*>> InKerasOrder(const Json& nested) {
   std::vector<std::pair<std::string, const Json*>> items;
   if (!nested.is_structured()) return items;
-  for (auto item = nested.begin(); item != nested.end(); ++item) items.emplace_back(nested.is_object() ? item.key() : "", &*item);
+  for (auto item = nested.begin(); item != nested.end(); ++item)
+    items.emplace_back(nested.is_object() ? item.key() : "", &*item);
   std::ranges::stable_sort(items, {}, [](const auto& item) { return item.first; });
   return items;
 }

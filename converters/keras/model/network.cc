@@ -23,7 +23,8 @@ struct Output {
 std::vector<Output> OutputsOf(const Json& model) {
   if (TextMember(model, "class_name") == "Sequential") return {{"", LayerName(LayersOf(model).back())}};
   std::vector<Output> outputs;
-  for (const Endpoint& exit : Endpoints(model, "output_layers")) outputs.push_back({exit.key, LayerName(LayersOf(model)[exit.layer])});
+  for (const Endpoint& exit : Endpoints(model, "output_layers"))
+    outputs.push_back({exit.key, LayerName(LayersOf(model)[exit.layer])});
   return outputs;
 }
 
@@ -31,12 +32,14 @@ std::vector<Output> OutputsOf(const Json& model) {
 std::vector<Json> ForEachOutput(const Json& given, const std::vector<Output>& outputs, std::string_view what) {
   std::vector<Json> values(outputs.size(), given);
   if (given.is_array()) {
-    if (given.size() != outputs.size()) Refuse(Invalid("there are ", given.size(), " ", what, " for ", outputs.size(), " outputs"));
+    if (given.size() != outputs.size())
+      Refuse(Invalid("there are ", given.size(), " ", what, " for ", outputs.size(), " outputs"));
     values.assign(given.begin(), given.end());
   } else if (given.is_object() && !given.contains("class_name")) {
     std::set<std::string> used;
     for (size_t i = 0; i < outputs.size(); ++i) {
-      values[i] = Member(given, *used.insert(given.contains(outputs[i].name()) ? outputs[i].name() : outputs[i].layer).first);
+      values[i] =
+          Member(given, *used.insert(given.contains(outputs[i].name()) ? outputs[i].name() : outputs[i].layer).first);
     }
     for (const auto& [key, value] : given.items()) {
       if (!used.contains(key)) Refuse(Invalid("the ", what, " name '", key, "', which is not an output of the model"));
@@ -45,7 +48,8 @@ std::vector<Json> ForEachOutput(const Json& given, const std::vector<Output>& ou
   return values;
 }
 
-Value TotalLoss(const Objective& objective, const std::vector<Output>& outputs, const Flows& predictions, Tracer& tracer) {
+Value TotalLoss(const Objective& objective, const std::vector<Output>& outputs, const Flows& predictions,
+                Tracer& tracer) {
   GraphBuilder& builder = tracer.network().builder;
   const std::vector<Json> losses = ForEachOutput(objective.loss, outputs, "losses");
   const std::vector<Json> weights = ForEachOutput(objective.loss_weights, outputs, "loss weights");
@@ -53,7 +57,8 @@ Value TotalLoss(const Objective& objective, const std::vector<Output>& outputs, 
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (losses[i].is_null()) continue;
     const bool plain = outputs.size() == 1 && builder.UniqueName("y") == "y";
-    const Value loss = OutputLoss(losses[i], predictions.at(i), plain ? "y" : builder.UniqueName("y_" + outputs[i].name()), tracer);
+    const Value loss =
+        OutputLoss(losses[i], predictions.at(i), plain ? "y" : builder.UniqueName("y_" + outputs[i].name()), tracer);
     terms.push_back(loss * (weights[i].is_null() ? 1 : weights[i].get<double>()));
   }
   terms.insert(terms.end(), tracer.penalties.begin(), tracer.penalties.end());
@@ -69,7 +74,9 @@ std::vector<Use> UsesOf(const Network& network) {
   const Values reached_densely = GradientReach(network.loss, rows);
   std::vector<Use> uses;
   for (const Value parameter : network.parameters) {
-    const auto in = [&](const Values& leaves) { return std::ranges::binary_search(leaves, parameter.id(), {}, &Value::id); };
+    const auto in = [&](const Values& leaves) {
+      return std::ranges::binary_search(leaves, parameter.id(), {}, &Value::id);
+    };
     uses.push_back(!in(reached) ? Use::kUnused : in(reached_densely) ? Use::kDense : Use::kLookupOnly);
   }
   return uses;
@@ -81,7 +88,8 @@ std::vector<WeightSpec> DiscoverWeights(const Json& model, const Dialect& dialec
   Network scratch({});
   std::map<std::vector<int>, std::pair<WeightSpec, Value>> found;
   const auto declare = [&](const WeightSpec& spec) {
-    if (!found.contains(spec.order)) found[spec.order] = {spec, scratch.builder.Leaf({spec.name, {DType::kFloat32, spec.shape}})};
+    if (!found.contains(spec.order))
+      found[spec.order] = {spec, scratch.builder.Leaf({spec.name, {DType::kFloat32, spec.shape}})};
     return found[spec.order].second;
   };
   Tracer tracer(model, dialect, scratch, {declare, [](const std::string&) {}});
@@ -92,13 +100,14 @@ std::vector<WeightSpec> DiscoverWeights(const Json& model, const Dialect& dialec
   return weights;
 }
 
-std::vector<Use> BuildNetwork(const Json& model, const Objective& objective, const Dialect& dialect, const std::vector<WeightSpec>& weights,
-                              Run& run, Network& network) {
+std::vector<Use> BuildNetwork(const Json& model, const Objective& objective, const Dialect& dialect,
+                              const std::vector<WeightSpec>& weights, Run& run, Network& network) {
   GraphBuilder& builder = network.builder;
   std::map<std::string, size_t> index_of;
   for (size_t i = 0; i < weights.size(); ++i) index_of[weights[i].name] = i;
-  const Tracer::Hooks hooks = {[&](const WeightSpec& spec) { return ToFloat(network.parameters[index_of.at(spec.name)]); },
-                               [&](const std::string& assumption) { run.Assume(assumption); }};
+  const Tracer::Hooks hooks = {
+      [&](const WeightSpec& spec) { return ToFloat(network.parameters[index_of.at(spec.name)]); },
+      [&](const std::string& assumption) { run.Assume(assumption); }};
   builder.Reserve(kLossName);
   builder.Reserve(kRateName);
 
@@ -109,7 +118,8 @@ std::vector<Use> BuildNetwork(const Json& model, const Objective& objective, con
   const Flows served = inference.Run(inputs, /*training=*/false);
   for (size_t i = 0; i < outputs.size(); ++i) {
     const std::string& name = outputs[i].name();
-    network.outputs.push_back(builder.Distinct(served.at(i).value, builder.UniqueName(name == "y" ? "y_predicted" : name)));
+    network.outputs.push_back(
+        builder.Distinct(served.at(i).value, builder.UniqueName(name == "y" ? "y_predicted" : name)));
   }
 
   Tracer training(model, dialect, network, hooks);
@@ -117,27 +127,37 @@ std::vector<Use> BuildNetwork(const Json& model, const Objective& objective, con
   builder.SetPrefix("loss/");
   for (const WeightSpec& weight : weights) {
     if (weight.regularizer.is_null() || (!weight.trainable && dialect.AtLeast(3, 1))) continue;
-    training.penalties.push_back(At("the weight " + weight.name, [&] { return Penalty(weight.regularizer, hooks.weight(weight)); }));
+    training.penalties.push_back(
+        At("the weight " + weight.name, [&] { return Penalty(weight.regularizer, hooks.weight(weight)); }));
   }
-  if (objective.loss.empty() && std::ranges::none_of(LayersOf(model), [](const Json& layer) { return TextMember(layer, "class_name") == "AddLoss"; })) {
+  if (objective.loss.empty() && std::ranges::none_of(LayersOf(model), [](const Json& layer) {
+        return TextMember(layer, "class_name") == "AddLoss";
+      })) {
     Refuse(Invalid("the checkpoint does not name a loss. Give it with --loss NAME or --loss FILE.json."));
   }
-  network.loss = TotalLoss({objective.loss.empty() ? Json() : objective.loss, objective.loss_weights}, outputs, predictions, training);
+  network.loss = TotalLoss({objective.loss.empty() ? Json() : objective.loss, objective.loss_weights}, outputs,
+                           predictions, training);
   for (const auto& [name, value] : training.statistics) network.statistics[index_of.at(name)] = value;
   const Values reached = GradientReach(network.loss, {});
   for (auto& [name, lookups] : training.lookups) {
     // A lookup that the loss does not read has no gradient to add.
-    std::erase_if(lookups, [&](const Network::Lookup& lookup) { return !std::ranges::binary_search(reached, lookup.rows.id(), {}, &Value::id); });
+    std::erase_if(lookups, [&](const Network::Lookup& lookup) {
+      return !std::ranges::binary_search(reached, lookup.rows.id(), {}, &Value::id);
+    });
     network.lookups[index_of.at(name)] = lookups;
   }
 
-  if (dialect.keras3() && dialect.backend.empty() && std::ranges::any_of(predictions, [](const Flow& flow) { return static_cast<bool>(flow.logits); })) {
-    run.Assume("The backend was tensorflow, whose losses take the logits of a softmax or sigmoid. Others clip probabilities at 1e-7; see --keras-backend.");
+  if (dialect.keras3() && dialect.backend.empty() &&
+      std::ranges::any_of(predictions, [](const Flow& flow) { return static_cast<bool>(flow.logits); })) {
+    run.Assume(
+        "The backend was tensorflow, whose losses take the logits of a softmax or sigmoid. Others clip probabilities "
+        "at 1e-7; see --keras-backend.");
   }
   training.policies.erase("float32");
   if (!training.policies.empty()) {
     run.source["dtype_policy"] = absl::StrJoin(training.policies, ", ");
-    run.Assume("The source computed under the policy " + run.source["dtype_policy"] + ". Tensors keep their type, but each step computes in float32.");
+    run.Assume("The source computed under the policy " + run.source["dtype_policy"] +
+               ". Tensors keep their type, but each step computes in float32.");
   }
   return UsesOf(network);
 }

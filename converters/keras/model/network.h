@@ -19,7 +19,7 @@ struct Objective {
 };
 
 // `run.parameters` and `weights` are parallel. Adds to the run's assumptions and source.
-std::vector<Use> BuildNetwork(const Json& model, const Objective& objective, const Dialect& dialect, const std::vector<WeightSpec>& weights,
-                              Run& run, Network& network);
+std::vector<Use> BuildNetwork(const Json& model, const Objective& objective, const Dialect& dialect,
+                              const std::vector<WeightSpec>& weights, Run& run, Network& network);
 
 }  // namespace onnx_resume::keras

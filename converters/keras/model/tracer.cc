@@ -12,18 +12,29 @@ namespace {
 bool IsSequential(const Json& model) { return TextMember(model, "class_name") == "Sequential"; }
 
 std::string SharedId(const Json& layer) {
-  const Json& id = layer.contains("shared_object_id") ? layer["shared_object_id"] : Member(Member(layer, "config"), "shared_object_id");
+  const Json& id = layer.contains("shared_object_id") ? layer["shared_object_id"]
+                                                      : Member(Member(layer, "config"), "shared_object_id");
   return id.is_null() ? "" : DumpJson(id);
 }
 
 // "float32", or a policy such as "mixed_float16".
-std::string PolicyName(const Json& dtype) { return dtype.is_string() ? dtype.get<std::string>() : TextMember(Member(dtype, "config"), "name"); }
+std::string PolicyName(const Json& dtype) {
+  return dtype.is_string() ? dtype.get<std::string>() : TextMember(Member(dtype, "config"), "name");
+}
+
+void CheckModelSettings(const Json& model) {
+  Config config(model["config"]);
+  config.Ignore({"name", "trainable", "dtype", "layers", "input_layers", "output_layers", "build_input_shape",
+                 "shared_object_id"});
+  At("the model '" + LayerName(model) + "'", [&] { config.Finish(); });
+}
 
 // The first layer of an old Sequential model has the input's shape, and one that was never given a shape has it
 // from its first call.
 const Json& InputShape(const Json& layer, const Json& model) {
   const Json& config = Member(layer, "config");
-  for (const Json* shape : {&Member(config, "batch_shape"), &Member(config, "batch_input_shape"), &Member(Member(model, "config"), "build_input_shape")}) {
+  for (const Json* shape : {&Member(config, "batch_shape"), &Member(config, "batch_input_shape"),
+                            &Member(Member(model, "config"), "build_input_shape")}) {
     if (shape->is_array()) return *shape;
   }
   if (IsModel(layer) && !LayersOf(layer).empty()) return InputShape(LayersOf(layer)[0], layer);
@@ -36,7 +47,8 @@ Flow DeclareInput(GraphBuilder& builder, const Json& layer, const Json& model) {
   config.RequireOff({"sparse", "ragged", "optional"});
   const std::string type_name = config.Text("dtype", "float32");
   const DType dtype = DTypeFromName(type_name);
-  if (dtype == DType::kUnknown) Refuse(Unsupported("the input '", LayerName(layer), "' is of the type ", type_name, ", not a number."));
+  if (dtype == DType::kUnknown)
+    Refuse(Unsupported("the input '", LayerName(layer), "' is of the type ", type_name, ", not a number."));
 
   ValueInfo info{builder.UniqueName(is_input ? LayerName(layer) : "input"), {IsFloat(dtype) ? DType::kFloat32 : dtype}};
   Shape& shape = info.type.shape.emplace();
@@ -63,7 +75,8 @@ Flows Arguments::FlowsIn(const Json& nested) const {
 
 bool IsModel(const Json& layer) {
   const std::string name = TextMember(layer, "class_name");
-  return IsBuiltIn(layer) && (name == "Sequential" || name == "Functional" || name == "Model") && LayersOf(layer).is_array();
+  return IsBuiltIn(layer) && (name == "Sequential" || name == "Functional" || name == "Model") &&
+         LayersOf(layer).is_array();
 }
 
 const Json& LayersOf(const Json& model) {
@@ -88,7 +101,8 @@ Place PlaceOfLayer(const Json& model, const Place& model_place, size_t index) {
 Tracer::Tracer(const Json& model, Dialect dialect, Network& network, Hooks hooks)
     : model_(model), dialect_(std::move(dialect)), network_(&network), hooks_(std::move(hooks)) {
   if (!IsModel(model)) {
-    Refuse(Unsupported("the model is of the class '", TextMember(model, "class_name"), "', whose code is not in the file."));
+    Refuse(Unsupported("the model is of the class '", TextMember(model, "class_name"),
+                       "', whose code is not in the file."));
   }
   FindSharedLayers(model, {.scope = LayerName(model) + "/"});
 }
@@ -120,19 +134,24 @@ Flows Tracer::Run(const Flows& inputs, bool training) {
 
 Flows Tracer::Call(const Json& layer, Place place, Arguments arguments, bool training) {
   // Keras 3 overrules a call's own `training`, and goes by each layer's own `trainable`.
-  const bool trainable = (place.trainable || dialect_.keras3()) && Member(Member(layer, "config"), "trainable") != false;
-  if (const Json& forced = Member(arguments.kwargs, "training"); forced.is_boolean() && !dialect_.keras3()) training = forced;
-  if (const auto shared = first_place_of_shared_.find(SharedId(layer)); shared != first_place_of_shared_.end()) place = shared->second;
+  const bool trainable =
+      (place.trainable || dialect_.keras3()) && Member(Member(layer, "config"), "trainable") != false;
+  if (const Json& forced = Member(arguments.kwargs, "training"); forced.is_boolean() && !dialect_.keras3())
+    training = forced;
+  if (const auto shared = first_place_of_shared_.find(SharedId(layer)); shared != first_place_of_shared_.end())
+    place = shared->second;
   place.trainable = trainable;
   if (!IsModel(layer)) {
     return At(absl::StrCat("the layer '", LayerName(layer), "' (", TextMember(layer, "class_name"), ")"),
               [&] { return CallLayer(layer, place, std::move(arguments), training); });
   }
+  if (layer["config"].is_object()) CheckModelSettings(layer);
   Flows inputs = arguments.FlowsIn(arguments.args.empty() ? Member(arguments.kwargs, "inputs") : arguments.args[0]);
   if (const Flows masks = arguments.FlowsIn(Member(arguments.kwargs, "mask")); masks.size() == inputs.size()) {
     for (size_t i = 0; i < masks.size(); ++i) inputs[i].mask = masks[i].value;
   }
-  return IsSequential(layer) ? CallSequential(layer, place, inputs, training) : CallFunctional(*this, layer, place, inputs, training);
+  return IsSequential(layer) ? CallSequential(layer, place, inputs, training)
+                             : CallFunctional(*this, layer, place, inputs, training);
 }
 
 Flows Tracer::CallSequential(const Json& model, const Place& place, Flows flows, bool training) {
@@ -149,7 +168,8 @@ Flows Tracer::CallSequential(const Json& model, const Place& place, Flows flows,
 Flows Tracer::CallLayer(const Json& layer, const Place& place, Arguments arguments, bool training) {
   const LayerEntry& entry = FindLayer(layer, dialect_);
   LayerCall call(*this, layer, place, std::move(arguments), training);
-  if (const std::string policy = PolicyName(call.config.Get("dtype")); !policy.empty() && !policy.starts_with("int") && policy != "bool") {
+  if (const std::string policy = PolicyName(call.config.Get("dtype"));
+      !policy.empty() && !policy.starts_with("int") && policy != "bool") {
     if (!IsFloat(DTypeFromName(policy.starts_with("mixed_") ? policy.substr(6) : policy))) {
       Refuse(Unsupported("it has the dtype policy '", policy, "', which we cannot continue."));
     }

@@ -18,7 +18,8 @@ void DecayBy(const char* kind, Config& config, O o, std::optional<double> fallba
 void Sgd(Config& config, O o) {
   const double momentum = config.Number("momentum", 0);
   const bool nesterov = config.Flag("nesterov");
-  if (momentum != 0) o.group.rule = {"momentum", {{"momentum", momentum}, {"nesterov", nesterov}, {"rate_in_buffer", true}}};
+  if (momentum != 0)
+    o.group.rule = {"momentum", {{"momentum", momentum}, {"nesterov", nesterov}, {"rate_in_buffer", true}}};
 }
 
 void Adam(Config& config, O o) {
@@ -33,7 +34,8 @@ void AdamW(Config& config, O o) {
 
 void Adagrad(Config& config, O o) {
   o.group.rule.settings["epsilon_at"] = IsOld(o) ? "outside" : "inside";
-  o.group.rule.settings["initial_accumulator"] = config.Number("initial_accumulator_value", o.generation == kStandalone ? 0 : 0.1);
+  o.group.rule.settings["initial_accumulator"] =
+      config.Number("initial_accumulator_value", o.generation == kStandalone ? 0 : 0.1);
 }
 
 void RmsProp(Config& config, O o) {
@@ -65,10 +67,13 @@ void Muon(Config& config, O o) {
   DecayBy("rate_scaled", config, o, config.Mentions("weight_decay") ? 0 : 0.004);
 
   Group& adam = o.other_group.emplace("", Spec{"adam"}, o.group.rate);
-  adam.rule.settings = {{"beta1", config.Number("adam_beta_1", 0.9)}, {"beta2", config.Number("adam_beta_2", 0.999)},
-                        {"epsilon", config.Number("epsilon", 1e-7)}, {"epsilon_at", "raw"}};
+  adam.rule.settings = {{"beta1", config.Number("adam_beta_1", 0.9)},
+                        {"beta2", config.Number("adam_beta_2", 0.999)},
+                        {"epsilon", config.Number("epsilon", 1e-7)},
+                        {"epsilon_at", "raw"}};
   if (const double ratio = config.Number("adam_lr_ratio", 1); ratio != 1) adam.rule.settings["rate_scale"] = ratio;
-  if (const double decay = config.Number("adam_weight_decay", config.Mentions("adam_weight_decay") ? 0 : 0.004); decay != 0) {
+  if (const double decay = config.Number("adam_weight_decay", config.Mentions("adam_weight_decay") ? 0 : 0.004);
+      decay != 0) {
     adam.decay = {"rate_scaled", {decay}};
   }
   o.in_other_group = config.Texts("exclude_layers");
@@ -76,7 +81,8 @@ void Muon(Config& config, O o) {
 }
 
 void ScheduleFree(Config& config, O o) {
-  if (const double warmup = config.Number("warmup_steps", 0); warmup > 0) o.group.rule.settings["warmup_steps"] = warmup;
+  if (const double warmup = config.Number("warmup_steps", 0); warmup > 0)
+    o.group.rule.settings["warmup_steps"] = warmup;
 }
 
 void AddonsDecay(Config& config, O o) {
@@ -96,11 +102,16 @@ void AddonsLamb(Config& config, O o) {
 void RectifiedAdam(Config& config, O o) {
   o.group.rule.settings["amsgrad"] = config.Flag("amsgrad");
   DecayBy("rate_scaled", config, o);
-  const Spec warmup{"warmup_linear", {{"steps", config.Number("total_steps", 0)}, {"warmup_share", config.Number("warmup_proportion", 0.1)}, {"end", config.Number("min_lr", 0)}}};
+  const Spec warmup{"warmup_linear",
+                    {{"steps", config.Number("total_steps", 0)},
+                     {"warmup_share", config.Number("warmup_proportion", 0.1)},
+                     {"end", config.Number("min_lr", 0)}}};
   if (warmup.Number("steps") > 0) o.group.rate.schedules.push_back(warmup);
 }
 
-std::vector<Field> Moments(double epsilon = 1e-7) { return {{"beta_1", "beta1", 0.9}, {"beta_2", "beta2", 0.999}, {"epsilon", "epsilon", epsilon}}; }
+std::vector<Field> Moments(double epsilon = 1e-7) {
+  return {{"beta_1", "beta1", 0.9}, {"beta_2", "beta2", 0.999}, {"epsilon", "epsilon", epsilon}};
+}
 
 std::vector<OptimizerClass> MakeOptimizerClasses() {
   const std::vector all = {kStandalone, kLegacy, kKeras2, kKeras3};
@@ -113,23 +124,73 @@ std::vector<OptimizerClass> MakeOptimizerClasses() {
       {"Adam", "adam", all, 1e-3, Moments(), Adam, vhat},
       {"AdamW", "adam", modern, 1e-3, Moments(), AdamW},
       {"Adagrad", "adagrad", all, 1e-3, {{"epsilon", "epsilon", 1e-7}}, Adagrad},
-      {"Adadelta", "adadelta", all, 1e-3, {{"rho", "rho", 0.95}, {"epsilon", "epsilon", 1e-7}}, nullptr, {{"v", "accum_grad"}, {"delta", "accum_var"}}},
+      {"Adadelta",
+       "adadelta",
+       all,
+       1e-3,
+       {{"rho", "rho", 0.95}, {"epsilon", "epsilon", 1e-7}},
+       nullptr,
+       {{"v", "accum_grad"}, {"delta", "accum_var"}}},
       {"Adamax", "adamax", all, 1e-3, Moments(), nullptr, {{"u", "v"}}},
       {"Nadam", "nadam", all, 1e-3, Moments(), Nadam},
-      {"RMSprop", "rmsprop", all, 1e-3, {{"rho", "rho", 0.9}, {"epsilon", "epsilon", 1e-7}}, RmsProp, {{"v", "rms"}, {"mean", "mg"}}},
-      {"Ftrl", "ftrl", {kLegacy, kKeras2, kKeras3}, 1e-3,
-       {{"learning_rate_power", "rate_power", -0.5}, {"initial_accumulator_value", "initial_accumulator", 0.1}, {"l1_regularization_strength", "l1", 0},
-        {"l2_regularization_strength", "l2", 0}, {"l2_shrinkage_regularization_strength", "l2_shrinkage", 0}, {"beta", "beta", 0}}},
+      {"RMSprop",
+       "rmsprop",
+       all,
+       1e-3,
+       {{"rho", "rho", 0.9}, {"epsilon", "epsilon", 1e-7}},
+       RmsProp,
+       {{"v", "rms"}, {"mean", "mg"}}},
+      {"Ftrl",
+       "ftrl",
+       {kLegacy, kKeras2, kKeras3},
+       1e-3,
+       {{"learning_rate_power", "rate_power", -0.5},
+        {"initial_accumulator_value", "initial_accumulator", 0.1},
+        {"l1_regularization_strength", "l1", 0},
+        {"l2_regularization_strength", "l2", 0},
+        {"l2_shrinkage_regularization_strength", "l2_shrinkage", 0},
+        {"beta", "beta", 0}}},
       // The rate is capped whatever relative_step says.
-      {"Adafactor", "adafactor", modern, 1e-3,
-       {{"beta_2_decay", "beta2_decay", -0.8}, {"epsilon_1", "epsilon1", 1e-30}, {"epsilon_2", "epsilon2", 1e-3}, {"clip_threshold", "clip_threshold", 1}},
+      {"Adafactor",
+       "adafactor",
+       modern,
+       1e-3,
+       {{"beta_2_decay", "beta2_decay", -0.8},
+        {"epsilon_1", "epsilon1", 1e-30},
+        {"epsilon_2", "epsilon2", 1e-3},
+        {"clip_threshold", "clip_threshold", 1}},
        [](Config& config, O) { config.Ignore({"relative_step"}); }},
       {"Lion", "lion", modern, 1e-3, {{"beta_1", "beta1", 0.9}, {"beta_2", "beta2", 0.99}}},
       {"Lamb", "lamb", {kKeras3}, 1e-3, Moments(), [](Config&, O o) { o.group.rule.settings["trust_ratio"] = true; }},
-      {"Muon", "muon", {kKeras3}, 1e-3, {{"momentum", "momentum", 0.95}, {"muon_a", "a", 3.4445}, {"muon_b", "b", -4.775}, {"muon_c", "c", 2.0315}}, Muon},
+      {"Muon",
+       "muon",
+       {kKeras3},
+       1e-3,
+       {{"momentum", "momentum", 0.95}, {"muon_a", "a", 3.4445}, {"muon_b", "b", -4.775}, {"muon_c", "c", 2.0315}},
+       Muon},
       {"ScheduleFreeAdamW", "schedule_free_adam", {kKeras3}, 0.0025, Moments(1e-8), ScheduleFree},
-      {"SGDW", "sgd", {kLegacy}, 1e-3, {}, [](Config& config, O o) { Sgd(config, o); AddonsDecay(config, o); }, {}, true},
-      {"AdamW", "adam", {kLegacy}, 1e-3, Moments(), [](Config& config, O o) { Adam(config, o); AddonsDecay(config, o); }, vhat, true},
+      {"SGDW",
+       "sgd",
+       {kLegacy},
+       1e-3,
+       {},
+       [](Config& config, O o) {
+         Sgd(config, o);
+         AddonsDecay(config, o);
+       },
+       {},
+       true},
+      {"AdamW",
+       "adam",
+       {kLegacy},
+       1e-3,
+       Moments(),
+       [](Config& config, O o) {
+         Adam(config, o);
+         AddonsDecay(config, o);
+       },
+       vhat,
+       true},
       {"LAMB", "lamb", {kLegacy}, 1e-3, Moments(1e-6), AddonsLamb, {}, true},
       {"RectifiedAdam", "radam", {kLegacy}, 1e-3, rectified, RectifiedAdam, vhat, true},
   };
@@ -141,7 +202,8 @@ Scheduled ReadPiecewise(Config& config) {
   if (values.size() != boundaries.size() + 1 || !std::ranges::is_sorted(boundaries)) {
     Refuse(Invalid("it needs ascending boundaries, and one value more than boundaries."));
   }
-  return {values[0], {{"piecewise", {{"boundaries", boundaries}, {"values", std::vector(values.begin() + 1, values.end())}}}}};
+  return {values[0],
+          {{"piecewise", {{"boundaries", boundaries}, {"values", std::vector(values.begin() + 1, values.end())}}}}};
 }
 
 Scheduled ReadSchedule(const ScheduleClass& type, Config& config) {
@@ -152,7 +214,8 @@ Scheduled ReadSchedule(const ScheduleClass& type, Config& config) {
   if (spec.Number("steps") <= 0) Refuse(Invalid("'", type.fields[0].keras, "' must be positive."));
   if (type.kind == "cosine") {
     const double warmup_steps = config.Number("warmup_steps", 0);
-    if (config.Has("warmup_target")) spec.settings.insert({{"warmup_target", config.Number("warmup_target")}, {"warmup_steps", warmup_steps}});
+    if (config.Has("warmup_target"))
+      spec.settings.insert({{"warmup_target", config.Number("warmup_target")}, {"warmup_steps", warmup_steps}});
   }
   return {config.Number("initial_learning_rate"), {spec}};
 }
@@ -171,10 +234,17 @@ const std::vector<ScheduleClass>& ScheduleClasses() {
       {"ExponentialDecay", "exponential", {{"decay_steps", "steps"}, {"decay_rate", "factor"}}, "staircase"},
       {"InverseTimeDecay", "inverse_time", {{"decay_steps", "steps"}, {"decay_rate", "factor"}}, "staircase"},
       {"PiecewiseConstantDecay", "piecewise", {}},
-      {"PolynomialDecay", "polynomial", {{"decay_steps", "steps"}, {"end_learning_rate", "end", 1e-4}, {"power", "power", 1}}, "cycle"},
+      {"PolynomialDecay",
+       "polynomial",
+       {{"decay_steps", "steps"}, {"end_learning_rate", "end", 1e-4}, {"power", "power", 1}},
+       "cycle"},
       {"CosineDecay", "cosine", {{"decay_steps", "steps"}, {"alpha", "alpha", 0}}},
-      {"CosineDecayRestarts", "cosine_restarts",
-       {{"first_decay_steps", "steps"}, {"t_mul", "period_factor", 2}, {"m_mul", "peak_factor", 1}, {"alpha", "alpha", 0}}},
+      {"CosineDecayRestarts",
+       "cosine_restarts",
+       {{"first_decay_steps", "steps"},
+        {"t_mul", "period_factor", 2},
+        {"m_mul", "peak_factor", 1},
+        {"alpha", "alpha", 0}}},
   };
   return classes;
 }
@@ -185,7 +255,8 @@ Scheduled ReadScheduled(Config& config, const char* key, std::optional<double> f
   const std::string name = TextMember(given, "class_name");
   const ScheduleClass* type = IsBuiltIn(given) ? FindEntry(ScheduleClasses(), name) : nullptr;
   if (!type) {
-    Refuse(Unsupported("the schedule '", name, "' is custom code: the file holds its arguments but not its formula. Give the optimizer's "
+    Refuse(Unsupported("the schedule '", name,
+                       "' is custom code: the file holds its arguments but not its formula. Give the optimizer's "
                        "config with --optimizer FILE.json, with a built-in schedule or a constant rate in its place."));
   }
   return At(name, [&] {

@@ -28,30 +28,38 @@ Json WriteSchedule(double base, const Spec& spec, const ScheduleClass& type) {
   } else {
     config["initial_learning_rate"] = base;
   }
-  for (const Field& field : type.fields) config[field.keras] = &field == type.fields.data() ? Whole(spec.Number(field.ours)) : Json(spec.Number(field.ours));
+  for (const Field& field : type.fields)
+    config[field.keras] = &field == type.fields.data() ? Whole(spec.Number(field.ours)) : Json(spec.Number(field.ours));
   if (type.flag) config[type.flag] = spec.Flag(type.flag);
-  if (spec.Has("warmup_target")) config.update({{"warmup_target", spec.Number("warmup_target")}, {"warmup_steps", Whole(spec.Number("warmup_steps"))}});
+  if (spec.Has("warmup_target"))
+    config.update(
+        {{"warmup_target", spec.Number("warmup_target")}, {"warmup_steps", Whole(spec.Number("warmup_steps"))}});
   return Serialized("keras.optimizers.schedules", type.name, config);
 }
 
 class Writer {
  public:
-  Writer(Recipe& recipe, Generation generation) : recipe_(recipe), rule_(recipe.rule()), generation_(generation), target_(NameOf(generation)) {}
+  Writer(Recipe& recipe, Generation generation)
+      : recipe_(recipe), rule_(recipe.rule()), generation_(generation), target_(NameOf(generation)) {}
 
   Json Write() {
     const OptimizerClass& type = FindClass();
     config_["name"] = generation_ == kKeras3 ? absl::AsciiStrToLower(type.name) : std::string(type.name);
     if (generation_ == kKeras2) config_.update({{"jit_compile", false}, {"is_legacy_optimizer", false}});
-    if (generation_ == kKeras3) config_.update({{"loss_scale_factor", nullptr}, {"gradient_accumulation_steps", nullptr}});
+    if (generation_ == kKeras3)
+      config_.update({{"loss_scale_factor", nullptr}, {"gradient_accumulation_steps", nullptr}});
     WriteRate();
     for (const Field& field : type.fields) config_[field.keras] = rule_.Number(field.ours);
     WriteRule();
     // A legacy class would replace 0 by its default.
     if (generation_ == kLegacy && Member(config_, "epsilon") == 0) config_["epsilon"] = 1e-30;
-    if (recipe_.group.decay && generation_ == kLegacy) recipe_.Differs("weight_decay: Keras 2 legacy has none, so it is left out");
-    if (recipe_.group.decay && generation_ != kLegacy) config_["weight_decay"] = recipe_.DecayAs("rate_scaled", target_);
+    if (recipe_.group.decay && generation_ == kLegacy)
+      recipe_.Differs("weight_decay: Keras 2 legacy has none, so it is left out");
+    if (recipe_.group.decay && generation_ != kLegacy)
+      config_["weight_decay"] = recipe_.DecayAs("rate_scaled", target_);
     for (const Spec& step : recipe_.steps) WriteStep(step);
-    return WithLossScale(Serialized(generation_ == kLegacy ? "keras.optimizers.legacy" : "keras.optimizers", type.name, config_));
+    return WithLossScale(
+        Serialized(generation_ == kLegacy ? "keras.optimizers.legacy" : "keras.optimizers", type.name, config_));
   }
 
  private:
@@ -59,7 +67,9 @@ class Writer {
     const std::string rule = rule_.kind == "momentum" ? "sgd" : rule_.kind;
     const bool decays = recipe_.group.decay && generation_ != kLegacy;
     for (const OptimizerClass& type : OptimizerClasses()) {
-      if (type.rule == rule && type.In(generation_) && !type.addons && (rule != "adam" || decays == (type.name == "AdamW"))) return type;
+      if (type.rule == rule && type.In(generation_) && !type.addons &&
+          (rule != "adam" || decays == (type.name == "AdamW")))
+        return type;
     }
     recipe_.RefuseRule(target_);
   }
@@ -67,14 +77,16 @@ class Writer {
   void WriteRate() {
     std::vector<Spec> schedules = recipe_.group.rate.schedules;
     if (generation_ == kLegacy && rule_.kind != "nadam") {
-      const bool is_decay = !schedules.empty() && schedules.back().kind == "inverse_time" && schedules.back().Number("steps") == 1;
+      const bool is_decay =
+          !schedules.empty() && schedules.back().kind == "inverse_time" && schedules.back().Number("steps") == 1;
       config_["decay"] = is_decay ? schedules.back().Number("factor") : 0.0;
       if (is_decay) schedules.pop_back();
     }
     config_["learning_rate"] = recipe_.group.rate.base;
     for (const Spec& schedule : schedules) {
       const auto type = std::ranges::find(ScheduleClasses(), schedule.kind, &ScheduleClass::kind);
-      if (&schedule != schedules.data() || type == ScheduleClasses().end() || (generation_ == kLegacy && rule_.kind == "nadam")) {
+      if (&schedule != schedules.data() || type == ScheduleClasses().end() ||
+          (generation_ == kLegacy && rule_.kind == "nadam")) {
         recipe_.Drop(schedule, target_);
       } else {
         config_["learning_rate"] = WriteSchedule(recipe_.group.rate.base, schedule, *type);
@@ -92,7 +104,8 @@ class Writer {
     } else if (kind == "adam") {
       config_["amsgrad"] = rule_.Flag("amsgrad");
       recipe_.ExpectEpsilonAt("raw", target_);
-      if (rule_.Text("amsgrad_of") == "corrected") recipe_.Differs(absl::StrCat("amsgrad: ", target_, " takes the maximum before bias correction"));
+      if (rule_.Text("amsgrad_of") == "corrected")
+        recipe_.Differs(absl::StrCat("amsgrad: ", target_, " takes the maximum before bias correction"));
     } else if (kind == "adagrad") {
       const auto [start, epsilon] = recipe_.AdagradFor(legacy ? "outside" : "inside", target_);
       config_.update({{"initial_accumulator_value", start}, {"epsilon", epsilon}});
@@ -103,8 +116,10 @@ class Writer {
       recipe_.ExpectEpsilonAt("denominator", target_);
     } else if (kind == "nadam") {
       // from_config overwrites `decay` with this argument.
-      if (legacy) config_.update({{"decay", rule_.Number("momentum_decay")}, {"schedule_decay", rule_.Number("momentum_decay")}});
-      if (!legacy && rule_.Number("momentum_decay") != 1) recipe_.Differs(absl::StrCat("momentum_decay: it is fixed at 1 in ", target_));
+      if (legacy)
+        config_.update({{"decay", rule_.Number("momentum_decay")}, {"schedule_decay", rule_.Number("momentum_decay")}});
+      if (!legacy && rule_.Number("momentum_decay") != 1)
+        recipe_.Differs(absl::StrCat("momentum_decay: it is fixed at 1 in ", target_));
     } else if (kind == "lamb" && rule_.Has("weight_decay")) {
       config_["weight_decay"] = rule_.Number("weight_decay");
       recipe_.Differs("weight_decay: the source has it inside the trust ratio, and Keras 3 applies it before");
@@ -114,9 +129,11 @@ class Writer {
   }
 
   void WriteStep(const Spec& step) {
-    static const std::map<std::string, std::string> clips = {{"clip_value", "clipvalue"}, {"clip_norm", "clipnorm"}, {"clip_global_norm", "global_clipnorm"}};
+    static const std::map<std::string, std::string> clips = {
+        {"clip_value", "clipvalue"}, {"clip_norm", "clipnorm"}, {"clip_global_norm", "global_clipnorm"}};
     // Only a legacy class clips twice: by value, then by a norm.
-    const bool may_clip = last_clip_.empty() || (generation_ == kLegacy && last_clip_ == "clip_value" && step.kind != "clip_value");
+    const bool may_clip =
+        last_clip_.empty() || (generation_ == kLegacy && last_clip_ == "clip_value" && step.kind != "clip_value");
     if (clips.contains(step.kind) && may_clip) {
       config_[clips.at(step.kind)] = step.Number("limit");
       last_clip_ = step.kind;
@@ -124,7 +141,9 @@ class Writer {
       config_["gradient_accumulation_steps"] = step.Integer("batches");
     } else if (step.kind == "ema" && generation_ != kLegacy) {
       const int64_t period = step.Integer("overwrite_every");
-      config_.update({{"use_ema", true}, {"ema_momentum", step.Number("momentum")}, {"ema_overwrite_frequency", period > 0 ? Json(period) : Json()}});
+      config_.update({{"use_ema", true},
+                      {"ema_momentum", step.Number("momentum")},
+                      {"ema_overwrite_frequency", period > 0 ? Json(period) : Json()}});
       if (step.Flag("restart_at_first_update") != (generation_ == kKeras3) || step.Has("start_step")) {
         recipe_.Differs(absl::StrCat("ema: the source and ", target_, " start the average from different weights"));
       }
@@ -144,7 +163,9 @@ class Writer {
     if (dynamic && scale.count_skipped_steps != (generation_ != kKeras3)) {
       recipe_.Differs("loss scale: only Keras 2 counts a skipped step and keeps the scale at 1 or more");
     }
-    Json config = {{"inner_optimizer", std::move(inner)}, {"initial_scale", scale.scale}, {"dynamic_growth_steps", dynamic ? Json(scale.growth_steps) : Json()}};
+    Json config = {{"inner_optimizer", std::move(inner)},
+                   {"initial_scale", scale.scale},
+                   {"dynamic_growth_steps", dynamic ? Json(scale.growth_steps) : Json()}};
     if (generation_ == kKeras3) return Serialized("keras.optimizers", "LossScaleOptimizer", config);
     config["dynamic"] = dynamic;
     // Without a module, Keras 2 finds its wrappers by name.
@@ -163,7 +184,8 @@ class Writer {
 
 bool OnlyKeras3Has(const Json& serialized) {
   const OptimizerSetup setup = ReadOptimizer(Untangle(serialized), {});
-  return serialized.is_object() && (setup.routing == OptimizerSetup::Routing::kByPath || setup.optimizers[0].other_group);
+  return serialized.is_object() &&
+         (setup.routing == OptimizerSetup::Routing::kByPath || setup.optimizers[0].other_group);
 }
 
 Recipe ReadConfig(const Json& serialized) {
@@ -173,9 +195,12 @@ Recipe ReadConfig(const Json& serialized) {
   }
   const KerasOptimizer& optimizer = setup.optimizers[0];
   Recipe recipe{optimizer.group, optimizer.steps, setup.loss_scale};
-  if (optimizer.generation == kKeras2 && optimizer.group.rule.kind == "nadam") recipe.group.rule.settings["product_per_weight"] = true;
-  if (!optimizer.without_decay.empty()) recipe.Differs("exclude_from_weight_decay: the target's config cannot name weights, so all of them decay");
-  if (!optimizer.without_trust_ratio.empty()) recipe.Differs("exclude_from_layer_adaptation: the target's config cannot name weights, so all have a trust ratio");
+  if (optimizer.generation == kKeras2 && optimizer.group.rule.kind == "nadam")
+    recipe.group.rule.settings["product_per_weight"] = true;
+  if (!optimizer.without_decay.empty())
+    recipe.Differs("exclude_from_weight_decay: the target's config cannot name weights, so all of them decay");
+  if (!optimizer.without_trust_ratio.empty())
+    recipe.Differs("exclude_from_layer_adaptation: the target's config cannot name weights, so all have a trust ratio");
   return recipe;
 }
 

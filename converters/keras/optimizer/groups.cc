@@ -16,7 +16,8 @@ bool Matches(const std::vector<std::string>& patterns, const std::string& name, 
       const std::regex expression(pattern);
       return whole ? name == pattern || std::regex_match(name, expression) : std::regex_search(name, expression);
     } catch (const std::regex_error&) {
-      Refuse(Unsupported("the pattern '", pattern, "' uses syntax that only Python has. Give a simpler one with --optimizer FILE.json."));
+      Refuse(Unsupported("the pattern '", pattern,
+                         "' uses syntax that only Python has. Give a simpler one with --optimizer FILE.json."));
     }
   });
 }
@@ -26,8 +27,12 @@ std::optional<size_t> OptimizerOf(const OptimizerSetup& setup, const std::string
   std::optional<size_t> found;
   for (size_t i = 0; i < setup.optimizers.size(); ++i) {
     const std::vector<std::string>& members = setup.optimizers[i].members;
-    if (setup.routing == Routing::kByName ? std::ranges::count(members, name) == 0 : !Matches(members, path, /*whole=*/true)) continue;
-    if (found) Refuse(Unsupported("the weight ", name, " belongs to two optimizers of the MultiOptimizer. Give each weight to one."));
+    if (setup.routing == Routing::kByName ? std::ranges::count(members, name) == 0
+                                          : !Matches(members, path, /*whole=*/true))
+      continue;
+    if (found)
+      Refuse(Unsupported("the weight ", name,
+                         " belongs to two optimizers of the MultiOptimizer. Give each weight to one."));
     found = i;
   }
   return found || setup.routing == Routing::kByName ? found : setup.default_optimizer;
@@ -37,12 +42,16 @@ std::optional<size_t> OptimizerOf(const OptimizerSetup& setup, const std::string
 std::optional<SparseRows> SparseBehaviour(const KerasOptimizer& optimizer, const Group& group, const Dialect& dialect) {
   const std::string& rule = group.rule.kind;
   const std::string first_step = optimizer.steps.empty() ? "" : optimizer.steps[0].kind;
-  if (optimizer.generation == Generation::kStandalone || !dialect.on_tensorflow() || first_step == "accumulate") return std::nullopt;
+  if (optimizer.generation == Generation::kStandalone || !dialect.on_tensorflow() || first_step == "accumulate")
+    return std::nullopt;
   SparseRows rows;
   if (optimizer.generation == Generation::kKeras3) {
-    rows.square_before_sum = rule != "sgd" && rule != "momentum" && rule != "lion" && rule != "muon";
+    // Scaling by the global norm makes the gradient dense.
+    const bool squares = rule != "sgd" && rule != "momentum" && rule != "lion" && rule != "muon";
+    rows.square_before_sum = squares && first_step != "clip_global_norm";
   } else if (optimizer.generation == Generation::kLegacy) {
-    rows.freeze_slots = rule == "momentum" || rule == "adadelta" || rule == "adamax" || rule == "ftrl" || (rule == "rmsprop" && group.rule.Has("momentum"));
+    rows.freeze_slots = rule == "momentum" || rule == "adadelta" || rule == "adamax" || rule == "ftrl" ||
+                        (rule == "rmsprop" && group.rule.Has("momentum"));
     rows.freeze_weights = rows.freeze_slots || rule == "nadam" || rule == "radam";
     rows.freeze_decay = group.decay.has_value();
   }
@@ -52,7 +61,8 @@ std::optional<SparseRows> SparseBehaviour(const KerasOptimizer& optimizer, const
 
 }  // namespace
 
-void AssignGroups(const OptimizerSetup& setup, const std::vector<std::string>& no_decay, const Run& run, std::vector<TrainedWeight>& weights) {
+void AssignGroups(const OptimizerSetup& setup, const std::vector<std::string>& no_decay, const Run& run,
+                  std::vector<TrainedWeight>& weights) {
   std::set<std::string> used_globs;
   std::vector<TrainedWeight> assigned;
   for (TrainedWeight& weight : weights) {
@@ -80,16 +90,19 @@ void AssignGroups(const OptimizerSetup& setup, const std::vector<std::string>& n
     assigned.push_back(std::move(weight));
   }
   for (const std::string& glob : no_decay) {
-    if (!used_globs.contains(glob)) Refuse(Invalid("--no-decay '", glob, "' matches no trained weight. `onnx-resume inspect` lists their names."));
+    if (!used_globs.contains(glob))
+      Refuse(Invalid("--no-decay '", glob, "' matches no trained weight. `onnx-resume inspect` lists their names."));
   }
   weights = std::move(assigned);
 }
 
-void AddOptimizers(const OptimizerSetup& setup, const Dialect& dialect, const std::vector<TrainedWeight>& weights, Run& run) {
+void AddOptimizers(const OptimizerSetup& setup, const Dialect& dialect, const std::vector<TrainedWeight>& weights,
+                   Run& run) {
   run.loss_scale = setup.loss_scale;
   run.optimizers.clear();
   for (size_t i = 0; i < setup.optimizers.size(); ++i) {
-    run.optimizers.push_back({setup.optimizers.size() == 1 ? "optimizer" : absl::StrCat("optimizer_", i), 0, setup.optimizers[i].steps});
+    run.optimizers.push_back(
+        {setup.optimizers.size() == 1 ? "optimizer" : absl::StrCat("optimizer_", i), 0, setup.optimizers[i].steps});
   }
   for (const TrainedWeight& weight : weights) {
     Parameter& parameter = run.parameters[weight.parameter];
@@ -99,15 +112,21 @@ void AddOptimizers(const OptimizerSetup& setup, const Dialect& dialect, const st
     }
     const KerasOptimizer& source = setup.optimizers[weight.optimizer];
     std::vector<Group>& groups = run.optimizers[weight.optimizer].groups;
-    auto group = std::ranges::find_if(groups, [&](const Group& other) { return other.rule == weight.group.rule && other.decay == weight.group.decay; });
+    auto group = std::ranges::find_if(groups, [&](const Group& other) {
+      return other.rule == weight.group.rule && other.decay == weight.group.decay;
+    });
     if (group == groups.end()) {
       group = groups.insert(group, weight.group);
-      group->name = run.optimizers[weight.optimizer].name + (groups.size() == 1 ? "" : absl::StrCat("/group_", groups.size() - 1));
+      group->name = run.optimizers[weight.optimizer].name +
+                    (groups.size() == 1 ? "" : absl::StrCat("/group_", groups.size() - 1));
     }
     group->parameters.push_back(weight.parameter);
     if (weight.use == Use::kLookupOnly) parameter.sparse_rows = SparseBehaviour(source, *group, dialect);
-    if (source.generation == Generation::kKeras3 && dialect.backend.empty() && (parameter.sparse_rows || group->rule.Has("x_from"))) {
-      run.Assume("The backend was tensorflow. With this optimizer and model the others train differently; see --keras-backend.");
+    if (source.generation == Generation::kKeras3 && dialect.backend.empty() &&
+        (parameter.sparse_rows || group->rule.Has("x_from"))) {
+      run.Assume(
+          "The backend was tensorflow. With this optimizer and model the others train differently; see "
+          "--keras-backend.");
     }
   }
 }

@@ -19,9 +19,11 @@ struct TrainedWeight {
 };
 
 // Drops the weights that an Addons MultiOptimizer gives to nobody. `no_decay` are globs.
-void AssignGroups(const OptimizerSetup& setup, const std::vector<std::string>& no_decay, const Run& run, std::vector<TrainedWeight>& weights);
+void AssignGroups(const OptimizerSetup& setup, const std::vector<std::string>& no_decay, const Run& run,
+                  std::vector<TrainedWeight>& weights);
 
 // Adds the optimizers to the run, without state. Weights with equal settings share a group.
-void AddOptimizers(const OptimizerSetup& setup, const Dialect& dialect, const std::vector<TrainedWeight>& weights, Run& run);
+void AddOptimizers(const OptimizerSetup& setup, const Dialect& dialect, const std::vector<TrainedWeight>& weights,
+                   Run& run);
 
 }  // namespace onnx_resume::keras

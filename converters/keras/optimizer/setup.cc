@@ -49,22 +49,28 @@ Generation GenerationOf(Named& named, const OptimizerContext& context) {
   if (context.generation) return *context.generation;
   if (dialect.keras3()) return kKeras3;
   if (dialect.standalone() || (dialect.inside_tensorflow && !config.Has("name"))) return kStandalone;
-  if (dialect.major == 0 && (config.Mentions("loss_scale_factor") || config.Mentions("gradient_accumulation_steps"))) return kKeras3;
+  if (dialect.major == 0 && (config.Mentions("loss_scale_factor") || config.Mentions("gradient_accumulation_steps")))
+    return kKeras3;
   if (config.Has("is_legacy_optimizer")) return config.Flag("is_legacy_optimizer") ? kLegacy : kKeras2;
   if (named.keras2 || config.Mentions("jit_compile")) return kKeras2;
-  if (named.module.find("legacy") != std::string::npos || config.Has("decay") || config.Has("lr") || config.Has("schedule_decay")) return kLegacy;
+  if (named.module.find("legacy") != std::string::npos || config.Has("decay") || config.Has("lr") ||
+      config.Has("schedule_decay"))
+    return kLegacy;
   return dialect.major == 0 ? kKeras3 : dialect.AtLeast(2, 11) ? kKeras2 : kLegacy;
 }
 
 std::vector<Spec> ReadClipping(Config& config, Generation generation, const Dialect& dialect) {
   std::map<std::string, std::optional<Spec>> clips;
-  for (const auto& [key, kind] : {std::pair{"clipvalue", "clip_value"}, {"clipnorm", "clip_norm"}, {"global_clipnorm", "clip_global_norm"}}) {
+  for (const auto& [key, kind] :
+       {std::pair{"clipvalue", "clip_value"}, {"clipnorm", "clip_norm"}, {"global_clipnorm", "clip_global_norm"}}) {
     const double limit = config.Number(key, 0);
     if (limit > 0 && std::isfinite(limit)) clips[key] = Spec{kind, {{"limit", limit}}};
   }
-  if (auto& norm = clips["clipnorm"]; norm && generation == kStandalone && !dialect.inside_tensorflow) norm->kind = "clip_global_norm";
+  if (auto& norm = clips["clipnorm"]; norm && generation == kStandalone && !dialect.inside_tensorflow)
+    norm->kind = "clip_global_norm";
   std::vector<Spec> steps;
-  for (const char* key : generation == kLegacy ? std::array{"clipvalue", "clipnorm", "global_clipnorm"} : std::array{"clipnorm", "global_clipnorm", "clipvalue"}) {
+  for (const char* key : generation == kLegacy ? std::array{"clipvalue", "clipnorm", "global_clipnorm"}
+                                               : std::array{"clipnorm", "global_clipnorm", "clipvalue"}) {
     // The newer classes apply only the first that is set.
     if (const auto& clip = clips[key]; clip && (generation <= kLegacy || steps.empty())) steps.push_back(*clip);
   }
@@ -79,30 +85,38 @@ void ReadAccumulation(Config& config, const Dialect& dialect, KerasOptimizer& op
     return;
   }
   // Earlier versions clip each batch, count batches in place of updates, and decay after every batch.
-  if (optimizer.group.decay) Refuse(Unsupported("before Keras 3.5, weight decay with gradient accumulation works in a way that we do not have."));
+  if (optimizer.group.decay)
+    Refuse(
+        Unsupported("before Keras 3.5, weight decay with gradient accumulation works in a way that we do not have."));
   accumulate.settings["count_batches"] = true;
   optimizer.steps.push_back(accumulate);
 }
 
 void ReadModernOptions(Config& config, const Dialect& dialect, KerasOptimizer& optimizer, OptimizerSetup& setup) {
-  if (const double decay = config.Number("weight_decay", 0); decay != 0) optimizer.group.decay = {"rate_scaled", {decay}};
+  if (const double decay = config.Number("weight_decay", 0); decay != 0)
+    optimizer.group.decay = {"rate_scaled", {decay}};
   for (const char* ignored : {"lr", "decay"}) {
-    if (config.Number(ignored, 0) != 0) setup.assumptions.push_back(absl::StrCat("'", ignored, "' is ignored, as this Keras ignores it."));
+    if (config.Number(ignored, 0) != 0)
+      setup.assumptions.push_back(absl::StrCat("'", ignored, "' is ignored, as this Keras ignores it."));
   }
   if (optimizer.generation == kKeras3) {
     ReadAccumulation(config, dialect, optimizer);
     if (config.Has("loss_scale_factor")) setup.loss_scale = {.scale = config.Number("loss_scale_factor")};
   }
-  const Spec ema{"ema", {{"momentum", config.Number("ema_momentum", 0.99)}, {"overwrite_every", config.Int("ema_overwrite_frequency", 0)},
-                         {"restart_at_first_update", optimizer.generation == kKeras3}}};
+  const Spec ema{"ema",
+                 {{"momentum", config.Number("ema_momentum", 0.99)},
+                  {"overwrite_every", config.Int("ema_overwrite_frequency", 0)},
+                  {"restart_at_first_update", optimizer.generation == kKeras3}}};
   if (config.Flag("use_ema")) optimizer.steps.push_back(ema);
 }
 
 const OptimizerClass& FindClass(const Named& named, Generation generation) {
   for (const OptimizerClass& type : OptimizerClasses()) {
-    if (!named.custom && Folded(type.name) == named.name && type.In(generation) && (type.addons || !named.addons)) return type;
+    if (!named.custom && Folded(type.name) == named.name && type.In(generation) && (type.addons || !named.addons))
+      return type;
   }
-  Refuse(Unsupported("the optimizer '", named.given, "' is custom code, or not one that we know in ", NameOf(generation),
+  Refuse(Unsupported("the optimizer '", named.given, "' is custom code, or not one that we know in ",
+                     NameOf(generation),
                      ". If one in docs/support.md has the same rule, give its config with --optimizer FILE.json."));
 }
 
@@ -118,18 +132,21 @@ KerasOptimizer ReadPlain(Named& named, const OptimizerContext& context, Optimize
 
   Group& group = optimizer.group;
   group.rule.kind = type.rule;
-  group.rate = ReadScheduled(config, "learning_rate", type.rule == "lion" && optimizer.generation == kKeras2 ? 1e-4 : type.default_rate);
+  group.rate = ReadScheduled(config, "learning_rate",
+                             type.rule == "lion" && optimizer.generation == kKeras2 ? 1e-4 : type.default_rate);
   for (const Field& field : type.fields) group.rule.settings[field.ours] = config.Number(field.keras, field.fallback);
   const auto schedules_before = std::ssize(group.rate.schedules);
   if (type.read_rest) type.read_rest(config, optimizer);
   // TensorFlow and torch read the slot only after they have changed it.
-  if (type.rule == "schedule_free_adam") group.rule.settings["x_from"] = context.dialect.backend == "jax" ? "old_z" : "new_z";
+  if (type.rule == "schedule_free_adam")
+    group.rule.settings["x_from"] = context.dialect.backend == "jax" ? "old_z" : "new_z";
 
   optimizer.steps = ReadClipping(config, optimizer.generation, context.dialect);
   if (!old) {
     ReadModernOptions(config, context.dialect, optimizer, setup);
   } else if (const double decay = config.Number("decay", 0); decay > 0) {
-    group.rate.schedules.insert(group.rate.schedules.begin() + schedules_before, {"inverse_time", {{"steps", 1.0}, {"factor", decay}}});
+    group.rate.schedules.insert(group.rate.schedules.begin() + schedules_before,
+                                {"inverse_time", {{"steps", 1.0}, {"factor", decay}}});
   }
   return optimizer;
 }
@@ -145,7 +162,8 @@ void ReadLossScale(Named& named, const OptimizerContext& context, OptimizerSetup
     config.Set("dynamic", TextMember(given, "class_name") == "DynamicLossScale");
     config.Set("initial_scale", scale.Number(config.Flag("dynamic") ? "initial_loss_scale" : "loss_scale_value"));
     config.Set("dynamic_growth_steps", scale.Get("increment_period"));
-    if (scale.Number("multiplier", 2) != 2) Refuse(Unsupported("the loss scale's multiplier is not 2, which Keras itself cannot load."));
+    if (scale.Number("multiplier", 2) != 2)
+      Refuse(Unsupported("the loss scale's multiplier is not 2, which Keras itself cannot load."));
     scale.Finish();
     config.Rename("optimizer", "inner_optimizer");
   }
@@ -173,16 +191,22 @@ void ReadAddonsWrapper(Named& named, const OptimizerContext& context, OptimizerS
     Refuse(Unsupported("one Addons wrapper is inside another, which we cannot continue."));
   }
   optimizer.without_decay.clear();
-  if (optimizer.type->rule == "lamb") optimizer.without_decay = Config(Member(config.Get("optimizer"), "config")).Texts("exclude_from_weight_decay");
+  if (optimizer.type->rule == "lamb")
+    optimizer.without_decay = Config(Member(config.Get("optimizer"), "config")).Texts("exclude_from_weight_decay");
   optimizer.steps = ReadClipping(config, kLegacy, context.dialect);
   if (named.name == "lookahead") {
     optimizer.wrapper_slot = "slow";
-    optimizer.steps.push_back({"lookahead", {{"period", config.Count("sync_period", 6)}, {"step_size", config.Number("slow_step_size", 0.5)}}});
+    optimizer.steps.push_back(
+        {"lookahead",
+         {{"period", config.Count("sync_period", 6)}, {"step_size", config.Number("slow_step_size", 0.5)}}});
     return;
   }
   config.Ignore({"num_updates", "sequential_update"});  // average_decay already reflects it.
   optimizer.wrapper_slot = "average";
-  optimizer.steps.push_back({"ema", {{"momentum", config.Number("average_decay", 0.99)}, {"start_step", config.Number("start_step", 0)}, {"ramp", config.Flag("dynamic_decay")}}});
+  optimizer.steps.push_back({"ema",
+                             {{"momentum", config.Number("average_decay", 0.99)},
+                              {"start_step", config.Number("start_step", 0)},
+                              {"ramp", config.Flag("dynamic_decay")}}});
 }
 
 void ReadMulti(Named& named, const OptimizerContext& context, OptimizerSetup& setup) {
@@ -196,16 +220,19 @@ void ReadMulti(Named& named, const OptimizerContext& context, OptimizerSetup& se
     config.Ignore({"clipnorm", "clipvalue", "global_clipnorm"});  // It never applies its own.
     return;
   }
-  if (TextMember(config.Get("optimizer_map"), "class_name") != "OptimizerMap") Refuse(Unsupported("its map is custom code. Use an OptimizerMap."));
+  if (TextMember(config.Get("optimizer_map"), "class_name") != "OptimizerMap")
+    Refuse(Unsupported("its map is custom code. Use an OptimizerMap."));
   const Json& map = Member(config.Get("optimizer_map"), "config");
   std::map<std::string, size_t> by_identity;
   const auto read = [&](const Json& serialized) -> KerasOptimizer& {
     const Json& identity = Member(serialized, "shared_object_id");
-    const auto [entry, added] = by_identity.try_emplace(identity.is_null() ? absl::StrCat("#", by_identity.size()) : DumpJson(identity), setup.optimizers.size());
+    const auto [entry, added] = by_identity.try_emplace(
+        identity.is_null() ? absl::StrCat("#", by_identity.size()) : DumpJson(identity), setup.optimizers.size());
     if (added) ReadInto(serialized, {context.dialect, kKeras3}, setup);
     return setup.optimizers[entry->second];
   };
-  for (const auto& [pattern, serialized] : Member(map, "optimizer_map").items()) read(serialized).members.push_back(pattern);
+  for (const auto& [pattern, serialized] : Member(map, "optimizer_map").items())
+    read(serialized).members.push_back(pattern);
   const KerasOptimizer* fallback = &read(Member(map, "default_optimizer"));
   setup.default_optimizer = fallback - setup.optimizers.data();
   setup.routing = OptimizerSetup::Routing::kByPath;

@@ -21,8 +21,14 @@ constexpr const char* kOrFresh = " To go on with a new optimizer instead, add --
 
 class Restorer {
  public:
-  Restorer(const Checkpoint& checkpoint, const OptimizerSetup& setup, const std::vector<TrainedWeight>& weights, Run& run)
-      : checkpoint_(checkpoint), setup_(setup), weights_(weights), run_(run), counts_(setup.optimizers.size()), products_(setup.optimizers.size()) {}
+  Restorer(const Checkpoint& checkpoint, const OptimizerSetup& setup, const std::vector<TrainedWeight>& weights,
+           Run& run)
+      : checkpoint_(checkpoint),
+        setup_(setup),
+        weights_(weights),
+        run_(run),
+        counts_(setup.optimizers.size()),
+        products_(setup.optimizers.size()) {}
 
   void Restore() {
     if (checkpoint_.layout == Checkpoint::Layout::kByPosition) {
@@ -32,7 +38,9 @@ class Restorer {
     }
     for (size_t i = 0; i < run_.optimizers.size(); ++i) Complete(i);
     if (run_.loss_scale && run_.loss_scale->growth_steps > 0 && !has_scale_) {
-      run_.Assume("The file does not hold the current loss scale, so it starts again from its initial value. That matters only if a gradient overflows.");
+      run_.Assume(
+          "The file does not hold the current loss scale, so it starts again from its initial value. That matters only "
+          "if a gradient overflows.");
     }
   }
 
@@ -48,7 +56,8 @@ class Restorer {
         if (std::ranges::count(layouts, layout) == 0) layouts.push_back(std::move(layout));
       }
     }
-    const bool only_scalars = std::ranges::all_of(variables, [](const StoredVariable& variable) { return variable.tensor.shape().empty(); });
+    const bool only_scalars =
+        std::ranges::all_of(variables, [](const StoredVariable& variable) { return variable.tensor.shape().empty(); });
     if (layouts.empty() && only_scalars) return;
     if (layouts.size() != 1) RefuseLayout(variables, layouts.size());
     for (size_t i = 0; i < variables.size(); ++i) Take(layouts[0][i], variables[i]);
@@ -67,10 +76,13 @@ class Restorer {
   }
 
   [[noreturn]] void RefuseLayout(const std::vector<StoredVariable>& variables, size_t ways) const {
-    Refuse(Invalid("the ", variables.size(), " stored variables of the optimizer ", ways == 0 ? "do not fit " : "fit in more than one way ",
-                   setup_.optimizers[0].type->name, " (", NameOf(setup_.optimizers[0].generation), ") over the ", weights_.size(),
-                   " trainable weights. Perhaps layers were frozen or thawed after compile(). List the weights that the optimizer "
-                   "has, in its order, with --param-names.", kOrFresh));
+    Refuse(Invalid(
+        "the ", variables.size(), " stored variables of the optimizer ",
+        ways == 0 ? "do not fit " : "fit in more than one way ", setup_.optimizers[0].type->name, " (",
+        NameOf(setup_.optimizers[0].generation), ") over the ", weights_.size(),
+        " trainable weights. Perhaps layers were frozen or thawed after compile(). List the weights that the optimizer "
+        "has, in its order, with --param-names.",
+        kOrFresh));
   }
 
   void Take(const VariableRole& role, const StoredVariable& variable) {
@@ -100,19 +112,26 @@ class Restorer {
     if (stored_names_.empty()) {
       for (const TrainedWeight& weight : weights_) stored_names_[weight.parameter] = weight.stored_name;
     }
-    if (slot.empty() || NamesWeight(slot, stored_names_[parameter]) || slot.find("Variable") != std::string::npos) return;
+    if (slot.empty() || NamesWeight(slot, stored_names_[parameter]) || slot.find("Variable") != std::string::npos)
+      return;
     // A name that holds a weight's role belongs to some weight, if not to a trainable one.
     const std::string& own = stored_names_[parameter];
     if (own.empty() || !NamesWeight(slot, own.substr(own.rfind('/') + 1))) return;
     const std::string layer = own.substr(0, own.rfind('/'));
-    if (own.find('/') == std::string::npos || NamesWeight(slot, layer.substr(layer.rfind('/') + 1) + own.substr(layer.size()))) return;
-    Refuse(Invalid("by its position the slot ", slot, " belongs to ", own, ", but its name says otherwise. Perhaps layers were frozen or "
-                   "thawed after compile(). List the weights that the optimizer has, in its order, with --param-names.", kOrFresh));
+    if (own.find('/') == std::string::npos ||
+        NamesWeight(slot, layer.substr(layer.rfind('/') + 1) + own.substr(layer.size())))
+      return;
+    Refuse(Invalid("by its position the slot ", slot, " belongs to ", own,
+                   ", but its name says otherwise. Perhaps layers were frozen or "
+                   "thawed after compile(). List the weights that the optimizer has, in its order, with --param-names.",
+                   kOrFresh));
   }
 
   // The config's double stays if the variable is only its rounding.
   void TakeHyperparameter(size_t index, const std::string& key, double stored) {
-    const auto overrule = [&](double& value) { value = static_cast<float>(value) == static_cast<float>(stored) ? value : stored; };
+    const auto overrule = [&](double& value) {
+      value = static_cast<float>(value) == static_cast<float>(stored) ? value : stored;
+    };
     const KerasOptimizer& source = setup_.optimizers[index];
     const std::vector<Field>& fields = source.type->fields;
     const auto field = std::ranges::find(fields, key, [](const Field& each) { return std::string_view(each.keras); });
@@ -126,9 +145,11 @@ class Restorer {
         overrule(std::get<double>(group.rule.settings[ours]));
       } else if (key == "decay" && group.rule.kind != "nadam") {
         const auto decay = std::ranges::find(group.rate.schedules, "inverse_time", &Spec::kind);
-        if (decay == group.rate.schedules.end() && stored > 0) group.rate.schedules.push_back({"inverse_time", {{"steps", 1.0}, {"factor", stored}}});
+        if (decay == group.rate.schedules.end() && stored > 0)
+          group.rate.schedules.push_back({"inverse_time", {{"steps", 1.0}, {"factor", stored}}});
       } else if (key == "momentum" && stored != 0) {
-        Refuse(Invalid("the checkpoint has the momentum ", stored, ", but the optimizer's config has none. Give its true config with --optimizer."));
+        Refuse(Invalid("the checkpoint has the momentum ", stored,
+                       ", but the optimizer's config has none. Give its true config with --optimizer."));
       }
     }
   }
@@ -137,14 +158,17 @@ class Restorer {
     std::vector<const StoredOptimizer*> stored;
     for (const StoredOptimizer& optimizer : checkpoint_.optimizers) {
       // An Addons MultiOptimizer itself has only a count.
-      const bool is_outer = setup_.routing == Routing::kByName && optimizer.scalars.size() == 1 && optimizer.linked_slots.empty();
+      const bool is_outer =
+          setup_.routing == Routing::kByName && optimizer.scalars.size() == 1 && optimizer.linked_slots.empty();
       if (is_outer) std::ranges::fill(counts_, optimizer.scalars.begin()->second.ToInts()[0]);
       if (!is_outer) stored.push_back(&optimizer);
     }
     if (stored.empty()) return;
     if (stored.size() != setup_.optimizers.size()) {
-      Refuse(Invalid("the checkpoint holds ", stored.size(), " optimizers (", absl::StrJoin(stored, ", ", [](std::string* text, const auto* each) { *text += each->key; }),
-                     "), but the config describes ", setup_.optimizers.size(), ". Save the model with just its own optimizer."));
+      Refuse(Invalid("the checkpoint holds ", stored.size(), " optimizers (",
+                     absl::StrJoin(stored, ", ", [](std::string* text, const auto* each) { *text += each->key; }),
+                     "), but the config describes ", setup_.optimizers.size(),
+                     ". Save the model with just its own optimizer."));
     }
     // Slots show which is which. Those without any are taken in order.
     std::vector<const StoredOptimizer*> chosen(stored.size());
@@ -157,14 +181,19 @@ class Restorer {
       chosen[weight.optimizer] = *owner;
       stored.erase(owner);
     }
-    if (stored.size() > 1) run_.Assume("The inner optimizers without slots are in the checkpoint in the order of the config.");
+    if (stored.size() > 1)
+      run_.Assume("The inner optimizers without slots are in the checkpoint in the order of the config.");
     for (size_t i = 0, next = 0; i < chosen.size(); ++i) FromBundle(chosen[i] ? *chosen[i] : *stored[next++], i);
   }
 
   void FromBundle(const StoredOptimizer& stored, size_t index) {
-    static const std::map<std::string, Kind> kinds = {
-        {"iter", Kind::kCount}, {"_iterations", Kind::kCount}, {"_learning_rate", Kind::kRate}, {"momentum_cache", Kind::kMomentumProduct},
-        {"_u_product", Kind::kMomentumProduct}, {"current_loss_scale", Kind::kLossScale}, {"good_steps", Kind::kGoodSteps}};
+    static const std::map<std::string, Kind> kinds = {{"iter", Kind::kCount},
+                                                      {"_iterations", Kind::kCount},
+                                                      {"_learning_rate", Kind::kRate},
+                                                      {"momentum_cache", Kind::kMomentumProduct},
+                                                      {"_u_product", Kind::kMomentumProduct},
+                                                      {"current_loss_scale", Kind::kLossScale},
+                                                      {"good_steps", Kind::kGoodSteps}};
     if (stored.generation == kKeras2) FromList(stored.variables);
     for (const auto& [key, tensor] : stored.scalars) {
       if (kinds.contains(key)) {
@@ -180,22 +209,24 @@ class Restorer {
       Parameter& parameter = run_.parameters[weight.parameter];
       for (const SlotSpec& slot : SlotsOf(run_.optimizers[index], weight.group, parameter.value.shape())) {
         const auto& renamed = source.type->legacy_slots;
-        const auto found = stored.linked_slots.find({weight.object, renamed.contains(slot.name) ? renamed.at(slot.name) : slot.name});
+        const auto found =
+            stored.linked_slots.find({weight.object, renamed.contains(slot.name) ? renamed.at(slot.name) : slot.name});
         if (found == stored.linked_slots.end()) continue;
         parameter.slots[slot.name] = found->second;
         ++taken;
       }
     }
     if (taken != stored.linked_slots.size()) {
-      Refuse(Invalid("the checkpoint has ", stored.linked_slots.size(), " slots, of which ", source.type->name, " over the trainable weights uses ", taken,
+      Refuse(Invalid("the checkpoint has ", stored.linked_slots.size(), " slots, of which ", source.type->name,
+                     " over the trainable weights uses ", taken,
                      ". Give the true configs with --optimizer and --model-config.", kOrFresh));
     }
   }
 
-  // From Keras 2.0.7 to 2.2, nothing in TensorFlow 1's graph orders the two.
+  // Nothing in the graph orders the two. Measured from Keras 2.0.8 to 2.3.1; before 2.0.7 the count is a float.
   bool ReadsCountLate(const KerasOptimizer& source) const {
     const Dialect& dialect = checkpoint_.dialect;
-    return source.generation == kStandalone && dialect.standalone() && dialect.AtLeast(2, 0, 7) && !dialect.AtLeast(2, 3);
+    return source.generation == kStandalone && dialect.standalone() && dialect.AtLeast(2, 0, 7);
   }
 
   void Complete(size_t index) {
@@ -206,7 +237,9 @@ class Restorer {
     run_.step = std::max(run_.step, optimizer.count);
     if (counts_[index] && ReadsCountLate(source)) {
       ++optimizer.count;
-      run_.Assume("This Keras advances its count while a step reads it, and in practice the step sees the advanced count. So does this run.");
+      run_.Assume(
+          "This Keras advances its count while a step reads it, and in practice the step sees the advanced count. So "
+          "does this run.");
     }
     for (const Group& group : optimizer.groups) {
       const double product = group.rule.kind == "nadam" && counts_[index] ? MomentumProduct(index, group) : 0;
@@ -219,35 +252,47 @@ class Restorer {
       }
       const bool scheduled = !group.rate.schedules.empty() || (group.decay && !group.decay->amount.schedules.empty());
       if (!counts_[index] && scheduled) {
-        Refuse(Invalid("the rate depends on the iteration count, which this Keras does not save for ", source.type->name,
+        Refuse(Invalid("the rate depends on the iteration count, which this Keras does not save for ",
+                       source.type->name,
                        ". Give the config with --optimizer FILE.json, with the current rate and no decay.", kOrFresh));
       }
     }
-    if (!counts_[index]) run_.Assume("The file holds no iteration count. This optimizer does not need one, and steps are numbered from 0.");
+    if (!counts_[index])
+      run_.Assume(
+          "The file holds no iteration count. This optimizer does not need one, and steps are numbered from 0.");
   }
 
   [[noreturn]] void RefuseMissingSlots(const KerasOptimizer& source, const Parameter& parameter) const {
     std::string advice = "Save the model after training, with include_optimizer=True.";
     if (setup_.routing == Routing::kByName) {
-      advice = "Addons' MultiOptimizer saves no slot of its inner optimizers. Save a tf.train.Checkpoint that lists each of them.";
+      advice =
+          "Addons' MultiOptimizer saves no slot of its inner optimizers. Save a tf.train.Checkpoint that lists each of "
+          "them.";
     } else if (source.generation == kLegacy && checkpoint_.layout == Checkpoint::Layout::kByClass) {
       advice = "A legacy optimizer leaves no state in a .keras file or a pickle. Save to .h5 instead.";
     }
-    Refuse(Invalid("the file has the config of the optimizer ", source.type->name, ", but not its state: there are no slots for ", parameter.name, ". ", advice, kOrFresh));
+    Refuse(Invalid("the file has the config of the optimizer ", source.type->name,
+                   ", but not its state: there are no slots for ", parameter.name, ". ", advice, kOrFresh));
   }
 
   double MomentumProduct(size_t index, const Group& group) {
     const double unseen = ReadsCountLate(setup_.optimizers[index]) ? NadamProduct(group.rule, 1) : 1;
     const double once_per_step = NadamProduct(group.rule, run_.optimizers[index].count) / unseen;
     const double stored = products_[index].value_or(-1);
-    if (setup_.optimizers[index].generation != kKeras2 || std::abs(stored - once_per_step) < 1e-3 * once_per_step) return stored >= 0 ? stored : once_per_step;
+    if (setup_.optimizers[index].generation != kKeras2 || std::abs(stored - once_per_step) < 1e-3 * once_per_step)
+      return stored >= 0 ? stored : once_per_step;
     // A compiled step multiplies it once for nearly each weight, so it soon vanishes.
     const double product = stored >= 0 ? stored : std::pow(once_per_step, static_cast<double>(weights_.size()));
     if (product > 1e-4) {
-      Refuse(Unsupported("in its first steps, Keras 2's Nadam depends on how its step was traced, which the file does not say. "
-                         "Train a few more steps and save again.", kOrFresh));
+      Refuse(Unsupported(
+          "in its first steps, Keras 2's Nadam depends on how its step was traced, which the file does not say. "
+          "Train a few more steps and save again.",
+          kOrFresh));
     }
-    if (stored < 0) run_.Assume("The file does not hold Nadam's product of momenta. It is taken to have all but vanished, as it does in a compiled fit().");
+    if (stored < 0)
+      run_.Assume(
+          "The file does not hold Nadam's product of momenta. It is taken to have all but vanished, as it does in a "
+          "compiled fit().");
     return product;
   }
 
@@ -264,11 +309,14 @@ class Restorer {
 }  // namespace
 
 bool NamesWeight(const std::string& slot, const std::string& weight) {
-  const auto words = [](const std::string& name) { return absl::StrCat("_", absl::StrReplaceAll(name, {{":0", ""}, {"/", "_"}}), "_"); };
+  const auto words = [](const std::string& name) {
+    return absl::StrCat("_", absl::StrReplaceAll(name, {{":0", ""}, {"/", "_"}}), "_");
+  };
   return words(slot).find(words(weight)) != std::string::npos;
 }
 
-void RestoreState(const Checkpoint& checkpoint, const OptimizerSetup& setup, const std::vector<TrainedWeight>& weights, Run& run) {
+void RestoreState(const Checkpoint& checkpoint, const OptimizerSetup& setup, const std::vector<TrainedWeight>& weights,
+                  Run& run) {
   Restorer(checkpoint, setup, weights, run).Restore();
 }
 

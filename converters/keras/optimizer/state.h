@@ -10,6 +10,7 @@ namespace onnx_resume::keras {
 bool NamesWeight(const std::string& slot, const std::string& weight);
 
 // The run must have its optimizers already. Stored hyperparameters overrule those of the config.
-void RestoreState(const Checkpoint& checkpoint, const OptimizerSetup& setup, const std::vector<TrainedWeight>& weights, Run& run);
+void RestoreState(const Checkpoint& checkpoint, const OptimizerSetup& setup, const std::vector<TrainedWeight>& weights,
+                  Run& run);
 
 }  // namespace onnx_resume::keras

@@ -20,7 +20,8 @@ VariableLayout operator+(VariableLayout first, const VariableLayout& second) {
 
 class OptimizerLayout {
  public:
-  OptimizerLayout(const KerasOptimizer& optimizer, size_t index, const Dialect& dialect, const std::vector<TrainedWeight>& weights, const Run& run)
+  OptimizerLayout(const KerasOptimizer& optimizer, size_t index, const Dialect& dialect,
+                  const std::vector<TrainedWeight>& weights, const Run& run)
       : optimizer_(optimizer), index_(index), dialect_(dialect), run_(run), rule_(optimizer.group.rule.kind) {
     for (const TrainedWeight& weight : weights) {
       if (weight.optimizer == index) weights_.push_back(&weight);
@@ -38,7 +39,8 @@ class OptimizerLayout {
     VariableLayout layout;
     for (const TrainedWeight* weight : weights_) {
       for (const std::string& slot : slots) {
-        layout.push_back({slot.empty() ? Kind::kUnused : Kind::kSlot, index_, weight->parameter, slot, shape.value_or(ShapeOf(*weight))});
+        layout.push_back({slot.empty() ? Kind::kUnused : Kind::kSlot, index_, weight->parameter, slot,
+                          shape.value_or(ShapeOf(*weight))});
       }
     }
     return layout;
@@ -56,20 +58,24 @@ class OptimizerLayout {
       if (!slot.shape.empty()) names.push_back(slot.name);
     }
     // These two keep a momentum even when it is 0.
-    if (rule_ == "sgd" && (optimizer_.generation == kStandalone || optimizer_.generation == kKeras2)) names.emplace_back();
+    if (rule_ == "sgd" && (optimizer_.generation == kStandalone || optimizer_.generation == kKeras2))
+      names.emplace_back();
     return names;
   }
 
   std::vector<Segment> OldSegments() const {
     const bool standalone = optimizer_.generation == kStandalone;
-    std::vector<Segment> segments = {standalone ? Segment{Scalar(Kind::kCount), {}} : Segment{Scalar(Kind::kCount)}};
+    const bool may_lack_count = standalone && (rule_ == "rmsprop" || rule_ == "adagrad" || rule_ == "adadelta");
+    std::vector<Segment> segments = {may_lack_count ? Segment{Scalar(Kind::kCount), {}}
+                                                    : Segment{Scalar(Kind::kCount)}};
     if (!optimizer_.wrapper_slot.empty()) {
       segments.push_back({Grouped({optimizer_.wrapper_slot})});
       if (rule_ != "nadam") segments.push_back({{}, Scalar(Kind::kUnused)});
     }
     if (rule_ == "nadam") segments.push_back({Scalar(Kind::kMomentumProduct), {}});
     segments.push_back({rule_ == "ftrl" ? Paired(RuleSlots()) : Grouped(RuleSlots())});
-    if (standalone && rule_ == "adam" && !optimizer_.group.rule.Flag("amsgrad")) segments.push_back({Paired({""}, Shape{1}), Paired({""}, Shape{}), {}});
+    if (standalone && rule_ == "adam" && !optimizer_.group.rule.Flag("amsgrad"))
+      segments.push_back({Paired({""}, Shape{1}), Paired({""}, Shape{}), {}});
     return segments;
   }
 
@@ -82,7 +88,9 @@ class OptimizerLayout {
     const bool keras3 = optimizer_.generation == kKeras3;
     std::vector<Segment> segments = {{Scalar(Kind::kCount)}};
     // A schedule takes the rate's variable away. The user may have put a number in a schedule's place.
-    if (keras3) segments.push_back(optimizer_.group.rate.schedules.empty() ? Segment{Scalar(Kind::kRate), {}} : Segment{{}, Scalar(Kind::kUnused)});
+    if (keras3)
+      segments.push_back(optimizer_.group.rate.schedules.empty() ? Segment{Scalar(Kind::kRate), {}}
+                                                                 : Segment{{}, Scalar(Kind::kUnused)});
     Strings extras;
     for (const auto& [step, slot] : {std::pair{"ema", "average"}, {"accumulate", "gradient_sum"}}) {
       if (std::ranges::count(optimizer_.steps, step, &Spec::kind) > 0) extras.emplace_back(slot);
@@ -90,19 +98,23 @@ class OptimizerLayout {
     segments.push_back(ByVersion(Paired(extras), Grouped(extras)));
     const VariableLayout slots = NewRuleSlots();
     const bool has_product = keras3 && rule_ == "nadam" && !weights_.empty();
-    segments.push_back(has_product ? ByVersion(Scalar(Kind::kMomentumProduct) + slots, slots + Scalar(Kind::kMomentumProduct)) : Segment{slots});
+    segments.push_back(has_product
+                           ? ByVersion(Scalar(Kind::kMomentumProduct) + slots, slots + Scalar(Kind::kMomentumProduct))
+                           : Segment{slots});
     return segments;
   }
 
   VariableLayout NewRuleSlots() const {
     if (rule_ == "rmsprop") return Grouped(RuleSlots());
-    if (rule_ == "adam") return Paired({"m", "v"}) + Paired(optimizer_.group.rule.Flag("amsgrad") ? Strings{"v_max"} : Strings{});
+    if (rule_ == "adam")
+      return Paired({"m", "v"}) + Paired(optimizer_.group.rule.Flag("amsgrad") ? Strings{"v_max"} : Strings{});
     if (rule_ != "adafactor" && rule_ != "muon") return Paired(RuleSlots());
     VariableLayout layout;
     for (const TrainedWeight* weight : weights_) {
       const Shape& shape = ShapeOf(*weight);
       const bool factored = rule_ == "adafactor" && shape.size() >= 2;
-      if (rule_ == "adafactor" && !factored && optimizer_.generation == kKeras3) layout = std::move(layout) + Scalar(Kind::kUnused) + Scalar(Kind::kUnused);
+      if (rule_ == "adafactor" && !factored && optimizer_.generation == kKeras3)
+        layout = std::move(layout) + Scalar(Kind::kUnused) + Scalar(Kind::kUnused);
       for (const SlotSpec& slot : FindEntry(Rules(), weight->group.rule.kind)->slots(weight->group.rule, shape)) {
         layout.push_back({Kind::kSlot, index_, weight->parameter, slot.name, slot.shape});
       }
@@ -122,13 +134,16 @@ class OptimizerLayout {
 
 }  // namespace
 
-std::vector<VariableLayout> FittingLayouts(const OptimizerSetup& setup, const Dialect& dialect, const std::vector<TrainedWeight>& weights, const Run& run,
+std::vector<VariableLayout> FittingLayouts(const OptimizerSetup& setup, const Dialect& dialect,
+                                           const std::vector<TrainedWeight>& weights, const Run& run,
                                            const std::vector<StoredVariable>& variables) {
   std::vector<Segment> segments;
-  if (setup.keras3_scale_wrapper) segments.push_back({{{Kind::kUnused}, {Kind::kUnused}, {Kind::kGoodSteps}, {Kind::kLossScale}}});
+  if (setup.keras3_scale_wrapper)
+    segments.push_back({{{Kind::kUnused}, {Kind::kUnused}, {Kind::kGoodSteps}, {Kind::kLossScale}}});
   if (setup.routing == OptimizerSetup::Routing::kByPath) segments.push_back({{{Kind::kStep}, {Kind::kUnused}}});
   for (size_t i = 0; i < setup.optimizers.size(); ++i) {
-    std::ranges::move(OptimizerLayout(setup.optimizers[i], i, dialect, weights, run).Segments(), std::back_inserter(segments));
+    std::ranges::move(OptimizerLayout(setup.optimizers[i], i, dialect, weights, run).Segments(),
+                      std::back_inserter(segments));
   }
 
   const auto fits = [](const VariableRole& role, const StoredVariable& variable) {
@@ -139,7 +154,8 @@ std::vector<VariableLayout> FittingLayouts(const OptimizerSetup& setup, const Di
     std::vector<VariableLayout> longer;
     for (const VariableLayout& layout : layouts) {
       for (const VariableLayout& form : segment) {
-        const bool continues = layout.size() + form.size() <= variables.size() && std::equal(form.begin(), form.end(), variables.begin() + std::ssize(layout), fits);
+        const bool continues = layout.size() + form.size() <= variables.size() &&
+                               std::equal(form.begin(), form.end(), variables.begin() + std::ssize(layout), fits);
         if (continues && std::ranges::count(longer, layout + form) == 0) longer.push_back(layout + form);
       }
     }

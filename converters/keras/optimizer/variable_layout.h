@@ -22,7 +22,8 @@ struct VariableRole {
 using VariableLayout = std::vector<VariableRole>;
 
 // Every way in which the variables' shapes fit the optimizer and its weights. More than one is an ambiguity.
-std::vector<VariableLayout> FittingLayouts(const OptimizerSetup& setup, const Dialect& dialect, const std::vector<TrainedWeight>& weights, const Run& run,
+std::vector<VariableLayout> FittingLayouts(const OptimizerSetup& setup, const Dialect& dialect,
+                                           const std::vector<TrainedWeight>& weights, const Run& run,
                                            const std::vector<StoredVariable>& variables);
 
 }  // namespace onnx_resume::keras

@@ -1,0 +1,80 @@
+"""Stop a Keras run on scikit-learn's digits, resume it on ONNX Runtime, and compare the loss curves."""
+
+import csv
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.datasets import load_digits
+
+BATCH_SIZE, STEPS_BEFORE, STEPS_AFTER = 32, 40, 15
+
+
+def train_in_keras(checkpoint: Path, x: NDArray[np.float32], y: NDArray[np.int64]) -> list[float]:
+    """Saves part way and trains on. Returns the losses after the save."""
+    os.environ.update(KERAS_BACKEND="jax", JAX_PLATFORMS="cpu")
+    import keras
+
+    keras.utils.set_random_seed(0)
+    model: Any = keras.Sequential(
+        [
+            keras.Input((8, 8, 1), name="image"),
+            keras.layers.Conv2D(8, 3, activation="relu"),
+            keras.layers.MaxPooling2D(),
+            keras.layers.Flatten(),
+            keras.layers.Dense(10, activation="softmax"),
+        ]
+    )
+    model.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy")
+    losses = []
+    for step in range(STEPS_BEFORE + STEPS_AFTER):
+        if step == STEPS_BEFORE:
+            model.save(checkpoint)
+        rows = slice(step * BATCH_SIZE, (step + 1) * BATCH_SIZE)
+        model.reset_metrics()
+        losses.append(float(model.train_on_batch(x[rows], y[rows])))
+    return losses[STEPS_BEFORE:]
+
+
+def onnx_resume(folder: Path, arguments: str, *, show: bool) -> None:
+    if show:
+        print(f"\n$ onnx-resume {arguments}", flush=True)
+    subprocess.run(
+        ["onnx-resume", *arguments.split()], cwd=folder, check=True, stdout=None if show else subprocess.DEVNULL
+    )
+
+
+def resume(folder: Path, *, cold: bool) -> list[float]:
+    fresh = " --fresh-optimizer" if cold else ""
+    onnx_resume(folder, f"export digits.keras --keras-backend jax -o run.onnx{fresh}", show=not cold)
+    options = f"--batch-size {BATCH_SIZE} --steps {STEPS_AFTER} --no-shuffle --log log.csv"
+    onnx_resume(folder, f"train run.onnx --data rest.npz {options} -o next.onnx", show=not cold)
+    with (folder / "log.csv").open() as log:
+        return [float(row["loss"]) for row in csv.DictReader(log)]
+
+
+def main() -> int:
+    digits = load_digits()
+    x, y = (digits.images[..., None] / 16).astype(np.float32), digits.target
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        print(f"Training in Keras, with a checkpoint after step {STEPS_BEFORE}.", flush=True)
+        uninterrupted = np.array(train_in_keras(folder / "digits.keras", x, y))
+        np.savez(folder / "rest.npz", x=x[STEPS_BEFORE * BATCH_SIZE :], y=y[STEPS_BEFORE * BATCH_SIZE :])
+        resumed, cold = resume(folder, cold=False), resume(folder, cold=True)
+
+    print("\nstep  uninterrupted    resumed  cold restart")
+    for step, losses in enumerate(zip(uninterrupted, resumed, cold, strict=True), STEPS_BEFORE + 1):
+        print("{:4}  {:13.6f}  {:9.6f}  {:12.6f}".format(step, *losses))
+    resumed_gap, cold_gap = (float(np.max(np.abs(curve / uninterrupted - 1))) for curve in (resumed, cold))
+    print(f"\nLargest relative gap: resumed {resumed_gap:.1e}, cold restart {cold_gap:.1e}")
+    return 0 if resumed_gap < 1e-4 < cold_gap else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,103 @@
+import os
+import pty
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+from scenarios import BATCH
+from support.command import ROOT, initializers, inspect, refusal, run, train
+
+
+@pytest.fixture
+def start(record, tmp_path):
+    """The arguments that train a run with dropout on 60 rows."""
+    recording = record("keras3", "dropout_mlp")
+    return [
+        "train",
+        recording.export(tmp_path / "run.onnx"),
+        "--data",
+        recording.folder / "data.npz",
+        "--batch-size",
+        "16",
+    ]
+
+
+def test_the_log(record, tmp_path):
+    recording = record("keras3", "piecewise")
+    _, rates, trained = train(recording.export(tmp_path / "run.onnx"), recording.data, BATCH)
+    assert rates == pytest.approx([0.05] * 3 + [0.2] * 3 + [0.01] * 4)
+    lines = trained.with_suffix(".csv").read_text().splitlines()
+    assert lines[0] == "step,loss,learning_rate" and [line.split(",")[0] for line in lines[1:]] == list(
+        map(str, range(8, 18))
+    )
+    assert inspect(trained)["optimizers"][0]["groups"][0]["learning_rate"]["current"] == pytest.approx(0.01)
+
+
+def test_a_stop_changes_neither_the_order_of_the_data_nor_the_result(start, tmp_path):
+    whole, parts, other = (tmp_path / f"{name}.onnx" for name in ("whole", "parts", "other"))
+    run(*start, "--epochs", 3, "--seed", 4, "-o", whole)
+    run(*start, "--steps", 5, "--seed", 4, "-o", parts)
+    assert "batch 2 of 4" in run("train", parts, *start[2:], "--steps", 7, "--save-every", 2, "-o", parts).stderr
+    assert inspect(whole)["step"] == 19 and whole.read_bytes() == parts.read_bytes()
+
+    results = []
+    for options in (["--seed", 1], ["--seed", 2], ["--no-shuffle"]):
+        run(*start, "--no-dropout", *options, "-o", other)
+        results.append(initializers(other)["dense/kernel"].tobytes())
+    assert len(set(results)) == 3
+
+
+def test_progress_on_a_terminal_and_saving_on_a_signal(start, tmp_path):
+    assert run(*start, "-o", tmp_path / "quiet.onnx").stderr == ""
+    terminal, inner = pty.openpty()
+    with subprocess.Popen(
+        ["onnx-resume", *start, "--epochs", "100000000", "-o", tmp_path / "next.onnx"], stderr=inner
+    ) as process:
+        os.close(inner)
+        shown = b""
+        while b"loss" not in shown:
+            shown += os.read(terminal, 1000)
+        process.send_signal(signal.SIGINT)
+    os.close(terminal)
+    assert process.returncode == 0 and b"%" in shown and inspect(tmp_path / "next.onnx")["step"] > 7
+    run("check", tmp_path / "next.onnx")
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_good_state(record, tmp_path):
+    recording = record("keras3", "adam")
+    path = recording.export(tmp_path / "run.onnx")
+    spoiled = recording.data["y"].copy()
+    spoiled[3 * BATCH] = np.inf
+    np.savez(tmp_path / "spoiled.npz", x=recording.data["x"], y=spoiled)
+    done = run(
+        "train",
+        path,
+        "--data",
+        tmp_path / "spoiled.npz",
+        "--batch-size",
+        BATCH,
+        "--no-shuffle",
+        "-o",
+        tmp_path / "kept.onnx",
+        status=1,
+    )
+    assert "step 11" in done.stderr
+    np.testing.assert_equal(
+        initializers(tmp_path / "kept.onnx"), initializers(train(path, recording.data, BATCH, "--steps", 3)[2])
+    )
+
+
+def test_inputs_are_not_overwritten_by_mistake(start, record, tmp_path):
+    assert "would replace" in refusal(*start, "--log", start[1], output=tmp_path / "next.onnx")
+    assert "cannot write" in run(*start, "-o", tmp_path / "absent/next.onnx", status=1).stderr
+    checkpoint = record("keras3", "adam").checkpoint
+    assert "would replace" in run("export", checkpoint, "-o", checkpoint, status=1).stderr
+
+
+def test_a_run_of_format_version_1_goes_on(tmp_path):
+    case = ROOT / "tests/data/recorded/legacy-lossscale-v1-piecewise"
+    losses = train(
+        ROOT / "tests/data/format_1.onnx", dict(np.load(case / "data.npz")), 8, output=tmp_path / "next.onnx"
+    )[0]
+    np.testing.assert_allclose(losses, np.load(case / "expected.npz")["losses"], rtol=1e-4)

@@ -47,7 +47,7 @@ void Config::Rename(const std::string& from, const std::string& to) {
 double Config::Number(std::string_view key, std::optional<double> fallback) {
   const Json& value = Get(key);
   if (value.is_null() && fallback) return *fallback;
-  if (!value.is_number() || std::isnan(value.get<double>())) RefuseValue(key, "a number");
+  if (!value.is_number() || !std::isfinite(value.get<double>())) RefuseValue(key, "a finite number");
   return value.get<double>();
 }
 

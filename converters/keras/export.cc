@@ -15,6 +15,20 @@ namespace onnx_resume {
 namespace keras {
 namespace {
 
+// Returns whether any layer is repeated.
+bool MarkEqualLayersShared(Json& model, std::set<std::string>& seen) {
+  bool repeated = false;
+  for (Json& layer : model["config"].is_array() ? model["config"] : model["config"]["layers"]) {
+    if (IsModel(layer)) {
+      repeated |= MarkEqualLayersShared(layer, seen);
+    } else if (TextMember(layer, "class_name") != "InputLayer") {
+      layer["shared_object_id"] = DumpJson(Member(layer, "config"));
+      repeated |= !seen.insert(layer["shared_object_id"]).second;
+    }
+  }
+  return repeated;
+}
+
 class Exporter {
  public:
   Exporter(Checkpoint checkpoint, const ExportOptions& options)
@@ -131,11 +145,25 @@ class Exporter {
                                                   "or keep only the optimizer's state with --no-graph.")});
   }
 
+  // Many versions do not mark a layer that nested models share. The stored weights show it: they are missing or
+  // repeated for exactly the layers whose names and configs are repeated.
+  void FindUnmarkedSharing(std::vector<WeightBlock> blocks) {
+    Json marked = model_;
+    std::set<std::string> seen;
+    if (!MarkEqualLayersShared(marked, seen)) return;
+    DropRepeats(blocks, 0);
+    std::vector<WeightSpec> specs = DiscoverWeights(marked, checkpoint_.dialect);
+    if (specs.size() != AllWeights(blocks).size()) return;
+    model_ = std::move(marked);
+    specs_ = std::move(specs);
+  }
+
   void ReadWeights() {
     std::vector<WeightBlock> blocks =
         ListWeights(checkpoint_, checkpoint_.model_config.is_null() ? model_ : checkpoint_.model_config);
     if (!options_.no_graph) {
       specs_ = Discover();
+      FindUnmarkedSharing(blocks);
       DropRepeats(blocks, specs_.size());
     }
     unsettled_ = OrderBySlots(blocks, FirstOptimizer().variables);

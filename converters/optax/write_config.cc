@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "converters/optax/config.h"
 
 namespace onnx_resume::optax {
@@ -73,7 +75,8 @@ Json Scaling(Recipe& recipe) {
                  moments);
   }
   if (kind == "nadam") {
-    recipe.Differs("nadam: optax has no momentum schedule");
+    const bool schedule_is_over = std::pow(0.96, rule.Number("momentum_decay")) < 1e-9;
+    if (!schedule_is_over) recipe.Differs("nadam: optax has no momentum schedule");
     moments["nesterov"] = true;
     return Optax("scale_by_adam", moments);
   }

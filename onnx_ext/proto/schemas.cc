@@ -81,12 +81,13 @@ std::vector<TensorType> Schemas::Infer(const Node& node) {
     if (schema->has_type_and_shape_inference_function()) schema->GetTypeAndShapeInferenceFunction()(context);
     schema->CheckInputOutputType(context);
     for (size_t i = 0; i < types.size(); ++i) types[i] = TypeFrom(*context.getOutputType(i));
-    if (const auto rank = types[0].shape ? std::nullopt : CertainRank(node, context)) types[0].shape = Shape(*rank, -1);
+    std::optional<Shape>& shape = types[0].shape;
+    if (const auto rank = shape ? std::nullopt : CertainRank(node, context)) shape = Shape(*rank, -1);
     if (schema->has_data_propagation_function() && types[0].dtype == DType::kInt64) {
       onnx::shape_inference::DataPropagationContextImpl values(proto, state_->type_pointers, state_->constant_pointers,
                                                                state_->shape_values);
       // ONNX tracks shapes as lists, and misreads anything of a higher rank.
-      if (types[0].shape && types[0].shape->size() <= 1 && IsStatic(*types[0].shape))
+      if (shape && shape->size() <= 1 && IsStatic(*shape))
         schema->GetDataPropagationFunction()(values);
     }
   } catch (const std::exception& error) {

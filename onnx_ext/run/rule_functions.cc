@@ -45,7 +45,8 @@ size_t RuleFunctions::Define(const RuleCall& call) {
 
   const Values inputs = body.LeavesOf(outputs);
   const std::vector<int> nodes = body.Ancestors(outputs);
-  Node signature{CamelCase(call.settings->kind), kOwnDomain};
+  // ONNX's reference evaluator takes a function named Momentum or Adam for the standard operator.
+  Node signature{CamelCase(call.settings->kind) + "Update", kOwnDomain};
   std::string key = signature.op + body.Fingerprint(inputs, nodes, outputs);
   for (const Value input : inputs) key += signature.inputs.emplace_back(body.NameOf(input));
   for (const Value output : outputs) signature.outputs.push_back(body.NameOf(output));

@@ -1,4 +1,4 @@
-"""The Eigen kernel beside PyTorch, on 25 million parameters and two threads: ./dev exec python tests/bench/compare.py"""
+"""The Eigen kernel beside PyTorch, on 25 million parameters and two threads."""
 
 import statistics
 import subprocess

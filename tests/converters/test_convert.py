@@ -33,7 +33,7 @@ def in_keras3(name, **config):
 
 
 def scheduled(name, **config):
-    return in_keras3("SGD", learning_rate={"class_name": name, "config": config})
+    return in_keras3("SGD", learning_rate={"module": "keras.optimizers.schedules", "class_name": name, "config": config})
 
 
 SOURCES = {
@@ -89,13 +89,22 @@ def convert(tmp_path, config, dialect, *args):
     )
 
 
+def as_constructed(config):
+    """Keras's own deserialize cannot find a few of its classes, and resets legacy Nadam's momentum schedule."""
+    if config.get("class_name") in ("AdamW", "Adafactor", "Lion", "Lamb") and not config.get("registered_name"):
+        return config | {"registered_name": config["class_name"]}
+    if config.get("class_name") == "Nadam" and "decay" in config["config"]:
+        return config | {"config": config["config"] | {"schedule_decay": config["config"]["decay"]}}
+    return config
+
+
 @pytest.fixture
 def movement(recorder):
     def in_framework(dialect, config):
         if dialect in ("torch", "optax"):
             end = (torch_trajectory if dialect == "torch" else optax_trajectory)(config["chain"], START, GRADIENTS)
         else:
-            request = {"config": config, "start": START, "gradients": GRADIENTS, "legacy": dialect == "keras2-legacy"}
+            request = {"config": config, "start": START, "gradients": GRADIENTS}
             end = recorder.ask("keras3" if dialect == "keras3" else "keras2", request)["weight"]
         return np.subtract(end, START)
 
@@ -105,7 +114,7 @@ def movement(recorder):
 @pytest.mark.parametrize("name", SOURCES)
 def test_each_conversion_is_exact_or_says_why_not(tmp_path, movement, name):
     own, config = SOURCES[name]
-    expected = movement(own, config)
+    expected = movement(own, as_constructed(config))
     close = {"rtol": 2e-4, "atol": 1.5e-6}
     for dialect in DIALECTS:
         exact = convert(tmp_path, config, dialect)
@@ -126,7 +135,7 @@ def test_each_conversion_is_exact_or_says_why_not(tmp_path, movement, name):
             assert differences and all(difference in exact.stderr for difference in differences)
             assert np.isfinite(movement(dialect, json.loads(approximate.stdout))).all()
         else:
-            assert "no stock optimizer" in approximate.stderr
+            assert ("MultiOptimizer" if "multi" in name else "no stock optimizer") in approximate.stderr
 
 
 @pytest.mark.parametrize(

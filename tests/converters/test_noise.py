@@ -14,7 +14,7 @@ def test_the_mean_loss_is_kerass(record, tmp_path, name):
     recording = record("keras3", f"noise_{name}")
     path = recording.export(tmp_path / "run.onnx")
     theirs = recording.expected["losses"]
-    ours = np.reshape(train(path, recording.data, BATCH, "--epochs", 20)[0], (20, -1))
+    ours = np.reshape(train(path, recording.data, BATCH, "--epochs", 200)[0], (200, -1))
     quiet = train(path, recording.data, BATCH, "--no-dropout")[0]
     # Keras's mean is one more draw from the distribution of an epoch's mean.
     error = 4 * ours.mean(axis=1).std()

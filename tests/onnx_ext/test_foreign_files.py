@@ -72,8 +72,10 @@ def hand_built(opset=13):
             error = Sub (out, label)
             squared = Mul (error, error)
             cost = ReduceMean <keepdims = 0> (squared)
-            dW = ai.onnx.preview.training.Gradient <xs = ["W"], zs = ["features", "label"], y = "cost"> (W, features, label)
-            W2, V2 = ai.onnx.preview.training.Momentum <alpha = 0.5, beta = 1.0, mode = "standard", norm_coefficient = 0.0> (R, T, W, dW, V)
+            dW = ai.onnx.preview.training.Gradient
+                <xs = ["W"], zs = ["features", "label"], y = "cost"> (W, features, label)
+            W2, V2 = ai.onnx.preview.training.Momentum
+                <alpha = 0.5, beta = 1.0, mode = "standard", norm_coefficient = 0.0> (R, T, W, dW, V)
             T2 = Add (T, one) }"""
     )
     model.doc_string = "kept"

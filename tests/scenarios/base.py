@@ -6,7 +6,7 @@ import numpy as np
 BATCH, STEPS_BEFORE, STEPS_AFTER = 6, 7, 10
 SCENARIOS = {}
 
-# keras2 and legacy are the two optimizer generations of TensorFlow 2.13; jax is Keras 3 on that backend.
+# keras2 and legacy are the two optimizer generations of TensorFlow 2.13; jax and torch are Keras 3's backends.
 BOTH = ("keras3", "keras2")
 ALL = ("keras3", "keras2", "legacy")
 

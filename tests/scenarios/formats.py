@@ -36,6 +36,10 @@ def with_custom_layer(k, *, twins=False):
             self.widen = k.layers.Dense(4 if twins else 6, "tanh")
             self.narrow = k.layers.Dense(4)
 
+        def get_config(self):
+            foreign = {"module": "elsewhere", "class_name": "Settings", "config": {"learning_rate": 5e-5}}
+            return {"name": self.name, "settings": foreign}
+
         def call(self, x):
             return self.narrow(self.widen(x))
 

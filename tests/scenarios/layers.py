@@ -382,6 +382,19 @@ def regularized(k, x):
     return n.ActivityRegularization(l2=0.03)(h)
 
 
+def with_added_loss(k):
+    x = k.keras.Input((3,), name="x")
+    h = k.layers.Dense(3, k.layers.LeakyReLU(0.1))(x)
+    model = k.keras.Model(x, k.layers.Dense(2)(h))
+    if not k.keras3:
+        model.add_loss(0.3 * k.ops.reduce_mean(k.ops.square(h)))
+        model.add_metric(h, name="hidden")
+    return model
+
+
+add("added_loss", model=with_added_loss)
+
+
 def heads(k, x):
     h = k.layers.Dense(3, "tanh")(x)
     return [k.layers.Dense(2, name=name)(h) for name in ("second", "first", "ignored")]

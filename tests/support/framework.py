@@ -19,7 +19,7 @@ if FRAMEWORK == "keras2":
     keras = tf.keras
 else:
     keras = importlib.import_module("tf_keras" if FRAMEWORK == "tf_keras" else "keras")
-KERAS3 = FRAMEWORK in ("keras3", "jax")
+KERAS3 = FRAMEWORK in ("keras3", "jax", "torch")
 
 
 def toolbox(legacy):
@@ -71,7 +71,7 @@ def nested_targets(outputs, names, batch):
 
 def save(model, kind, folder, loss):
     """Returns the checkpoint's name, and the arguments that supply what its format lacks."""
-    args = ["--keras-backend", "jax"] if FRAMEWORK == "jax" else []
+    args = ["--keras-backend", FRAMEWORK] if FRAMEWORK in ("jax", "torch") else []
     if kind in ("h5", "keras", "savedmodel"):
         name = "checkpoint" if kind == "savedmodel" else f"checkpoint.{kind}"
         model.save(str(folder / name))
@@ -134,7 +134,8 @@ def record(scenario, folder, legacy):
     checkpoint, args = save(model, scenario.format or ("keras" if KERAS3 else "h5"), folder, loss)
     rest = {name: array[BATCH * STEPS_BEFORE :] for name, array in data.items()}
     predictions = named_outputs(model, model(nested_inputs(model, rest), training=False))
-    expected = {f"prediction/{name}": value for name, value in predictions.items()}
+    as_array = keras.ops.convert_to_numpy if KERAS3 else np.asarray
+    expected = {f"prediction/{name}": as_array(value) for name, value in predictions.items()}
     expected["losses"] = [step(STEPS_BEFORE + index) for index in range(STEPS_AFTER)]
     expected |= {f"weight/{i}": value for i, value in enumerate(model.get_weights())}
     expected |= {f"state/{i}": value.numpy() for i, value in enumerate(hidden_state(model.optimizer))}
@@ -151,12 +152,11 @@ def hidden_state(optimizer):
     return found
 
 
-def trajectory(config, start, gradients, legacy):
+def trajectory(config, start, gradients):
     """Where the optimizer of a config takes a weight under the given gradients."""
     import tensorflow as tf
 
-    # Keras 2 goes by this argument alone, and not by the config's module.
-    optimizer = keras.optimizers.deserialize(config, **({} if KERAS3 else {"use_legacy_optimizer": legacy}))
+    optimizer = keras.optimizers.deserialize(config)
     weight = keras.Variable(np.float32(start)) if KERAS3 else tf.Variable(np.float32(start))
     for gradient in gradients:
         scaled = optimizer.scale_loss(tf.constant(gradient)) if KERAS3 else tf.constant(gradient)

@@ -49,7 +49,8 @@ Flows GaussianNoise(LayerCall& c) {
 Flows GaussianDropout(LayerCall& c) {
   const double rate = DropRate(c, "rate");
   if (!c.training || rate == 0) return {c.input()};
-  return {{c.x() * NoiseOf(c).IfActive(1 + NoiseOf(c).Normal(DimsOf(c.x())) * std::sqrt(rate / (1 - rate)), 1)}};
+  const Value factor = 1 + NoiseOf(c).Normal(DimsOf(c.x())) * std::sqrt(rate / (1 - rate));
+  return {{NoiseOf(c).IfActive(c.x() * factor, c.x())}};
 }
 
 // Dropped elements take SELU's limit, and an affine map restores the mean and the variance.
@@ -74,7 +75,7 @@ double DropRate(LayerCall& call, const char* key) {
 
 Value DropoutFactor(LayerCall& call, const Dims& dims, double rate) {
   if (!call.training || rate == 0) return {};
-  return NoiseOf(call).IfActive(NoiseOf(call).DropoutMask(dims, rate), 1);
+  return NoiseOf(call).IfActive(NoiseOf(call).DropoutMask(dims, rate), Full(call.builder(), dims, 1));
 }
 
 std::vector<LayerEntry> NoiseLayers() {

@@ -75,8 +75,12 @@ Value Interpolate(LayerCall& c, Value x, int64_t axis, int64_t factor, const std
   const Dim extent = DimOf(x, axis);
   const Value outputs = ToFloat(Iota(c.builder(), extent * factor));
   const auto scale = static_cast<double>(factor);
-  // TensorFlow 1 aligned the corners of the first elements, and not their centres.
-  Value positions = c.dialect().AtLeast(2, 3) ? (outputs + 0.5) / scale - 0.5 : outputs / scale;
+  // Standalone Keras and TensorFlow 1 align the corners of the first elements, and not their centres.
+  const Dialect& dialect = c.dialect();
+  if (dialect.inside_tensorflow && !dialect.AtLeast(2, 3)) {
+    Refuse(Unsupported("TensorFlow 1 and 2 interpolate differently, and both wrote this file's version number."));
+  }
+  Value positions = dialect.standalone() ? outputs / scale : (outputs + 0.5) / scale - 0.5;
   // TensorFlow looks its cubic weights up in a table.
   if (interpolation == "bicubic" && c.dialect().on_tensorflow()) positions = Emit("Round", {positions * 1024}) / 1024;
   const Value weights =

@@ -10,11 +10,15 @@ Value Clipped(Value probabilities) { return Clamp(probabilities, kEpsilon, 1 - k
 
 // On TensorFlow, Keras goes back to the logits of an output that a softmax or a sigmoid made.
 // The other backends, and standalone Keras before 2.3, clip the probabilities.
-Value Logits(C c) {
+Value Logits(C c, std::string_view expected_activation = "Softmax") {
   const bool given = c.config.Flag("from_logits");
   const bool goes_back = c.dialect.on_tensorflow() && (!c.dialect.standalone() || c.dialect.AtLeast(2, 3));
-  // Before 2.4 it did so only where it had not been told that the output is logits.
-  if (c.prediction.logits && goes_back && (!given || c.dialect.AtLeast(2, 4))) return c.prediction.logits;
+  if (c.prediction.logits && goes_back) {
+    // From 2.4 on it does so for either activation, and even when told that the output is logits.
+    const GraphBuilder& builder = BuilderOf(c.p());
+    const bool expected = !given && builder.node(builder.ProducerOf(c.p())).op == expected_activation;
+    if (expected || c.dialect.AtLeast(2, 4)) return c.prediction.logits;
+  }
   return given ? c.p() : Value();
 }
 
@@ -70,12 +74,12 @@ Value SparseCategoricalCrossentropy(C c) {
                   classes, axis);
 }
 
-Value BinaryCrossentropy(C c) { return Mean(BinaryEntropy(c, Smoothed(c, 2), Logits(c), c.p()), {ClassAxis(c)}); }
+Value BinaryCrossentropy(C c) { return Mean(BinaryEntropy(c, Smoothed(c, 2), Logits(c, "Sigmoid"), c.p()), {ClassAxis(c)}); }
 
 Value BinaryFocalCrossentropy(C c) {
   const Value y = Smoothed(c, 2);
   const Value p = c.config.Flag("from_logits") ? Sigmoid(c.p()) : c.p();
-  const Value logits = c.dialect.on_tensorflow() ? Logits(c) : Value();
+  const Value logits = c.dialect.on_tensorflow() ? Logits(c, "Sigmoid") : Value();
   Value loss = Pow(1 - (y * p + (1 - y) * (1 - p)), c.config.Number("gamma", 2)) * BinaryEntropy(c, y, logits, p);
   const double alpha = c.config.Number("alpha", 0.25);
   if (c.config.Flag("apply_class_balancing")) loss = loss * (y * alpha + (1 - y) * (1 - alpha));

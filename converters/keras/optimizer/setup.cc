@@ -63,8 +63,8 @@ std::vector<Spec> ReadClipping(Config& config, Generation generation, const Dial
   std::map<std::string, std::optional<Spec>> clips;
   for (const auto& [key, kind] :
        {std::pair{"clipvalue", "clip_value"}, {"clipnorm", "clip_norm"}, {"global_clipnorm", "clip_global_norm"}}) {
-    const double limit = config.Number(key, 0);
-    if (limit > 0 && std::isfinite(limit)) clips[key] = Spec{kind, {{"limit", limit}}};
+    const double limit = config.Get(key) == INFINITY ? 0 : config.Number(key, 0);
+    if (limit > 0) clips[key] = Spec{kind, {{"limit", limit}}};
   }
   if (auto& norm = clips["clipnorm"]; norm && generation == kStandalone && !dialect.inside_tensorflow)
     norm->kind = "clip_global_norm";

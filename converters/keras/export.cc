@@ -22,7 +22,9 @@ bool MarkEqualLayersShared(Json& model, std::set<std::string>& seen) {
     if (IsModel(layer)) {
       repeated |= MarkEqualLayersShared(layer, seen);
     } else if (TextMember(layer, "class_name") != "InputLayer") {
-      layer["shared_object_id"] = DumpJson(Member(layer, "config"));
+      const Json identity = {TextMember(layer, "class_name"), LayerName(layer),
+                             Member(Member(layer, "config"), "trainable")};
+      layer["shared_object_id"] = DumpJson(identity);
       repeated |= !seen.insert(layer["shared_object_id"]).second;
     }
   }
@@ -146,16 +148,16 @@ class Exporter {
   }
 
   // Many versions do not mark a layer that nested models share. The stored weights show it: they are missing or
-  // repeated for exactly the layers whose names and configs are repeated.
+  // repeated for exactly the layers whose classes and names are repeated.
   void FindUnmarkedSharing(std::vector<WeightBlock> blocks) {
     Json marked = model_;
     std::set<std::string> seen;
     if (!MarkEqualLayersShared(marked, seen)) return;
     DropRepeats(blocks, 0);
-    std::vector<WeightSpec> specs = DiscoverWeights(marked, checkpoint_.dialect);
-    if (specs.size() != AllWeights(blocks).size()) return;
+    const auto specs = Catching([&] { return DiscoverWeights(marked, checkpoint_.dialect); });
+    if (!specs.ok() || specs->size() != AllWeights(blocks).size()) return;
     model_ = std::move(marked);
-    specs_ = std::move(specs);
+    specs_ = *specs;
   }
 
   void ReadWeights() {

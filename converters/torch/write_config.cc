@@ -27,7 +27,8 @@ Json Milestones(double rate, const Spec& spec) {
 }
 
 // Empty if torch has none that is even close.
-Json Schedulers(Recipe& recipe, const Spec& spec) {
+// `peak` is the optimizer's lr, which a scheduler can only scale down.
+Json Schedulers(Recipe& recipe, const Spec& spec, double& peak) {
   const double rate = recipe.group.rate.base;
   const auto steps = static_cast<int64_t>(spec.Number("steps"));
   const auto one = [](std::string_view name, Json kwargs) { return Json::array({Scheduler(name, std::move(kwargs))}); };
@@ -38,8 +39,10 @@ Json Schedulers(Recipe& recipe, const Spec& spec) {
   if (spec.kind == "exponential") return one("StepLR", {{"step_size", steps}, {"gamma", spec.Number("factor")}});
   if (spec.kind == "polynomial" && !spec.Flag("cycle")) {
     const double end = spec.Number("end");
-    if (end != 0 && end <= rate && spec.Number("power") == 1)
-      return one("LinearLR", {{"start_factor", 1.0}, {"end_factor", end / rate}, {"total_iters", steps}});
+    if (end != 0 && rate != 0 && spec.Number("power") == 1) {
+      peak = std::max(rate, end);
+      return one("LinearLR", {{"start_factor", rate / peak}, {"end_factor", end / peak}, {"total_iters", steps}});
+    }
     if (end != 0) recipe.Differs("end_learning_rate: torch's PolynomialLR ends at 0");
     return one("PolynomialLR", {{"total_iters", steps}, {"power", spec.Number("power")}});
   }
@@ -47,9 +50,8 @@ Json Schedulers(Recipe& recipe, const Spec& spec) {
     recipe.Differs(spec.Has("warmup_target")
                        ? "cosine: torch's CosineAnnealingLR has no warm-up, and rises again after T_max"
                        : "cosine: torch's CosineAnnealingLR rises again after T_max");
-    return one("CosineAnnealingLR",
-               {{"T_max", steps},
-                {"eta_min", spec.Number("alpha") * (spec.Has("warmup_target") ? spec.Number("warmup_target") : rate)}});
+    if (spec.Has("warmup_target")) peak = spec.Number("warmup_target");
+    return one("CosineAnnealingLR", {{"T_max", steps}, {"eta_min", spec.Number("alpha") * peak}});
   }
   if (spec.kind == "cosine_restarts" && IsWhole(spec.Number("period_factor"))) {
     if (spec.Number("peak_factor") != 1) recipe.Differs("m_mul: torch's restarts all begin at the same rate");
@@ -125,7 +127,7 @@ Json OptimizerCall(Recipe& recipe, Json kwargs) {
 
 Json WriteConfig(Recipe& recipe) {
   Json chain = Json::array();
-  if (const auto& scale = recipe.loss_scale; scale && scale->growth_steps > 0) {
+  if (const std::optional<LossScale> scale = recipe.loss_scale; scale && scale->growth_steps > 0) {
     chain.push_back(
         Call("torch.amp.GradScaler", {{"init_scale", scale->scale}, {"growth_interval", scale->growth_steps}}));
     if (scale->count_skipped_steps)
@@ -146,12 +148,13 @@ Json WriteConfig(Recipe& recipe) {
     }
   }
 
-  Json kwargs = {{"lr", recipe.group.rate.base}};
+  double peak = recipe.group.rate.base;
+  Json kwargs = {{"lr", peak}};
   Json schedulers = Json::array();
   for (const Spec& schedule : recipe.group.rate.schedules) {
-    const Json more = Schedulers(recipe, schedule);
+    const Json more = Schedulers(recipe, schedule, peak);
     schedulers.insert(schedulers.end(), more.begin(), more.end());
-    if (schedule.Has("warmup_target") && !more.empty()) kwargs["lr"] = schedule.Number("warmup_target");
+    kwargs["lr"] = peak;
     if (recipe.rule().kind == "adagrad" && schedule.kind == "inverse_time" && !schedule.Flag("staircase") &&
         !kwargs.contains("lr_decay")) {
       kwargs["lr_decay"] = schedule.Number("factor") / schedule.Number("steps");

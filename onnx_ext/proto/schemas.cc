@@ -87,8 +87,7 @@ std::vector<TensorType> Schemas::Infer(const Node& node) {
       onnx::shape_inference::DataPropagationContextImpl values(proto, state_->type_pointers, state_->constant_pointers,
                                                                state_->shape_values);
       // ONNX tracks shapes as lists, and misreads anything of a higher rank.
-      if (shape && shape->size() <= 1 && IsStatic(*shape))
-        schema->GetDataPropagationFunction()(values);
+      if (shape && shape->size() <= 1 && IsStatic(*shape)) schema->GetDataPropagationFunction()(values);
     }
   } catch (const std::exception& error) {
     Refuse(Invalid(node.Label(), " does not fit its inputs: ", error.what()));

@@ -33,7 +33,9 @@ def in_keras3(name, **config):
 
 
 def scheduled(name, **config):
-    return in_keras3("SGD", learning_rate={"module": "keras.optimizers.schedules", "class_name": name, "config": config})
+    return in_keras3(
+        "SGD", learning_rate={"module": "keras.optimizers.schedules", "class_name": name, "config": config}
+    )
 
 
 SOURCES = {
@@ -90,9 +92,7 @@ def convert(tmp_path, config, dialect, *args):
 
 
 def as_constructed(config):
-    """Keras's own deserialize cannot find a few of its classes, and resets legacy Nadam's momentum schedule."""
-    if config.get("class_name") in ("AdamW", "Adafactor", "Lion", "Lamb") and not config.get("registered_name"):
-        return config | {"registered_name": config["class_name"]}
+    """Keras's own deserialize resets legacy Nadam's momentum schedule."""
     if config.get("class_name") == "Nadam" and "decay" in config["config"]:
         return config | {"config": config["config"] | {"schedule_decay": config["config"]["decay"]}}
     return config

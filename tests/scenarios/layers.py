@@ -41,6 +41,7 @@ stack(
         n.MaxPooling2D(),
         n.Flatten(),
     ],
+    (*BOTH, "torch"),
 )
 stack(
     "conv3d",

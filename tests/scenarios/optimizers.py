@@ -38,7 +38,10 @@ RULES = {
     "lion": (BOTH, stock("Lion", 0.01)),
     "lamb": (K3, stock("Lamb", weight_decay=0.2, **EPS)),
     "muon": (K3, stock("Muon", exclude_layers=["sequential/b/"], adam_lr_ratio=0.5, weight_decay=0.2, **EPS)),
-    "schedule_free": (("keras3", "jax"), stock("ScheduleFreeAdamW", 0.05, warmup_steps=10, weight_decay=0.1, **EPS)),
+    "schedule_free": (
+        ("keras3", "jax", "torch"),
+        stock("ScheduleFreeAdamW", 0.05, warmup_steps=10, weight_decay=0.1, **EPS),
+    ),
     "clipvalue": (ALL, stock("Adam", clipvalue=0.03, **EPS)),
     "clipnorm": (ALL, stock("Adam", clipnorm=0.1, **EPS)),
     "global_clipnorm": (ALL, stock("Adam", global_clipnorm=0.3, **EPS)),

@@ -157,6 +157,8 @@ def trajectory(config, start, gradients):
     import tensorflow as tf
 
     optimizer = keras.optimizers.deserialize(config)
+    if isinstance(optimizer, str):  # Its table lacks some of Keras's own classes.
+        optimizer = keras.utils.deserialize_keras_object(config)
     weight = keras.Variable(np.float32(start)) if KERAS3 else tf.Variable(np.float32(start))
     for gradient in gradients:
         scaled = optimizer.scale_loss(tf.constant(gradient)) if KERAS3 else tf.constant(gradient)

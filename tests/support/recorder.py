@@ -45,7 +45,10 @@ class Recorder:
         framework = "keras2" if framework == "legacy" else framework
         log = self.folder / f"{framework}.log"
         if framework not in self.processes:
-            settings = {"KERAS_BACKEND": framework if framework in ("jax", "torch") else "tensorflow", "PYTHONPATH": str(TESTS)}
+            settings = {
+                "KERAS_BACKEND": framework if framework in ("jax", "torch") else "tensorflow",
+                "PYTHONPATH": str(TESTS),
+            }
             with log.open("w") as errors:
                 self.processes[framework] = subprocess.Popen(
                     [_interpreter(framework), "-m", "support.framework", framework],

@@ -100,12 +100,28 @@ Flows ConvTranspose(LayerCall& c) {
   return BiasAndActivate(c, ConvolveTransposed(x, kernel, window, extents));
 }
 
+// Where padding is uneven, the torch backend averages over repeated edges. The others leave the padding out.
+bool RepeatsEdges(LayerCall& c, const Window& window) {
+  const bool known = AllKnown(window.Pads());
+  if (!c.dialect().keras3() || (known && Numbers(window.before) == Numbers(window.after))) return false;
+  if (c.dialect().backend.empty())
+    c.Assume("The backend was not torch, which pads average pooling differently; see --keras-backend.");
+  if (c.dialect().backend != "torch") return false;
+  if (!known) Refuse(Unsupported("on the torch backend its padding depends on the input's size, which is not fixed."));
+  return true;
+}
+
 Flows Pooling(LayerCall& c) {
   const bool average = c.class_name().starts_with("Average");
   const Value x = Images(c);
   const Window window = WindowOver(c, x, "pool_size");
   Attributes attributes = {{"kernel_shape", window.size}, {"strides", window.strides}};
   const std::string op = average ? "AveragePool" : "MaxPool";
+  if (average && RepeatsEdges(c, window)) {
+    const Dims pads = Join(Join({0, 0}, window.before), Join({0, 0}, window.after));
+    const Value padded = Emit("Pad", {x, Pack(c.builder(), pads)}, {{"mode", "edge"}});
+    return {{FromChannelsFirst(c, Emit(op, {padded}, attributes))}};
+  }
   if (AllKnown(window.Pads())) {
     attributes["pads"] = Numbers(window.Pads());
     return {{FromChannelsFirst(c, Emit(op, {x}, attributes))}};

@@ -87,7 +87,9 @@ Flows BatchNormalization(LayerCall& c) {
   const double epsilon = std::max(c.config.Number("epsilon", 1e-3), fused ? 1.001e-5 : 0);
   const double momentum = c.config.Number("momentum", 0.99);
   if (!c.trainable() && dialect.inside_tensorflow && !dialect.AtLeast(2, 3)) {
-    c.Assume("TensorFlow 2 wrote this, so a frozen BatchNormalization uses its running statistics. TensorFlow 1 used the batch's.");
+    c.Assume(
+        "TensorFlow 2 wrote this, so a frozen BatchNormalization uses its running statistics. TensorFlow 1 used the "
+        "batch's.");
   }
   // Standalone Keras normalizes by the batch even when the layer is frozen.
   if (!c.training || (!c.trainable() && !dialect.standalone())) {

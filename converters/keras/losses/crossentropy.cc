@@ -74,7 +74,9 @@ Value SparseCategoricalCrossentropy(C c) {
                   classes, axis);
 }
 
-Value BinaryCrossentropy(C c) { return Mean(BinaryEntropy(c, Smoothed(c, 2), Logits(c, "Sigmoid"), c.p()), {ClassAxis(c)}); }
+Value BinaryCrossentropy(C c) {
+  return Mean(BinaryEntropy(c, Smoothed(c, 2), Logits(c, "Sigmoid"), c.p()), {ClassAxis(c)});
+}
 
 Value BinaryFocalCrossentropy(C c) {
   const Value y = Smoothed(c, 2);

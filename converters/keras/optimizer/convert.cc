@@ -58,11 +58,8 @@ class Writer {
     if (recipe_.group.decay && generation_ != kLegacy)
       config_["weight_decay"] = recipe_.DecayAs("rate_scaled", target_);
     for (const Spec& step : recipe_.steps) WriteStep(step);
-    Json serialized = Serialized(generation_ == kLegacy ? "keras.optimizers.legacy" : "keras.optimizers", type.name, config_);
-    // keras.optimizers.deserialize has a table that lacks these, and goes by the module only for a registered name.
-    const bool unlisted = generation_ == kKeras2 ? !type.In(kLegacy) : type.name == "Lamb";
-    if (unlisted) serialized["registered_name"] = type.name;
-    return WithLossScale(std::move(serialized));
+    return WithLossScale(
+        Serialized(generation_ == kLegacy ? "keras.optimizers.legacy" : "keras.optimizers", type.name, config_));
   }
 
  private:

@@ -250,8 +250,8 @@ class Restorer {
           if (!parameter.slots.contains(slot.name)) RefuseMissingSlots(source, parameter);
         }
       }
-      const bool scheduled = !group.rate.schedules.empty() || (group.decay && !group.decay->amount.schedules.empty());
-      if (!counts_[index] && scheduled) {
+      const Scheduled decay = group.decay.value_or(WeightDecay()).amount;
+      if (!counts_[index] && !(group.rate.schedules.empty() && decay.schedules.empty())) {
         Refuse(Invalid("the rate depends on the iteration count, which this Keras does not save for ",
                        source.type->name,
                        ". Give the config with --optimizer FILE.json, with the current rate and no decay.", kOrFresh));

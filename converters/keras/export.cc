@@ -72,6 +72,8 @@ class Exporter {
       run_.Assume(absl::StrCat("Nothing says which Keras wrote this. It is taken to behave like ", dialect.major, ".",
                                dialect.minor, "."));
     }
+    if (dialect.AtLeast(3, 17))
+      run_.Assume("Keras " + checkpoint_.version + " trains as 3.16 does, the newest version that we know.");
     if (!options_.keras_backend.empty()) {
       if (dialect.major == 2 && options_.keras_backend != "tensorflow")
         Refuse(Invalid("Keras 2 wrote this, so --keras-backend can only be tensorflow."));

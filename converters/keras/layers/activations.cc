@@ -20,13 +20,13 @@ Value Glu(Value x, D /*dialect*/) {
   return Slice(x, -1, 0, half) * Sigmoid(Slice(x, -1, half, 2 * half));
 }
 
-// As Keras has it: the threshold adds up the running sums of the top elements, where the paper adds up the elements.
+// The threshold adds up the top elements; before Keras 3.16, their running sums.
 Value Sparsemax(Value x, D dialect) {
-  if (dialect.AtLeast(3, 16)) Refuse(Unsupported("its activation sparsemax is known to us only up to Keras 3.15."));
   const Value at_least = ToFloat(LessOrEqual(Unsqueeze(x, {-1}), Unsqueeze(x, {-2})));
   const Value running_sums = Sum(at_least * Unsqueeze(x, {-2}), {-1});
   const Value kept = ToFloat(Greater(x, (running_sums - 1) / Sum(at_least, {-1})));
-  return Relu(x - (Sum(kept * running_sums, {-1}, /*keep_axes=*/true) - 1) / Sum(kept, {-1}, /*keep_axes=*/true));
+  return Relu(x - (Sum(kept * (dialect.AtLeast(3, 16) ? x : running_sums), {-1}, /*keep_axes=*/true) - 1) /
+                      Sum(kept, {-1}, /*keep_axes=*/true));
 }
 
 Flows ReluLayer(LayerCall& c) {

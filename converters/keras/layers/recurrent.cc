@@ -70,6 +70,9 @@ class Cell {
 // From the states and one step of Cell::projected to the next states. The first is also the output.
 using StepFunction = std::function<Values(const Values& states, Value projected)>;
 
+// From Keras 3.16 on, these layers use a mask but do not pass it on.
+Value PassedOn(LayerCall& c, Value mask) { return c.dialect().AtLeast(3, 16) ? Value() : mask; }
+
 // To [time, batch, ...], in the order in which the layer reads it.
 Value TimeFirst(LayerCall& c, Value x) {
   x = MoveAxis(x, 1, 0);
@@ -118,7 +121,7 @@ Flows Unroll(LayerCall& c, const Cell& cell, size_t state_count, const StepFunct
     return next;
   });
 
-  Flows outputs = {c.config.Flag("return_sequences") ? Flow{MoveAxis(results.back(), 0, 1), mask}
+  Flows outputs = {c.config.Flag("return_sequences") ? Flow{MoveAxis(results.back(), 0, 1), PassedOn(c, mask)}
                                                      : Flow{results[mask ? state_count : 0]}};
   for (size_t i = 0; i < (c.config.Flag("return_state") ? state_count : 0); ++i) outputs.push_back({results[i]});
   return outputs;
@@ -219,7 +222,7 @@ Flows TimeDistributed(LayerCall& c) {
   const auto merge = [&](Value v) { return v ? ReshapeTo(v, Join({Product(leading)}, DimsOf(v, 2, v.rank()))) : v; };
   const auto split = [&](Value v) { return ReshapeTo(v, Join(leading, DimsOf(v, 1, v.rank()))); };
   const Flow inner = call(merge(x), merge(mask));
-  if (c.dialect().keras3()) return {{split(inner.value), mask}};
+  if (c.dialect().keras3()) return {{split(inner.value), PassedOn(c, mask)}};
   if (inner.mask) return {{split(inner.value), split(inner.mask)}};
   // Keras 2 keeps a step if any of its items is kept.
   return {{split(inner.value), mask ? Greater(Sum(ToFloat(mask), AxisRange(2, mask.rank())), 0) : Value()}};

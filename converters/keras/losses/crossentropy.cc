@@ -69,9 +69,13 @@ Value SparseCategoricalCrossentropy(C c) {
     c.kept = Not(Equal(c.y, static_cast<double>(c.config.Int("ignore_class"))));
     classes = Where(c.kept, c.y, 0);
   }
-  if (const Value logits = Logits(c)) return -AtClass(LogSoftmax(logits, axis), classes, axis);
-  return -AtClass(c.dialect.on_tensorflow() ? LogSoftmax(Log(Clipped(c.p())), axis) : Log(Normalized(c, c.p())),
-                  classes, axis);
+  Value logits = Logits(c);
+  if (!logits && c.dialect.on_tensorflow()) logits = Log(Clipped(c.p()));
+  const Value entropy = -AtClass(logits ? LogSoftmax(logits, axis) : Log(Normalized(c, c.p())), classes, axis);
+  const double smoothing = c.config.Number("label_smoothing", 0);
+  if (smoothing == 0) return entropy;
+  const Value each_class = c.config.Flag("from_logits") ? LogSoftmax(c.p(), axis) : Log(Normalized(c, c.p()));
+  return entropy * (1 - smoothing) - Mean(each_class, {axis}) * smoothing;
 }
 
 Value BinaryCrossentropy(C c) {

@@ -45,8 +45,10 @@ Value Dice(C c) {
 
 Value Tversky(C c) {
   const Value overlap = SumOverAxis(c, c.y * c.p());
-  const Value missed = SumOverAxis(c, (1 - c.p()) * c.y) * c.config.Number("alpha", 0.5);
-  const Value added = SumOverAxis(c, c.p() * (1 - c.y)) * c.config.Number("beta", 0.5);
+  // Keras 3.16 exchanged the two weights.
+  const bool exchanged = c.dialect.AtLeast(3, 16);
+  const Value missed = SumOverAxis(c, (1 - c.p()) * c.y) * c.config.Number(exchanged ? "beta" : "alpha", 0.5);
+  const Value added = SumOverAxis(c, c.p() * (1 - c.y)) * c.config.Number(exchanged ? "alpha" : "beta", 0.5);
   return 1 - overlap / (overlap + missed + added + kEpsilon);
 }
 

@@ -76,7 +76,7 @@ class FunctionalCall {
     std::set<int64_t> inner;
     std::set<int64_t> outer;
     for (const Json& other : layers_) CollectCalls(Member(other, "inbound_nodes"), LayerName(layers_[layer]), inner);
-    CollectCalls(model_["config"]["output_layers"], LayerName(layers_[layer]), outer);
+    CollectCalls(Member(Member(model_, "config"), "output_layers"), LayerName(layers_[layer]), outer);
     if (!keras3) return inner.contains(0) || outer.contains(0) ? 0 : 1;
     return TextMember(layers_[layer], "class_name") == "Sequential" || outer.contains(0) ? 0 : 1;
   }

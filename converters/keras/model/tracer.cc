@@ -133,11 +133,11 @@ Flows Tracer::Run(const Flows& inputs, bool training) {
 }
 
 Flows Tracer::Call(const Json& layer, Place place, Arguments arguments, bool training) {
-  // Keras 3 overrules a call's own `training`, and goes by each layer's own `trainable`.
+  // Keras 3 goes by each layer's own `trainable`, and up to 3.15 overrules a call's own `training`.
+  const bool overrules = dialect_.keras3() && !dialect_.AtLeast(3, 16);
   const bool trainable =
       (place.trainable || dialect_.keras3()) && Member(Member(layer, "config"), "trainable") != false;
-  if (const Json& forced = Member(arguments.kwargs, "training"); forced.is_boolean() && !dialect_.keras3())
-    training = forced;
+  if (const Json& forced = Member(arguments.kwargs, "training"); forced.is_boolean() && !overrules) training = forced;
   if (const auto shared = first_place_of_shared_.find(SharedId(layer)); shared != first_place_of_shared_.end())
     place = shared->second;
   place.trainable = trainable;

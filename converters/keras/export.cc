@@ -275,6 +275,10 @@ class Exporter {
             "GLOB.");
       }
     }
+    if (const Dialect& dialect = checkpoint_.dialect;
+        dialect.keras3() && !dialect.AtLeast(3, 4, 1) && !options_.no_graph) {
+      run_.Assume("No layer has an activity_regularizer. This Keras does not save one; add it in --model-config.");
+    }
     if (options_.no_graph)
       run_.Assume(
           "The run has no forward graph. Gradients come from outside, dense, and weight constraints are not applied.");

@@ -12,6 +12,10 @@ bool SkipsMasked(LayerCall& c) { return c.dialect().AtLeast(3, 4); }
 Flows Operands(LayerCall& c) {
   Flows flows = c.inputs();
   if (flows.empty()) Refuse(Invalid("it has no inputs"));
+  // Keras 3.0 to 3.3 does not see the masks of a list of inputs.
+  if (c.dialect().keras3() && !SkipsMasked(c)) {
+    for (Flow& flow : flows) flow.mask = {};
+  }
   int64_t rank = 0;
   for (const Flow& flow : flows) rank = std::max(rank, flow.value.rank());
   for (Flow& flow : flows) flow.value = Unsqueeze(ToFloat(flow.value), AxisRange(1, 1 + rank - flow.value.rank()));

@@ -4,9 +4,11 @@ import signal
 import subprocess
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 from scenarios import BATCH
-from support.command import ROOT, initializers, inspect, refusal, run, train
+from support.command import ROOT, initializers, inspect, lowered_loop, refusal, run, train
 
 
 @pytest.fixture
@@ -86,6 +88,26 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_state(record, tmp_path):
     np.testing.assert_equal(
         initializers(tmp_path / "kept.onnx"), initializers(train(path, recording.data, BATCH, "--steps", 3)[2])
     )
+
+
+def test_a_large_run_keeps_its_tensors_beside_it(record, tmp_path):
+    recording = record("keras3", "large")
+    path = recording.export(tmp_path / "run.onnx")
+    onnx.checker.check_model(path, full_check=True)
+    (served,) = onnxruntime.InferenceSession(path).run(None, {"x": recording.data["x"]})
+    np.testing.assert_allclose(served, recording.expected["prediction/y"], atol=2e-5)
+    np.testing.assert_allclose(lowered_loop(path, recording.data, BATCH)[0], recording.expected["losses"], rtol=1e-4)
+    np.testing.assert_allclose(
+        train(path, recording.data, BATCH, output=path)[0], recording.expected["losses"], rtol=1e-4
+    )
+
+    (data,) = tmp_path.glob("run.onnx.*.data")
+    assert path.stat().st_size < 100_000
+    with data.open("r+b") as file:
+        file.write(b"flip")
+    assert "dense/kernel" in run("check", path, status=1).stderr
+    data.unlink()
+    assert "beside the model" in run("check", path, status=1).stderr
 
 
 def test_inputs_are_not_overwritten_by_mistake(start, record, tmp_path):

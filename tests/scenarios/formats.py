@@ -60,6 +60,12 @@ add("custom_twins", frameworks=(), model=lambda k: with_custom_layer(k, twins=Tr
 add("built_in", frameworks=(), model=without_custom_layer, format="weights")
 add("built_in_twins", frameworks=(), model=lambda k: without_custom_layer(k, twins=True), format="weights")
 add("lambda", frameworks=(), model=lambda k: chain(k, (4,), k.layers.Dense(3), k.layers.Lambda(lambda x: x * 2)))
+add(
+    "large",
+    frameworks=(),
+    model=lambda k: chain(k, (2500,), k.layers.Dense(2500, "tanh"), k.layers.Dense(1)),
+    optimizer=lambda k: k.optimizers.Adam(1e-4, epsilon=1e-3),
+)
 add("legacy_pickle", frameworks=(), format="pickle4")
 add(
     "multi_addons_h5", frameworks=(), optimizer=lambda k, model: k.addons.MultiOptimizer([(k.optimizers.Adam(), model)])

@@ -1,5 +1,8 @@
 """Custom layers, lost state and reduced precision: where a checkpoint alone is not enough."""
 
+import shutil
+
+import h5py
 import numpy as np
 import onnxruntime
 import pytest
@@ -109,6 +112,14 @@ def test_mixed_precision_is_carried_and_said(record, tmp_path, framework):
     # The source rounds to 11 bits.
     assert follows(path, recording, rtol=2e-3)
     assert not follows(recording.export(tmp_path / "cold.onnx", "--fresh-optimizer"), recording, rtol=2e-3)
+
+
+@pytest.mark.parametrize(("name", "ambiguous"), [("loss_categorical_of_sigmoid", True), ("loss_binary", False)])
+def test_a_version_number_that_two_releases_share(record, tmp_path, name, ambiguous):
+    path = shutil.copy(record("keras2", name).checkpoint, tmp_path / "old.h5")
+    with h5py.File(path, "r+") as file:
+        file.attrs["keras_version"] = "2.4.0"
+    assert any("TensorFlow 2.4 wrote" in assumption for assumption in inspect(path)["assumptions"]) == ambiguous
 
 
 def test_the_backend_is_assumed_aloud(record, tmp_path):

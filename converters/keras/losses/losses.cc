@@ -88,6 +88,14 @@ const LossEntry& FindLoss(const Json& loss, Config& config) {
                      "give it with --loss; or keep only the optimizer's state with --no-graph."));
 }
 
+// An activation that is not the loss's own, or one under from_logits, is undone only from TensorFlow 2.4 on.
+bool DependsOnTensorFlowRelease(const LossEntry& entry, LossCall& call) {
+  if (!call.dialect.AtLeast(2, 4) || call.dialect.AtLeast(2, 5) || !entry.name.ends_with("Crossentropy")) return false;
+  const GraphBuilder& builder = BuilderOf(call.p());
+  const bool sigmoid = builder.node(builder.ProducerOf(call.p())).op == "Sigmoid";
+  return sigmoid != entry.name.starts_with("Binary") || call.config.Flag("from_logits");
+}
+
 Value DeclareTarget(const LossEntry& entry, LossCall& call, const std::string& name) {
   GraphBuilder& builder = BuilderOf(call.p());
   ValueInfo info = builder.InfoOf(call.p());
@@ -167,6 +175,11 @@ Value OutputLoss(const Json& loss, const Flow& prediction, const std::string& ta
     if (unsaved && settings.is_object() && !call.config.Mentions(unsaved)) {
       tracer.hooks().assume(absl::StrCat("This Keras does not save the ", unsaved, " of ", entry.name,
                                          ". The default is taken; give another with --loss."));
+    }
+    if (prediction.logits && DependsOnTensorFlowRelease(entry, call)) {
+      tracer.hooks().assume(
+          "TensorFlow 2.4 wrote this, so the loss takes the logits of the last activation. 2.3 has the same version "
+          "number, and does not.");
     }
     call.prediction.value = ToFloat(prediction.value);
     call.y = tracer.network().targets.emplace_back(DeclareTarget(entry, call, target_name));

@@ -157,7 +157,8 @@ class Exporter {
     if (!MarkEqualLayersShared(marked, seen)) return;
     DropRepeats(blocks, 0);
     const auto specs = Catching([&] { return DiscoverWeights(marked, checkpoint_.dialect); });
-    if (!specs.ok() || specs->size() != AllWeights(blocks).size()) return;
+    if (!specs.ok() || specs->size() == specs_.size() || specs->size() != AllWeights(blocks).size()) return;
+    run_.Assume("Layers of nested models with the same name and the same weights are one shared layer, not copies.");
     model_ = std::move(marked);
     specs_ = *specs;
   }

@@ -30,6 +30,7 @@ find_package(Snappy CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
 find_library(ZIP_LIBRARY zip REQUIRED)
+find_library(ZLIB_NG_LIBRARY z-ng REQUIRED)
 
 # A static library of the sources in this folder and below it.
 function(onnx_resume_library name)
@@ -37,7 +38,6 @@ function(onnx_resume_library name)
   list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
   add_library(${name} STATIC ${sources})
   target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
-  
 endfunction()
 
 add_subdirectory(optimizers)

@@ -3,4 +3,4 @@ protobuf_generate(TARGET converters PROTOS containers/tensorflow.proto APPEND_PA
 target_include_directories(converters SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(converters
   PUBLIC onnx_ext
-  PRIVATE HDF5::HDF5 hdf5::hdf5_hl ${ZIP_LIBRARY} Crc32c::crc32c Snappy::snappy protobuf::libprotobuf)
+  PRIVATE HDF5::HDF5 hdf5::hdf5_hl ${ZIP_LIBRARY} ${ZLIB_NG_LIBRARY} Crc32c::crc32c Snappy::snappy protobuf::libprotobuf)

@@ -21,6 +21,14 @@ struct ExportOptions {
   std::vector<std::string> param_names;
   std::vector<std::string> no_decay;
   std::string keras_backend;
+  std::filesystem::path graph;
+  Json schedule;  // {"name": ..., "kwargs": ...}
+  std::optional<int64_t> steps_per_epoch;
+  std::optional<double> clip_global_norm;  // 0 for none.
+  std::vector<std::string> freeze;
+  std::vector<std::string> train;
+  std::vector<std::string> padding_rows;  // Each is GLOB=ROW.
+  std::vector<std::string> ignore_keys;
   bool fresh_optimizer = false;
   bool no_graph = false;
   // For a description only: the weights, and no optimizer.
@@ -32,6 +40,9 @@ struct Exported {
   std::unique_ptr<Network> network;
 };
 
+bool IsOnnxFile(const std::filesystem::path& path);
+
+// An ONNX model without training_info gets a new run.
 absl::StatusOr<Exported> ExportCheckpoint(const std::filesystem::path& path, const ExportOptions& options);
 
 }  // namespace onnx_resume

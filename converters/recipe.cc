@@ -84,15 +84,19 @@ const std::vector<ConfigDialect>& ConfigDialects() {
   return dialects;
 }
 
+Recipe ReadRecipe(const Json& source) {
+  const std::string dialect = TextMember(source, "dialect");
+  if (dialect == "torch") return torch::ReadConfig(Member(source, "chain"));
+  return dialect == "optax" ? optax::ReadConfig(Member(source, "chain")) : keras::ReadConfig(source);
+}
+
 absl::StatusOr<Conversion> ConvertConfig(const Json& source, std::string_view target, bool approximate) {
   const ConfigDialect* dialect = FindEntry(ConfigDialects(), target);
   if (!dialect) return Invalid("'", target, "' is not one of ", EntryNames(ConfigDialects()));
   return Catching([&]() -> Conversion {
     const std::string own = TextMember(source, "dialect");
     if (own.empty() && target == "keras3" && keras::OnlyKeras3Has(source)) return {source, {}};
-    Recipe recipe = own == "torch"   ? torch::ReadConfig(Member(source, "chain"))
-                    : own == "optax" ? optax::ReadConfig(Member(source, "chain"))
-                                     : keras::ReadConfig(source);
+    Recipe recipe = ReadRecipe(source);
     if (own == target) return {source, {}};
     Conversion conversion{dialect->write(recipe), recipe.differences};
     if (recipe.rule().Flag("product_per_weight") != (recipe.rule().kind == "nadam" && target == "keras2")) {

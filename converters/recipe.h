@@ -41,6 +41,9 @@ struct ConfigDialect {
 };
 const std::vector<ConfigDialect>& ConfigDialects();
 
+// The dialect is recognised by content. Failures are refusals.
+Recipe ReadRecipe(const Json& source);
+
 struct Conversion {
   Json config;
   std::vector<std::string> differences;

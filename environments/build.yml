@@ -18,6 +18,9 @@ dependencies:
   - indicators=2.3
   - snappy=1.2.2
   - libcrc32c=1.1.2
+  - zlib-ng=2.3.3
+  - dlpack=1.3
+  - patchelf=0.19.2
   - cxx-compiler=2.0.0
   - gxx=15.3.0
   - sysroot_linux-64=2.28

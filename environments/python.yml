@@ -17,6 +17,12 @@ dependencies:
       - tf-keras==2.19.0
       - jax==0.9.0
       - optax==0.2.8
+      - tf2onnx==1.17.0
+      - transformers==5.17.0
+      - accelerate==1.16.0
+      - lightning==2.6.6
+      - onnxscript==0.5.6
+      - onnx-ir==0.1.12
       - scikit-learn==1.7.2
       - pytest==8.4.2
       - pytest-xdist==3.8.0

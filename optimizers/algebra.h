@@ -133,6 +133,8 @@ Value Not(Value x);
 Value Where(Value condition, Operand then, Operand otherwise);
 Value Cast(Value x, DType dtype);
 inline Value ToFloat(Value x) { return Cast(x, DType::kFloat32); }
+// For scalars only. A hyperparameter gets back the digits that float32 lacks.
+inline Value ToDouble(Value x) { return Cast(x, DType::kFloat64); }
 
 Value Sum(Value x);
 Value Sum(Value x, Ints axes, bool keep_axes = false);

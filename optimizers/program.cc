@@ -100,7 +100,11 @@ Value Program::Constant(double value, DType dtype) {
       {.source = Source::kConstant, .dtype = dtype, .shape = {}, .constant = EvaluateScalar(Op::kCast, dtype, value)});
 }
 
-Value Program::Hyperparameter(const std::string& /*name*/, double value) { return Constant(value, DType::kFloat32); }
+Value Program::Hyperparameter(const std::string& /*name*/, double value) {
+  const Value rounded = Constant(value, DType::kFloat32);
+  instructions_.back().precise = value;
+  return rounded;
+}
 
 std::optional<double> Program::ConstantOf(Value value) const {
   const Instruction& instruction = instructions_[value.id()];
@@ -108,6 +112,9 @@ std::optional<double> Program::ConstantOf(Value value) const {
 }
 
 Value Program::Apply(Op op, std::span<const Value> inputs, const OpOptions& options) {
+  if (const std::optional<double> precise = instructions_[inputs[0].id()].precise; precise && op == Op::kCast) {
+    return Constant(*precise, options.dtype);
+  }
   Instruction result{.source = Source::kOperation,
                      .dtype = ResultType(op, inputs, options),
                      .shape = ResultShape(op, inputs, options),

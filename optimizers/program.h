@@ -21,6 +21,7 @@ class Program final : public Algebra {
     std::vector<int> inputs = {};
     Ints ints = {};
     double constant = 0;
+    std::optional<double> precise = {};  // A hyperparameter before it was rounded.
     int input_index = -1;
 
     bool is_scalar() const { return ElementCount(shape) == 1; }

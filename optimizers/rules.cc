@@ -13,7 +13,12 @@ using Slots = std::vector<SlotSpec>;
 // average = decay * average + (1 - decay) * sample
 Value Track(Value& average, Value decay, Value sample) { return average = average + (sample - average) * (1 - decay); }
 
-Value Correction(const RuleCall& c, const std::string& beta) { return 1 - Pow(c.settings[beta], c.Time()); }
+// Some dialects work out scalars in Python, and so in double precision.
+Value Scalar(const RuleCall& c, Value x) { return c.settings->Flag("double_scalars") ? ToDouble(x) : ToFloat(x); }
+
+Value Correction(const RuleCall& c, const std::string& beta) {
+  return ToFloat(1 - Pow(Scalar(c, c.settings[beta]), Scalar(c, c.count + 1)));
+}
 
 Value Root(const RuleCall& c, Value x) {
   return c.settings->Text("epsilon_at") == "inside" ? Sqrt(x + c.settings["epsilon"]) : Sqrt(x) + c.settings["epsilon"];
@@ -78,18 +83,21 @@ void Adam(RuleCall& c) {
   const auto [m, v] = TrackMoments(c);
   const Value rate = c.settings->Has("rate_scale") ? c.rate * c.settings["rate_scale"] : c.rate;
   c.weight = c.weight - OverRoot(c, rate / Correction(c, "beta1"), m, v);
+  if (c.settings->Has("decay_after")) c.weight = c.weight - c.weight * (c.settings["decay_after"] * c.rate);
 }
 
 // top = 2/(1 - beta2) - 1;  k = top - 2*t*beta2^t/c2;  r = sqrt((k-4)(k-2)top / ((top-4)(top-2)k))
 // w -= lr * (m/c1) * (k >= threshold ? r/D : 1)
 void RAdam(RuleCall& c) {
   const auto [m, v] = TrackMoments(c);
-  const Value beta2 = c.settings["beta2"];
+  const Value beta2 = Scalar(c, c.settings["beta2"]);
+  const Value t = Scalar(c, c.count + 1);
   const Value top = 2 / (1 - beta2) - 1;
-  const Value k = top - 2 * c.Time() * Pow(beta2, c.Time()) * (1 / Correction(c, "beta2"));
-  const Value r = Sqrt((k - 4) / (top - 4) * (k - 2) / (top - 2) * top / k);
+  const Value k = top - 2 * t * Pow(beta2, t) * (1 / (1 - Pow(beta2, t)));
+  const Value r = ToFloat(Sqrt((k - 4) / (top - 4) * (k - 2) / (top - 2) * top / k));
   const Value scale = c.rate / Correction(c, "beta1");
-  c.weight = c.weight - Where(LessOrEqual(c.settings["threshold"], k), OverRoot(c, scale * r, m, v), scale * m);
+  c.weight =
+      c.weight - Where(LessOrEqual(Scalar(c, c.settings["threshold"]), k), OverRoot(c, scale * r, m, v), scale * m);
 }
 
 Slots NadamSlots(const Spec& rule, const Shape& shape) {
@@ -136,10 +144,12 @@ void Adamax(RuleCall& c) {
   c.weight = c.weight - c.rate / Correction(c, "beta1") * m / (in_max ? u : u + epsilon);
 }
 
-// a += g*g;  w -= lr * g / root(a)
+// a += g*g;  w -= lr / (1 + rate_decay*(t - 1)) * g / root(a)
 void Adagrad(RuleCall& c) {
   const Value sum = c.slots["accumulator"] = c.slots["accumulator"] + c.Squares();
-  c.weight = c.weight - c.rate * c.gradient / Root(c, sum);
+  const Value rate =
+      c.settings->Has("rate_decay") ? c.rate / (1 + c.settings["rate_decay"] * ToFloat(c.count)) : c.rate;
+  c.weight = c.weight - rate * c.gradient / Root(c, sum);
 }
 
 // v <- g*g;  s = g * sqrt(d + eps) / sqrt(v + eps);  d <- s*s;  w -= lr*s
@@ -195,12 +205,14 @@ Slots AdafactorSlots(const Spec& /*rule*/, const Shape& shape) {
   return {{"row", Shape(shape.begin(), shape.end() - 1)}, {"column", columns}};
 }
 
-// beta = 1 - t^beta2_decay;  s = g*g + epsilon1;  V <- s, or for a matrix the product of its tracked row and column
-// means u = g/sqrt(V);  w -= min(lr, 1/sqrt(t)) * max(epsilon2, rms(w)) * u / max(1, rms(u)/clip_threshold)
+// beta = 1 - t^beta2_decay;  V <- g*g + epsilon1, or for a matrix the product of its tracked row and column means.
+// u = g/sqrt(V);  w -= min(lr, 1/sqrt(t)) * max(epsilon2, rms(w)) * u / max(1, rms(u)/clip_threshold)
+// With epsilon at "floor", epsilon1 is not added, but is the least value of each divisor.
 void Adafactor(RuleCall& c) {
   const BoundSpec& s = c.settings;
   const Value beta = 1 - Pow(c.Time(), s["beta2_decay"]);
-  const Value squares = c.Squares() + s["epsilon1"];
+  const bool floored = s->Text("epsilon_at") == "floor";
+  const Value squares = floored ? c.Squares() : c.Squares() + s["epsilon1"];
   // Track would cancel a tiny sample against the old average at t = 1.
   const auto blend = [&](const std::string& name, Value sample) {
     Value& slot = c.slots[name];
@@ -212,28 +224,77 @@ void Adafactor(RuleCall& c) {
     variance = blend("v", squares);
   } else {
     const Value rows = blend("row", MeanAlong(squares, -1));
-    variance = rows / MeanAlong(rows, -2) * blend("column", MeanAlong(squares, -2));
+    const Value total = floored ? Max(MeanAlong(rows, -2), s["epsilon1"]) : MeanAlong(rows, -2);
+    variance = rows / total * blend("column", MeanAlong(squares, -2));
   }
-  const Value rate = Min(c.rate, 1 / Sqrt(c.Time())) * Max(s["epsilon2"], Sqrt(Mean(Square(c.weight))));
+  if (floored) variance = Max(variance, Square(s["epsilon1"]));
+  const Value rate = s->Flag("absolute_rate")
+                         ? c.rate
+                         : Min(c.rate, 1 / Sqrt(c.Time())) * Max(s["epsilon2"], Sqrt(Mean(Square(c.weight))));
+  if (s->Has("weight_decay")) c.weight = c.weight - c.weight * (s["weight_decay"] * c.rate);
   const Value clip = Max(1, Sqrt(Mean(c.Squares() / variance)) / s["clip_threshold"]);
   c.weight = c.weight - rate / clip * (c.gradient / Sqrt(variance));
 }
 
-// b = mu*b + g;  X = the (Nesterov) momentum, orthogonalized by Newton-Schulz iterations
-// w -= lr * X * rms_rate * sqrt(max(rows, columns))
+// The nearest number with bfloat16's eight significant bits, by Veltkamp's splitting.
+Value RoundToBFloat16(Value x) {
+  const Value scaled = x * 65537;
+  return scaled - (scaled - x);
+}
+
+// Newton-Schulz iterations on a matrix that is at least as wide as it is tall.
+Value Orthogonalize(const BoundSpec& s, Value x) {
+  const bool narrow = s->Flag("bfloat16");
+  const auto round = [&](Value value) { return narrow ? RoundToBFloat16(value) : value; };
+  x = round(x);
+  x = round(x / (narrow ? Max(round(Norm(x)), s["epsilon"]) : Norm(x) + 1e-7));
+  for (int64_t i = 0; i < s->Integer("iterations"); ++i) {
+    const Value gram = round(MatMul(x, Transpose(x, {1, 0})));
+    x = round(s["a"] * x + MatMul(round(s["b"] * gram + s["c"] * MatMul(gram, gram)), x));
+  }
+  return x;
+}
+
+// b = mu*b + g, or b <- g if averaged;  X = the (Nesterov) momentum, orthogonalized
+// w -= lr * X * (rms_rate * sqrt(max(rows, columns)), or sqrt(max(least_aspect, rows/columns)))
 void Muon(RuleCall& c) {
   const BoundSpec& s = c.settings;
-  const Value buffer = c.slots["momentum"] = s["momentum"] * c.slots["momentum"] + c.gradient;
+  const Value push = s->Flag("averaged") ? (1 - s["momentum"]) * c.gradient : c.gradient;
+  const Value buffer = c.slots["momentum"] = s["momentum"] * c.slots["momentum"] + push;
   const Shape shape = c.weight.shape();
   const Ints to_wide = shape[0] > shape[1] ? Ints{1, 0} : Ints{0, 1};
-  Value x = Transpose(s->Flag("nesterov") ? c.gradient + s["momentum"] * buffer : buffer, to_wide);
-  x = x / (Norm(x) + 1e-7);
-  for (int64_t i = 0; i < s->Integer("iterations"); ++i) {
-    const Value gram = MatMul(x, Transpose(x, {1, 0}));
-    x = s["a"] * x + MatMul(s["b"] * gram + MatMul(s["c"] * gram, gram), x);
-  }
-  const Value rate = s->Has("rms_rate") ? c.rate * s["rms_rate"] * std::sqrt(std::max(shape[0], shape[1])) : c.rate;
+  const Value x = Orthogonalize(s, Transpose(s->Flag("nesterov") ? push + s["momentum"] * buffer : buffer, to_wide));
+  Value rate = s->Has("rms_rate") ? c.rate * s["rms_rate"] * std::sqrt(std::max(shape[0], shape[1])) : c.rate;
+  if (s->Has("least_aspect"))
+    rate = rate * Sqrt(Max(s["least_aspect"], static_cast<double>(shape[0]) / static_cast<double>(shape[1])));
   c.weight = c.weight - rate * Transpose(x, to_wide);
+}
+
+Slots AveragedSgdSlots(const Spec& rule, const Shape& shape) {
+  return {{"mean_weight", shape}, {"eta", {}, rule.Number("initial_rate")}, {"mu", {}, 1}};
+}
+
+// w = w*(1 - lambda*eta) - eta*g;  mean += mu*(w - mean);  eta = lr / (1 + lambda*lr*t)^power;  mu = 1/max(1, t -
+// start)
+void AveragedSgd(RuleCall& c) {
+  const BoundSpec& s = c.settings;
+  const Value eta = c.slots["eta"];
+  const Value mean = c.slots["mean_weight"];
+  c.weight = c.weight * (1 - s["lambda"] * eta) - eta * c.gradient;
+  c.slots["mean_weight"] = Where(Equal(c.slots["mu"], 1), c.weight, mean + (c.weight - mean) * c.slots["mu"]);
+  c.slots["eta"] = c.rate / Pow(1 + s["lambda"] * c.rate * c.Time(), s["power"]);
+  c.slots["mu"] = 1 / Max(1, c.Time() - s["start"]);
+}
+
+// Each element's step grows while its gradient keeps its sign. When the sign turns, the step shrinks and is not taken.
+void Rprop(RuleCall& c) {
+  const BoundSpec& s = c.settings;
+  const Value agreement = c.gradient * c.slots["previous"];
+  const Value turned = Less(agreement, 0);
+  const Value factor = Where(turned, s["shrink"], Where(Greater(agreement, 0), s["grow"], 1));
+  c.slots["step_size"] = Clamp(c.slots["step_size"] * factor, s["min"], s["max"]);
+  c.slots["previous"] = Where(turned, 0, c.gradient);
+  c.weight = c.weight - Sign(c.slots["previous"]) * c.slots["step_size"];
 }
 
 // The weight is y = (1 - beta1)*z + beta1*x, where x is the running mean of z and z -= lr * g/D.
@@ -254,14 +315,17 @@ const std::vector<RuleEntry>& Rules() {
   static const std::vector<RuleEntry> rules = {
       {"sgd", "", [](const Spec&, const Shape&) { return Slots{}; }, Sgd},
       {"momentum", "momentum, nesterov, dampening, rate_in_buffer", OneMomentum, Momentum},
-      {"adam", "beta1, beta2, epsilon, epsilon_at (raw, corrected), amsgrad, amsgrad_of (raw, corrected), rate_scale",
+      {"adam",
+       "beta1, beta2, epsilon, epsilon_at (raw, corrected), amsgrad, amsgrad_of (raw, corrected), rate_scale, "
+       "decay_after, double_scalars",
        TwoMoments, Adam},
-      {"radam", "beta1, beta2, epsilon, epsilon_at (raw, corrected), amsgrad, threshold", TwoMoments, RAdam},
-      {"nadam", "beta1, beta2, epsilon, momentum_decay", NadamSlots, Nadam},
+      {"radam", "beta1, beta2, epsilon, epsilon_at (raw, corrected), amsgrad, threshold, double_scalars", TwoMoments,
+       RAdam},
+      {"nadam", "beta1, beta2, epsilon, momentum_decay, double_scalars", NadamSlots, Nadam},
       {"lamb", "beta1, beta2, epsilon, weight_decay (inside the ratio), trust_ratio", TwoMoments, Lamb},
-      {"adamax", "beta1, beta2, epsilon, epsilon_at (denominator, max)",
+      {"adamax", "beta1, beta2, epsilon, epsilon_at (denominator, max), double_scalars",
        [](const Spec&, const Shape& shape) { return Slots{{"m", shape}, {"u", shape}}; }, Adamax},
-      {"adagrad", "epsilon, epsilon_at (inside, outside), initial_accumulator",
+      {"adagrad", "epsilon, epsilon_at (inside, outside), initial_accumulator, rate_decay",
        [](const Spec& rule, const Shape& shape) {
          return Slots{{"accumulator", shape, rule.Number("initial_accumulator")}};
        },
@@ -276,8 +340,17 @@ const std::vector<RuleEntry>& Rules() {
        },
        Ftrl},
       {"lion", "beta1, beta2", OneMomentum, Lion},
-      {"adafactor", "beta2_decay, epsilon1, epsilon2, clip_threshold", AdafactorSlots, Adafactor},
-      {"muon", "momentum, nesterov, iterations, a, b, c, rms_rate", OneMomentum, Muon},
+      {"adafactor",
+       "beta2_decay, epsilon1, epsilon2, clip_threshold, epsilon_at (square, floor), absolute_rate, weight_decay",
+       AdafactorSlots, Adafactor},
+      {"muon", "momentum, nesterov, iterations, a, b, c, rms_rate, least_aspect, averaged, bfloat16, epsilon",
+       OneMomentum, Muon},
+      {"averaged_sgd", "lambda, power, start, initial_rate", AveragedSgdSlots, AveragedSgd},
+      {"rprop", "shrink, grow, min, max, initial_rate",
+       [](const Spec& rule, const Shape& shape) {
+         return Slots{{"previous", shape}, {"step_size", shape, rule.Number("initial_rate")}};
+       },
+       Rprop},
       {"schedule_free_adam", "beta1, beta2, epsilon, warmup_steps, x_from (old_z, new_z)",
        [](const Spec&, const Shape& shape) { return Slots{{"z", shape, 0, /*starts_as_weight=*/true}, {"v", shape}}; },
        ScheduleFreeAdam},

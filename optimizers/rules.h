@@ -21,6 +21,8 @@ struct RuleCall {
   Value summed_squares = {};
   Value summed_magnitudes = {};
 
+  bool has_scheduled_settings = false;
+
   Value Squares() const { return summed_squares ? summed_squares : Square(gradient); }
   Value Magnitudes() const { return summed_magnitudes ? summed_magnitudes : Abs(gradient); }
   // The number of this update, from 1.

@@ -16,6 +16,15 @@ std::string SlotName(const Parameter& parameter, std::string_view slot) {
 std::string CountName(const Optimizer& optimizer) { return optimizer.name + "/count"; }
 std::string RateName(const Group& group) { return group.name + "/learning_rate"; }
 std::string DecayName(const Group& group) { return group.name + "/weight_decay"; }
+std::string ScheduledSettingName(const Group& group, std::string_view key) {
+  return absl::StrCat(group.name, "/", key);
+}
+
+int64_t ScheduleCount(const Run& run, const Optimizer& optimizer, const Group& group) {
+  const Clock& clock = group.clock;
+  return ((clock.counts_batches ? run.step : optimizer.count) * clock.stride + clock.offset) / clock.period;
+}
+
 std::string ScheduleName(std::string_view scheduled, size_t position) { return absl::StrCat(scheduled, "/", position); }
 
 std::string SettingName(std::string_view owner, const Spec& spec, std::string_view key) {
@@ -55,6 +64,8 @@ void ForEachHyperparameter(Run& run, absl::FunctionRef<void(const std::string&, 
       visit_spec(group.name, group.rule);
       visit_scheduled(RateName(group), group.rate);
       if (group.decay) visit_scheduled(DecayName(group), group.decay->amount);
+      for (auto& [key, scheduled] : group.scheduled_settings)
+        visit_scheduled(ScheduledSettingName(group, key), scheduled);
     }
   }
   for (Parameter& parameter : run.parameters) {

@@ -73,6 +73,17 @@ struct Parameter {
   std::map<std::string, Tensor> slots = {};
   std::optional<Spec> constraint = {};
   std::optional<SparseRows> sparse_rows = {};
+  int64_t missed_updates = 0;  // How far the count that its rule sees is behind its optimizer's.
+};
+
+// The number that a group's schedules see: (counter * stride + offset) / period, rounded down.
+struct Clock {
+  bool counts_batches = false;  // The counter is the run's step, and otherwise the optimizer's count.
+  int64_t offset = 0;
+  int64_t period = 1;
+  int64_t stride = 1;
+
+  bool operator==(const Clock&) const = default;
 };
 
 // Parameters that share a rule, a rate and a weight decay.
@@ -81,7 +92,10 @@ struct Group {
   Spec rule;
   Scheduled rate;
   std::optional<WeightDecay> decay = {};
-  std::vector<size_t> parameters = {};  // Indices into Run::parameters.
+  std::vector<size_t> parameters = {};                       // Indices into Run::parameters.
+  std::map<std::string, Scheduled> scheduled_settings = {};  // They stand in for the rule's hyperparameters.
+  Clock clock = {};
+  bool maximize = false;
 
   bool operator==(const Group&) const = default;
 };
@@ -100,6 +114,8 @@ struct LossScale {
   int64_t good_steps = 0;
   double minimum = 0;
   bool count_skipped_steps = false;
+  double growth_factor = 2;
+  double backoff_factor = 0.5;
 };
 
 struct Run {
@@ -123,8 +139,12 @@ std::string SlotName(const Parameter& parameter, std::string_view slot);
 std::string CountName(const Optimizer& optimizer);
 std::string RateName(const Group& group);
 std::string DecayName(const Group& group);
+std::string ScheduledSettingName(const Group& group, std::string_view key);
 std::string SettingName(std::string_view owner, const Spec& spec, std::string_view key);
 std::string ScheduleName(std::string_view scheduled, size_t position);
+
+// What the group's clock shows before the next update.
+int64_t ScheduleCount(const Run& run, const Optimizer& optimizer, const Group& group);
 
 // The slots and counters: all the state except the parameters themselves.
 std::vector<NamedTensor> OptimizerState(const Run& run);

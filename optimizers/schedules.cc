@@ -18,10 +18,6 @@ Value Periods(const BoundSpec& s, Value count) {
   return s->Flag("staircase") ? Floor(periods) : periods;
 }
 
-Value Exponential(const BoundSpec& s, Value rate, Value count) { return rate * Pow(s["factor"], Periods(s, count)); }
-
-Value InverseTime(const BoundSpec& s, Value rate, Value count) { return rate / (1 + s["factor"] * Periods(s, count)); }
-
 Value Piecewise(const BoundSpec& s, Value rate, Value count) {
   const std::vector<double> boundaries = s->Numbers("boundaries");
   const std::vector<double> values = s->Numbers("values");
@@ -30,6 +26,61 @@ Value Piecewise(const BoundSpec& s, Value rate, Value count) {
   }
   return rate;
 }
+
+Value Exponential(const BoundSpec& s, Value rate, Value count) {
+  if (!s->Flag("double_scalars")) return rate * Pow(s["factor"], Periods(s, count));
+  return rate * ToFloat(Pow(ToDouble(s["factor"]), ToDouble(Periods(s, count))));
+}
+
+Value Stairs(const BoundSpec& s, Value rate, Value count) {
+  return rate * Piecewise(s, count.algebra().Constant(1, DType::kFloat32), count);
+}
+
+// How much of the way is left, from 1 to 0.
+Value Remaining(const BoundSpec& s, Value done) {
+  const std::string shape = s->Text("shape");
+  if (shape == "cosine") return HalfCosine(s->Has("half_waves") ? done * s["half_waves"] : done);
+  if (shape == "square_root") return 1 - Sqrt(done);
+  if (shape != "restarts") return s->Has("power") ? Pow(1 - done, s["power"]) : 1 - done;
+  return Where(Less(done, 1), HalfCosine(done * s["half_waves"] - Floor(done * s["half_waves"] + 1e-6)), 0);
+}
+
+Value Ramp(const BoundSpec& s, Value rate, Value count) {
+  const Value done = (ToFloat(count) + s["lead"]) / s["steps"];
+  return rate * Mix(s["to"], s["from"], Remaining(s, s->Flag("endless") ? done : Min(done, 1)));
+}
+
+// Counted in integers, since a restart that came a step late would be a large error.
+Value WarmRestarts(const BoundSpec& s, Value rate, Value count) {
+  constexpr double kLongestRun = 0x1p40;
+  const auto growth = static_cast<double>(s->Integer("growth"));
+  auto length = static_cast<double>(std::max<int64_t>(s->Integer("period"), 1));
+  Value done = ToFloat(growth > 1 ? count : Mod(count, length)) / length;
+  for (double begin = length; growth > 1 && begin < kLongestRun; begin += length) {
+    length *= growth;
+    done = Where(Less(count, begin), done, ToFloat(count - begin) / length);
+  }
+  return rate * Mix(s["to"], 1, HalfCosine(done));
+}
+
+Value Cyclic(const BoundSpec& s, Value rate, Value count) {
+  const Value n = ToFloat(count);
+  const Value cycles = Floor(n / s["steps"]);
+  const Value done = (n - cycles * s["steps"]) / s["steps"];
+  const Value height = Where(LessOrEqual(done, s["rising"]), done / s["rising"], (1 - done) / (1 - s["rising"]));
+  const Value fading = ToFloat(Pow(ToDouble(s["factor"]), ToDouble(s->Flag("fades_each_step") ? n : cycles)));
+  return Mix(rate, s["peak"], height * fading);
+}
+
+// Any schedule may be confined to the counts from `start` and before `stop`. It then counts from `start`.
+Value ApplyWithinRange(const BoundSpec& s, Value rate, Value count) {
+  const auto start = static_cast<double>(s->Integer("start"));
+  Value value = FindEntry(Schedules(), s->kind)->apply(s, rate, start == 0 ? count : count - start);
+  if (start > 0) value = Where(Less(count, start), rate, value);
+  return s->Has("stop") ? Where(Less(count, static_cast<double>(s->Integer("stop"))), value, rate) : value;
+}
+
+Value InverseTime(const BoundSpec& s, Value rate, Value count) { return rate / (1 + s["factor"] * Periods(s, count)); }
 
 Value Polynomial(const BoundSpec& s, Value rate, Value count) {
   const Value n = ToFloat(count);
@@ -80,6 +131,16 @@ const std::vector<ScheduleEntry>& Schedules() {
        "Half cosines from `L` to `alpha*L`; each is `period_factor` as long and `peak_factor` as high", CosineRestarts},
       {"warmup_linear", "In `n + 1`: a line from 0 to `L` over `warmup_share` of `steps`, then a line to `end`",
        WarmupLinear},
+      {"stairs", "`L` times 1, or `values[i]` once `n > boundaries[i]`", Stairs},
+      {"ramp",
+       "`L` times a factor that goes `from` one number `to` another over `steps`, as a line, a `power` or another "
+       "`shape`",
+       Ramp},
+      {"warm_restarts",
+       "Half cosines from `L` to `to*L`; the first lasts `period`, and each next `growth` times as long", WarmRestarts},
+      {"cyclic", "Triangles of `steps` from `L` to `peak`, which fade by `factor` with each cycle or step", Cyclic},
+      {"inverse_sqrt", "`L / sqrt(1 + n/steps)`",
+       [](const BoundSpec& s, Value rate, Value count) { return rate / Sqrt(1 + Periods(s, count)); }},
   };
   return schedules;
 }
@@ -87,9 +148,8 @@ const std::vector<ScheduleEntry>& Schedules() {
 Value ApplySchedules(const Scheduled& scheduled, const std::string& name, Value count) {
   Value value = count.algebra().Hyperparameter(name, scheduled.base);
   for (size_t i = 0; i < scheduled.schedules.size(); ++i) {
-    const Spec& schedule = scheduled.schedules[i];
-    value = FindEntry(Schedules(), schedule.kind)
-                ->apply(BoundSpec::Of(count.algebra(), ScheduleName(name, i), schedule), value, count);
+    value =
+        ApplyWithinRange(BoundSpec::Of(count.algebra(), ScheduleName(name, i), scheduled.schedules[i]), value, count);
   }
   return value;
 }

@@ -24,7 +24,9 @@ void ClipValue(const BoundSpec& s, StepState& state) {
   }
 }
 
-Value ClipFactor(const BoundSpec& s, Value norm) { return s["limit"] / Max(norm, s["limit"]); }
+Value ClipFactor(const BoundSpec& s, Value norm) {
+  return s["limit"] / Max(s->Has("epsilon") ? norm + s["epsilon"] : norm, s["limit"]);
+}
 
 void ClipNorm(const BoundSpec& s, StepState& state) {
   for (Moving& parameter : state.parameters) {
@@ -88,8 +90,8 @@ const std::vector<StepEntry>& Steps() {
        "gradient_sum"},
       {"clip_value", "Clamps each element of the gradient to `limit`", kBeforeRule, ClipValue},
       {"clip_norm", "Scales each gradient down to the norm `limit`", kBeforeRule, ClipNorm},
-      {"clip_global_norm", "Scales the optimizer's gradients down together to the norm `limit`", kBeforeRule,
-       ClipGlobalNorm},
+      {"clip_global_norm", "Scales the optimizer's gradients down together until their norm plus `epsilon` is `limit`",
+       kBeforeRule, ClipGlobalNorm},
       {"ema", "Tracks the weights with `momentum`, and replaces them every `overwrite_every` updates", kAfterRule, Ema,
        "average", true},
       {"lookahead", "Every `period` updates, moves slow weights by `step_size` and restarts from them", kAfterRule,

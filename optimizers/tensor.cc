@@ -70,6 +70,14 @@ void WithType(DType dtype, Visitor visit) {
   }
 }
 
+bool IsRowMajor(const Shape& shape, const Ints& strides) {
+  const Ints dense = RowMajorStrides(shape);
+  for (size_t axis = 0; axis < strides.size(); ++axis) {
+    if (shape[axis] != 1 && strides[axis] != dense[axis]) return false;
+  }
+  return true;
+}
+
 template <typename To, typename From>
 To Convert(From value) {
   if constexpr (std::is_integral_v<To> && !std::is_integral_v<From>) {
@@ -125,6 +133,12 @@ int64_t ElementCount(const Shape& shape) {
   return static_cast<int64_t>(count);
 }
 
+Ints RowMajorStrides(const Shape& shape) {
+  Ints strides(shape.size(), 1);
+  for (size_t axis = shape.size(); axis-- > 1;) strides[axis - 1] = strides[axis] * shape[axis];
+  return strides;
+}
+
 std::string ShapeText(const Shape& shape) {
   const auto extent_text = [](std::string* text, int64_t extent) { *text += extent < 0 ? "?" : absl::StrCat(extent); };
   return absl::StrCat("[", absl::StrJoin(shape, ", ", extent_text), "]");
@@ -154,6 +168,8 @@ absl::StatusOr<Tensor> Tensor::View(DType dtype, Shape shape, Bytes bytes, Ints 
     return Corrupt(NameOf(dtype), ShapeText(shape), " needs ", Convert<int64_t>(needed), " bytes, but has ",
                    bytes.size(), ". The file is cut short or damaged; copy or save it again.");
   }
+  if (reach == 0 || IsRowMajor(shape, strides))
+    return Tensor(dtype, std::move(shape), *bytes.Slice(0, Convert<int64_t>(needed)));
   Tensor tensor(dtype, std::move(shape), std::move(bytes));
   tensor.strides_ = std::move(strides);
   return tensor;
@@ -218,6 +234,21 @@ Tensor Tensor::Cast(DType dtype) const {
   if (IsFloat(dtype_)) return FromDoubles(dtype, shape_, ToDoubles());
   const Ints values = ToInts();
   return {dtype, shape_, Encode(dtype, count(), [&](int64_t i) { return values[i]; })};
+}
+
+Tensor Tensor::Transposed(const Ints& permutation) const {
+  const Ints own = strides_.empty() ? RowMajorStrides(shape_) : strides_;
+  Shape shape;
+  Ints strides;
+  for (const int64_t axis : permutation) {
+    shape.push_back(shape_.at(axis));
+    strides.push_back(own[axis]);
+  }
+  return *View(dtype_, shape, bytes_, strides);
+}
+
+bool Tensor::IsSameView(const Tensor& other) const {
+  return address() == other.address() && dtype_ == other.dtype_ && shape_ == other.shape_ && strides_ == other.strides_;
 }
 
 uint64_t Tensor::Checksum() const {

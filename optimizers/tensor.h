@@ -43,6 +43,7 @@ using Ints = std::vector<int64_t>;
 
 bool IsStatic(const Shape& shape);
 int64_t ElementCount(const Shape& shape);
+Ints RowMajorStrides(const Shape& shape);
 std::string ShapeText(const Shape& shape);
 
 // A type, a shape, strides and a place. Copies share the bytes, which are little-endian and read on demand.
@@ -73,6 +74,13 @@ class Tensor {
   // The value of a tensor of one element.
   double Item() const { return ToDoubles().at(0); }
   Tensor Cast(DType dtype) const;
+  // A view with the axes in another order.
+  Tensor Transposed(const Ints& permutation) const;
+  // The same elements in row-major order. The shape must have as many.
+  Tensor Reshaped(Shape shape) const { return {dtype_, std::move(shape), Contiguous()}; }
+  // Whether both show the same elements of the same memory.
+  bool IsSameView(const Tensor& other) const;
+  const void* address() const { return bytes_.view().data(); }
 
   // XXH3, 64 bits, of the row-major bytes.
   uint64_t Checksum() const;

@@ -25,6 +25,20 @@ class UpdateBuilder {
  private:
   Value State(std::string_view name) const { return state_.at(std::string(name)); }
 
+  // A group's numbers for this update.
+  struct GroupNow {
+    BoundSpec settings;
+    Value rate;
+    Value decay;
+  };
+
+  Value Read(const Clock& clock, Value count) const {
+    Value time = clock.counts_batches ? State(kStepName) : count;
+    if (clock.stride != 1) time = time * static_cast<double>(clock.stride);
+    if (clock.offset != 0) time = time + static_cast<double>(clock.offset);
+    return clock.period == 1 ? time : time / static_cast<double>(clock.period);
+  }
+
   // A step whose gradients are not finite changes nothing.
   void Assign(const std::string& name, Value value) {
     const Value old = State(name);
@@ -42,9 +56,10 @@ class UpdateBuilder {
     finite_ = Equal(zero_if_finite, 0);
     const Value good_steps = State(kGoodStepsName) + 1;
     const Value grows = LessOrEqual(static_cast<double>(loss_scale.growth_steps), good_steps);
-    const Value can_grow = And(grows, Equal(scale * 2 * 0, 0));
+    const Value grown = scale * loss_scale.growth_factor;
+    const Value can_grow = And(grows, Equal(grown * 0, 0));
     update_.next[std::string(kLossScaleName)] =
-        Where(finite_, Where(can_grow, scale * 2, scale), Max(scale / 2, loss_scale.minimum));
+        Where(finite_, Where(can_grow, grown, scale), Max(scale * loss_scale.backoff_factor, loss_scale.minimum));
     update_.next[std::string(kGoodStepsName)] = Where(And(finite_, Not(grows)), good_steps, 0);
   }
 
@@ -64,10 +79,14 @@ class UpdateBuilder {
     ApplySteps(optimizer, StepEntry::Phase::kBeforeRule, step);
     auto moving = step.parameters.begin();
     for (const Group& group : optimizer.groups) {
-      const Value rate = update_.rates.emplace_back(ApplySchedules(group.rate, RateName(group), count));
-      const Value decay = group.decay ? ApplySchedules(group.decay->amount, DecayName(group), count) : Value();
-      for (const size_t index : group.parameters)
-        ApplyGroup(group, run_.parameters[index], step, rate, decay, *moving++);
+      const Value time = Read(group.clock, count);
+      GroupNow now{BoundSpec::Of(count.algebra(), group.name, group.rule),
+                   update_.rates.emplace_back(ApplySchedules(group.rate, RateName(group), time)),
+                   group.decay ? ApplySchedules(group.decay->amount, DecayName(group), time) : Value()};
+      for (const auto& [key, scheduled] : group.scheduled_settings) {
+        now.settings.hyperparameters[key] = ApplySchedules(scheduled, ScheduledSettingName(group, key), time);
+      }
+      for (const size_t index : group.parameters) ApplyGroup(group, now, run_.parameters[index], step, *moving++);
     }
     ApplySteps(optimizer, StepEntry::Phase::kAfterRule, step);
 
@@ -95,7 +114,7 @@ class UpdateBuilder {
     }
   }
 
-  void ApplyGroup(const Group& group, const Parameter& parameter, const StepState& step, Value rate, Value decay,
+  void ApplyGroup(const Group& group, const GroupNow& now, const Parameter& parameter, const StepState& step,
                   Moving& moving) {
     const Gradient& gradient = moving.gradient;
     const SparseRows rows = gradient.sum_rows ? parameter.sparse_rows.value_or(SparseRows{}) : SparseRows{};
@@ -105,8 +124,10 @@ class UpdateBuilder {
     };
     const auto if_applied = [&](Value next, Value old) { return step.applies ? Where(step.applies, next, old) : next; };
 
-    RuleCall call{BoundSpec::Of(rate.algebra(), group.name, group.rule), rate, step.updates, moving.weight,
-                  gradient.Dense()};
+    RuleCall call{now.settings, now.rate, step.updates, moving.weight,
+                  group.maximize ? -gradient.Dense() : gradient.Dense()};
+    call.has_scheduled_settings = !group.scheduled_settings.empty();
+    if (parameter.missed_updates != 0) call.count = call.count - static_cast<double>(parameter.missed_updates);
     if (rows.square_before_sum) {
       call.summed_squares = gradient.sum_rows(Square(gradient.values));
       call.summed_magnitudes = gradient.sum_rows(Abs(gradient.values));
@@ -115,7 +136,7 @@ class UpdateBuilder {
       call.slots[slot.name] = moving.slots[slot.name];
     }
     if (group.decay) {
-      FindEntry(WeightDecays(), group.decay->kind)->apply(decay, rate, call.weight, call.gradient);
+      FindEntry(WeightDecays(), group.decay->kind)->apply(now.decay, now.rate, call.weight, call.gradient);
       call.weight = in_used_rows(rows.freeze_decay, call.weight, moving.weight);
     }
     const Value decayed = call.weight;
@@ -144,11 +165,15 @@ absl::Status CheckKnown(const std::vector<Entry>& table, std::string_view what, 
 
 absl::Status ValidateGroup(const Run& run, const Optimizer& optimizer, const Group& group) {
   RETURN_IF_ERROR(CheckKnown(Rules(), "rule", group.rule.kind));
-  for (const Spec& schedule : group.rate.schedules) RETURN_IF_ERROR(CheckKnown(Schedules(), "schedule", schedule.kind));
+  if (group.clock.period < 1) return Invalid("the clock of ", group.name, " has the period ", group.clock.period);
+  std::vector<const Scheduled*> numbers = {&group.rate};
+  for (const auto& [key, scheduled] : group.scheduled_settings) numbers.push_back(&scheduled);
   if (group.decay) {
     RETURN_IF_ERROR(CheckKnown(WeightDecays(), "weight decay", group.decay->kind));
-    for (const Spec& schedule : group.decay->amount.schedules)
-      RETURN_IF_ERROR(CheckKnown(Schedules(), "schedule", schedule.kind));
+    numbers.push_back(&group.decay->amount);
+  }
+  for (const Scheduled* number : numbers) {
+    for (const Spec& schedule : number->schedules) RETURN_IF_ERROR(CheckKnown(Schedules(), "schedule", schedule.kind));
   }
   for (const size_t index : group.parameters) {
     const Parameter& parameter = run.parameters[index];
@@ -181,9 +206,12 @@ void StartFresh(Optimizer& optimizer, std::vector<Parameter>& parameters) {
     for (const size_t index : group.parameters) {
       Parameter& parameter = parameters[index];
       parameter.slots.clear();
+      parameter.missed_updates = 0;
       for (const SlotSpec& slot : SlotsOf(optimizer, group, parameter.value.shape())) {
+        const DType dtype =
+            slot.shape.empty() && !parameter.value.shape().empty() ? DType::kFloat32 : parameter.value.dtype();
         parameter.slots[slot.name] =
-            slot.starts_as_weight ? parameter.value : Tensor::Filled(parameter.value.dtype(), slot.shape, slot.initial);
+            slot.starts_as_weight ? parameter.value : Tensor::Filled(dtype, slot.shape, slot.initial);
       }
     }
   }

@@ -55,10 +55,14 @@ absl::StatusOr<Bytes> ReadMember(zip_t* archive, const zip_stat_t& facts, const 
   if (!file) return Damaged(what, zip_strerror(archive));
   const bool stored = facts.comp_method == ZIP_CM_STORE;
   std::string inflated;
-  std::string chunk(size_t{1} << 20, '\0');
+  std::string chunk(std::min<uint64_t>(facts.size, uint64_t{1} << 20) + 1, '\0');
   uint64_t total = 0;
   uint64_t start = 0;
   for (zip_int64_t count = 0; (count = zip_fread(file.get(), chunk.data(), chunk.size())) != 0; total += count) {
+    // torch.save can be told to write no checksums.
+    if (count < 0 && facts.crc == 0 && total == facts.size &&
+        zip_error_code_zip(zip_file_get_error(file.get())) == ZIP_ER_CRC)
+      break;
     if (count < 0) return Damaged(what, zip_file_strerror(file.get()));
     if (total + count > facts.size) return Damaged(what, "it is longer than its header says");
     if (total == 0) start = source.position - count;

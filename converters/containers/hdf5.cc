@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "optimizers/support/refusal.h"
+#include "converters/containers/hdf5_handle.h"
 
 namespace onnx_resume {
 namespace {
@@ -16,27 +16,6 @@ constexpr int kMaxDepth = 64;
 constexpr int kMaxNodes = 1'000'000;
 // Deflate's own limit is about 1000.
 constexpr double kMaxCompression = 2000;
-
-[[noreturn]] void RefuseDamaged() {
-  Refuse(Corrupt("the HDF5 data is cut short or damaged. Copy or save the file again."));
-}
-
-template <typename Result>
-Result Checked(Result result) {
-  if (result < 0) RefuseDamaged();
-  return result;
-}
-
-class Handle {
- public:
-  explicit Handle(hid_t id) : id_(Checked(id)) {}
-  Handle(const Handle&) = delete;
-  ~Handle() { H5Idec_ref(id_); }
-  operator hid_t() const { return id_; }  // NOLINT(google-explicit-constructor)
-
- private:
-  hid_t id_;
-};
 
 DType DTypeOf(hid_t type) {
   const size_t bits = 8 * H5Tget_size(type);
@@ -59,10 +38,10 @@ class Reader {
       Refuse(
           Invalid("the HDF5 file is nested more than ", kMaxDepth, " deep or has more than ", kMaxNodes, " entries"));
     }
-    const Handle object(H5Oopen(parent, name.c_str(), H5P_DEFAULT));
+    const Hdf5Handle object(H5Oopen(parent, name.c_str(), H5P_DEFAULT));
     Hdf5Node node{name};
     H5O_info2_t object_facts;
-    Checked(H5Oget_info3(object, &object_facts, H5O_INFO_BASIC | H5O_INFO_NUM_ATTRS));
+    CheckedHdf5(H5Oget_info3(object, &object_facts, H5O_INFO_BASIC | H5O_INFO_NUM_ATTRS));
     for (hsize_t i = 0; i < object_facts.num_attrs; ++i) ReadAttribute(object, i, node);
     if (object_facts.type == H5O_TYPE_DATASET)
       node.tensor = At("the dataset " + name, [&] { return ReadDataset(object); });
@@ -73,7 +52,7 @@ class Reader {
       static_cast<decltype(links)*>(found)->emplace_back(link, facts->type);
       return 0;
     };
-    Checked(H5Literate2(object, H5_INDEX_NAME, H5_ITER_INC, nullptr, collect, &links));
+    CheckedHdf5(H5Literate2(object, H5_INDEX_NAME, H5_ITER_INC, nullptr, collect, &links));
     for (const auto& [link, type] : links) {
       if (type != H5L_TYPE_HARD)
         Refuse(Unsupported("'", link, "' is a link, which is not followed. Save a self-contained file."));
@@ -85,52 +64,53 @@ class Reader {
 
  private:
   void ReadAttribute(hid_t object, hsize_t index, Hdf5Node& node) const {
-    const Handle attribute(H5Aopen_by_idx(object, ".", H5_INDEX_NAME, H5_ITER_INC, index, H5P_DEFAULT, H5P_DEFAULT));
-    std::string name(Checked(H5Aget_name(attribute, 0, nullptr)), '\0');
+    const Hdf5Handle attribute(
+        H5Aopen_by_idx(object, ".", H5_INDEX_NAME, H5_ITER_INC, index, H5P_DEFAULT, H5P_DEFAULT));
+    std::string name(CheckedHdf5(H5Aget_name(attribute, 0, nullptr)), '\0');
     H5Aget_name(attribute, name.size() + 1, name.data());
     std::vector<std::string>& texts = node.attributes[name];
-    const Handle type(H5Aget_type(attribute));
-    const Handle space(H5Aget_space(attribute));
-    const size_t count = Checked(H5Sget_simple_extent_npoints(space));
+    const Hdf5Handle type(H5Aget_type(attribute));
+    const Hdf5Handle space(H5Aget_space(attribute));
+    const size_t count = CheckedHdf5(H5Sget_simple_extent_npoints(space));
     const size_t width = H5Tget_size(type);
     if (H5Tget_class(type) != H5T_STRING || count == 0) return;
-    if (width == 0 || count > bytes_.size() / width) RefuseDamaged();
+    if (width == 0 || count > bytes_.size() / width) RefuseDamagedHdf5();
     if (H5Tis_variable_str(type) > 0) {
       std::vector<char*> pointers(count);
-      Checked(H5Aread(attribute, type, static_cast<void*>(pointers.data())));
+      CheckedHdf5(H5Aread(attribute, type, static_cast<void*>(pointers.data())));
       for (const char* text : pointers) texts.emplace_back(text ? text : "");
       H5Treclaim(type, space, H5P_DEFAULT, static_cast<void*>(pointers.data()));
     } else {
       std::string all(count * width, '\0');
-      Checked(H5Aread(attribute, type, all.data()));
+      CheckedHdf5(H5Aread(attribute, type, all.data()));
       for (size_t i = 0; i < count; ++i) texts.emplace_back(&all[i * width], strnlen(&all[i * width], width));
     }
   }
 
   std::optional<Tensor> ReadDataset(hid_t dataset) const {
-    const Handle type(H5Dget_type(dataset));
-    const Handle space(H5Dget_space(dataset));
-    const Handle properties(H5Dget_create_plist(dataset));
+    const Hdf5Handle type(H5Dget_type(dataset));
+    const Hdf5Handle space(H5Dget_space(dataset));
+    const Hdf5Handle properties(H5Dget_create_plist(dataset));
     if (H5Pget_external_count(properties) != 0 || H5Pget_layout(properties) == H5D_VIRTUAL) {
       Refuse(Unsupported("its data is in another file. Save a self-contained file."));
     }
     const DType dtype = DTypeOf(type);
     if (dtype == DType::kUnknown) return std::nullopt;
-    std::vector<hsize_t> extents(Checked(H5Sget_simple_extent_ndims(space)));
+    std::vector<hsize_t> extents(CheckedHdf5(H5Sget_simple_extent_ndims(space)));
     H5Sget_simple_extent_dims(space, extents.data(), nullptr);
     const Shape shape(extents.begin(), extents.end());
     auto size = static_cast<double>(SizeOf(dtype));
     for (const hsize_t extent : extents) size *= static_cast<double>(extent);
-    if (size > kMaxCompression * static_cast<double>(bytes_.size())) RefuseDamaged();
+    if (size > kMaxCompression * static_cast<double>(bytes_.size())) RefuseDamagedHdf5();
 
     const bool big_endian = H5Tget_order(type) == H5T_ORDER_BE;
     if (const haddr_t offset = H5Dget_offset(dataset); offset != HADDR_UNDEF && !big_endian) {
       return OrRefuse(Tensor::View(dtype, shape, OrRefuse(bytes_.Slice(offset, static_cast<uint64_t>(size)))));
     }
-    const Handle little_endian(H5Tcopy(type));
+    const Hdf5Handle little_endian(H5Tcopy(type));
     if (big_endian) H5Tset_order(little_endian, H5T_ORDER_LE);
     std::string data(static_cast<size_t>(size), '\0');
-    if (size > 0) Checked(H5Dread(dataset, little_endian, H5S_ALL, H5S_ALL, H5P_DEFAULT, data.data()));
+    if (size > 0) CheckedHdf5(H5Dread(dataset, little_endian, H5S_ALL, H5S_ALL, H5P_DEFAULT, data.data()));
     return OrRefuse(Tensor::View(dtype, shape, Bytes(std::move(data))));
   }
 
@@ -162,8 +142,8 @@ absl::StatusOr<Hdf5Node> ReadHdf5(const Bytes& bytes) {
   // A filter plugin would be code that the file chooses.
   H5PLset_loading_state(0);
   return Catching([&] {
-    const Handle file(H5LTopen_file_image(const_cast<char*>(bytes.view().data()), bytes.size(),
-                                          H5LT_FILE_IMAGE_DONT_COPY | H5LT_FILE_IMAGE_DONT_RELEASE));
+    const Hdf5Handle file(H5LTopen_file_image(const_cast<char*>(bytes.view().data()), bytes.size(),
+                                              H5LT_FILE_IMAGE_DONT_COPY | H5LT_FILE_IMAGE_DONT_RELEASE));
     return Reader(bytes).Read(file, "/", 0);
   });
 }

@@ -1,86 +1,334 @@
 #include "converters/containers/pickle.h"
 
-#include <cstring>
-#include <map>
+#include <absl/container/flat_hash_map.h>
+#include <absl/strings/numbers.h>
+#include <absl/strings/strip.h>
 
-#include "optimizers/support/status.h"
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {
 
-// What follows an opcode, as Python's pickletools lists it.
-struct Operand {
-  enum class Kind : uint8_t { kFixed, kLines, kCounted, kBytes, kText };
-  Kind kind;
-  size_t size;  // Bytes, lines, or the width of the count.
-};
+using Kind = Pickled::Kind;
 
-std::map<char, Operand> OpcodeTable() {
-  using enum Operand::Kind;
-  std::map<char, Operand> table;
-  const auto add = [&](std::string_view opcodes, Operand operand) {
-    for (const char opcode : opcodes) table[opcode] = operand;
-  };
-  add("(012NQRabd}el]ost)u\x81\x85\x86\x87\x88\x89\x8f\x90\x91\x92\x93\x94\x97\x98", {kFixed, 0});
-  add("Khq\x80\x82", {kFixed, 1});
-  add("M\x83", {kFixed, 2});
-  add("Jjr\x84", {kFixed, 4});
-  add("G\x95", {kFixed, 8});
-  add("FILPSVgp", {kLines, 1});
-  add("ci", {kLines, 2});
-  add("\x8a\x8c", {kCounted, 1});
-  add("\x8b", {kCounted, 4});
-  add("\x8d", {kCounted, 8});
-  add("CU", {kBytes, 1});
-  add("BT", {kBytes, 4});
-  add("\x8e\x96", {kBytes, 8});
-  add("X", {kText, 4});
-  return table;
+constexpr size_t kMaxObjects = 4'000'000;
+constexpr int kMaxJsonDepth = 16;
+constexpr size_t kMaxJsonValues = 1'000'000;
+constexpr size_t kMaxJsonKeys = 2000;
+
+const Pickled& None() {
+  static const Pickled none;
+  return none;
 }
 
-Bytes Latin1FromUtf8(std::string_view text) {
+[[noreturn]] void RefuseDamaged(std::string_view cause) {
+  Refuse(Corrupt("the pickle is ", cause, ". Copy or save the file again."));
+}
+
+std::string Latin1FromUtf8(std::string_view text) {
   std::string bytes;
   for (size_t i = 0; i < text.size(); ++i) {
     const auto lead = static_cast<unsigned char>(text[i]);
     bytes += static_cast<char>(lead >= 0x80 && i + 1 < text.size() ? (lead << 6) | (text[++i] & 0x3f) : lead);
   }
-  return Bytes(std::move(bytes));
+  return bytes;
+}
+
+// The opcodes are those of Python's pickletools.
+class Machine {
+ public:
+  Machine(PickleStore& store, std::string_view bytes, size_t& position)
+      : store_(store), bytes_(bytes), position_(position) {}
+
+  Pickled& Run() {
+    for (char opcode = 0; (opcode = Take(1)[0]) != '.';) {
+      if (PushValue(opcode) || FillContainer(opcode) || Record(opcode) || Shuffle(opcode)) continue;
+      Refuse(Corrupt("the pickle has an unknown opcode at offset ", position_ - 1,
+                     ". It is damaged, or comes from joblib; save the model with its framework's own call."));
+    }
+    return Pop();
+  }
+
+ private:
+  std::string_view Take(uint64_t length) {
+    if (length > bytes_.size() - position_) RefuseDamaged("cut short");
+    position_ += length;
+    return bytes_.substr(position_ - length, length);
+  }
+
+  uint64_t Unsigned(size_t width) {
+    uint64_t number = 0;
+    std::memcpy(&number, Take(width).data(), width);
+    return number;
+  }
+
+  std::string_view Line() {
+    return absl::StripSuffix(Take(std::min(bytes_.find('\n', position_), bytes_.size()) - position_ + 1), "\n");
+  }
+
+  void Push(Pickled* object) {
+    if (stack_.size() + marks_.size() > kMaxObjects) RefuseDamaged("nested without end");
+    stack_.push_back(object);
+  }
+  void Push(Pickled object) { Push(&store_.Add(std::move(object))); }
+  void PushText(Kind kind, size_t width) { Push({.kind = kind, .text = Take(Unsigned(width))}); }
+
+  // Shapes and strides repeat a few numbers many times.
+  void PushInt(int64_t number) {
+    Pickled*& shared = integers_[number];
+    if (!shared) shared = &store_.Add({.kind = Kind::kInt, .integer = number});
+    Push(shared);
+  }
+
+  // A wider number, such as a seed, keeps its low bytes.
+  void PushLong(std::string_view digits) {
+    int64_t number = !digits.empty() && (digits.back() & 0x80) != 0 ? -1 : 0;
+    std::memcpy(&number, digits.data(), std::min(digits.size(), sizeof(number)));
+    PushInt(number);
+  }
+
+  Pickled& Top() {
+    if (stack_.size() <= (marks_.empty() ? 0 : marks_.back())) RefuseDamaged("damaged");
+    return *stack_.back();
+  }
+
+  Pickled& Pop() {
+    Pickled& top = Top();
+    stack_.pop_back();
+    return top;
+  }
+
+  std::vector<const Pickled*> PopItems(size_t count) {
+    std::vector<const Pickled*> items(count);
+    while (count-- > 0) items[count] = &Pop();
+    return items;
+  }
+
+  std::vector<const Pickled*> PopToMark() {
+    if (marks_.empty()) RefuseDamaged("damaged");
+    std::vector<const Pickled*> items = PopItems(stack_.size() - marks_.back());
+    marks_.pop_back();
+    return items;
+  }
+
+  void Append(const std::vector<const Pickled*>& items) {
+    Top().items.insert(Top().items.end(), items.begin(), items.end());
+  }
+
+  void SetItems(const std::vector<const Pickled*>& items) {
+    for (size_t i = 0; i + 1 < items.size(); i += 2) Top().entries.emplace_back(items[i], items[i + 1]);
+  }
+
+  void PushGlobal(std::string_view module, std::string_view name) {
+    constexpr size_t kLongestName = 256;
+    Push({.kind = Kind::kGlobal,
+          .text = store_.Keep(absl::StrCat(module.substr(0, kLongestName), ".", name.substr(0, kLongestName)))});
+  }
+
+  void PushCall() {
+    constexpr size_t kMostArguments = 32;
+    const std::vector<const Pickled*> parts = PopItems(2);
+    std::vector<const Pickled*> arguments = parts[1]->items.size() <= kMostArguments ? parts[1]->items : None().items;
+    Push({.kind = Kind::kCall, .text = parts[0]->text, .items = std::move(arguments)});
+  }
+
+  void Recall(uint64_t key) {
+    if (!memo_.contains(key)) RefuseDamaged("damaged");
+    Push(memo_[key]);
+  }
+
+  void Remember(uint64_t key) {
+    if (memo_.size() > kMaxObjects) RefuseDamaged("damaged");
+    memo_[key] = &Top();
+  }
+
+  // clang-format off
+  bool PushValue(char opcode) {
+    switch (opcode) {
+      case 'N': Push(Pickled{}); break;
+      case '\x88': case '\x89': Push({.kind = Kind::kBool, .integer = opcode == '\x88'}); break;
+      case 'K': PushInt(static_cast<int64_t>(Unsigned(1))); break;
+      case 'M': PushInt(static_cast<int64_t>(Unsigned(2))); break;
+      case 'J': PushLong(Take(4)); break;
+      case '\x8a': PushLong(Take(Unsigned(1))); break;
+      case '\x8b': PushLong(Take(Unsigned(4))); break;
+      case 'I': PushInt(std::strtoll(std::string(Line()).c_str(), nullptr, 10)); break;
+      case 'G': Push({.kind = Kind::kFloat, .number = std::bit_cast<double>(__builtin_bswap64(Unsigned(8)))}); break;
+      case '\x8c': case 'U': PushText(Kind::kText, 1); break;
+      case 'X': case 'T': PushText(Kind::kText, 4); break;
+      case '\x8d': PushText(Kind::kText, 8); break;
+      case 'C': PushText(Kind::kBytes, 1); break;
+      case 'B': PushText(Kind::kBytes, 4); break;
+      case '\x8e': case '\x96': PushText(Kind::kBytes, 8); break;
+      default: return false;
+    }
+    return true;
+  }
+
+  bool FillContainer(char opcode) {
+    switch (opcode) {
+      case ']': case ')': case '\x8f': Push({.kind = Kind::kList}); break;
+      case '}': Push({.kind = Kind::kDict}); break;
+      case '\x85': case '\x86': case '\x87': Push({.kind = Kind::kList, .items = PopItems(opcode - '\x84')}); break;
+      case 't': case 'l': case '\x91': Push({.kind = Kind::kList, .items = PopToMark()}); break;
+      case 'a': Append(PopItems(1)); break;
+      case 'e': case '\x90': Append(PopToMark()); break;
+      case 's': SetItems(PopItems(2)); break;
+      case 'u': SetItems(PopToMark()); break;
+      default: return false;
+    }
+    return true;
+  }
+
+  bool Record(char opcode) {
+    switch (opcode) {
+      case 'c': { const std::string_view module = Line(); PushGlobal(module, Line()); break; }
+      case '\x93': { const auto parts = PopItems(2); PushGlobal(parts[0]->text, parts[1]->text); break; }
+      case '\x92': Pop(); PushCall(); break;
+      case 'R': case '\x81': PushCall(); break;
+      case 'b': { const Pickled& state = Pop(); Top().state = &state; break; }
+      case 'Q': Push({.kind = Kind::kPersistentId, .items = PopItems(1)}); break;
+      default: return false;
+    }
+    return true;
+  }
+
+  bool Shuffle(char opcode) {
+    switch (opcode) {
+      case '\x80': Take(1); break;
+      case '\x95': Take(8); break;
+      case '\x98': break;
+      case '(': if (marks_.size() > kMaxObjects) RefuseDamaged("nested without end"); marks_.push_back(stack_.size()); break;
+      case '0': Pop(); break;
+      case '1': PopToMark(); break;
+      case '2': Push(&Top()); break;
+      case 'q': Remember(Unsigned(1)); break;
+      case 'r': Remember(Unsigned(4)); break;
+      case '\x94': Remember(memo_.size()); break;
+      case 'h': Recall(Unsigned(1)); break;
+      case 'j': Recall(Unsigned(4)); break;
+      default: return false;
+    }
+    return true;
+  }
+  // clang-format on
+
+  PickleStore& store_;
+  std::string_view bytes_;
+  size_t& position_;
+  std::vector<Pickled*> stack_;
+  std::vector<size_t> marks_;
+  absl::flat_hash_map<uint64_t, Pickled*> memo_;
+  absl::flat_hash_map<int64_t, Pickled*> integers_;
+};
+
+// The standard library's own ways of writing bytes and dicts.
+void ReviseStandard(Pickled& object, PickleStore& store) {
+  if (!object.is(Kind::kCall)) return;
+  if (object.text == "_codecs.encode" && !object.items.empty()) {
+    object = {.kind = Kind::kBytes, .text = store.Keep(Latin1FromUtf8(object.items[0]->text))};
+  } else if (object.text.starts_with("collections.") && object.text != "collections.deque") {
+    object.kind = Kind::kDict;
+    if (object.items.empty()) return;
+    if (object.entries.empty()) object.entries = object.items[0]->entries;
+    for (const Pickled* pair : object.items[0]->items) object.entries.emplace_back(&pair->Item(0), &pair->Item(1));
+  }
+}
+
+Json ToJson(const Pickled& object, int depth, size_t& values) {
+  values += 1 + object.text.size() / 64;
+  if (values > kMaxJsonValues) Refuse(Invalid("a setting in the pickle has more than ", kMaxJsonValues, " values"));
+  if (depth > kMaxJsonDepth) return nullptr;
+  Json json;
+  switch (object.kind) {
+    case Kind::kBool: return object.integer != 0;
+    case Kind::kInt: return object.integer;
+    case Kind::kFloat: return object.number;
+    case Kind::kText: return object.text;
+    case Kind::kTensor: return object.tensor->count() == 1 ? Json(object.tensor->Item()) : Json();
+    case Kind::kList:
+      json = Json::array();
+      for (const Pickled* item : object.items) json.push_back(ToJson(*item, depth + 1, values));
+      return json;
+    case Kind::kDict:
+      if (object.entries.size() > kMaxJsonKeys) return nullptr;
+      json = Json::object();
+      for (const auto& [key, value] : object.entries) json[key->KeyText()] = ToJson(*value, depth + 1, values);
+      return json;
+    case Kind::kCall:
+      if (object.state) return ToJson(*object.state, depth + 4, values);
+      return !object.items.empty() && object.items.back()->is(Kind::kText) ? Json(object.items.back()->text) : Json();
+    default: return nullptr;
+  }
 }
 
 }  // namespace
+
+const Pickled& Pickled::operator[](std::string_view key) const {
+  for (const auto& [name, value] : kind == Kind::kCall && state ? state->entries : entries) {
+    if (name->is(Kind::kText) && name->text == key) return *value;
+  }
+  return None();
+}
+
+const Pickled& Pickled::Item(size_t index) const {
+  if (index >= items.size()) RefuseDamaged("damaged");
+  return *items[index];
+}
+
+Ints Pickled::Integers() const {
+  Ints integers;
+  for (const Pickled* item : items) integers.push_back(item->integer);
+  return integers;
+}
+
+std::string Pickled::KeyText() const {
+  return is(Kind::kInt) ? absl::StrCat(integer) : is(Kind::kFloat) ? absl::StrCat(number) : std::string(text);
+}
+
+Pickled& PickleStore::Add(Pickled object) {
+  if (objects_.size() >= kMaxObjects)
+    Refuse(Invalid("the pickle has more than ", kMaxObjects,
+                   " objects. Save only the states of the model and the optimizer."));
+  return objects_.emplace_back(std::move(object));
+}
+
+Pickled& PickleStore::Read(const Bytes& bytes, size_t& position, absl::FunctionRef<void(Pickled&)> revise) {
+  const size_t first = objects_.size();
+  Pickled& root = Machine(*this, sources_.emplace_back(bytes).view(), position).Run();
+  for (size_t i = first, end = objects_.size(); i < end; ++i) {
+    ReviseStandard(objects_[i], *this);
+    revise(objects_[i]);
+  }
+  return root;
+}
 
 bool LooksLikePickle(std::string_view bytes) {
   return bytes.size() > 2 && bytes[0] == '\x80' && bytes[1] >= 2 && bytes[1] <= 5;
 }
 
 absl::StatusOr<std::vector<Bytes>> ByteStringsOfPickle(const Bytes& bytes) {
-  using enum Operand::Kind;
-  static const std::map<char, Operand> opcodes = OpcodeTable();
-  const std::string_view view = bytes.view();
-  std::vector<Bytes> found;
-  for (size_t position = 0; position < view.size();) {
-    const char opcode = view[position++];
-    if (opcode == '.') return found;
-    if (!opcodes.contains(opcode)) {
-      return Corrupt("the pickle has an unknown opcode at offset ", position - 1,
-                     ". It is damaged, or comes from joblib; save the model with model.save or pickle.dump.");
-    }
-    const auto [kind, size] = opcodes.at(opcode);
-    if (kind == kLines) {
-      for (size_t line = 0; line < size; ++line) position = std::min(view.find('\n', position), view.size()) + 1;
-      continue;
-    }
-    ASSIGN_OR_RETURN(const Bytes fixed, bytes.Slice(position, size));
-    position += size;
-    if (kind == kFixed) continue;
-    uint64_t length = 0;
-    std::memcpy(&length, fixed.view().data(), size);
-    ASSIGN_OR_RETURN(const Bytes content, bytes.Slice(position, length));
-    position += length;
-    if (kind == kBytes) found.push_back(content);
-    if (kind == kText && view[1] == 2) found.push_back(Latin1FromUtf8(content.view()));
-  }
-  return Corrupt("the pickle is cut short. Copy or save the file again.");
+  return Catching([&] {
+    std::vector<Bytes> found;
+    size_t position = 0;
+    PickleStore().Read(bytes, position, [&](const Pickled& object) {
+      if (!object.is(Kind::kBytes)) return;
+      const auto offset =
+          reinterpret_cast<uintptr_t>(object.text.data()) - reinterpret_cast<uintptr_t>(bytes.view().data());
+      found.push_back(offset < bytes.size() ? OrRefuse(bytes.Slice(offset, object.text.size()))
+                                            : Bytes(std::string(object.text)));
+    });
+    return found;
+  });
+}
+
+Json ToJson(const Pickled& object) {
+  size_t values = 0;
+  return ToJson(object, 0, values);
 }
 
 }  // namespace onnx_resume

@@ -5,9 +5,58 @@
 #include <algorithm>
 
 #include "optimizers/support/json.h"
-#include "optimizers/support/status.h"
+#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
+
+namespace {
+
+// The format's own limit.
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;
+
+uint64_t HeaderSize(std::string_view bytes) {
+  uint64_t size = 0;
+  bytes.copy(reinterpret_cast<char*>(&size), sizeof(size));
+  return size;
+}
+
+Tensor TensorAt(const nlohmann::json& entry, DType dtype, const Bytes& data) {
+  const std::array<uint64_t, 2> range = entry.at("data_offsets");
+  return OrRefuse(
+      Tensor::View(dtype, entry.at("shape").get<Shape>(), OrRefuse(data.Slice(range[0], range[1] - range[0]))));
+}
+
+}  // namespace
+
+bool LooksLikeSafetensors(std::string_view bytes) {
+  return bytes.size() > 8 && bytes[8] == '{' && HeaderSize(bytes) <= kMaxHeaderBytes;
+}
+
+absl::StatusOr<Safetensors> ReadSafetensors(const Bytes& bytes) {
+  return Catching([&] {
+    if (!LooksLikeSafetensors(bytes.view())) Refuse(Corrupt("this is not a safetensors file. Copy or save it again."));
+    const Bytes header = OrRefuse(bytes.Slice(8, HeaderSize(bytes.view())));
+    const Bytes data = OrRefuse(bytes.Slice(8 + header.size(), bytes.size() - 8 - header.size()));
+    // An object that keeps its order would take quadratic time to fill.
+    const auto entries = nlohmann::json::parse(header.view(), [](int depth, auto /*event*/, const auto& /*parsed*/) {
+      if (depth > 3) Refuse(Corrupt("its header is nested too deep. Copy or save it again."));
+      return true;
+    });
+    Safetensors file;
+    for (const auto& [name, entry] : entries.items()) {
+      if (name == "__metadata__") {
+        if (entry.is_object()) entry.get_to(file.metadata);
+        continue;
+      }
+      const DType dtype = DTypeFromName(
+          absl::StrReplaceAll(entry.at("dtype").get<std::string>(),
+                              {{"BF", "bfloat"}, {"F", "float"}, {"U", "uint"}, {"I", "int"}, {"BOOL", "bool"}}));
+      if (dtype != DType::kUnknown)
+        file.tensors.push_back({name, At("the tensor '" + name + "'", [&] { return TensorAt(entry, dtype, data); })});
+    }
+    return file;
+  });
+}
 
 absl::Status WriteSafetensors(std::vector<NamedTensor> tensors, OutputFile& file) {
   // With the widest types first, every tensor is aligned.

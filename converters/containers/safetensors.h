@@ -2,12 +2,21 @@
 
 #include <absl/status/status.h>
 
+#include <map>
 #include <vector>
 
 #include "optimizers/support/output_file.h"
 #include "optimizers/tensor.h"
 
 namespace onnx_resume {
+
+struct Safetensors {
+  std::vector<NamedTensor> tensors;  // Views of the file. Those of 8-bit floats and the like are left out.
+  std::map<std::string, std::string> metadata;
+};
+
+bool LooksLikeSafetensors(std::string_view bytes);
+absl::StatusOr<Safetensors> ReadSafetensors(const Bytes& bytes);
 
 // The caller commits the file.
 absl::Status WriteSafetensors(std::vector<NamedTensor> tensors, OutputFile& file);

@@ -7,6 +7,11 @@
 
 namespace onnx_resume::keras {
 
+// The Keras whose files `import` writes, and the names of what onnx_resume.keras registers with it.
+inline constexpr const char* kWrittenVersion = "3.15.0";
+inline constexpr const char* kOwnPackage = "onnx_resume>";
+inline constexpr const char* kOldHardSigmoid = "onnx_resume>old_hard_sigmoid";
+
 // Of an optimizer. tf.keras 2.11 and later can write both kLegacy and kKeras2.
 enum class Generation : uint8_t { kStandalone, kLegacy, kKeras2, kKeras3 };
 

@@ -1,53 +1,41 @@
-#include "converters/export.h"
+#include "converters/keras/export.h"
 
 #include <absl/strings/str_join.h>
 #include <absl/strings/strip.h>
 
 #include <algorithm>
 
+#include "converters/keras/import/optimizer.h"
+#include "converters/keras/model/exported_graph.h"
 #include "converters/keras/model/regularizers.h"
+#include "converters/keras/model/sharing.h"
 #include "converters/keras/optimizer/classes.h"
 #include "converters/keras/optimizer/state.h"
 #include "converters/keras/weights.h"
 #include "optimizers/update.h"
 
-namespace onnx_resume {
-namespace keras {
+namespace onnx_resume::keras {
 namespace {
-
-// Returns whether any layer is repeated.
-bool MarkEqualLayersShared(Json& model, std::set<std::string>& seen) {
-  bool repeated = false;
-  for (Json& layer : model["config"].is_array() ? model["config"] : model["config"]["layers"]) {
-    if (IsModel(layer)) {
-      repeated |= MarkEqualLayersShared(layer, seen);
-    } else if (TextMember(layer, "class_name") != "InputLayer") {
-      const Json identity = {TextMember(layer, "class_name"), LayerName(layer),
-                             Member(Member(layer, "config"), "trainable")};
-      layer["shared_object_id"] = DumpJson(identity);
-      repeated |= !seen.insert(layer["shared_object_id"]).second;
-    }
-  }
-  return repeated;
-}
 
 class Exporter {
  public:
   Exporter(Checkpoint checkpoint, const ExportOptions& options)
       : checkpoint_(std::move(checkpoint)),
         options_(options),
-        model_(options.model_config.is_null() ? checkpoint_.model_config : Untangle(options.model_config)) {}
+        written_model_(options.model_config.is_null() ? checkpoint_.model_config : options.model_config),
+        model_(Untangle(written_model_)) {}
 
   Exported Export() && {
     CompleteCheckpoint();
     if (!options_.weights_only) ReadSetup();
     ReadWeights();
+    if (!from_config_ && !options_.no_graph) return OnExportedGraph();
     auto network = std::make_unique<Network>(run_.parameters);
     uses_.assign(run_.parameters.size(), Use::kDense);
-    if (!options_.no_graph) {
+    if (from_config_) {
       uses_ = BuildNetwork(model_, {checkpoint_.loss, checkpoint_.loss_weights}, checkpoint_.dialect, specs_, run_,
                            *network);
-      run_.source["model_config"] = DumpJson(model_);
+      run_.source["model_config"] = DumpJson(written_model_);
       run_.source["loss"] = DumpJson(checkpoint_.loss);
       if (!checkpoint_.loss_weights.is_null()) run_.source["loss_weights"] = DumpJson(checkpoint_.loss_weights);
     }
@@ -56,6 +44,20 @@ class Exporter {
   }
 
  private:
+  Exported OnExportedGraph() {
+    std::vector<NamedWeight> weights;
+    for (const Parameter& parameter : run_.parameters) weights.push_back({{parameter.name}, parameter.value});
+    const ListedNames listed = ReadListedNames(options_.param_names, weights);
+    options_.param_names = listed.order;
+    ExportedGraph graph(options_.graph, checkpoint_, model_, listed.given, run_);
+    std::unique_ptr<Network> network = graph.TakeNetwork();
+    uses_ = UsesOf(*network);
+    for (size_t i = 0; i < weights.size(); ++i) uses_[i] = graph.Holds(i) ? uses_[i] : Use::kDense;
+    ReadState();
+    graph.RequireTrainedWeights(run_);
+    return {std::move(run_), std::move(network)};
+  }
+
   const StoredOptimizer& FirstOptimizer() const {
     static const StoredOptimizer none;
     return checkpoint_.optimizers.empty() ? none : checkpoint_.optimizers[0];
@@ -86,12 +88,9 @@ class Exporter {
     if (options_.loss == "cross_entropy") {
       checkpoint_.loss = {{"class_name", "SparseCategoricalCrossentropy"},
                           {"config", {{"from_logits", true}, {"ignore_class", -100}}}};
-    } else if (const Json given = Untangle(options_.loss);
-               given.is_object() && given.contains("loss") && given.contains("loss_weights")) {
-      checkpoint_.loss = given["loss"];
-      checkpoint_.loss_weights = given["loss_weights"];
-    } else if (!given.is_null()) {
-      checkpoint_.loss = given;
+    } else if (const Objective given = Objective::From(Untangle(options_.loss)); !given.loss.is_null()) {
+      checkpoint_.loss = given.loss;
+      if (!given.loss_weights.is_null()) checkpoint_.loss_weights = given.loss_weights;
     }
     if (!options_.optimizer.is_null()) checkpoint_.optimizer_config = Untangle(options_.optimizer);
     run_.source = {{"framework", "keras"}, {"format", checkpoint_.format}};
@@ -117,6 +116,7 @@ class Exporter {
           Invalid("the file holds only weights, and no optimizer state. Save the whole model with model.save; or add "
                   "--fresh-optimizer."));
     }
+    if (IsOwnOptimizer(config)) return;
     OptimizerContext context{checkpoint_.dialect,
                              options_.fresh_optimizer ? std::nullopt : FirstOptimizer().generation};
     // A bare name takes its generation from the names of the stored variables.
@@ -143,39 +143,29 @@ class Exporter {
                   "model.to_json(); or add --no-graph."));
     const auto discovered = Catching([&] { return DiscoverWeights(model_, checkpoint_.dialect); });
     if (discovered.ok()) return *discovered;
-    Refuse(
-        {discovered.status().code(), absl::StrCat(absl::StripSuffix(discovered.status().message(), "."),
-                                                  ". Give the same network in layers that we know with --model-config, "
-                                                  "or keep only the optimizer's state with --no-graph.")});
-  }
-
-  // Many versions do not mark a layer that nested models share. The stored weights show it: they are missing or
-  // repeated for exactly the layers whose classes and names are repeated.
-  void FindUnmarkedSharing(std::vector<WeightBlock> blocks) {
-    Json marked = model_;
-    std::set<std::string> seen;
-    if (!MarkEqualLayersShared(marked, seen)) return;
-    DropRepeats(blocks, 0);
-    const auto specs = Catching([&] { return DiscoverWeights(marked, checkpoint_.dialect); });
-    if (!specs.ok() || specs->size() == specs_.size() || specs->size() != AllWeights(blocks).size()) return;
-    run_.Assume("Layers of nested models with the same name and the same weights are one shared layer, not copies.");
-    model_ = std::move(marked);
-    specs_ = *specs;
+    Refuse({discovered.status().code(),
+            absl::StrCat(absl::StripSuffix(discovered.status().message(), "."),
+                         ". Give the same network in layers that we know with --model-config, "
+                         "or an exported one with --graph, or keep only the optimizer's state with --no-graph.")});
   }
 
   void ReadWeights() {
     std::vector<WeightBlock> blocks =
-        ListWeights(checkpoint_, checkpoint_.model_config.is_null() ? model_ : checkpoint_.model_config);
-    if (!options_.no_graph) {
+        ListWeights(checkpoint_, checkpoint_.model_config.is_null() ? model_ : Untangle(checkpoint_.model_config));
+    if (from_config_) {
       specs_ = Discover();
-      FindUnmarkedSharing(blocks);
+      if (FindUnmarkedSharing(blocks, checkpoint_.dialect, written_model_, specs_)) {
+        model_ = Untangle(written_model_);
+        run_.Assume(
+            "Layers of nested models with the same name and the same weights are one shared layer, not copies.");
+      }
       DropRepeats(blocks, specs_.size());
     }
     unsettled_ = OrderBySlots(blocks, FirstOptimizer().variables);
     stored_ = AllWeights(blocks);
     if (stored_.empty()) Refuse(Invalid("the file holds no weights. Build the model before saving it."));
     parameter_of_.resize(stored_.size());
-    if (options_.no_graph) {
+    if (!from_config_) {
       std::iota(parameter_of_.begin(), parameter_of_.end(), 0);
       for (const StoredWeight& weight : stored_) run_.parameters.push_back({weight.name, weight.variable.tensor});
       return;
@@ -229,7 +219,7 @@ class Exporter {
     for (size_t position = 0; position < stored_.size(); ++position) {
       position_of[stored_[position].name] = position_of[run_.parameters[parameter_of_[position]].name] = position;
       if (!options_.param_names.empty()) continue;
-      if (options_.no_graph ? SeemsTrained(stored_[position]) : specs_[parameter_of_[position]].trainable)
+      if (from_config_ ? specs_[parameter_of_[position]].trainable : SeemsTrained(stored_[position]))
         weights.push_back(Trained(position));
     }
     for (const std::string& name : options_.param_names) {
@@ -243,6 +233,7 @@ class Exporter {
 
   void ReadState() {
     std::vector<TrainedWeight> weights = TrainedWeights();
+    if (IsOwnOptimizer(checkpoint_.optimizer_config)) return ReadOwnState(weights);
     AssignGroups(setup_, options_.no_decay, run_, weights);
     AddOptimizers(setup_, checkpoint_.dialect, weights, run_);
     if (std::ranges::all_of(run_.optimizers, [](const Optimizer& optimizer) { return optimizer.groups.empty(); })) {
@@ -251,8 +242,7 @@ class Exporter {
                   "layer and save again."));
     }
     if (options_.fresh_optimizer) {
-      for (Optimizer& optimizer : run_.optimizers) StartFresh(optimizer, run_.parameters);
-      run_.Assume("As requested, the optimizer starts afresh. The run leaves its old loss curve.");
+      StartAfresh();
     } else {
       const bool has_slots = std::ranges::any_of(
           FirstOptimizer().variables, [](const StoredVariable& slot) { return !slot.tensor.shape().empty(); });
@@ -266,6 +256,21 @@ class Exporter {
       RestoreState(checkpoint_, setup_, weights, run_);
     }
     NoteWhatFilesLack();
+  }
+
+  void ReadOwnState(const std::vector<TrainedWeight>& weights) {
+    std::vector<Tensor> variables;
+    for (const StoredVariable& variable : FirstOptimizer().variables) variables.push_back(variable.tensor);
+    std::vector<size_t> trained(weights.size());
+    std::ranges::transform(weights, trained.begin(), &TrainedWeight::parameter);
+    RestoreOwnOptimizer(checkpoint_.optimizer_config, variables, trained, run_);
+    if (options_.fresh_optimizer) StartAfresh();
+  }
+
+  void StartAfresh() {
+    for (Optimizer& optimizer : run_.optimizers) StartFresh(optimizer, run_.parameters);
+    run_.step = 0;
+    run_.Assume("As requested, the optimizer starts afresh. The run leaves its old loss curve.");
   }
 
   void NoteWhatFilesLack() {
@@ -289,7 +294,9 @@ class Exporter {
   }
 
   Checkpoint checkpoint_;
-  const ExportOptions& options_;
+  ExportOptions options_;
+  bool from_config_ = !options_.no_graph && options_.graph.empty();
+  Json written_model_;
   Json model_;
   Run run_;
   OptimizerSetup setup_;
@@ -301,11 +308,9 @@ class Exporter {
 };
 
 }  // namespace
-}  // namespace keras
 
-absl::StatusOr<Exported> ExportCheckpoint(const std::filesystem::path& path, const ExportOptions& options) {
-  ASSIGN_OR_RETURN(keras::Checkpoint checkpoint, keras::ReadCheckpoint(path));
-  return Within(path.string(), Catching([&] { return keras::Exporter(std::move(checkpoint), options).Export(); }));
+Exported Export(Checkpoint checkpoint, const ExportOptions& options) {
+  return Exporter(std::move(checkpoint), options).Export();
 }
 
-}  // namespace onnx_resume
+}  // namespace onnx_resume::keras

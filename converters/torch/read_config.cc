@@ -2,72 +2,34 @@
 #include <map>
 
 #include "converters/torch/config.h"
+#include "converters/torch/optimizer/classes.h"
 
 namespace onnx_resume::torch {
 namespace {
 
 using R = Recipe&;
 
-void Begin(Config& c, R r, Spec rule, double rate, const char* decay_kind = "coupled", double decay = 0) {
+// Other dialects have some of torch's settings outside the rule.
+void TakeOptimizer(const OptimizerClass& type, const Json& kwargs, R r) {
   if (!r.rule().kind.empty()) Refuse(Invalid("the chain has two optimizers."));
-  c.Ignore({"foreach", "fused", "capturable", "differentiable"});
-  c.RequireOff({"maximize"});
-  r.group.rule = std::move(rule);
-  r.group.rate.base = c.Number("lr", rate);
-  const bool decoupled = c.Flag("decoupled_weight_decay");
-  if (const double amount = c.Number("weight_decay", decay); amount != 0)
-    r.group.decay = {decoupled ? "rate_scaled" : decay_kind, {amount}};
-}
-
-Spec Moments(Config& c, const char* kind, const char* epsilon_at) {
-  const std::vector<double> betas = c.Has("betas") ? c.Numbers("betas") : std::vector{0.9, 0.999};
-  return {
-      kind,
-      {{"beta1", betas.at(0)}, {"beta2", betas.at(1)}, {"epsilon", c.Number("eps", 1e-8)}, {"epsilon_at", epsilon_at}}};
-}
-
-Spec With(Spec spec, const char* key, Setting value) {
-  spec.settings[key] = std::move(value);
-  return spec;
-}
-
-void Sgd(Config& c, R r) {
-  Spec rule{"momentum", {{"momentum", c.Number("momentum", 0)}, {"nesterov", c.Flag("nesterov")}}};
-  if (const double dampening = c.Number("dampening", 0); dampening != 0) rule.settings["dampening"] = dampening;
-  Begin(c, r, rule.Number("momentum") == 0 ? Spec{"sgd"} : rule, 1e-3);
-}
-
-void Adagrad(Config& c, R r) {
-  Begin(c, r,
-        {"adagrad",
-         {{"epsilon", c.Number("eps", 1e-10)},
-          {"epsilon_at", "outside"},
-          {"initial_accumulator", c.Number("initial_accumulator_value", 0)}}},
-        1e-2);
-  if (const double decay = c.Number("lr_decay", 0); decay != 0)
-    r.group.rate.schedules.push_back({"inverse_time", {{"steps", 1.0}, {"factor", decay}}});
-}
-
-void RmsProp(Config& c, R r) {
-  const Spec rule{"rmsprop",
-                  {{"rho", c.Number("alpha", 0.99)},
-                   {"epsilon", c.Number("eps", 1e-8)},
-                   {"epsilon_at", "outside"},
-                   {"centered", c.Flag("centered")}}};
-  const double momentum = c.Number("momentum", 0);
-  Begin(c, r, momentum > 0 ? With(rule, "momentum", momentum) : rule, 1e-2);
-}
-
-void Adafactor(Config& c, R r) {
-  const Json epsilons = c.Has("eps") ? c.Get("eps") : Json{nullptr, 1e-3};
-  Begin(c, r,
-        {"adafactor",
-         {{"beta2_decay", c.Number("beta2_decay", -0.8)},
-          {"epsilon1", epsilons.at(0).is_null() ? 1e-30 : epsilons[0].get<double>()},
-          {"epsilon2", epsilons.at(1).get<double>()},
-          {"clip_threshold", c.Number("d", 1)}}},
-        1e-2, "rate_scaled");
+  Config config(CompleteOptions(type, kwargs.is_null() ? Json::object() : kwargs));
+  config.RequireOff({"maximize"});
+  r.group = ReadGroup(type, config);
+  config.Finish();
+  Spec& rule = r.group.rule;
+  if (rule.Has("rate_decay"))
+    r.group.rate.schedules.push_back({"inverse_time", {{"steps", 1.0}, {"factor", rule.Number("rate_decay")}}});
+  if (rule.Has("weight_decay")) r.group.decay = {"rate_scaled", {rule.Number("weight_decay")}};
+  rule.settings.erase("rate_decay");
+  rule.settings.erase("weight_decay");
+  if (rule.kind != "adafactor") return;
+  if (config.Get("eps").at(0).is_null()) rule.settings["epsilon1"] = 1e-30;
   r.Differs("adafactor: torch uses its first epsilon as a floor, and scales by the weight before its decay");
+}
+
+bool OtherDialectsHave(const OptimizerClass& type) {
+  return type.module == "torch.optim" && type.name != "Muon" && type.name != "ASGD" && type.name != "Rprop" &&
+         type.name != "SparseAdam";
 }
 
 // Schedulers multiply, and one that goes straight to a value cannot follow another.
@@ -138,26 +100,6 @@ struct Reader {
 
 const std::vector<Reader>& Readers() {
   static const std::vector<Reader> readers = {
-      {"SGD", Sgd},
-      {"Adam",
-       [](Config& c, R r) { Begin(c, r, With(Moments(c, "adam", "corrected"), "amsgrad", c.Flag("amsgrad")), 1e-3); }},
-      {"AdamW",
-       [](Config& c, R r) {
-         Begin(c, r, With(Moments(c, "adam", "corrected"), "amsgrad", c.Flag("amsgrad")), 1e-3, "rate_scaled", 1e-2);
-       }},
-      {"Adamax", [](Config& c, R r) { Begin(c, r, Moments(c, "adamax", "max"), 2e-3); }},
-      {"NAdam",
-       [](Config& c, R r) {
-         Begin(c, r, With(Moments(c, "nadam", "corrected"), "momentum_decay", c.Number("momentum_decay", 4e-3)), 2e-3);
-       }},
-      {"RAdam", [](Config& c, R r) { Begin(c, r, With(Moments(c, "radam", "raw"), "threshold", 5.0), 1e-3); }},
-      {"Adagrad", Adagrad},
-      {"Adadelta",
-       [](Config& c, R r) {
-         Begin(c, r, {"adadelta", {{"rho", c.Number("rho", 0.9)}, {"epsilon", c.Number("eps", 1e-6)}}}, 1);
-       }},
-      {"RMSprop", RmsProp},
-      {"Adafactor", Adafactor},
       {"ExponentialLR",
        [](Config& c, R r) { Schedule(r, {"exponential", {{"steps", 1.0}, {"factor", c.Number("gamma")}}}); }},
       {"StepLR",
@@ -197,9 +139,13 @@ Recipe ReadConfig(const Json& chain) {
   for (const Json& link : chain) {
     const std::string name = TextMember(link, "name");
     At(name, [&] {
+      if (const OptimizerClass* type = FindOptimizerClass(name); type && OtherDialectsHave(*type))
+        return TakeOptimizer(*type, Member(link, "kwargs"), recipe);
       const Reader* reader =
           name.starts_with("torch.") ? FindEntry(Readers(), name.substr(name.rfind('.') + 1)) : nullptr;
-      if (!reader) Refuse(Unsupported("no other dialect has it. These of torch convert: ", EntryNames(Readers()), "."));
+      if (!reader)
+        Refuse(Unsupported(
+            "no other dialect has it. Besides optimizers, these of torch convert: ", EntryNames(Readers()), "."));
       if (name.find("lr_scheduler") != std::string::npos && recipe.rule().kind.empty())
         Refuse(Invalid("it must come after the optimizer."));
       Config config(Member(link, "kwargs"));

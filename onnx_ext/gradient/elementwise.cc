@@ -15,6 +15,11 @@ Value IfPositive(B b, Operand then, Operand otherwise) { return Where(Greater(b.
 Value Power(B b) {
   const Value base = b.In(0);
   if (b.input == 1) return Cast(Back(b, Where(Greater(base, 0), b.g * b.y * Log(base), 0)), b.x.dtype());
+  if (const Tensor* known = b.builder().ConstantOf(b.In(1)); known && known->shape().empty()) {
+    const double power = known->Item();
+    if (power == 0) return {};
+    return b.g * power * (power == 2 ? base : power == 3 ? Square(base) : Pow(base, power - 1));
+  }
   const Value exponent = Cast(b.In(1), base.dtype());
   return Back(b, Where(Equal(exponent, 0), 0, b.g * exponent * Pow(base, exponent - 1)));
 }
@@ -48,17 +53,26 @@ Value Selu(B b) {
 std::vector<GradientRule> ElementwiseGradients() {
   return {
       {"Abs", [](B b) { return b.g * Sign(b.x); }},
+      {"Acos", [](B b) { return -b.g / Sqrt(1 - Square(b.x)); }},
+      {"Acosh", [](B b) { return b.g / Sqrt(Square(b.x) - 1); }},
+      {"Asin", [](B b) { return b.g / Sqrt(1 - Square(b.x)); }},
+      {"Asinh", [](B b) { return b.g / Sqrt(Square(b.x) + 1); }},
+      {"Atan", [](B b) { return b.g / (1 + Square(b.x)); }},
+      {"Atanh", [](B b) { return b.g / (1 - Square(b.x)); }},
       {"Add", [](B b) { return Back(b, b.g); }},
       {"Cast", [](B b) { return Cast(b.g, b.x.dtype()); }},
       {"Ceil", Zero},
       {"Clip", Clip},
       {"Cos", [](B b) { return -b.g * Emit("Sin", {b.x}); }},
+      {"Cosh", [](B b) { return b.g * Emit("Sinh", {b.x}); }},
       {"Div", [](B b) { return Back(b, b.input == 0 ? b.g / b.In(1) : -(b.g / b.x) * b.y); }},
       {"Dropout", Dropout},
       {"Elu", [](B b) { return b.g * IfPositive(b, 1, b.y + Float(b, "alpha", 1)); }},
       {"Erf", [](B b) { return b.g * Exp(-Square(b.x)) * (2 * std::numbers::inv_sqrtpi); }},
       {"Exp", [](B b) { return b.g * b.y; }},
+      {"EyeLike", Zero},
       {"Floor", Zero},
+      {"Hardmax", Zero},
       {"HardSigmoid", [](B b) { return Where(And(Greater(b.y, 0), Less(b.y, 1)), b.g * Float(b, "alpha", 0.2F), 0); }},
       {"Identity", [](B b) { return b.g; }},
       {"LeakyRelu", [](B b) { return IfPositive(b, b.g, b.g * Float(b, "alpha", 0.01F)); }},
@@ -66,6 +80,7 @@ std::vector<GradientRule> ElementwiseGradients() {
       {"Max", Extremum},
       {"Mean", [](B b) { return Back(b, b.g / static_cast<double>(b.node.inputs.size())); }},
       {"Min", Extremum},
+      {"Mod", [](B b) { return Back(b, b.input == 0 ? b.g : -b.g * Emit("Round", {(b.In(0) - b.y) / b.x})); }},
       {"Mul", [](B b) { return Back(b, b.g * b.In(1 - b.input)); }},
       {"Neg", [](B b) { return -b.g; }},
       {"Pow", Power},
@@ -74,15 +89,19 @@ std::vector<GradientRule> ElementwiseGradients() {
       {"Relu", [](B b) { return b.g * Cast(Greater(b.y, 0), b.y.dtype()); }},
       {"Round", Zero},
       {"Selu", Selu},
+      {"Shrink", [](B b) { return Where(Greater(Abs(b.x), Float(b, "lambd", 0.5F)), b.g, 0); }},
+      {"ThresholdedRelu", [](B b) { return Where(Greater(b.x, Float(b, "alpha", 1)), b.g, 0); }},
       {"Sigmoid", [](B b) { return b.g * b.y * (1 - b.y); }},
       {"Sign", Zero},
       {"Sin", [](B b) { return b.g * Cos(b.x); }},
+      {"Sinh", [](B b) { return b.g * Emit("Cosh", {b.x}); }},
       {"Softplus", [](B b) { return b.g / (1 + Exp(-b.x)); }},
       {"Softsign", [](B b) { return b.g / Square(1 + Abs(b.x)); }},
       {"Sqrt", [](B b) { return b.g * 0.5 / b.y; }},
       {"StopGradient", Zero},
       {"Sub", [](B b) { return b.input == 0 ? Back(b, b.g) : -Back(b, b.g); }},
       {"Sum", [](B b) { return Back(b, b.g); }},
+      {"Tan", [](B b) { return b.g * (1 + Square(b.y)); }},
       {"Tanh", [](B b) { return b.g * (1 - Square(b.y)); }},
       {"Where", [](B b) { return Back(b, b.input == 1 ? Where(b.In(0), b.g, 0) : Where(b.In(0), 0, b.g)); }},
   };

@@ -1,4 +1,4 @@
-// Operators that move, repeat or pick elements.
+// Operators that move or repeat elements.
 #include <algorithm>
 
 #include "onnx_ext/gradient/rules.h"
@@ -94,12 +94,18 @@ Value Untile(B b) {
   return Sum(ReshapeTo(b.g, split), copies);
 }
 
-Value Ungather(B b) {
-  const int64_t axis = Axis(b.node.Int("axis"), b.x.rank());
-  const Dim picks = Product(DimsOf(b.In(1)));
-  Dims dims = DimsOf(b.x);
-  dims[axis] = picks;
-  return ScatterAdd(ReshapeTo(b.g, dims), axis, ReshapeTo(b.In(1), {picks}), DimOf(b.x, axis));
+Value UndoDepthToSpace(B b) {
+  const int64_t block = b.node.Int("blocksize");
+  const Value split = ReshapeTo(b.g, Join(DimsOf(b.y, 0, 2), {DimOf(b.x, 2), block, DimOf(b.x, 3), block}));
+  const bool channel_first = b.node.Get<std::string>("mode") == "CRD";
+  return ReshapeTo(Transpose(split, channel_first ? Ints{0, 1, 3, 5, 2, 4} : Ints{0, 3, 5, 1, 2, 4}), DimsOf(b.x));
+}
+
+// For an operator that is its own transpose.
+Value Repeat(B b) {
+  Values inputs = b.node.in;
+  inputs[0] = b.g;
+  return Emit(b.node.op, inputs, b.node.attributes);
 }
 
 }  // namespace
@@ -109,12 +115,10 @@ std::vector<GradientRule> LayoutGradients() {
       {"Concat", Unconcat},
       {"Expand", [](B b) { return Unbroadcast(b.g, b.x, b.y.shape()); }},
       {"Flatten", Unreshape},
-      {"Gather", Ungather},
-      {"GatherElements",
-       [](B b) {
-         return Emit("ScatterElements", {FullLike(b.x, 0), b.In(1), b.g},
-                     {{"axis", b.node.Int("axis")}, {"reduction", "add"}});
-       }},
+      {"DepthToSpace", UndoDepthToSpace},
+      {"SpaceToDepth", [](B b) { return Emit("DepthToSpace", {b.g}, b.node.attributes); }},
+      {"ReverseSequence", Repeat},
+      {"Trilu", Repeat},
       {"Pad", Unpad},
       {"Reshape", Unreshape},
       {"Slice", Unslice},

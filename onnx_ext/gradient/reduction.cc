@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "onnx_ext/gradient/rules.h"
+#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {
@@ -44,6 +45,23 @@ Value ProductOfOthers(B b) {
 
 Value SumAlongAxis(B b, Value x) { return Sum(x, {b.node.Int("axis", -1)}, /*keep_axes=*/true); }
 
+// ONNX's own definition takes the variance as a difference of two means, which loses digits when the mean is large.
+Value LayerNormalization(B b) {
+  if (std::any_of(b.gradients.begin() + 1, b.gradients.end(), [](Value each) { return static_cast<bool>(each); })) {
+    Refuse(Unsupported("the loss reads its mean or its deviation. Compute those with ReduceMean."));
+  }
+  if (b.input == 2) return Unbroadcast(b.g, b.x, b.y.shape());
+  const Value x = b.In(0);
+  const Ints axes = AxisRange(Axis(b.node.Int("axis", -1), x.rank()), x.rank());
+  const auto mean = [&](Value value) { return Mean(value, axes, /*keep_axes=*/true); };
+  const Value centered = x - mean(x);
+  const Value inverse_deviation = 1 / Sqrt(mean(Square(centered)) + b.node.Get("epsilon", 1e-5F));
+  const Value normalized = centered * inverse_deviation;
+  if (b.input == 1) return Unbroadcast(b.g * normalized, b.x, b.y.shape());
+  const Value scaled = b.g * b.In(1);
+  return (scaled - mean(scaled) - normalized * mean(scaled * normalized)) * inverse_deviation;
+}
+
 }  // namespace
 
 std::vector<GradientRule> ReductionGradients() {
@@ -55,9 +73,11 @@ std::vector<GradientRule> ReductionGradients() {
        }},
       {"GlobalAveragePool", Average},
       {"GlobalMaxPool", Extremum},
+      {"LayerNormalization", LayerNormalization},
       {"LogSoftmax", [](B b) { return b.g - Exp(b.y) * SumAlongAxis(b, b.g); }},
       {"ReduceL1", [](B b) { return Kept(b, b.g) * Sign(b.x); }},
       {"ReduceL2", [](B b) { return Kept(b, Where(Equal(b.y, 0), 0, b.g / b.y)) * b.x; }},
+      {"ReduceLogSum", [](B b) { return ExpandTo(Kept(b, b.g * Exp(-b.y)), DimsOf(b.x)); }},
       {"ReduceLogSumExp", [](B b) { return Kept(b, b.g) * Exp(b.x - Kept(b, b.y)); }},
       {"ReduceMax", Extremum},
       {"ReduceMean", Average},

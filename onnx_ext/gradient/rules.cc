@@ -16,8 +16,8 @@ Ints Backward::ConstantInts(size_t index, std::string_view what) const {
 const std::vector<GradientRule>& GradientRules() {
   static const std::vector<GradientRule> all = [] {
     std::vector<GradientRule> rules;
-    for (const auto table : {ElementwiseGradients, ReductionGradients, LayoutGradients, ProductGradients,
-                             WindowGradients, ScanGradients}) {
+    for (const auto table : {ElementwiseGradients, ReductionGradients, LayoutGradients, IndexingGradients,
+                             ResamplingGradients, ProductGradients, WindowGradients, ScanGradients}) {
       std::ranges::copy(table(), std::back_inserter(rules));
     }
     std::ranges::sort(rules, {}, &GradientRule::name);

@@ -37,6 +37,8 @@ const GradientRule* FindGradientRule(const Node& node);
 std::vector<GradientRule> ElementwiseGradients();
 std::vector<GradientRule> ReductionGradients();
 std::vector<GradientRule> LayoutGradients();
+std::vector<GradientRule> IndexingGradients();
+std::vector<GradientRule> ResamplingGradients();
 std::vector<GradientRule> ProductGradients();
 std::vector<GradientRule> WindowGradients();
 std::vector<GradientRule> ScanGradients();

@@ -21,10 +21,18 @@ Window WindowOf(B b, Value wide) {
                 .dilations = node.Get("dilations", Ints(rank, 1)),
                 .groups = node.Int("group", 1)};
   if (!IsStatic(window.size)) Refuse(Unsupported("the size of its kernel is dynamic. Give it a kernel_shape."));
-  if (node.attributes.contains("output_shape"))
-    Refuse(Unsupported("it has output_shape. Give pads and output_padding instead."));
   const auto auto_pad = node.Get<std::string>("auto_pad");
-  if (auto_pad.starts_with("SAME")) {
+  if (node.attributes.contains("output_shape")) {
+    const Ints extra = node.Get("output_padding", Ints(rank, 0));
+    for (size_t axis = 0; axis < rank; ++axis) {
+      const auto spatial = static_cast<int64_t>(axis) + 2;
+      const Dim excess = (DimOf(b.In(0), spatial) - 1) * window.strides[axis] + window.Reach(axis) + extra.at(axis) -
+                         DimOf(wide, spatial);
+      const Dim total = excess.AtLeast(0);
+      window.before.push_back(auto_pad == "SAME_UPPER" ? total / 2 : total - total / 2);
+      window.after.push_back(excess - window.before.back());
+    }
+  } else if (auto_pad.starts_with("SAME")) {
     window.PadSame(Spatial(wide), auto_pad == "SAME_LOWER");
   } else {
     const Ints pads = node.Get("pads", Ints(2 * rank, 0));

@@ -111,6 +111,12 @@ Value GraphBuilder::Fold(const Node& node, const Values& inputs) {
   const std::optional<Op> op = node.domain.empty() ? OpNamed(node.op) : std::nullopt;
   if (!op || !std::ranges::all_of(inputs, [](Value input) { return static_cast<bool>(input); })) return {};
   if (op == Op::kIdentity && inputs.size() == 1) return inputs[0];
+  if (op == Op::kCast && inputs.size() == 1) {
+    const DType dtype = DTypeFromOnnx(node.Int("to"));
+    if (dtype == inputs[0].dtype() && dtype != DType::kUnknown) return inputs[0];
+    const std::optional<double> precise = values_[inputs[0].id()].precise;
+    return precise && dtype == DType::kFloat64 ? Constant(*precise, dtype) : Value();
+  }
   if (op == Op::kWhere && inputs.size() == 3) {
     const Tensor* condition = ConstantOf(inputs[0]);
     if (!condition || !condition->shape().empty()) return {};

@@ -69,6 +69,8 @@ class GraphBuilder final : public Algebra {
   std::string UniqueName(const std::string& hint);
   // Later nodes are named after it.
   void SetPrefix(std::string prefix) { prefix_ = std::move(prefix); }
+  // An extent that no axis has yet.
+  int64_t NewSymbol() { return --last_symbol_; }
   // For a type that is known by reasoning but not by inference.
   void SetType(Value value, TensorType type);
 

@@ -170,6 +170,19 @@ Value Reduce(const std::string& op, Value x, const Ints& axes, bool keep_axes) {
   return Emit(op, {x}, {keep, {"axes", positive}});
 }
 
+Moments ChannelMoments(Value x) {
+  Ints axes = AxisRange(1, x.rank());
+  axes.at(0) = 0;
+  const Value mean = Mean(x, axes);
+  return {mean, Mean(Square(x - PerChannel(mean, x.rank())), axes)};
+}
+
+Value NormalizeChannels(Value x, const Moments& moments, Value scale, Value bias, double epsilon) {
+  const int64_t rank = x.rank();
+  return (x - PerChannel(moments.mean, rank)) * PerChannel(scale / Sqrt(moments.variance + epsilon), rank) +
+         PerChannel(bias, rank);
+}
+
 Value StopGradient(Value x) {
   GraphBuilder& builder = BuilderOf(x);
   return builder.Add({"StopGradient", kOwnDomain}, {x}, {builder.TypeOf(x)})[0];

@@ -85,4 +85,15 @@ inline Value Einsum(const std::string& equation, const Values& inputs) {
 }
 Value StopGradient(Value x);
 
+// A vector with a value for each channel, shaped to broadcast over [batch, channels, spatial...] of `rank` axes.
+inline Value PerChannel(Value vector, int64_t rank) { return Unsqueeze(vector, AxisRange(1, rank - 1)); }
+
+// The mean and the biased variance of each channel of [batch, channels, spatial...].
+struct Moments {
+  Value mean;
+  Value variance;
+};
+Moments ChannelMoments(Value x);
+Value NormalizeChannels(Value x, const Moments& moments, Value scale, Value bias, double epsilon);
+
 }  // namespace onnx_resume

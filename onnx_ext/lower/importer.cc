@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
+#include "onnx_ext/expansion/expansions.h"
 #include "onnx_ext/gradient/differentiate.h"
 #include "onnx_ext/gradient/rules.h"
 #include "onnx_ext/run/standard_optimizers.h"
 #include "optimizers/support/refusal.h"
+#include "optimizers/support/registry.h"
 
 namespace onnx_resume {
 namespace {
@@ -49,7 +51,12 @@ Tensor ConstantValue(const Node& node) {
 }  // namespace
 
 Importer::Importer(GraphBuilder& builder, const Graph& graph, std::function<double(float)> widen, bool dropout)
-    : builder_(builder), graph_(graph), widen_(std::move(widen)), dropout_(dropout) {
+    : builder_(builder),
+      graph_(graph),
+      widen_(std::move(widen)),
+      dropout_(dropout),
+      shapes_(builder),
+      sequences_(builder) {
   for (const Node& node : graph.nodes) {
     if (!node.Is(kTrainingDomain, "Gradient")) continue;
     for (const std::string& name : node.Get<Strings>("xs")) variables_.insert(name);
@@ -93,7 +100,8 @@ void Importer::ImportAll(const std::vector<Node>& nodes, Scope& scope) {
       // A variable must not be merged with an equal value that is not one.
       const bool variable = top_level && (IsVariable(name) || held_.contains(name));
       const Value value = scope[name] = variable ? builder_.Distinct(outputs.at(i)) : outputs.at(i);
-      if ((differentiated || variable) && IsFloat(value.dtype())) differentiated_.insert(value.id());
+      const bool varies = !builder_.ConstantOf(value) && (IsFloat(value.dtype()) || value.dtype() == DType::kUnknown);
+      if ((differentiated || variable) && varies) differentiated_.insert(value.id());
     }
   }
 }
@@ -104,7 +112,8 @@ void Importer::ApplyDeclaredShape(const std::string& name, Value value) {
   }
 }
 
-Values Importer::Import(const Node& node, const Values& inputs, const Scope& scope) {
+Values Importer::Import(const Node& node, const Values& inputs, Scope& scope) {
+  if (Values outputs = interceptor_ ? interceptor_(node, inputs) : Values(); !outputs.empty()) return outputs;
   if (node.Is(kTrainingDomain, "Gradient"))
     return At(node.Label(), [&] { return ImportGradient(node, inputs, scope); });
   if (IsStandardOptimizer(node)) {
@@ -115,20 +124,52 @@ Values Importer::Import(const Node& node, const Values& inputs, const Scope& sco
   if (node.Is(kOwnDomain, "StopGradient")) return {StopGradient(inputs.at(0))};
   if (node.Is("", "Constant") && !node.attributes.empty()) return {builder_.Constant(ConstantValue(node))};
   if (node.Is("", "Scan")) return ImportScan(node, inputs, scope);
+  if (const Tensor* condition = node.Is("", "If") ? builder_.ConstantOf(inputs.at(0)) : nullptr) {
+    const auto branch = node.Get<Subgraph>(condition->Item() != 0 ? "then_branch" : "else_branch");
+    if (branch) return ImportBody(*branch, scope);
+  }
   if (HasSubgraph(node)) return ImportControlFlow(node, inputs, scope);
+  if (const Value resolved = sequences_.Resolve(node, inputs)) return {resolved};
+  return ImportPlain(node, inputs);
+}
 
+Values Importer::ImportBody(const Graph& body, Scope& scope) {
+  for (const auto& [name, tensor] : body.initializers) scope[name] = builder_.Constant(tensor);
+  ImportAll(body.nodes, scope);
+  Values results;
+  for (const ValueInfo& output : body.outputs) results.push_back(Find(scope, output.name));
+  return results;
+}
+
+Values Importer::ImportPlain(const Node& node, const Values& inputs) {
   Node copy{node.op, node.domain, {}, node.outputs, node.attributes, node.name};
+  // Only the type of its second input matters, so that must not look like a path for gradients.
+  if (node.Is("", "CastLike") && inputs.at(1).dtype() != DType::kUnknown) {
+    return ImportPlain({"Cast", "", {""}, node.outputs, {{"to", static_cast<int64_t>(inputs[1].dtype())}}},
+                       {inputs[0]});
+  }
+  // Without axes, its rank would depend on the size of the batch.
+  if (node.Is("", "Squeeze") && inputs.size() == 1 && !IsStatic(builder_.TypeOf(inputs[0]).shape.value_or(Shape{}))) {
+    Ints axes = AxisRange(0, inputs[0].rank());
+    std::erase_if(axes, [&](int64_t axis) { return inputs[0].shape()[axis] != 1; });
+    return {Squeeze(inputs[0], axes)};
+  }
   if (node.Is("", "Dropout")) {
     if (!dropout_ || inputs.size() < 3) return {inputs.at(0), Full(builder_, DimsOf(inputs[0]), 1, DType::kBool)};
     copy.outputs.resize(2);  // The gradient needs the mask.
   }
   if (!FindGradientRule(node) &&
       std::ranges::any_of(inputs, [&](Value input) { return differentiated_.contains(input.id()); })) {
+    if (const Expansion* expansion = node.domain.empty() ? FindEntry(Expansions(), node.op) : nullptr) {
+      return At(node.Label(), [&] { return expansion->expand(node, inputs); });
+    }
     Node typed = node;
     for (size_t i = 0; i < inputs.size(); ++i) typed.inputs[i] = inputs[i] ? builder_.NameOf(inputs[i]) : "";
     if (const auto function = builder_.schemas().Expand(typed)) return ImportFunction(*function, node, inputs);
   }
-  return builder_.Add(copy, inputs);
+  Values outputs = builder_.Add(copy, inputs);
+  if (node.domain.empty()) outputs[0] = shapes_.Follow(node, inputs, outputs[0]);
+  return outputs;
 }
 
 Values Importer::ImportFunction(const Function& function, const Node& node, const Values& inputs) {
@@ -194,11 +235,7 @@ Values Importer::ImportScan(const Node& node, const Values& inputs, const Scope&
       inner[body->inputs[i].name] = items[i];
       if (!variables_.empty()) differentiated_.insert(items[i].id());
     }
-    for (const auto& [name, tensor] : body->initializers) inner[name] = builder_.Constant(tensor);
-    ImportAll(body->nodes, inner);
-    Values results;
-    for (const ValueInfo& output : body->outputs) results.push_back(Find(inner, output.name));
-    return results;
+    return ImportBody(*body, inner);
   });
   for (size_t i = 0; i + states < outputs.size(); ++i) {
     Value& stacked = outputs[i + states];
@@ -208,7 +245,7 @@ Values Importer::ImportScan(const Node& node, const Values& inputs, const Scope&
   return outputs;
 }
 
-// If and Loop are carried over as they are. They have no gradient.
+// Loop, and an If that is decided at run time, are carried over as they are. They have no gradient.
 Values Importer::ImportControlFlow(Node node, const Values& inputs, const Scope& scope) {
   Values captured;
   std::map<std::string, std::string> local;

@@ -6,6 +6,8 @@
 #include <string>
 
 #include "onnx_ext/graph/builder.h"
+#include "onnx_ext/lower/sequences.h"
+#include "onnx_ext/lower/shape_tracker.h"
 
 namespace onnx_resume {
 
@@ -15,6 +17,10 @@ class Importer {
  public:
   // `widen` gives the precise value of a float attribute. Without `dropout`, Dropout nodes pass their input on.
   Importer(GraphBuilder& builder, const Graph& graph, std::function<double(float)> widen, bool dropout);
+
+  // Lets the caller build some nodes in its own way. It returns the outputs, or nothing to leave the node as it is.
+  using Interceptor = std::function<Values(const Node&, const Values& inputs)>;
+  void Intercept(Interceptor interceptor) { interceptor_ = std::move(interceptor); }
 
   // Every input and initializer must be defined before Run.
   void Define(const std::string& name, Value value) { scope_[name] = value; }
@@ -34,10 +40,12 @@ class Importer {
 
   static Value Find(const Scope& scope, const std::string& name);
   void ImportAll(const std::vector<Node>& nodes, Scope& scope);
-  Values Import(const Node& node, const Values& inputs, const Scope& scope);
+  Values Import(const Node& node, const Values& inputs, Scope& scope);
   Values ImportGradient(const Node& node, const Values& inputs, const Scope& scope);
   Values ImportScan(const Node& node, const Values& inputs, const Scope& scope);
   Values ImportControlFlow(Node node, const Values& inputs, const Scope& scope);
+  Values ImportBody(const Graph& body, Scope& scope);
+  Values ImportPlain(const Node& node, const Values& inputs);
   Values ImportFunction(const Function& function, const Node& node, const Values& inputs);
   void ApplyDeclaredShape(const std::string& name, Value value);
 
@@ -45,6 +53,9 @@ class Importer {
   const Graph& graph_;
   std::function<double(float)> widen_;
   bool dropout_;
+  Interceptor interceptor_;
+  ShapeTracker shapes_;
+  Sequences sequences_;
   Scope scope_;
   std::set<std::string> variables_;
   std::set<std::string> held_;  // The other names in zs.

@@ -31,12 +31,14 @@ class RunModelBuilder {
 
   Model Build() {
     Model model = NewModel(builder_.opset());
+    model.opsets.insert(network_.other_opsets.begin(), network_.other_opsets.end());
+    model.metadata = network_.metadata;
     model.graph = InferenceGraph();
     model.training = {Algorithm()};
     model.opsets[kTrainingDomain] = 1;
     model.functions = functions_.functions();
     if (Calls(model.graph.nodes, "StopGradient") || Calls(model.training[0].algorithm.nodes, "StopGradient")) {
-      model.functions.push_back(OrRefuse(ParseFunctionText(kStopGradient)));
+      model.functions.emplace_back(OrRefuse(ParseFunctionText(kStopGradient))).opsets[""] = builder_.opset();
     }
     if (!model.functions.empty()) model.opsets[kOwnDomain] = 1;
     WriteManifest(run_, model);

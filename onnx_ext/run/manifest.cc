@@ -1,6 +1,7 @@
 #include "onnx_ext/run/manifest.h"
 
 #include <cmath>
+#include <deque>
 
 #include "optimizers/support/refusal.h"
 #include "optimizers/update.h"
@@ -28,6 +29,7 @@ Json ToJson(const Parameter& parameter) {
   Json json = {{"name", parameter.name}, {"slots", Json::object()}};
   for (const auto& [slot, tensor] : parameter.slots) json["slots"][slot] = SlotName(parameter, slot);
   if (parameter.constraint) json["constraint"] = ToJson(*parameter.constraint);
+  if (parameter.missed_updates != 0) json["missed_updates"] = parameter.missed_updates;
   if (const auto& rows = parameter.sparse_rows) {
     json["sparse_rows"] = {{"square_before_sum", rows->square_before_sum},
                            {"freeze_weights", rows->freeze_weights},
@@ -40,6 +42,14 @@ Json ToJson(const Parameter& parameter) {
 Json ToJson(const Group& group, const Run& run) {
   Json json = {{"name", group.name}, {"rule", ToJson(group.rule)}, {"learning_rate", ToJson(group.rate)}};
   if (group.decay) json["weight_decay"] = {{"kind", group.decay->kind}, {"amount", ToJson(group.decay->amount)}};
+  for (const auto& [key, scheduled] : group.scheduled_settings) json["scheduled_settings"][key] = ToJson(scheduled);
+  if (const Clock& clock = group.clock; clock != Clock{}) {
+    json["clock"] = {{"counts_batches", clock.counts_batches},
+                     {"offset", clock.offset},
+                     {"period", clock.period},
+                     {"stride", clock.stride}};
+  }
+  if (group.maximize) json["maximize"] = true;
   json["parameters"] = Json::array();
   for (const size_t index : group.parameters) json["parameters"].push_back(run.parameters[index].name);
   return json;
@@ -76,8 +86,7 @@ std::vector<Spec> SpecsFrom(const Json& json) {
 
 Scheduled ScheduledFrom(const Json& json) { return {NumberFrom(json.at("base")), SpecsFrom(json.at("schedules"))}; }
 
-Run RunFrom(const Json& manifest, const Model& model) {
-  const auto initializers = InitializersOf(model);
+Run RunFrom(const Json& manifest, const std::map<std::string, const Tensor*>& initializers) {
   const auto tensor = [&](std::string_view name) {
     const auto found = initializers.find(std::string(name));
     if (found == initializers.end()) Refuse(Corrupt("it names the initializer '", name, "', which the graph lacks"));
@@ -95,6 +104,7 @@ Run RunFrom(const Json& manifest, const Model& model) {
     Parameter& parameter = run.parameters.emplace_back(name, tensor(name));
     for (const auto& [slot, initializer] : json.at("slots").items())
       parameter.slots[slot] = tensor(initializer.get<std::string>());
+    parameter.missed_updates = json.value("missed_updates", int64_t{0});
     if (json.contains("constraint")) parameter.constraint = SpecFrom(json["constraint"]);
     if (const Json& rows = Member(json, "sparse_rows"); !rows.is_null()) {
       parameter.sparse_rows = {rows.at("square_before_sum"), rows.at("freeze_weights"), rows.at("freeze_slots"),
@@ -111,13 +121,24 @@ Run RunFrom(const Json& manifest, const Model& model) {
       if (const Json& decay = Member(entry, "weight_decay"); !decay.is_null()) {
         group.decay = {decay.at("kind").get<std::string>(), ScheduledFrom(decay.at("amount"))};
       }
+      for (const auto& [key, scheduled] : Member(entry, "scheduled_settings").items())
+        group.scheduled_settings[key] = ScheduledFrom(scheduled);
+      if (const Json& clock = Member(entry, "clock"); !clock.is_null()) {
+        group.clock = {clock.at("counts_batches"), clock.at("offset"), clock.at("period"), clock.at("stride")};
+      }
+      group.maximize = entry.value("maximize", false);
       for (const Json& name : entry.at("parameters")) group.parameters.push_back(index_of.at(name.get<std::string>()));
     }
   }
   if (const Json& json = Member(manifest, "loss_scale"); !json.is_null()) {
     const int64_t growth_steps = json.at("growth_steps");
-    run.loss_scale = {tensor(kLossScaleName).Item(), growth_steps, growth_steps > 0 ? counter(kGoodStepsName) : 0,
-                      json.at("minimum"), json.at("count_skipped_steps")};
+    run.loss_scale = {tensor(kLossScaleName).Item(),
+                      growth_steps,
+                      growth_steps > 0 ? counter(kGoodStepsName) : 0,
+                      json.at("minimum"),
+                      json.at("count_skipped_steps"),
+                      json.value("growth_factor", 2.0),
+                      json.value("backoff_factor", 0.5)};
   }
   OrRefuse(ValidateRun(run));
   return run;
@@ -141,7 +162,9 @@ Json RunToJson(const Run& run) {
   if (const auto& scale = run.loss_scale) {
     json["loss_scale"] = {{"growth_steps", scale->growth_steps},
                           {"minimum", scale->minimum},
-                          {"count_skipped_steps", scale->count_skipped_steps}};
+                          {"count_skipped_steps", scale->count_skipped_steps},
+                          {"growth_factor", scale->growth_factor},
+                          {"backoff_factor", scale->backoff_factor}};
   }
   json["parameters"] = Json::array();
   for (const Parameter& parameter : run.parameters) json["parameters"].push_back(ToJson(parameter));
@@ -166,7 +189,34 @@ absl::StatusOr<Json> ReadManifest(const Model& model) {
 }
 
 absl::StatusOr<Run> RunFromManifest(const Json& manifest, const Model& model) {
-  return Within("the manifest", Catching([&] { return RunFrom(manifest, model); }));
+  return Within("the manifest", Catching([&] { return RunFrom(manifest, InitializersOf(model)); }));
+}
+
+Json OutlineOf(const Run& run) {
+  Json outline = RunToJson(run);
+  outline.update({{"source", Json::object()}, {"assumptions", Json::array()}, {"format_version", kFormatVersion}});
+  std::vector<NamedTensor> tensors = OptimizerState(run);
+  for (const Parameter& parameter : run.parameters) tensors.push_back({parameter.name, parameter.value});
+  for (const auto& [name, tensor] : tensors)
+    outline["tensors"].push_back({{"name", name}, {"dtype", NameOf(tensor.dtype())}, {"shape", tensor.shape()}});
+  return outline;
+}
+
+absl::StatusOr<Run> RunFromOutline(const Json& outline, const std::map<std::string, Tensor>& state) {
+  return Catching([&] {
+    std::deque<Tensor> zeros;
+    std::map<std::string, const Tensor*> tensors;
+    for (const Json& entry : outline.at("tensors")) {
+      const std::string name = entry.at("name");
+      const Shape shape = entry.at("shape");
+      const DType dtype = DTypeFromName(TextMember(entry, "dtype"));
+      const Bytes one(std::string(SizeOf(dtype), '\0'));
+      tensors[name] = state.contains(name)
+                          ? &state.at(name)
+                          : &zeros.emplace_back(OrRefuse(Tensor::View(dtype, shape, one, Ints(shape.size()))));
+    }
+    return RunFrom(outline, tensors);
+  });
 }
 
 std::function<double(float)> Widener(const Json& manifest) {

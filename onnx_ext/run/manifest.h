@@ -25,6 +25,12 @@ absl::StatusOr<Json> ReadManifest(const Model& model);
 // The Run of a manifest, with the tensors and counters of the model's initializers.
 absl::StatusOr<Run> RunFromManifest(const Json& manifest, const Model& model);
 
+// The Run's rules, with the type and shape of each tensor and without its source: all that an optimizer class of
+// another framework must keep in its config.
+Json OutlineOf(const Run& run);
+// Each tensor is the one of its name in `state`, or else zeros that take no memory.
+absl::StatusOr<Run> RunFromOutline(const Json& outline, const std::map<std::string, Tensor>& state = {});
+
 // Maps a float of the graph to the manifest's double that rounds to it, or else to itself.
 std::function<double(float)> Widener(const Json& manifest);
 

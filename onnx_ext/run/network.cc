@@ -10,8 +10,10 @@ Noise NewNoise(GraphBuilder& builder, Value step) {
 
 }  // namespace
 
-Network::Network(const std::vector<Parameter>& run_parameters)
-    : step(builder.Leaf({std::string(kStepName), {DType::kInt64, Shape{}}})), noise(NewNoise(builder, step)) {
+Network::Network(const std::vector<Parameter>& run_parameters, int64_t opset)
+    : builder(opset),
+      step(builder.Leaf({std::string(kStepName), {DType::kInt64, Shape{}}})),
+      noise(NewNoise(builder, step)) {
   for (const Parameter& parameter : run_parameters)
     parameters.push_back(builder.Leaf(NamedTensor{parameter.name, parameter.value}));
 }

@@ -19,7 +19,7 @@ struct Network {
     Value rows;
   };
 
-  explicit Network(const std::vector<Parameter>& run_parameters);
+  explicit Network(const std::vector<Parameter>& run_parameters, int64_t opset = kBaseOpset);
 
   GraphBuilder builder;
   Values parameters;  // As stored, in the Run's order.
@@ -33,6 +33,9 @@ struct Network {
   // The next values of parameters that the forward pass itself moves, such as running statistics.
   std::map<size_t, Value> statistics;
   std::map<size_t, std::vector<Lookup>> lookups;
+  // What a source graph brings along.
+  std::map<std::string, int64_t> other_opsets;
+  std::map<std::string, std::string> metadata;
 };
 
 }  // namespace onnx_resume

@@ -26,7 +26,9 @@ bool IsStandardOptimizer(const Node& node) {
 bool ApplyStandardOperator(RuleCall& call) {
   const Spec& rule = *call.settings.spec;
   const auto number = [&](const char* key) { return static_cast<float>(rule.Number(key)); };
-  if (call.summed_squares) return false;
+  if (call.summed_squares || call.has_scheduled_settings || rule.Flag("double_scalars") || rule.Has("decay_after") ||
+      rule.Has("rate_decay"))
+    return false;
   if (rule.kind == "adam" && rule.Text("epsilon_at") == "raw" && !rule.Flag("amsgrad") && !rule.Has("rate_scale")) {
     ApplyOperator(call, "Adam", call.count + 1, {"m", "v"},
                   {{"alpha", number("beta1")}, {"beta", number("beta2")}, {"epsilon", number("epsilon")}});

@@ -34,12 +34,6 @@ void Copy(Array& result, ArrayOperand source) {
   }
 }
 
-Ints RowMajorStrides(const Shape& shape) {
-  Ints strides(shape.size(), 1);
-  for (size_t axis = shape.size(); axis-- > 1;) strides[axis - 1] = strides[axis] * shape[axis];
-  return strides;
-}
-
 // Strides over `full` for a tensor of the shape `part`, which has 1 or nothing where it is repeated.
 Ints RepeatingStrides(Shape part, const Shape& full) {
   part.insert(part.begin(), full.size() - part.size(), 1);

@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "converters/export.h"
+#include "converters/options.h"
 #include "converters/recipe.h"
 #include "onnx_ext/lower/lower.h"
 #include "onnx_ext/proto/model_file.h"
@@ -18,9 +19,12 @@
 namespace onnx_resume::command {
 namespace {
 
-absl::StatusOr<Json> NameOrFile(const std::string& given) {
+absl::StatusOr<Json> NameOrFile(const std::string& given, bool may_be_output = false) {
   if (given.empty()) return Json();
-  const bool is_name = given.find_first_of("./") == std::string::npos && !std::filesystem::is_regular_file(given);
+  const std::string name = given.substr(0, given.find(':'));
+  const bool is_name = !absl::EndsWithIgnoreCase(given, ".json") &&
+                       (name.find('/') == std::string::npos || may_be_output) &&
+                       !std::filesystem::is_regular_file(given);
   return is_name ? Json(given) : ReadJsonFile(given);
 }
 
@@ -39,22 +43,27 @@ absl::StatusOr<Strings> ReadNames(const std::string& path) {
 absl::StatusOr<ExportOptions> OptionsFrom(const SourceArguments& source) {
   ExportOptions options{.no_decay = source.no_decay,
                         .keras_backend = source.keras_backend,
+                        .graph = source.graph,
+                        .steps_per_epoch = source.steps_per_epoch,
+                        .clip_global_norm = source.clip_global_norm,
+                        .freeze = source.freeze,
+                        .train = source.train,
+                        .padding_rows = source.padding_rows,
+                        .ignore_keys = source.ignore_keys,
                         .fresh_optimizer = source.fresh_optimizer,
                         .no_graph = source.no_graph};
+  if (!source.schedule.empty()) {
+    ASSIGN_OR_RETURN(options.schedule, Within("--schedule", Catching([&] { return ParseCall(source.schedule); })));
+  }
   if (!source.model_config.empty()) {
     ASSIGN_OR_RETURN(options.model_config, ReadJsonFile(source.model_config));
   }
   if (!source.param_names.empty()) {
     ASSIGN_OR_RETURN(options.param_names, ReadNames(source.param_names));
   }
-  ASSIGN_OR_RETURN(options.loss, NameOrFile(source.loss));
+  ASSIGN_OR_RETURN(options.loss, NameOrFile(source.loss, /*may_be_output=*/true));
   ASSIGN_OR_RETURN(options.optimizer, NameOrFile(source.optimizer));
   return options;
-}
-
-bool IsOnnxFile(const std::string& path) {
-  const absl::StatusOr<Bytes> bytes = Bytes::MapFile(path);
-  return bytes.ok() && LooksLikeOnnx(bytes->view()) && !path.ends_with(".pb");
 }
 
 // As much as can be read, with the reason that `export` would give for the rest.
@@ -73,9 +82,7 @@ absl::StatusOr<Run> DescribeCheckpoint(const SourceArguments& source, std::strin
 }  // namespace
 
 absl::Status Export(const SourceArguments& source, const std::string& output) {
-  RETURN_IF_ERROR(CheckDistinct(output, {source.path, source.model_config}));
-  if (IsOnnxFile(source.path))
-    return Invalid(source.path, " is an ONNX file already. If it is a run, give it to `train` or `lower`.");
+  RETURN_IF_ERROR(CheckDistinct(output, {source.path, source.model_config, source.graph}));
   ASSIGN_OR_RETURN(const ExportOptions options, OptionsFrom(source));
   ASSIGN_OR_RETURN(const Exported exported, ExportCheckpoint(source.path, options));
   ASSIGN_OR_RETURN(Model model, BuildRunModel(exported.run, *exported.network));

@@ -18,6 +18,14 @@ struct SourceArguments {
   std::string optimizer;
   std::string param_names;
   std::string keras_backend;
+  std::string graph;
+  std::string schedule;
+  std::optional<int64_t> steps_per_epoch;
+  std::optional<double> clip_global_norm;
+  std::vector<std::string> freeze;
+  std::vector<std::string> train;
+  std::vector<std::string> padding_rows;
+  std::vector<std::string> ignore_keys;
   std::vector<std::string> no_decay;
   bool fresh_optimizer = false;
   bool no_graph = false;
@@ -42,6 +50,7 @@ absl::Status Export(const SourceArguments& source, const std::string& output);
 absl::Status Inspect(const SourceArguments& source, bool as_json);
 absl::Status Check(const std::string& path, bool reseal);
 absl::Status Lower(const std::string& path, const std::string& output, bool no_dropout);
+absl::Status Import(const std::string& path, const std::string& target, const std::string& output);
 absl::Status Train(const TrainArguments& arguments);
 absl::Status Convert(const std::string& config, const std::string& dialect, bool approximate);
 // The manual's tables, from the registries.

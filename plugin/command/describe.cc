@@ -77,17 +77,19 @@ void PrintRun(const Run& run, bool with_table) {
   if (const auto& scale = run.loss_scale) {
     Field("loss scale",
           absl::StrCat(scale->scale, scale->growth_steps > 0
-                                         ? absl::StrCat(", doubled after ", scale->growth_steps, " good steps")
+                                         ? absl::StrCat(", raised after ", scale->growth_steps, " good steps")
                                          : ""));
   }
   for (const Optimizer& optimizer : run.optimizers) {
     for (const Group& group : optimizer.groups) {
       Field("group", absl::StrCat(group.name, ": ", group.parameters.size(), " of ", run.parameters.size(),
                                   " weights, count ", optimizer.count));
-      Field("  rule", Text(group.rule));
-      Field("  rate", Text(group.rate, optimizer.count));
-      if (group.decay)
-        Field("  decay", absl::StrCat(group.decay->kind, " ", Text(group.decay->amount, optimizer.count)));
+      Field("  rule", Text(group.rule) + (group.maximize ? ", maximizing" : ""));
+      const int64_t now = ScheduleCount(run, optimizer, group);
+      Field("  rate", Text(group.rate, now));
+      for (const auto& [key, scheduled] : group.scheduled_settings) Field("  " + key, Text(scheduled, now));
+      if (group.clock.period > 1) Field("  scheduled", absl::StrCat("once in ", group.clock.period, " steps"));
+      if (group.decay) Field("  decay", absl::StrCat(group.decay->kind, " ", Text(group.decay->amount, now)));
       for (const Spec& step : optimizer.steps) Field("  with", Text(step));
     }
   }
@@ -99,12 +101,13 @@ Json DescribeAsJson(const Run& run) {
   Json json = {{"step", run.step}};
   json.update(RunToJson(run));
   json["source"].erase("model_config");
+  json["source"].erase("torch_layout");
   for (size_t i = 0; i < run.optimizers.size(); ++i) {
     const Optimizer& optimizer = run.optimizers[i];
     json["optimizers"][i]["count"] = optimizer.count;
     for (size_t k = 0; k < optimizer.groups.size(); ++k) {
       json["optimizers"][i]["groups"][k]["learning_rate"]["current"] =
-          ValueAt(optimizer.groups[k].rate, optimizer.count);
+          ValueAt(optimizer.groups[k].rate, ScheduleCount(run, optimizer, optimizer.groups[k]));
     }
   }
   if (run.loss_scale)

@@ -27,14 +27,29 @@ struct Arguments {
 void AddSourceOptions(CLI::App& app, SourceArguments& source) {
   app.add_option("--model-config", source.model_config, "The architecture, from model.to_json()")
       ->type_name("FILE.json");
-  app.add_option("--loss", source.loss, "The loss, where the file lacks it or has it wrong")
+  app.add_option("--graph", source.graph, "The model's exported graph")->type_name("FILE.onnx");
+  app.add_option("--loss", source.loss, "The loss, or the graph's output that is the loss")
       ->type_name("NAME|FILE.json");
-  app.add_option("--optimizer", source.optimizer, "The optimizer's config, likewise")->type_name("NAME|FILE.json");
+  app.add_option("--optimizer", source.optimizer, "The optimizer, where the file lacks it; such as adamw:lr=1e-4")
+      ->type_name("NAME|FILE.json");
   app.add_option("--param-names", source.param_names, "The trained weights in the optimizer's order, one a line")
       ->type_name("FILE");
-  app.add_option("--no-decay", source.no_decay, "Weights that do not decay; may be repeated")
-      ->type_name("GLOB")
-      ->allow_extra_args(false);
+  app.add_option("--schedule", source.schedule, "Such as linear:warmup=5,total=40; or hold, to keep the rate")
+      ->type_name("KIND:KEY=VALUE,...");
+  app.add_option("--steps-per-epoch", source.steps_per_epoch, "The scheduler is stepped once in so many updates")
+      ->check(CLI::Range(int64_t{1}, int64_t{INT32_MAX}, "POSITIVE"));
+  app.add_option("--clip-global-norm", source.clip_global_norm, "The limit of clip_grad_norm_; 0 for none")
+      ->check(CLI::Range(0.0, 1e30, "NONNEGATIVE"));
+  const auto repeatable = [&](const char* name, std::vector<std::string>& values, const char* type,
+                              const std::string& purpose) {
+    app.add_option(name, values, purpose + "; may be repeated")->type_name(type)->allow_extra_args(false);
+  };
+  repeatable("--no-decay", source.no_decay, "GLOB", "Weights that do not decay");
+  repeatable("--freeze", source.freeze, "GLOB", "Weights and running statistics that stay as they are");
+  repeatable("--train", source.train, "GLOB",
+             "Initializers of an ONNX model to train although they look like constants");
+  repeatable("--padding-idx", source.padding_rows, "GLOB=ROW", "An embedding's row that gets no gradient");
+  repeatable("--ignore-key", source.ignore_keys, "KEY", "An entry of a PyTorch checkpoint to leave out");
   app.add_option("--keras-backend", source.keras_backend, "The backend that Keras 3 ran on")
       ->check(CLI::IsMember({"tensorflow", "jax", "torch"}));
   app.add_flag("--fresh-optimizer", source.fresh_optimizer, "Start a new optimizer, which leaves the loss curve");
@@ -67,8 +82,8 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
     actions[command] = std::move(action);
     return *command;
   };
-  CLI::App& exporting =
-      add("export", "Turn a checkpoint into a trainable ONNX file", [&] { return Export(a.source, a.output); });
+  CLI::App& exporting = add("export", "Turn a checkpoint, or any ONNX model, into a trainable ONNX file",
+                            [&] { return Export(a.source, a.output); });
   exporting.add_option("checkpoint", a.source.path, "A file or folder, recognised by content")->required();
   exporting.add_option("-o,--output", a.output, "The run file to write")->required();
   AddSourceOptions(exporting, a.source);
@@ -90,6 +105,12 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
   lower.add_option("run", a.file, "A run file, or a model with training operators")->required();
   lower.add_option("-o,--output", a.output, "The model to write; the state goes beside it")->required();
   lower.add_flag("--no-dropout", a.flag, "Leave out dropout and noise layers");
+
+  CLI::App& importing =
+      add("import", "Write a run as a framework's own checkpoint", [&] { return Import(a.file, a.dialect, a.output); });
+  importing.add_option("run", a.file, "The run file")->required();
+  importing.add_option("--to", a.dialect, "The framework")->required()->check(CLI::IsMember({"keras", "torch"}));
+  importing.add_option("-o,--output", a.output, "The .keras or .pt file to write")->required();
 
   std::vector<std::string> dialects;
   for (const ConfigDialect& dialect : ConfigDialects()) dialects.emplace_back(dialect.name);

@@ -1,5 +1,7 @@
-// check and lower.
+// check, lower and import: the commands that take a run.
 #include "converters/containers/safetensors.h"
+#include "converters/keras/import/import.h"
+#include "converters/torch/import.h"
 #include "onnx_ext/lower/lower.h"
 #include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/run/manifest.h"
@@ -7,6 +9,7 @@
 #include "optimizers/support/status.h"
 #include "plugin/command/commands.h"
 #include "plugin/command/terminal.h"
+#include "plugin/trainer/probe.h"
 
 namespace onnx_resume::command {
 
@@ -23,6 +26,23 @@ absl::Status Check(const std::string& path, bool reseal) {
   Say(absl::StrCat(
       path, ": valid, at step ", run.step, ", with ", step.state.size(), " state tensors",
       model.metadata.contains(kManifestKey) ? "" : "; it has no manifest, so there are no checksums to verify"));
+  return absl::OkStatus();
+}
+
+absl::Status Import(const std::string& path, const std::string& target, const std::string& output) {
+  RETURN_IF_ERROR(CheckDistinct(output, {path}));
+  ASSIGN_OR_RETURN(const Model model, LoadVerified(path));
+  if (model.training.empty()) return Within(path, ValidateTraining(model));
+  ASSIGN_OR_RETURN(const Run run, Within(path, DescribeRun(model)));
+  if (!model.metadata.contains(kManifestKey)) {
+    return Unsupported(
+        path, " has no manifest, so only its graph says what a step does. Continue it with `train` or `lower`.");
+  }
+  const auto confirm = [&](const Model& rebuilt) { return RequireSameLoss(model, rebuilt, "Keras 3"); };
+  ASSIGN_OR_RETURN(const Strings notes,
+                   Within(path, target == "torch" ? torch::Import(run, output) : keras::Import(run, output, confirm)));
+  for (const std::string& note : notes) Say(note);
+  Say(absl::StrCat("wrote         ", output, " at step ", run.step));
   return absl::OkStatus();
 }
 

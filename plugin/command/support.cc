@@ -6,7 +6,11 @@
 #include "converters/keras/layers/layer_call.h"
 #include "converters/keras/losses/losses.h"
 #include "converters/keras/optimizer/classes.h"
-#include "onnx_ext/gradient/rules.h"
+#include "converters/torch/formats/formats.h"
+#include "converters/torch/losses.h"
+#include "converters/torch/optimizer/classes.h"
+#include "converters/torch/optimizer/schedulers.h"
+#include "onnx_ext/expansion/expansions.h"
 #include "optimizers/rules.h"
 #include "optimizers/schedules.h"
 #include "optimizers/steps.h"
@@ -39,7 +43,8 @@ std::string RuleAndGenerations(const keras::OptimizerClass& type) {
 
 absl::Status Support() {
   std::cout << "# What is supported\n\n`onnx-resume support` prints this page from the program's own tables.\n";
-  Table("Checkpoint formats", "Written by", keras::Formats(), &keras::FormatEntry::written_by);
+  Table("Keras formats", "Written by", keras::Formats(), &keras::FormatEntry::written_by);
+  Table("PyTorch formats", "Written by", torch::Formats(), &torch::FormatEntry::written_by);
   Table("Rules", "Settings", Rules(), &RuleEntry::settings);
   Table("Steps around a rule", "Effect", Steps(), &StepEntry::effect);
   Table("Weight decay", "Effect, before the rule", WeightDecays(), &WeightDecayEntry::effect);
@@ -53,8 +58,17 @@ absl::Status Support() {
        "In Keras 2, the TensorFlow functions of the same meaning, except `tf.split` and `tf.einsum`.");
   List("Keras activations", keras::Activations());
   List("Keras losses", keras::Losses());
-  List("Operators with a gradient", GradientRules(),
-       "Also any operator that ONNX defines as a function of these, such as SoftmaxCrossEntropyLoss.");
+  Table("PyTorch optimizers", "From", torch::OptimizerClasses(),
+        [](const torch::OptimizerClass& type) { return absl::StrCat("`", type.module, "`"); });
+  List("PyTorch schedulers", torch::SchedulerClasses());
+  std::cout << "\n## Schedules of transformers\n\n" << torch::NamedScheduleKinds() << ".\n";
+  Table("PyTorch losses", "Short names", torch::Losses(),
+        [](const torch::LossEntry& loss) { return absl::StrJoin(loss.short_names, ", "); });
+  const std::vector<std::string_view> operators = DifferentiableOperators();
+  std::cout
+      << "\n## Operators with a gradient\n\n"
+      << operators.size() << " operators: " << absl::StrJoin(operators, ", ")
+      << ".\n\nThe condition of an `If`, and positions in a sequence, must follow from constants and fixed extents.\n";
   return absl::OkStatus();
 }
 

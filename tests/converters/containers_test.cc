@@ -19,8 +19,8 @@ TEST_CASE("JSON is read as Python and editors write it") {
 
 TEST_CASE("A pickle's byte strings are found without following its calls") {
   // os.system(b"hi"), and then b"\xe9" as protocol 2 writes it.
-  const std::vector<Bytes> found =
-      Must(ByteStringsOfPickle(Bytes("\x80\x02"s + "cos\nsystem\nC\x02hi\x85RX\x02\0\0\0\xc3\xa9."s)));
+  const std::vector<Bytes> found = Must(ByteStringsOfPickle(
+      Bytes("\x80\x02"s + "cos\nsystem\nC\x02hi\x85Rc_codecs\nencode\nX\x02\0\0\0\xc3\xa9\x85R."s)));
   REQUIRE(found.size() == 2);
   CHECK(found[0].view() == "hi");
   CHECK(found[1].view() == "\xe9");

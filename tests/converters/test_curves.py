@@ -5,10 +5,9 @@ import onnx
 import onnxruntime
 import pytest
 from scenarios import BATCH, SCENARIOS
-from support.command import feed, initializers, lowered_loop, train
+from support.command import CURVE, feed, initializers, lowered_loop, train
 
 CASES = [(framework, name) for name, scenario in SCENARIOS.items() for framework in scenario.frameworks]
-CURVE = {"rtol": 1e-4, "atol": 1e-6}
 TENSORS = {"rtol": 1e-3, "atol": 1e-4}
 
 

@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "onnx_ext/gradient/rules.h"
+#include "onnx_ext/expansion/expansions.h"
 #include "onnx_ext/lower/lower.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "plugin/trainer/session.h"
@@ -22,6 +22,15 @@ struct Case {
 
 std::string List(const char* name, const char* values) {
   return absl::StrCat(name, " = Constant <value_ints: ints = [", values, "]> () ");
+}
+
+std::string Scales(const char* values) {
+  return absl::StrCat("s = Constant <value_floats: floats = [", values, "]> () ");
+}
+
+std::string Scatter(std::string_view reduction) {
+  return absl::StrCat("i = Constant <value = int64[2, 2] {0, 2, 1, ", reduction == "none" ? 0 : 1,
+                      "}> () y = ScatterElements <axis = 1, reduction = \"", reduction, "\"> (a, i, b)");
 }
 
 const std::vector<Case>& Cases() {
@@ -116,7 +125,108 @@ const std::vector<Case>& Cases() {
       {R"(last, all = Scan <num_scan_inputs = 1, scan_input_directions = [1], body = step (float[?] h, float[?] x) => (float[?] next, float[?] out) {
             t = Mul (h, c) u = Add (t, x) next = Tanh (u) out = Mul (next, x) }> (b, a) y = Add (last, all))",
        {{-4, 3}, {3}, {3}}},
+      {"h = Constant <value_float = 0.6> () t = Mul (a, h) p = Asin (t) q = Acos (t) r = Atanh (t) u = Mul (p, q) y = "
+       "Add (u, r)"},
+      {"p = Atan (a) q = Asinh (a) r = Sinh (a) s = Cosh (a) t = Tan (a) y = Sum (p, q, r, s, t)"},
+      {"t = Exp (a) y = Acosh (t)", {{-2, 3}}, true},
+      {"t = Exp (a) y = Mod <fmod = 1> (t, b)", {{-2, 3}, {}}, true},
+      {"p = Hardmax (a) q = EyeLike (a) y = Sum (a, p, q)"},
+      {"k = Constant <value_float = 3.0> () y = Pow (a, k)"},
+      {"k = Constant <value_int = 1> () y = Trilu <upper = 0> (a, k)", {{-2, 3, 4}}},
+      {"y = DepthToSpace <blocksize = 2> (a)", {{-1, 8, 2, -3}}},
+      {"y = DepthToSpace <blocksize = 2, mode = \"CRD\"> (a)", {{-1, 8, 2, -3}}},
+      {"y = SpaceToDepth <blocksize = 2> (a)", {{-1, 2, 4, -2}}},
+      {List("n", "3, 1") + "y = ReverseSequence (a, n)", {{-4, 2, 2}}},
+      {"m = Constant <value = bool[3] {1, 0, 1}> () y = Compress <axis = 1> (a, m)"},
+      {"m = Constant <value = bool[4] {1, 0, 1, 1}> () y = Compress (a, m)"},
+      {List("k", "2") + "y, i = TopK <axis = 0> (a, k)", {{-4, 3}}},
+      {"t, i = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (a) y = MaxUnpool <kernel_shape = [2, 2], strides = "
+       "[2, 2]> (t, i)",
+       {{-2, 2, 4, 4}}},
+      {List("s", "4, 5") + List("k", "2, 3") +
+           "y = Col2Im <strides = [2, 1], dilations = [1, 2], pads = [0, 1, 0, 1]> (a, s, k)",
+       {{-1, 12, 6}},
+       false,
+       18},
+      {"y = ConvTranspose <strides = [2], output_shape = [6]> (a, b)", {{-2, 2, 3}, {2, 2, 3}}},
+      {"y = ConvTranspose <strides = [2], auto_pad = \"SAME_UPPER\"> (a, b)", {{-2, 2, -3}, {2, 2, 3}}},
+      {Scatter("none"), {{-2, 3}, {2, 2}}},
+      {Scatter("add"), {{-2, 3}, {2, 2}}},
+      {Scatter("mul"), {{-2, 3}, {2, 2}}},
+      {Scatter("max"), {{-2, 3}, {2, 2}}, false, 18},
+      {"i = Constant <value = int64[3, 2] {0, 1, -1, 2, 0, 1}> () y = GatherND (a, i)", {{-2, 3, 2}}},
+      {"i = Constant <value = int64[2, 2, 1] {0, 0, 2, 1}> () y = GatherND <batch_dims = 1> (a, i)", {{-2, 3, 2}}},
+      {"i = Constant <value = int64[2, 2] {0, 1, 1, -1}> () y = ScatterND (a, i, b)", {{-2, 3, 2}, {2, 2}}},
+      {"i = Constant <value = int64[2, 1] {1, 0}> () y = ScatterND <reduction = \"add\"> (a, i, b)", {{-2, 3}, {2, 3}}},
+      {Scales("1.0, 1.0, 2.0, 1.5") + "y = Resize <nearest_mode = \"floor\"> (a, , s)", {{-1, 2, -3, 4}}},
+      {Scales("1.0, 1.0, 0.7, 2.0") + "y = Resize <mode = \"cubic\"> (a, , s)", {{-1, 1, -5, 3}}},
+      {List("s", "1, 2, 5, 3") +
+           "y = Resize <mode = \"linear\", coordinate_transformation_mode = \"align_corners\"> (a, , , s)",
+       {{-1, 2, -3, 4}}},
+      {List("s", "2, 3") + "y = Resize <mode = \"linear\", antialias = 1, axes = [2, 3]> (a, , , s)",
+       {{-1, 1, 5, 7}},
+       false,
+       18},
+      {"y = BatchNormalization (a, b, c, c, b)", {{-2, 3, 2}, {3}, {3}}, true},
+      {"y, m, v = BatchNormalization <training_mode = 1> (a, b, c, c, b)", {{-3, 2, 2, 2}, {2}, {2}}},
+      {"y = InstanceNormalization (a, b, c)", {{-2, 2, -5}, {2}, {2}}},
+      {"y = LpNormalization <axis = 0> (a)", {{-3, 2}}},
+      {"y = LpNormalization <p = 1> (a)"},
+      {"y = LRN <size = 3, alpha = 0.8> (a)", {{-2, 4, 2, 2}}},
+      {"y = LpPool <kernel_shape = [2, 3], p = 3, pads = [1, 0, 0, 1]> (a)", {{-1, 2, 3, 4}}},
+      {"y = GlobalLpPool (a)", {{-2, 2, 3}}},
+      {"y = GridSample (a, b)", {{-1, 2, 3, 4}, {-1, 2, 2, 2}}},
+      {"t = Add (b, b) y = GridSample <padding_mode = \"reflection\", align_corners = 1> (a, t)",
+       {{-1, 2, 3, 4}, {-1, 2, 2, 2}}},
+      {"y = GridSample <mode = \"nearest\", padding_mode = \"border\"> (a, b)",
+       {{-1, 1, 2, 3, 2}, {-1, 1, 2, 1, 3}},
+       false,
+       20},
+      {"y = RNN <hidden_size = 2, direction = \"reverse\", activations = [\"Softsign\"]> (a, b, c)",
+       {{-3, -2, 3}, {1, 2, 3}, {1, 2, 2}}},
+      {"all, y = GRU <hidden_size = 2> (a, b, c, d)", {{-3, -2, 3}, {1, 6, 3}, {1, 6, 2}, {1, 12}}},
+      {"n = Constant <value = int32[2] {3, 2}> () y = GRU <hidden_size = 2, linear_before_reset = 1, direction = "
+       "\"bidirectional\"> (a, b, c, d, n, e)",
+       {{-3, -2, 1}, {2, 6, 1}, {2, 6, 2}, {2, 12}, {2, -2, 2}}},
+      {"all, h, s = LSTM <hidden_size = 2, direction = \"bidirectional\"> (a, b, c, d, , e, e, f) y = Sum (all, h, s)",
+       {{-3, -2, 1}, {2, 8, 1}, {2, 8, 2}, {2, 16}, {2, -2, 2}, {2, 6}}},
+      {"y = LSTM <hidden_size = 1, input_forget = 1> (a, b, c)", {{-3, -2, 2}, {1, 4, 2}, {1, 4, 1}}, false, 22},
+      {"k = Constant <value_int = 2> () i = Constant <value_int = -1> () s = SplitToSequence <axis = 1> (a, k) y = "
+       "SequenceAt (s, i)",
+       {{-2, 5}}},
+      {"s = SequenceConstruct (a, b) t = SequenceInsert (s, a) y = ConcatFromSequence <axis = 1, new_axis = 1> (t)",
+       {{2, 3}, {2, 3}}},
+      {List("k", "3") + R"(n = Shape <start = 1> (a) is = Equal (n, k)
+          y = If <then_branch = yes () => (float[?, ?] p) { p = Sin (a) }, else_branch = no () => (float[?, ?] q) { q = Cos (a) }> (is))"},
       // Operators that ONNX defines as functions.
+      {"p = Celu (a) q = HardSwish (a) r = Mish (a) s = Shrink <lambd = 0.25> (a) t = ThresholdedRelu <alpha = 0.25> "
+       "(a) y = Sum (p, q, r, s, t)",
+       {{-2, 3}},
+       false,
+       18},
+      {"p = Celu (a) q = HardSwish (a) y = Add (p, q)"},
+      {"t = CastLike (a, b) y = Swish (t)", {{-2, 3}, {1}}, false, 24},
+      {"y = ReduceLogSum (a)", {{-2, 3}}, true},
+      {"y = MeanVarianceNormalization (a)", {{-2, 2, 2, 2}}},
+      {"y = GroupNormalization <num_groups = 2> (a, b, c)", {{-2, 4, 3}, {4}, {4}}, false, 21},
+      {"y = RMSNormalization (a, b)", {{-2, -2, 4}, {4}}, false, 23},
+      {"y = RotaryEmbedding (a, b, c)", {{-1, 2, -3, 4}, {-1, -3, 2}, {-1, -3, 2}}, false, 23},
+      {"y = RotaryEmbedding <interleaved = 1, num_heads = 2> (a, b, c)",
+       {{-1, -3, 8}, {-1, -3, 2}, {-1, -3, 2}},
+       false,
+       23},
+      {"y = Attention <is_causal = 1> (a, b, c)", {{-1, 4, -3, 2}, {-1, 2, -3, 2}, {-1, 2, -3, 2}}, false, 23},
+      {"y = Attention <q_num_heads = 2, kv_num_heads = 2> (a, b, b, c)",
+       {{-2, -2, 4}, {-2, -3, 4}, {-2, -3}},
+       false,
+       24},
+      {"y = Attention <softcap = 0.5> (a, a, a)", {{-1, 1, -3, 2}}, false, 25},
+      {List("s", "3, 2") + "y = CenterCropPad (a, s)", {{-2, 5}}, false, 18},
+      {List("s", "1, 1, 2, 3") + "y = AffineGrid (a, s)", {{1, 2, 3}}, false, 20},
+      {"t = Constant <value = int64[2] {2, 0}> () y = NegativeLogLikelihoodLoss <ignore_index = 0> (a, t, b)",
+       {{-2, 3}, {3}},
+       true},
+      {"y = LayerNormalization <axis = 1> (a, b)", {{-2, 2, 3}, {2, 3}}},
       {"y = LayerNormalization (a, b, c)", {{-2, 4}, {4}, {4}}},
       {"y = Gelu (a)", {{-2, 3}}, false, 20},
       {"t = Constant <value = int64[2] {2, 0}> () y = SoftmaxCrossEntropyLoss (a, t)"},
@@ -147,6 +257,13 @@ Model ModelFor(const Case& test) {
       absl::StrJoin(names, "\", \""), "\"]> (", absl::StrJoin(names, ", "), ") }")));
 }
 
+Model ForwardOnly(Model model) {
+  model.graph.nodes.pop_back();
+  model.graph.outputs.resize(1);
+  model.opsets.erase(kTrainingDomain);
+  return model;
+}
+
 // Evenly spaced in a random order, so that no two are within a step of each other, or of 0.
 Tensor Apart(Shape shape, bool positive, size_t input, std::mt19937& random) {
   for (int64_t& extent : shape) extent = std::abs(extent);
@@ -169,6 +286,10 @@ TEST_CASE("Gradients agree with finite differences") {
       std::vector<Tensor> inputs;
       inputs.reserve(test.inputs.size());
       for (const Shape& shape : test.inputs) inputs.push_back(Apart(shape, test.positive, inputs.size(), random));
+      // What is expanded must still compute what the runtime's own kernel does.
+      if (const auto stock = Session::Create(ForwardOnly(ModelFor(test)), 1); stock.ok()) {
+        CHECK(Gap(Must(session->Run(inputs))[0], Must((*stock)->Run(inputs))[0]) < 1e-5);
+      }
       for (size_t input = 0; input < inputs.size(); ++input) {
         const auto total_at = [&](size_t element, double shift) {
           std::vector<Tensor> moved = inputs;
@@ -187,14 +308,15 @@ TEST_CASE("Gradients agree with finite differences") {
   }
 }
 
-TEST_CASE("Every gradient rule has a case") {
-  for (const GradientRule& rule : GradientRules()) {
-    CAPTURE(rule.name);
+TEST_CASE("Every differentiable operator has a case") {
+  CHECK(DifferentiableOperators().size() >= 100);
+  for (const std::string_view name : DifferentiableOperators()) {
+    CAPTURE(name);
     const auto uses_rule = [&](const Case& test) {
-      return test.body.find(absl::StrCat("= ", rule.name, " ")) != std::string::npos;
+      return test.body.find(absl::StrCat("= ", name, " ")) != std::string::npos;
     };
     // Differences cannot show a gradient that is stopped on purpose, so the next test does.
-    CHECK((rule.name == "StopGradient" || std::ranges::any_of(Cases(), uses_rule)));
+    CHECK((name == "StopGradient" || std::ranges::any_of(Cases(), uses_rule)));
   }
 }
 
@@ -206,11 +328,12 @@ TEST_CASE("No gradient flows through StopGradient") {
 }
 
 TEST_CASE("One error lists every node without a rule, and no other") {
-  const absl::Status status = LowerInPlace(ModelFor({"p = Atan (a) q = Asinh (p) k = Floor (a) i = Cast <to = 7> (k) f "
-                                                     "= Cast <to = 1> (i) r = Acos (f) y = Add (q, r)"}),
+  const absl::Status status = LowerInPlace(ModelFor({"p = Det (a) t = Mul (a, p) q = Det (t) i = Cast <to = 7> (a) f = "
+                                                     "Cast <to = 1> (i) r = Det (f) y = Add (q, r)",
+                                                     {{2, 2}}}),
                                            {})
                                   .status();
-  CHECK(status.message().find("Atan (making p), Asinh (making q).") != std::string::npos);
+  CHECK(status.message().find("Det (making p), Det (making q).") != std::string::npos);
 }
 
 }  // namespace

@@ -34,16 +34,29 @@ class Dice {
     for (const char* key : {"momentum", "dampening", "weight_decay", "rate_scale", "rms_rate", "warmup_target"}) {
       if (Flip() || (key == kind || kind == "muon" || kind == "ema")) spec.settings[key] = Between(0.1, 0.8);
     }
-    for (const char* key : {"nesterov", "rate_in_buffer", "amsgrad", "centered", "trust_ratio", "staircase", "cycle",
-                            "restart_at_first_update"})
+    for (const char* key :
+         {"nesterov", "rate_in_buffer", "amsgrad", "centered", "trust_ratio", "staircase", "cycle",
+          "restart_at_first_update", "double_scalars", "averaged", "absolute_rate", "fades_each_step"})
       spec.settings[key] = Flip();
     const std::vector<std::string> places = kind == "adamax"                         ? Strings{"max", "denominator"}
                                             : kind == "adagrad" || kind == "rmsprop" ? Strings{"inside", "outside"}
+                                            : kind == "adafactor"                    ? Strings{"square", "floor"}
                                                                                      : Strings{"raw", "corrected"};
     spec.settings.insert({{"epsilon_at", Pick(places)},
                           {"amsgrad_of", Pick(Strings{"raw", "corrected"})},
                           {"x_from", Pick(Strings{"old_z", "new_z"})},
                           {"initial_accumulator", 0.1},
+                          {"initial_rate", 0.05},
+                          {"lambda", 0.1},
+                          {"shrink", 0.5},
+                          {"grow", 1.2},
+                          {"from", 0.3},
+                          {"to", 0.8},
+                          {"shape", Pick(Strings{"line", "cosine", "square_root", "restarts"})},
+                          {"half_waves", 1.5},
+                          {"growth", int64_t{2}},
+                          {"rising", 0.4},
+                          {"peak", 0.1},
                           {"threshold", 4.2},
                           {"momentum_decay", Between(0.004, 1)},
                           {"rate_power", -0.5},
@@ -79,6 +92,9 @@ Run AnyRun(std::string_view rule, Dice& dice) {
   Group group{"", dice.AnySpec(rule), {0.05}};
   if (dice.Flip()) group.rate.schedules.push_back(dice.AnySpec(dice.Pick(Schedules()).name));
   if (dice.Flip()) group.decay = {std::string(dice.Pick(WeightDecays()).name), {0.1}};
+  group.maximize = dice.Flip();
+  if (dice.Flip()) group.clock = {.counts_batches = dice.Flip(), .offset = 1, .period = 2};
+  if (dice.Flip()) group.scheduled_settings["beta1"] = {0.9, {dice.AnySpec("ramp")}};
   std::vector<Spec> steps;
   for (const StepEntry& step : Steps()) {
     if (dice.Flip() && dice.Flip()) steps.push_back(dice.AnySpec(step.name));

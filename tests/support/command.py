@@ -11,12 +11,13 @@ import onnxruntime
 import safetensors.numpy
 
 ROOT = Path(__file__).resolve().parents[2]
+CURVE = {"rtol": 1e-4, "atol": 1e-6}
 onnxruntime.set_default_logger_severity(3)
 
 
 def run(*args, status=0):
     done = subprocess.run(["onnx-resume", *map(str, args)], capture_output=True, text=True, timeout=120)
-    assert done.returncode == status, f"exit status {done.returncode}: {done.stderr}"
+    assert status in (None, done.returncode), f"exit status {done.returncode}: {done.stderr}"
     return done
 
 

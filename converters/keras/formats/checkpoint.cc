@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "converters/containers/folder.h"
 #include "converters/containers/hdf5.h"
 #include "converters/containers/pickle.h"
 #include "converters/keras/formats/readers.h"
@@ -14,11 +15,6 @@ namespace onnx_resume::keras {
 namespace {
 
 namespace fs = std::filesystem;
-
-bool IsFile(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_regular_file(path, ignored);
-}
 
 template <bool (*kLooksLike)(std::string_view)>
 bool Begins(const Source& source) {
@@ -44,7 +40,7 @@ Checkpoint ReadPickled(const Source& source) {
                 [](const Bytes& bytes) { return !LooksLikeZip(bytes.view()) && !LooksLikeTar(bytes.view()); });
   if (payloads.size() != 1) {
     Refuse(Invalid("the pickle holds ", payloads.size(),
-                   " saved Keras models, and must hold one. Save the model with model.save."));
+                   " saved Keras models, and must hold one. Save the model with model.save or torch.save."));
   }
   const auto read_tar = [&] {
     const Members members = OrRefuse(ReadTar(payloads[0]));
@@ -141,6 +137,12 @@ const std::vector<FormatEntry>& Formats() {
   return formats;
 }
 
+bool IsSeveralFiles(const fs::path& path) {
+  return !IsFile(path) && std::ranges::any_of(Formats(), [&](const FormatEntry& format) {
+    return format.recognizes({path, std::nullopt});
+  });
+}
+
 absl::StatusOr<Checkpoint> ReadCheckpoint(const fs::path& path) {
   Source source{path, std::nullopt};
   std::error_code ignored;
@@ -152,7 +154,9 @@ absl::StatusOr<Checkpoint> ReadCheckpoint(const fs::path& path) {
                   for (const FormatEntry& format : Formats()) {
                     if (format.recognizes(source)) return format.read(source);
                   }
-                  Refuse(Invalid("this is not a checkpoint that we read. Give one of: ", EntryNames(Formats()), "."));
+                  Refuse(
+                      Invalid("this is not a checkpoint that we read. Give one from Keras or PyTorch, or an ONNX "
+                              "model; `onnx-resume support` lists the formats."));
                 }));
 }
 

@@ -53,7 +53,7 @@ struct Checkpoint {
   std::string format;
   std::string version = {};
   Dialect dialect = {};
-  Json model_config = {};
+  Json model_config = {};  // As it was written; see Untangle.
   Json loss = {};
   Json loss_weights = {};
   Json optimizer_config = {};
@@ -80,6 +80,9 @@ struct FormatEntry {
 };
 
 const std::vector<FormatEntry>& Formats();
+
+// Whether the path is the folder or the prefix of one of Keras's formats.
+bool IsSeveralFiles(const std::filesystem::path& path);
 
 // The format is recognised by content.
 absl::StatusOr<Checkpoint> ReadCheckpoint(const std::filesystem::path& path);

@@ -41,7 +41,7 @@ Json JsonAttribute(const Hdf5Node& node, const std::string& name) {
 }
 
 Checkpoint ReadNamedLists(const Hdf5Node& root, const Hdf5Node& weights) {
-  Checkpoint checkpoint{.format = "Keras HDF5", .model_config = Untangle(JsonAttribute(root, "model_config"))};
+  Checkpoint checkpoint{.format = "Keras HDF5", .model_config = JsonAttribute(root, "model_config")};
   checkpoint.TakeVersion(root.Text("keras_version"), root.Text("backend"));
   checkpoint.TakeTrainingConfig(JsonAttribute(root, "training_config"));
   std::vector<std::string> layers = ListAttribute(weights, "layer_names");
@@ -119,7 +119,7 @@ Checkpoint ReadKerasMembers(const Members& members) {
     return *found;
   };
   const auto json = [&](std::string_view name) { return OrRefuse(Within(name, ParseJson(member(name).view()))); };
-  Checkpoint checkpoint{.format = "Keras zip", .model_config = Untangle(json("config.json"))};
+  Checkpoint checkpoint{.format = "Keras zip", .model_config = json("config.json")};
   checkpoint.TakeVersion(TextMember(json("metadata.json"), "keras_version"), "");
   checkpoint.TakeTrainingConfig(Member(checkpoint.model_config, "compile_config"));
   TakeTree(OrRefuse(ReadHdf5(member("model.weights.h5"))), checkpoint);

@@ -110,6 +110,7 @@ Flow Activate(LayerCall& call, Value x, std::string_view key, const std::string&
   }
   std::string name = given.is_string() ? given.get<std::string>() : call.config.Mentions(key) ? "linear" : fallback;
   if (given.is_object()) name = IsBuiltIn(given) ? TextMember(given, "config") : DumpJson(Member(given, "config"));
+  if (given == kOldHardSigmoid || TextMember(given, "config") == kOldHardSigmoid) return {HardSigmoid(x, {.major = 2})};
   if (name.ends_with("_v2")) name.resize(name.size() - 3);  // tf.nn.softmax is saved as softmax_v2.
   const ActivationEntry* entry = FindEntry(Activations(), name);
   if (!entry) Refuse(Unsupported("its activation ", name, " is custom code, or one that we do not know."));

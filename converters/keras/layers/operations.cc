@@ -258,12 +258,12 @@ const std::vector<LayerEntry>& Operations() {
   return operations;
 }
 
-Flows TensorFlowOperation(LayerCall& call) {
+LayerEntry OperationOfFunction(const std::string& function) {
   static const std::map<std::string, std::string> other_names = {
       {"clipbyvalue", "clip"}, {"concat", "concatenate"}, {"pow", "power"},       {"reduceall", "all"},
       {"reduceany", "any"},    {"reducemax", "max"},      {"reducemean", "mean"}, {"reducemin", "min"},
       {"reducesum", "sum"},    {"truediv", "divide"},     {"ne", "notequal"},     {"eq", "equal"}};
-  const std::string function = call.config.Text("function");
+
   std::string name = Folded(function.substr(function.rfind('.') + 1));
   if (other_names.contains(name)) name = other_names.at(name);
 
@@ -272,9 +272,14 @@ Flows TensorFlowOperation(LayerCall& call) {
   // tf.split and tf.einsum take their arguments in another order or sense.
   if (entry == Operations().end() || name == "split" || name == "einsum")
     Refuse(Unsupported("we do not know the function tf.", function, "."));
+  return *entry;
+}
+
+Flows TensorFlowOperation(LayerCall& call) {
+  const LayerEntry entry = OperationOfFunction(call.config.Text("function"));
   for (const char* flag : {"transpose_a", "transpose_b", "adjoint_a", "adjoint_b", "conjugate"})
     call.keywords.RequireOff({flag});
-  return entry->build(call);
+  return entry.build(call);
 }
 
 }  // namespace onnx_resume::keras

@@ -70,24 +70,6 @@ Value Circle(C c) {
   return loss;
 }
 
-const LossEntry& FindLoss(const Json& loss, Config& config) {
-  Json named = loss;
-  if (TextMember(loss, "class_name") == "LossFunctionWrapper") named = config.Get("fn");
-  config.Ignore({"fn", "name", "dtype"});
-  const bool is_function = TextMember(named, "class_name") == "function";
-  const std::string name =
-      named.is_string() ? named.get<std::string>() : TextMember(named, is_function ? "config" : "class_name");
-  // Keras writes its own functions with the module "builtins" too.
-  const bool own = IsBuiltIn(named) || (is_function && TextMember(named, "module") == "builtins");
-  for (const LossEntry& entry : Losses()) {
-    if (own && (Folded(entry.name) == Folded(name) || std::ranges::count(entry.aliases, Folded(name)) > 0))
-      return entry;
-  }
-  Refuse(Unsupported("the loss '", name,
-                     "' is custom code, or one that we do not know. If one of Keras's own computes the same, "
-                     "give it with --loss; or keep only the optimizer's state with --no-graph."));
-}
-
 // An activation that is not the loss's own, or one under from_logits, is undone only from TensorFlow 2.4 on.
 bool DependsOnTensorFlowRelease(const LossEntry& entry, LossCall& call) {
   if (!call.dialect.AtLeast(2, 4) || call.dialect.AtLeast(2, 5) || !entry.name.ends_with("Crossentropy")) return false;
@@ -166,23 +148,56 @@ const std::vector<LossEntry>& Losses() {
   return losses;
 }
 
-Value OutputLoss(const Json& loss, const Flow& prediction, const std::string& target_name, Tracer& tracer) {
+const LossEntry& FindLoss(const Json& loss, Config& config) {
+  Json named = loss;
+  if (TextMember(loss, "class_name") == "LossFunctionWrapper") named = config.Get("fn");
+  config.Ignore({"fn", "name", "dtype"});
+  const bool is_function = TextMember(named, "class_name") == "function";
+  const std::string name =
+      named.is_string() ? named.get<std::string>() : TextMember(named, is_function ? "config" : "class_name");
+  // Keras writes its own functions with the module "builtins" too.
+  const bool own = IsBuiltIn(named) || (is_function && TextMember(named, "module") == "builtins");
+  for (const LossEntry& entry : Losses()) {
+    if (own && (Folded(entry.name) == Folded(name) || std::ranges::count(entry.aliases, Folded(name)) > 0))
+      return entry;
+  }
+  Refuse(Unsupported("the loss '", name,
+                     "' is custom code, or one that we do not know. If one of Keras's own computes the same, "
+                     "give it with --loss; or keep only the optimizer's state with --no-graph."));
+}
+
+bool IsLossName(std::string_view name) {
+  Config config({});
+  return Catching([&] { FindLoss(name, config); }).ok();
+}
+
+Flow FlowOfGraphOutput(Value output) {
+  const GraphBuilder& builder = BuilderOf(output);
+  if (builder.ProducerOf(output) < 0) return {output};
+  const BuiltNode& last = builder.node(builder.ProducerOf(output));
+  const bool activates =
+      last.op == "Sigmoid" || (last.op == "Softmax" && Axis(last.Int("axis", -1), output.rank()) == output.rank() - 1);
+  return {.value = output, .logits = activates ? last.in[0] : Value()};
+}
+
+Value OutputLoss(const Json& loss, const Flow& prediction, const std::string& target_name, const Dialect& dialect,
+                 Network& network, const std::function<void(const std::string&)>& assume) {
   const Json& settings = Member(loss, "config");
-  LossCall call{Config(settings.is_object() ? settings : Json()), tracer.dialect(), prediction};
+  LossCall call{Config(settings.is_object() ? settings : Json()), dialect, prediction};
   const LossEntry& entry = FindLoss(loss, call.config);
   return At(absl::StrCat("the loss ", entry.name), [&] {
     const char* unsaved = entry.name == "Huber" ? "delta" : entry.name == "CosineSimilarity" ? "axis" : nullptr;
     if (unsaved && settings.is_object() && !call.config.Mentions(unsaved)) {
-      tracer.hooks().assume(absl::StrCat("This Keras does not save the ", unsaved, " of ", entry.name,
-                                         ". The default is taken; give another with --loss."));
+      assume(absl::StrCat("This Keras does not save the ", unsaved, " of ", entry.name,
+                          ". The default is taken; give another with --loss."));
     }
     if (prediction.logits && DependsOnTensorFlowRelease(entry, call)) {
-      tracer.hooks().assume(
+      assume(
           "TensorFlow 2.4 wrote this, so the loss takes the logits of the last activation. 2.3 has the same version "
           "number, and does not.");
     }
     call.prediction.value = ToFloat(prediction.value);
-    call.y = tracer.network().targets.emplace_back(DeclareTarget(entry, call, target_name));
+    call.y = network.targets.emplace_back(DeclareTarget(entry, call, target_name));
     const Value reduced = Reduced(call, entry.compute(call));
     call.config.Finish();
     return reduced;

@@ -43,6 +43,14 @@ Value GeneralizedCrossentropy(LossCall& call);
 Value Ctc(LossCall& call);
 
 // Declares the target, adds it to the network, and returns the reduced loss.
-Value OutputLoss(const Json& loss, const Flow& prediction, const std::string& target_name, Tracer& tracer);
+Value OutputLoss(const Json& loss, const Flow& prediction, const std::string& target_name, const Dialect& dialect,
+                 Network& network, const std::function<void(const std::string&)>& assume);
+
+// By name or serialized. `config` is its settings.
+const LossEntry& FindLoss(const Json& loss, Config& config);
+bool IsLossName(std::string_view name);
+
+// With the logits, if a softmax or a sigmoid made the output.
+Flow FlowOfGraphOutput(Value output);
 
 }  // namespace onnx_resume::keras

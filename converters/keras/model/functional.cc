@@ -7,21 +7,7 @@
 namespace onnx_resume::keras {
 namespace {
 
-// [layer, call, output], to which Keras 2 may add the call's keyword arguments.
-bool IsReference(const Json& json) {
-  return json.is_array() && (json.size() == 3 || json.size() == 4) && json[0].is_string() &&
-         json[1].is_number_integer();
-}
-
 bool IsKeras3Tensor(const Json& json) { return TextMember(json, "class_name") == "__keras_tensor__"; }
-
-size_t IndexOfLayer(const Json& model, const Json& name) {
-  const Json& layers = LayersOf(model);
-  const auto found = std::ranges::find_if(layers, [&](const Json& layer) { return name == LayerName(layer); });
-  if (found == layers.end())
-    Refuse(Corrupt("the model's config refers to a layer ", DumpJson(name), " that it does not have"));
-  return found - layers.begin();
-}
 
 void CollectEndpoints(const Json& model, const Json& nested, const std::string& key, std::vector<Endpoint>& found) {
   if (IsReference(nested)) return found.push_back({key, IndexOfLayer(model, nested[0]), nested[1], nested[2]});
@@ -68,17 +54,8 @@ class FunctionalCall {
  private:
   int64_t CallCount(size_t layer) const { return std::ssize(Member(layers_[layer], "inbound_nodes")); }
 
-  // Some versions number the calls of a nested model from 1, and Keras 3 does so only in output_layers.
-  // Every call is referred to from somewhere, which shows the numbering.
   int64_t FirstCall(size_t layer, bool as_output) const {
-    const bool keras3 = tracer_.dialect().keras3();
-    if (!IsModel(layers_[layer]) || (keras3 && !as_output)) return 0;
-    std::set<int64_t> inner;
-    std::set<int64_t> outer;
-    for (const Json& other : layers_) CollectCalls(Member(other, "inbound_nodes"), LayerName(layers_[layer]), inner);
-    CollectCalls(Member(Member(model_, "config"), "output_layers"), LayerName(layers_[layer]), outer);
-    if (!keras3) return inner.contains(0) || outer.contains(0) ? 0 : 1;
-    return TextMember(layers_[layer], "class_name") == "Sequential" || outer.contains(0) ? 0 : 1;
+    return keras::FirstCall(model_, layer, tracer_.dialect(), as_output);
   }
 
   const Flows& Result(size_t layer, int64_t call) {
@@ -129,6 +106,31 @@ class FunctionalCall {
 };
 
 }  // namespace
+
+bool IsReference(const Json& json) {
+  return json.is_array() && (json.size() == 3 || json.size() == 4) && json[0].is_string() &&
+         json[1].is_number_integer();
+}
+
+size_t IndexOfLayer(const Json& model, const Json& name) {
+  const Json& layers = LayersOf(model);
+  const auto found = std::ranges::find_if(layers, [&](const Json& layer) { return name == LayerName(layer); });
+  if (found == layers.end())
+    Refuse(Corrupt("the model's config refers to a layer ", DumpJson(name), " that it does not have"));
+  return found - layers.begin();
+}
+
+int64_t FirstCall(const Json& model, size_t layer, const Dialect& dialect, bool as_output) {
+  const Json& layers = LayersOf(model);
+  const bool keras3 = dialect.keras3();
+  if (!IsModel(layers[layer]) || (keras3 && !as_output)) return 0;
+  std::set<int64_t> inner;
+  std::set<int64_t> outer;
+  for (const Json& other : layers) CollectCalls(Member(other, "inbound_nodes"), LayerName(layers[layer]), inner);
+  CollectCalls(Member(Member(model, "config"), "output_layers"), LayerName(layers[layer]), outer);
+  if (!keras3) return inner.contains(0) || outer.contains(0) ? 0 : 1;
+  return TextMember(layers[layer], "class_name") == "Sequential" || outer.contains(0) ? 0 : 1;
+}
 
 std::vector<std::pair<std::string, const Json*>> InKerasOrder(const Json& nested) {
   std::vector<std::pair<std::string, const Json*>> items;

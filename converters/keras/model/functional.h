@@ -21,4 +21,12 @@ std::vector<Endpoint> Endpoints(const Json& model, const char* side);
 
 Flows CallFunctional(Tracer& tracer, const Json& model, const Place& place, const Flows& inputs, bool training);
 
+// [layer, call, output], to which Keras 2 may add the call's keyword arguments.
+bool IsReference(const Json& json);
+size_t IndexOfLayer(const Json& model, const Json& name);
+
+// The number of a layer's first call. Some versions number the calls of a nested model from 1, and Keras 3 does so
+// only in output_layers. Every call is referred to from somewhere, which shows the numbering.
+int64_t FirstCall(const Json& model, size_t layer, const Dialect& dialect, bool as_output);
+
 }  // namespace onnx_resume::keras

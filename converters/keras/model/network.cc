@@ -7,79 +7,17 @@
 #include "converters/keras/losses/losses.h"
 #include "converters/keras/model/functional.h"
 #include "converters/keras/model/regularizers.h"
-#include "onnx_ext/gradient/differentiate.h"
 #include "onnx_ext/run/build_model.h"
 
 namespace onnx_resume::keras {
 namespace {
 
-struct Output {
-  std::string key;  // In a dict of outputs.
-  std::string layer;
-
-  const std::string& name() const { return key.empty() ? layer : key; }
-};
-
-std::vector<Output> OutputsOf(const Json& model) {
+std::vector<OutputName> OutputsOf(const Json& model) {
   if (TextMember(model, "class_name") == "Sequential") return {{"", LayerName(LayersOf(model).back())}};
-  std::vector<Output> outputs;
+  std::vector<OutputName> outputs;
   for (const Endpoint& exit : Endpoints(model, "output_layers"))
     outputs.push_back({exit.key, LayerName(LayersOf(model)[exit.layer])});
   return outputs;
-}
-
-// One value serves every output. A list goes by position, and a dict by the output's key or else its layer's name.
-std::vector<Json> ForEachOutput(const Json& given, const std::vector<Output>& outputs, std::string_view what) {
-  std::vector<Json> values(outputs.size(), given);
-  if (given.is_array()) {
-    if (given.size() != outputs.size())
-      Refuse(Invalid("there are ", given.size(), " ", what, " for ", outputs.size(), " outputs"));
-    values.assign(given.begin(), given.end());
-  } else if (given.is_object() && !given.contains("class_name")) {
-    std::set<std::string> used;
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      values[i] =
-          Member(given, *used.insert(given.contains(outputs[i].name()) ? outputs[i].name() : outputs[i].layer).first);
-    }
-    for (const auto& [key, value] : given.items()) {
-      if (!used.contains(key)) Refuse(Invalid("the ", what, " name '", key, "', which is not an output of the model"));
-    }
-  }
-  return values;
-}
-
-Value TotalLoss(const Objective& objective, const std::vector<Output>& outputs, const Flows& predictions,
-                Tracer& tracer) {
-  GraphBuilder& builder = tracer.network().builder;
-  const std::vector<Json> losses = ForEachOutput(objective.loss, outputs, "losses");
-  const std::vector<Json> weights = ForEachOutput(objective.loss_weights, outputs, "loss weights");
-  Values terms;
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    if (losses[i].is_null()) continue;
-    const bool plain = outputs.size() == 1 && builder.UniqueName("y") == "y";
-    const Value loss =
-        OutputLoss(losses[i], predictions.at(i), plain ? "y" : builder.UniqueName("y_" + outputs[i].name()), tracer);
-    terms.push_back(loss * (weights[i].is_null() ? 1 : weights[i].get<double>()));
-  }
-  terms.insert(terms.end(), tracer.penalties.begin(), tracer.penalties.end());
-  return std::accumulate(terms.begin() + 1, terms.end(), terms.at(0), [](Value sum, Value term) { return sum + term; });
-}
-
-std::vector<Use> UsesOf(const Network& network) {
-  Values rows;
-  for (const auto& [index, lookups] : network.lookups) {
-    for (const Network::Lookup& lookup : lookups) rows.push_back(lookup.rows);
-  }
-  const Values reached = GradientReach(network.loss, {});
-  const Values reached_densely = GradientReach(network.loss, rows);
-  std::vector<Use> uses;
-  for (const Value parameter : network.parameters) {
-    const auto in = [&](const Values& leaves) {
-      return std::ranges::binary_search(leaves, parameter.id(), {}, &Value::id);
-    };
-    uses.push_back(!in(reached) ? Use::kUnused : in(reached_densely) ? Use::kDense : Use::kLookupOnly);
-  }
-  return uses;
 }
 
 }  // namespace
@@ -114,7 +52,7 @@ std::vector<Use> BuildNetwork(const Json& model, const Objective& objective, con
   Tracer inference(model, dialect, network, hooks);
   const Flows inputs = inference.DeclareInputs();
   for (const Flow& input : inputs) network.inputs.push_back(input.value);
-  const std::vector<Output> outputs = OutputsOf(model);
+  const std::vector<OutputName> outputs = OutputsOf(model);
   const Flows served = inference.Run(inputs, /*training=*/false);
   for (size_t i = 0; i < outputs.size(); ++i) {
     const std::string& name = outputs[i].name();
@@ -135,17 +73,13 @@ std::vector<Use> BuildNetwork(const Json& model, const Objective& objective, con
       })) {
     Refuse(Invalid("the checkpoint does not name a loss. Give it with --loss NAME or --loss FILE.json."));
   }
-  network.loss = TotalLoss({objective.loss.empty() ? Json() : objective.loss, objective.loss_weights}, outputs,
-                           predictions, training);
+  network.loss =
+      TotalLoss({objective.loss.empty() ? Json() : objective.loss, objective.loss_weights}, outputs, training.penalties,
+                builder, [&](size_t output, const Json& loss, const std::string& target) {
+                  return OutputLoss(loss, predictions.at(output), target, dialect, network, hooks.assume);
+                });
   for (const auto& [name, value] : training.statistics) network.statistics[index_of.at(name)] = value;
-  const Values reached = GradientReach(network.loss, {});
-  for (auto& [name, lookups] : training.lookups) {
-    // A lookup that the loss does not read has no gradient to add.
-    std::erase_if(lookups, [&](const Network::Lookup& lookup) {
-      return !std::ranges::binary_search(reached, lookup.rows.id(), {}, &Value::id);
-    });
-    network.lookups[index_of.at(name)] = lookups;
-  }
+  for (const auto& [name, lookups] : training.lookups) network.lookups[index_of.at(name)] = lookups;
 
   if (dialect.keras3() && dialect.backend.empty() &&
       std::ranges::any_of(predictions, [](const Flow& flow) { return static_cast<bool>(flow.logits); })) {

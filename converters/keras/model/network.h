@@ -4,19 +4,12 @@
 #include <set>
 
 #include "converters/keras/model/tracer.h"
+#include "converters/objective.h"
 
 namespace onnx_resume::keras {
 
 // The model's weights, in the order of model.weights.
 std::vector<WeightSpec> DiscoverWeights(const Json& model, const Dialect& dialect);
-
-// How the loss depends on each parameter.
-enum class Use : uint8_t { kUnused, kDense, kLookupOnly };
-
-struct Objective {
-  Json loss;
-  Json loss_weights;
-};
 
 // `run.parameters` and `weights` are parallel. Adds to the run's assumptions and source.
 std::vector<Use> BuildNetwork(const Json& model, const Objective& objective, const Dialect& dialect,

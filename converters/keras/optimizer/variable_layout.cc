@@ -132,11 +132,8 @@ class OptimizerLayout {
   std::vector<const TrainedWeight*> weights_;
 };
 
-}  // namespace
-
-std::vector<VariableLayout> FittingLayouts(const OptimizerSetup& setup, const Dialect& dialect,
-                                           const std::vector<TrainedWeight>& weights, const Run& run,
-                                           const std::vector<StoredVariable>& variables) {
+std::vector<Segment> SegmentsOf(const OptimizerSetup& setup, const Dialect& dialect,
+                                const std::vector<TrainedWeight>& weights, const Run& run) {
   std::vector<Segment> segments;
   if (setup.keras3_scale_wrapper)
     segments.push_back({{{Kind::kUnused}, {Kind::kUnused}, {Kind::kGoodSteps}, {Kind::kLossScale}}});
@@ -146,11 +143,26 @@ std::vector<VariableLayout> FittingLayouts(const OptimizerSetup& setup, const Di
                       std::back_inserter(segments));
   }
 
+  return segments;
+}
+
+}  // namespace
+
+VariableLayout NewestLayout(const OptimizerSetup& setup, const Dialect& dialect,
+                            const std::vector<TrainedWeight>& weights, const Run& run) {
+  VariableLayout layout;
+  for (const Segment& segment : SegmentsOf(setup, dialect, weights, run)) layout = std::move(layout) + segment[0];
+  return layout;
+}
+
+std::vector<VariableLayout> FittingLayouts(const OptimizerSetup& setup, const Dialect& dialect,
+                                           const std::vector<TrainedWeight>& weights, const Run& run,
+                                           const std::vector<StoredVariable>& variables) {
   const auto fits = [](const VariableRole& role, const StoredVariable& variable) {
     return role.shape == variable.tensor.shape() && (role.kind != Kind::kRate || IsFloat(variable.tensor.dtype()));
   };
   std::vector<VariableLayout> layouts = {{}};
-  for (const Segment& segment : segments) {
+  for (const Segment& segment : SegmentsOf(setup, dialect, weights, run)) {
     std::vector<VariableLayout> longer;
     for (const VariableLayout& layout : layouts) {
       for (const VariableLayout& form : segment) {

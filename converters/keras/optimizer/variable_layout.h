@@ -21,6 +21,10 @@ struct VariableRole {
 };
 using VariableLayout = std::vector<VariableRole>;
 
+// The layout of Keras 3.10 and later.
+VariableLayout NewestLayout(const OptimizerSetup& setup, const Dialect& dialect,
+                            const std::vector<TrainedWeight>& weights, const Run& run);
+
 // Every way in which the variables' shapes fit the optimizer and its weights. More than one is an ambiguity.
 std::vector<VariableLayout> FittingLayouts(const OptimizerSetup& setup, const Dialect& dialect,
                                            const std::vector<TrainedWeight>& weights, const Run& run,

@@ -1,0 +1,31 @@
+// The HDF5 library's results and identifiers. Failures are refusals.
+#pragma once
+
+#include <hdf5.h>
+
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume {
+
+[[noreturn]] inline void RefuseDamagedHdf5() {
+  Refuse(Corrupt("the HDF5 data is cut short or damaged. Copy or save the file again."));
+}
+
+template <typename Result>
+Result CheckedHdf5(Result result) {
+  if (result < 0) RefuseDamagedHdf5();
+  return result;
+}
+
+class Hdf5Handle {
+ public:
+  explicit Hdf5Handle(hid_t id) : id_(CheckedHdf5(id)) {}
+  Hdf5Handle(const Hdf5Handle&) = delete;
+  ~Hdf5Handle() { H5Idec_ref(id_); }
+  operator hid_t() const { return id_; }  // NOLINT(google-explicit-constructor)
+
+ private:
+  hid_t id_;
+};
+
+}  // namespace onnx_resume

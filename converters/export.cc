@@ -1,0 +1,56 @@
+#include "converters/export.h"
+
+#include "converters/keras/export.h"
+#include "converters/torch/export.h"
+#include "onnx_ext/proto/model_file.h"
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume {
+namespace {
+
+// An option that is ignored would leave the user believing that it was applied.
+void RefuseGiven(std::initializer_list<std::pair<const char*, bool>> options, std::string_view reason) {
+  for (const auto& [name, given] : options) {
+    if (given) Refuse(Invalid(name, " does not apply to ", reason));
+  }
+}
+
+}  // namespace
+
+bool IsOnnxFile(const std::filesystem::path& path) {
+  const absl::StatusOr<Bytes> bytes = Bytes::MapFile(path);
+  return bytes.ok() && LooksLikeOnnx(bytes->view()) && path.extension() != ".pb" && !torch::FindFormat(path);
+}
+
+absl::StatusOr<Exported> ExportCheckpoint(const std::filesystem::path& path, const ExportOptions& options) {
+  return Catching([&] {
+    const bool has_graph = !options.graph.empty() && !options.no_graph;
+    const auto keras_only = {std::pair{"--model-config", !options.model_config.is_null()},
+                             {"--keras-backend", !options.keras_backend.empty()}};
+    if (IsOnnxFile(path)) {
+      RefuseGiven(keras_only, "an ONNX model.");
+      RefuseGiven({{"--graph", has_graph},
+                   {"--param-names", !options.param_names.empty()},
+                   {"--ignore-key", !options.ignore_keys.empty()}},
+                  "an ONNX model.");
+      return torch::StartOnGraph(path, options);
+    }
+    RefuseGiven({{"--train", !options.train.empty()}}, "a checkpoint, whose optimizer says what is trained.");
+    if (const torch::FormatEntry* format = keras::IsSeveralFiles(path) ? nullptr : torch::FindFormat(path)) {
+      RefuseGiven(keras_only, "a PyTorch checkpoint. Give its model with --graph.");
+      return At(path.string(),
+                [&] { return torch::Export(torch::ReadCheckpoint(path, *format, options.ignore_keys), options); });
+    }
+    keras::Checkpoint checkpoint = OrRefuse(keras::ReadCheckpoint(path));
+    RefuseGiven({{"--schedule", !options.schedule.is_null()},
+                 {"--steps-per-epoch", options.steps_per_epoch.has_value()},
+                 {"--clip-global-norm", options.clip_global_norm.has_value()},
+                 {"--freeze", !options.freeze.empty()},
+                 {"--padding-idx", !options.padding_rows.empty()},
+                 {"--ignore-key", !options.ignore_keys.empty()}},
+                "a Keras checkpoint. Put it in the configs of --optimizer or --model-config.");
+    return At(path.string(), [&] { return keras::Export(std::move(checkpoint), options); });
+  });
+}
+
+}  // namespace onnx_resume

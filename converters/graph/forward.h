@@ -1,0 +1,37 @@
+// Builds a Network from a source graph, once for inference and once for training. Failures are refusals.
+#pragma once
+
+#include <functional>
+
+#include "converters/graph/binding.h"
+#include "onnx_ext/run/network.h"
+
+namespace onnx_resume {
+
+// What an exporter leaves out of a BatchNormalization node, or gets wrong.
+struct BatchNormUse {
+  bool trains = false;
+  bool unbiased = false;               // The running variance takes the unbiased one of the batch.
+  double momentum = 0;                 // The share of the old value.
+  std::optional<size_t> counter = {};  // A parameter that counts the batches.
+  bool cumulative = false;             // Every batch has the same share, by that counter.
+};
+
+// Parameters are given by their index.
+struct ForwardHooks {
+  std::function<BatchNormUse(const Node& node, size_t running_mean, int64_t rank)> batch_norm;
+  // The row of an embedding table that gets no gradient from lookups.
+  std::function<std::optional<int64_t>(size_t table)> padding_row = {};
+};
+
+struct Forward {
+  std::unique_ptr<Network> network;  // Without a loss.
+  Strings output_names;
+  Values outputs;  // In training.
+  bool has_dropout = false;
+};
+
+// The run's parameters begin with the weights of the binding. Large initializers that are not bound are added.
+Forward BuildForward(const SourceGraph& source, Binding binding, const ForwardHooks& hooks, Run& run);
+
+}  // namespace onnx_resume

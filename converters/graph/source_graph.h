@@ -1,0 +1,25 @@
+// A forward graph that someone else's exporter wrote. Failures are refusals.
+#pragma once
+
+#include <filesystem>
+
+#include "onnx_ext/model.h"
+
+namespace onnx_resume {
+
+struct SourceGraph {
+  // At kBaseOpset or later, without local functions, and computing in float32. Initializers keep their types.
+  Model model;
+  // Whether any node is in training mode. If none is, the exporter has probably switched them all off.
+  bool in_training_mode = false;
+  bool was_float32 = true;
+
+  bool from_torch() const { return model.producer == "pytorch"; }
+};
+
+SourceGraph ReadSourceGraph(const std::filesystem::path& path);
+
+// Whether an exporter made the name up, so that it tells nothing about the tensor.
+bool IsGeneratedName(std::string_view name);
+
+}  // namespace onnx_resume

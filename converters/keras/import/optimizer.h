@@ -1,0 +1,25 @@
+// A Run's optimizer for Keras 3: one of its own where that is exact, and otherwise ours. Failures are refusals.
+#pragma once
+
+#include "converters/keras/optimizer/groups.h"
+
+namespace onnx_resume::keras {
+
+struct WrittenOptimizer {
+  Json config;
+  std::vector<Tensor> variables;  // In the order of optimizer.variables.
+  // Those of optimizers inside it again, by their paths in model.weights.h5.
+  std::vector<NamedTensor> inner_variables = {};
+};
+
+Dialect SourceDialect(const Run& run);
+
+// `weights` are the model's trainable ones, in its order. An empty `backend` is TensorFlow.
+WrittenOptimizer OptimizerFor(const Run& run, std::vector<TrainedWeight> weights, const std::string& backend);
+
+// The run of a checkpoint whose optimizer is ours. `trained` are the positions of the model's trainable weights.
+bool IsOwnOptimizer(const Json& config);
+void RestoreOwnOptimizer(const Json& config, const std::vector<Tensor>& variables, const std::vector<size_t>& trained,
+                         Run& run);
+
+}  // namespace onnx_resume::keras

@@ -1,0 +1,290 @@
+#include "converters/torch/checkpoint.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <absl/strings/str_split.h>
+#include <absl/strings/strip.h>
+
+#include <algorithm>
+#include <set>
+
+#include "converters/containers/folder.h"
+#include "converters/options.h"
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume::torch {
+namespace {
+
+using Kind = Pickled::Kind;
+
+constexpr int kSearchDepth = 5;
+constexpr int kModuleDepth = 64;
+constexpr size_t kMaxModules = 1'000'000;
+
+bool Has(const Pickled& object, std::string_view key) { return !object[key].is(Kind::kNone); }
+
+bool IsWeight(const Pickled* object) { return object->tensor && IsFloat(object->tensor->dtype()); }
+
+// A copy that training does not act on, such as `model_ema`.
+bool IsSideCopy(const std::string& path) {
+  static const std::set<std::string_view> words = {"ema",  "swa",     "avg",    "average", "averaged",
+                                                   "best", "teacher", "target", "shadow"};
+  const std::string lower = absl::AsciiStrToLower(path);
+  const std::vector<std::string_view> parts = absl::StrSplit(lower, absl::ByAnyChar("._- "));
+  return std::ranges::any_of(parts, [](std::string_view part) { return words.contains(part); });
+}
+
+struct StateDict {
+  std::string path;
+  std::vector<NamedTensor> tensors = {};
+  bool sorted = false;
+  bool certain = false;  // It is named as a module names its tensors.
+};
+
+void AddSlot(Slots& slots, std::string_view name, const Pickled& value) {
+  if (value.tensor) {
+    slots[std::string(name)] = *value.tensor;
+  } else if (value.is(Kind::kInt) || value.is(Kind::kFloat)) {
+    slots[std::string(name)] = Tensor::Scalar(DType::kFloat64, ToJson(value).get<double>());
+  } else if (value.is(Kind::kCall)) {
+    Refuse(Unsupported("the slot '", name, "' is no dense tensor of plain numbers, but a ", value.text,
+                       ". Save it as one, with to_dense() or full_tensor()."));
+  }
+}
+
+class Finder {
+ public:
+  Finder(Checkpoint& checkpoint, const Strings& ignored)
+      : checkpoint_(checkpoint), ignored_(ignored.begin(), ignored.end()), unused_(ignored_) {}
+
+  void Find(const Pickled& root) {
+    if (Has(root, "pytorch-lightning_version")) TakeLightning(root);
+    Visit(root, "", 0);
+    if (!unused_.empty()) Refuse(Invalid("--ignore-key '", *unused_.begin(), "' is not a key of the checkpoint."));
+    TakeWeights();
+    for (const auto& [path, optimizer] : optimizers_) checkpoint_.optimizers.push_back(ReadOptimizer(path, *optimizer));
+    for (const Json& scheduler : schedulers_) AssignScheduler(scheduler);
+  }
+
+ private:
+  void TakeLightning(const Pickled& root) {
+    checkpoint_.written_by = absl::StrCat("Lightning ", root["pytorch-lightning_version"].text);
+    ignored_.insert({"callbacks", "loops", "hyper_parameters", "datamodule_hyper_parameters"});
+    const Pickled& progress = root["loops"]["fit_loop"]["epoch_loop.batch_progress"];
+    const int64_t total = progress["total"]["processed"].integer;
+    const int64_t current = progress["current"]["processed"].integer;
+    const int64_t updates = root["global_step"].integer;
+    const int64_t epoch = root["epoch"].integer;
+    if (total > updates)
+      checkpoint_.assumptions.emplace_back(
+          "Lightning accumulated gradients. A step here is one update, so give it the rows of all its batches at "
+          "once.");
+    const int64_t length = epoch > 0 && total > current             ? (total - current) / epoch
+                           : progress["is_last_batch"].integer != 0 ? current
+                                                                    : 0;
+    if (total == updates && length > 0) checkpoint_.steps_per_epoch = length;
+  }
+
+  void Visit(const Pickled& object, const std::string& path, int depth) {
+    if (depth > kSearchDepth || !seen_.insert(&object).second) return;
+    if (Has(object, "param_groups") || IsFlatOptimizer(object)) {
+      optimizers_.emplace_back(path, &object);
+    } else if (Has(object, "last_epoch") || Has(object, "_schedulers")) {
+      schedulers_.push_back(ToJson(object));
+    } else if (Has(object, "_growth_tracker")) {
+      checkpoint_.scaler = ToJson(object);
+    } else if (Has(object, "_modules")) {
+      AddModule(object, "", 0, dicts_.emplace_back(path, std::vector<NamedTensor>(), false, true));
+    } else if (object.is(Kind::kDict)) {
+      VisitDict(object, path, depth);
+    } else if (object.is(Kind::kList)) {
+      for (size_t i = 0; i < object.items.size(); ++i) VisitChild(absl::StrCat(i), *object.items[i], path, depth);
+    }
+  }
+
+  void VisitChild(const std::string& key, const Pickled& child, const std::string& parent, int depth) {
+    const std::string path = parent.empty() ? key : absl::StrCat(parent, ".", key);
+    unused_.erase(path);
+    if (!ignored_.contains(path)) Visit(child, path, depth + 1);
+  }
+
+  void VisitDict(const Pickled& dict, const std::string& path, int depth) {
+    static const std::set<std::string_view> batch_counts = {
+        "global_step", "global_steps",     "step",       "steps", "iter", "iter_num", "iteration", "iterations",
+        "num_steps",   "total_steps_done", "num_updates"};
+    StateDict found{.path = path, .sorted = dict.text == kSortedKeys};
+    bool has_weight = false;
+    for (const auto& [key, value] : dict.entries) {
+      const std::string name = key->KeyText();
+      if (depth == 0 && value->is(Kind::kInt) && value->integer >= 0) {
+        if (name == "global_step" || (batch_counts.contains(name) && !checkpoint_.batches))
+          checkpoint_.batches = value->integer;
+        if (name == "epoch" || name == "epochs_done" || name == "start_epoch") checkpoint_.epoch = value->integer;
+      }
+      if (value->is(Kind::kCall) && value->text.starts_with("torch._tensor._rebuild_from_type")) {
+        Refuse(Unsupported(name,
+                           " is a tensor subclass, such as one rank's share of a DTensor. Save whole tensors, or use "
+                           "torch.distributed.checkpoint."));
+      }
+      if (!value->tensor) {
+        VisitChild(name, *value, path, depth);
+        continue;
+      }
+      found.tensors.push_back({name, *value->tensor});
+      has_weight |= IsWeight(value) && value->tensor->count() > 1;
+      found.certain |= IsWeight(value) && (name.find('.') != std::string::npos || name == "weight" || dict.state);
+    }
+    if (has_weight || found.certain) dicts_.push_back(std::move(found));
+  }
+
+  // The state dict of a module that was pickled whole.
+  void AddModule(const Pickled& module, const std::string& prefix, int depth, StateDict& dict) {
+    if (depth > kModuleDepth || ++modules_ > kMaxModules)
+      Refuse(
+          Invalid("the module is nested more than ", kModuleDepth, " deep, or has more than ", kMaxModules, " parts"));
+    const Pickled& unsaved = module["_non_persistent_buffers_set"];
+    const Json unsaved_names = ToJson(unsaved.is(Kind::kCall) ? unsaved.Item(0) : unsaved);
+    for (const char* kind : {"_parameters", "_buffers"}) {
+      for (const auto& [name, value] : module[kind].entries) {
+        if (value->tensor && std::count(unsaved_names.begin(), unsaved_names.end(), Json(name->KeyText())) == 0)
+          dict.tensors.push_back({prefix + name->KeyText(), *value->tensor});
+      }
+    }
+    for (const auto& [name, child] : module["_modules"].entries)
+      AddModule(*child, absl::StrCat(prefix, name->text, "."), depth + 1, dict);
+  }
+
+  void TakeWeights() {
+    if (std::ranges::any_of(dicts_, &StateDict::certain))
+      std::erase_if(dicts_, [](const StateDict& dict) { return !dict.certain; });
+    if (!std::ranges::all_of(dicts_, IsSideCopy, &StateDict::path)) {
+      std::erase_if(dicts_, [&](const StateDict& dict) {
+        if (IsSideCopy(dict.path))
+          checkpoint_.assumptions.push_back("The weights under '" + dict.path +
+                                            "' are a copy that the optimizer does not train. The run leaves them out.");
+        return IsSideCopy(dict.path);
+      });
+    }
+    if (dicts_.empty())
+      Refuse(
+          Invalid("it holds no state_dict of a model. Save that beside the optimizer's, in one file or one folder."));
+    Strings paths;
+    for (const StateDict& dict : dicts_) {
+      paths.push_back(dict.path);
+      checkpoint_.order_is_known &= !dict.sorted;
+      for (const auto& [name, tensor] : dict.tensors) {
+        const std::string plain =
+            (dicts_.size() > 1 && !dict.path.empty() ? dict.path + "." : "") + WithoutWrappers(name);
+        if (const auto same = WeightOf(tensor)) {
+          checkpoint_.weights[*same].names.push_back(plain);
+        } else {
+          by_address_.emplace(tensor.address(), checkpoint_.weights.size());
+          checkpoint_.weights.push_back({{plain}, tensor});
+        }
+      }
+    }
+    if (paths.size() > 1)
+      checkpoint_.assumptions.push_back("The entries " + SomeOf(paths) +
+                                        " are the parts of one model, in that order; see --ignore-key.");
+  }
+
+  std::optional<size_t> WeightOf(const Tensor& tensor) const {
+    for (auto [entry, end] = by_address_.equal_range(tensor.address()); entry != end && tensor.count() > 0; ++entry) {
+      if (checkpoint_.weights[entry->second].value.IsSameView(tensor)) return entry->second;
+    }
+    return std::nullopt;
+  }
+
+  // A pickled optimizer refers to the parameters themselves.
+  Json IdOf(const Pickled& id) const {
+    if (!id.tensor) return ToJson(id);
+    const std::optional<size_t> weight = WeightOf(*id.tensor);
+    if (!weight)
+      Refuse(
+          Invalid("the pickled optimizer has a parameter that the model lacks. Save optimizer.state_dict() instead."));
+    return checkpoint_.weights[*weight].names[0];
+  }
+
+  static bool IsFlatOptimizer(const Pickled& object) {
+    return !object.entries.empty() && object.entries.back().first->text.starts_with("param_groups.");
+  }
+
+  // Keys such as "state.layer.weight.exp_avg" and "param_groups.layer.weight.lr".
+  static void ReadFlat(const Pickled& object, StoredOptimizer& optimizer) {
+    std::vector<std::pair<std::string, Json>> options;
+    for (const auto& [key, value] : object.entries) {
+      const size_t first = key->text.find('.');
+      const size_t last = key->text.rfind('.');
+      const std::string name(key->text.substr(first + 1, last - first - 1));
+      if (key->text.starts_with("state.")) {
+        AddSlot(optimizer.state[name], key->text.substr(last + 1), *value);
+        continue;
+      }
+      if (options.empty() || options.back().first != name) options.emplace_back(name, Json::object());
+      if (!key->text.ends_with(".param_names"))
+        options.back().second[std::string(key->text.substr(last + 1))] = ToJson(*value);
+    }
+    for (size_t i = 0; i < options.size(); ++i) {
+      if (i == 0 || options[i].second != options[i - 1].second) optimizer.groups.push_back(options[i].second);
+      optimizer.groups.back()["params"].push_back(options[i].first);
+    }
+  }
+
+  StoredOptimizer ReadOptimizer(const std::string& path, const Pickled& object) const {
+    StoredOptimizer optimizer{path, object.is(Kind::kCall) ? std::string(object.text) : ""};
+    if (IsFlatOptimizer(object)) ReadFlat(object, optimizer);
+    for (const Pickled* group : object["param_groups"].items) {
+      Json& options = optimizer.groups.emplace_back(ToJson(*group));
+      options["params"] = Json::array();
+      for (const Pickled* id : (*group)["params"].items) options["params"].push_back(IdOf(*id));
+    }
+    for (const auto& [id, slots] : object["state"].entries) {
+      Slots& own = optimizer.state[IdText(IdOf(*id))];
+      for (const auto& [name, value] : slots->entries) AddSlot(own, name->text, *value);
+    }
+    if (optimizer.groups.empty())
+      Refuse(Corrupt("the optimizer under '", path, "' has no parameter groups. Save it again."));
+    return optimizer;
+  }
+
+  // By the rates that it last set; among equals, to the optimizer that has the fewest.
+  void AssignScheduler(const Json& scheduler) {
+    const auto misfit = [&](const StoredOptimizer& optimizer) {
+      Json rates = Json::array();
+      for (const Json& group : optimizer.groups) rates.push_back(Member(group, "lr"));
+      return std::pair(rates != Member(scheduler, "_last_lr"), optimizer.schedulers.size());
+    };
+    if (!checkpoint_.optimizers.empty())
+      std::ranges::min_element(checkpoint_.optimizers, {}, misfit)->schedulers.push_back(scheduler);
+  }
+
+  Checkpoint& checkpoint_;
+  std::set<std::string> ignored_;
+  std::set<std::string> unused_;
+  std::set<const Pickled*> seen_;
+  size_t modules_ = 0;
+  std::vector<StateDict> dicts_;
+  std::vector<std::pair<std::string, const Pickled*>> optimizers_;
+  std::vector<Json> schedulers_;
+  std::multimap<const void*, size_t> by_address_;
+};
+
+}  // namespace
+
+std::string IdText(const Json& id) { return id.is_string() ? id.get<std::string>() : DumpJson(id); }
+
+Checkpoint ReadCheckpoint(const std::filesystem::path& path, const FormatEntry& format, const Strings& ignored_keys) {
+  PickleStore store;
+  const Pickled& root = format.read(path, store);
+  Checkpoint checkpoint{std::string(format.name)};
+  Finder(checkpoint, ignored_keys).Find(root);
+  if (IsFile(path / "trainer_state.json")) {
+    const Json config = IsFile(path / "config.json") ? OrRefuse(ReadJsonFile(path / "config.json")) : Json();
+    checkpoint.trainer = {ToJson(root["training_args"]), OrRefuse(ReadJsonFile(path / "trainer_state.json")), config};
+    checkpoint.written_by =
+        absl::StripTrailingAsciiWhitespace("transformers " + TextMember(config, "transformers_version"));
+  }
+  return checkpoint;
+}
+
+}  // namespace onnx_resume::torch

@@ -1,0 +1,51 @@
+// The parts of a PyTorch checkpoint, found by their structure whatever their keys. Failures are refusals.
+#pragma once
+
+#include <filesystem>
+#include <map>
+
+#include "converters/graph/binding.h"
+#include "converters/torch/formats/formats.h"
+
+namespace onnx_resume::torch {
+
+// One parameter's state. A plain number, such as an old `step`, is a scalar.
+using Slots = std::map<std::string, Tensor>;
+
+struct StoredOptimizer {
+  std::string key;
+  std::string class_name = {};              // Only if the object itself was pickled.
+  Json groups = Json::array();              // `params` lists numbers or names.
+  std::map<std::string, Slots> state = {};  // By the text of those.
+  std::vector<Json> schedulers = {};
+};
+
+// The text of a number or a name in `params`.
+std::string IdText(const Json& id);
+
+// What transformers' Trainer writes beside the state.
+struct TrainerFiles {
+  Json arguments;
+  Json state;
+  Json model_config;
+};
+
+struct Checkpoint {
+  std::string format;
+  std::string written_by = {};
+  std::vector<NamedWeight> weights = {};  // Views of the same memory are one weight.
+  bool order_is_known = true;
+  std::vector<StoredOptimizer> optimizers = {};
+  Json scaler = {};
+  // The loop's own counts, where they have a usual name.
+  std::optional<int64_t> batches = {};
+  std::optional<int64_t> epoch = {};
+  std::optional<int64_t> steps_per_epoch = {};
+  std::optional<TrainerFiles> trainer = {};
+  Strings assumptions = {};
+};
+
+// The entries under `ignored_keys` are left out.
+Checkpoint ReadCheckpoint(const std::filesystem::path& path, const FormatEntry& format, const Strings& ignored_keys);
+
+}  // namespace onnx_resume::torch

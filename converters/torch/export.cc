@@ -1,0 +1,341 @@
+#include "converters/torch/export.h"
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/strip.h>
+
+#include <algorithm>
+
+#include "converters/torch/import.h"
+#include "converters/torch/losses.h"
+#include "converters/torch/optimizer/new_optimizer.h"
+#include "converters/torch/optimizer/state.h"
+#include "converters/torch/trainer.h"
+#include "converters/torch/weights.h"
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume::torch {
+namespace {
+
+constexpr const char* kExportCall =
+    "This call keeps every parameter: torch.onnx.export(copy.deepcopy(model), (example,), \"graph.onnx\", "
+    "dynamo=False, "
+    "training=torch.onnx.TrainingMode.TRAINING, do_constant_folding=False, opset_version=17, input_names=[\"x\"], "
+    "dynamic_axes={\"x\": {0: \"batch\"}}). "
+    "If the forward pass does not use a weight, hold it with --freeze.";
+
+// As people write one: 0.1, 0.05.
+bool HasOneDigit(double number) {
+  const double scaled = number / std::pow(10, std::floor(std::log10(number * 1.001)));
+  return std::abs(scaled - std::round(scaled)) < 1e-3;
+}
+
+class Exporter {
+ public:
+  Exporter(Checkpoint checkpoint, std::optional<SourceGraph> graph, ExportOptions options)
+      : checkpoint_(std::move(checkpoint)),
+        graph_(std::move(graph)),
+        options_(std::move(options)),
+        weights_(checkpoint_.weights),
+        graph_only_(graph_.has_value()) {}
+
+  Exported Export() && {
+    run_.source = {{"framework", graph_only_ ? "onnx" : "torch"},
+                   {"format", checkpoint_.format},
+                   {"written_by", checkpoint_.written_by}};
+    TieEqualCopies(checkpoint_);
+    for (const std::string& assumption : checkpoint_.assumptions) run_.Assume(assumption);
+    for (size_t i = 0; i < weights_.size(); ++i) {
+      run_.parameters.push_back({weights_[i].names[0], weights_[i].value});
+      for (const std::string& name : weights_[i].names) index_of_[name] = i;
+    }
+    if (options_.weights_only) return {run_, std::make_unique<Network>(run_.parameters)};
+    const bool starts_new = CheckForOptimizer();
+    TakeTrainerArguments(checkpoint_, options_, run_);
+    const Strings listed = BindGraph();
+    FindFrozen();
+
+    std::array<std::vector<size_t>, 2> chosen;
+    if (starts_new) chosen = ChooseWeights();
+    const bool stock = !starts_new || AddStockOptimizer(chosen[0], chosen[1], options_, checkpoint_);
+    StateReader state(checkpoint_, options_, frozen_, run_);
+    updates_ = state.updates();
+    std::vector<size_t> trained = stock ? PlaceState(state, listed) : chosen[0];
+    if (!stock) trained.insert(trained.end(), chosen[1].begin(), chosen[1].end());
+    std::unique_ptr<Network> network = graph_ ? BuildNetwork(trained) : std::make_unique<Network>(run_.parameters);
+    const std::vector<Use> uses = graph_ ? UsesOf(*network) : std::vector(weights_.size(), Use::kDense);
+
+    Json layout;
+    if (stock) {
+      layout = state.Finish(uses);
+    } else {
+      for (std::vector<size_t>& group : chosen)
+        std::erase_if(group, [&](size_t weight) { return uses[weight] == Use::kUnused; });
+      AddRecipeOptimizer(chosen[0], chosen[1], options_, run_);
+    }
+    AddSurroundings(starts_new);
+    if (stock) KeepLayout(NamesToWrite(), layout, run_);
+    return {std::move(run_), std::move(network)};
+  }
+
+ private:
+  // Returns whether the run gets a new optimizer.
+  bool CheckForOptimizer() {
+    const bool replaces = options_.fresh_optimizer && !options_.optimizer.is_null();
+    if (graph_only_ && !replaces)
+      Refuse(
+          Invalid("this is a model without an optimizer. To start a run on it, add --optimizer NAME and --loss NAME."));
+    if (checkpoint_.optimizers.empty() && !replaces) {
+      Refuse(
+          Invalid("it holds only weights, and no optimizer. Save optimizer.state_dict() with them; or start a new one "
+                  "with --fresh-optimizer --optimizer NAME."));
+    }
+    if (options_.fresh_optimizer && !graph_only_)
+      run_.Assume("As requested, the optimizer starts afresh. The run leaves its old loss curve.");
+    if (!replaces) return false;
+    checkpoint_.optimizers.clear();
+    checkpoint_.batches.reset();
+    checkpoint_.scaler = nullptr;
+    return true;
+  }
+
+  // Returns the optimizer's order, if --param-names gives it.
+  Strings BindGraph() {
+    if (options_.no_graph) {
+      graph_.reset();
+    } else if (!graph_only_) {
+      if (options_.graph.empty())
+        Refuse(
+            Invalid("a PyTorch checkpoint does not hold the model's graph. Give it with --graph model.onnx, or add "
+                    "--no-graph. ",
+                    kExportCall));
+      FillInputs(graph_.emplace(ReadSourceGraph(options_.graph)), weights_);
+    }
+    const auto [listed, given] = ReadListedNames(options_.param_names, weights_);
+    if (!graph_) return listed;
+    binding_ = Bind(*graph_, weights_, given);
+    if (std::ranges::none_of(binding_.found,
+                             [](const Binding::Found& found) { return found.initializer || !found.rivals.empty(); })) {
+      Refuse(Invalid("no initializer of the graph has the name or the values of a weight, such as ",
+                     weights_.at(0).names[0], ". Export the graph from the same model. ", kExportCall));
+    }
+    return listed;
+  }
+
+  // Its names in the checkpoint and in the graph.
+  Strings NamesOf(size_t weight) const {
+    Strings names = weights_[weight].names;
+    if (const auto index = graph_ ? binding_.found[weight].initializer : std::nullopt)
+      names.push_back(graph_->model.graph.initializers[*index].name);
+    return names;
+  }
+
+  void FindFrozen() {
+    Globs freeze("--freeze", options_.freeze);
+    for (size_t i = 0; i < weights_.size(); ++i) frozen_.push_back(freeze.MatchAny(NamesOf(i)));
+    freeze.RequireAllUsed();
+  }
+
+  // For a new optimizer: those with weight decay, and those without.
+  std::array<std::vector<size_t>, 2> ChooseWeights() {
+    std::set<std::string> statistics;
+    for (const Node& node : graph_ ? graph_->model.graph.nodes : std::vector<Node>()) {
+      if (node.op == "BatchNormalization") statistics.insert({node.inputs.at(3), node.inputs.at(4)});
+    }
+    Globs no_decay("--no-decay", options_.no_decay);
+    std::array<std::vector<size_t>, 2> chosen;
+    for (size_t i = 0; i < weights_.size(); ++i) {
+      if (MayBeParameter(weights_[i]) && !frozen_[i] && !statistics.contains(NamesOf(i).back()))
+        chosen[no_decay.MatchAny(NamesOf(i))].push_back(i);
+    }
+    no_decay.RequireAllUsed();
+    if (chosen[0].empty() && chosen[1].empty())
+      Refuse(
+          Invalid("no weight is left to train. Check --freeze; --train names tensors that were taken for constants."));
+    return chosen;
+  }
+
+  std::vector<size_t> PlaceState(StateReader& state, const Strings& listed) {
+    const auto trained = Catching([&] { return state.Place(graph_ ? &*graph_ : nullptr, &binding_, listed); });
+    // Where the order comes from the graph, a weight that was folded away is the likelier cause.
+    if (!trained.ok() && graph_ && !checkpoint_.order_is_known) {
+      std::vector<size_t> all;
+      for (size_t i = 0; i < weights_.size(); ++i) {
+        if (MayBeParameter(weights_[i]) && !frozen_[i]) all.push_back(i);
+      }
+      RequireBound(binding_, weights_, all, kExportCall);
+    }
+    return OrRefuse(trained);
+  }
+
+  std::optional<size_t> BatchCounterOf(size_t running_mean) const {
+    const auto found = index_of_.find(
+        absl::StrCat(absl::StripSuffix(weights_[running_mean].names[0], "running_mean"), "num_batches_tracked"));
+    return found != index_of_.end() && weights_[found->second].value.shape().empty() ? std::optional(found->second)
+                                                                                     : std::nullopt;
+  }
+
+  BatchNormUse UseOfBatchNorm(const Node& node, size_t running_mean) {
+    BatchNormUse use{.trains = node.Int("training_mode") != 0, .momentum = node.Get("momentum", 0.9F)};
+    if (running_mean >= weights_.size()) return use;
+    normalized_.insert(running_mean);
+    use.unbiased = graph_->from_torch();
+    use.counter = BatchCounterOf(running_mean);
+    const double batches = use.counter ? weights_[*use.counter].value.Item() : 0;
+    if (!graph_->in_training_mode && (use.counter || graph_only_)) use.trains = true;
+    if (frozen_[running_mean] || (use.counter && batches == 0 && updates_ > 0)) use.trains = false;
+    if (use.trains)
+      run_.Assume("Batch normalization is in training mode. To keep a layer in eval mode, --freeze its running mean.");
+    // For momentum=None the exporter writes the share of the next batch.
+    if (use.trains && use.counter && batches > 0 && std::abs((1 - use.momentum) * (batches + 1) - 1) < 1e-3) {
+      use.cumulative = !HasOneDigit(1 - use.momentum);
+      run_.Assume(absl::StrCat(
+          "Batch normalization has momentum=", use.cumulative ? "None" : absl::StrCat(1 - use.momentum),
+          ". The graph would be the same for ", use.cumulative ? absl::StrCat(1 - use.momentum) : "None", "."));
+    }
+    return use;
+  }
+
+  std::optional<int64_t> PaddingRowOf(size_t table, std::set<std::string>& used) {
+    if (table >= weights_.size()) return std::nullopt;
+    const Parameter& parameter = run_.parameters[table];
+    const int64_t rows = parameter.value.shape()[0];
+    for (const std::string& given : options_.padding_rows) {
+      const size_t split = given.rfind('=');
+      int64_t row = 0;
+      if (!Globs("", {given.substr(0, split)}).MatchAny(NamesOf(table))) continue;
+      used.insert(given);
+      if (given.ends_with("=none")) return std::nullopt;
+      if (!absl::SimpleAtoi(given.substr(split + 1), &row) || row < -rows || row >= rows)
+        Refuse(Invalid("--padding-idx '", given, "' must end in =ROW, with a row of the table, or in =none."));
+      return row < 0 ? row + rows : row;
+    }
+    if (!graph_->from_torch() || frozen_[table]) return std::nullopt;
+    const std::optional<int64_t> row =
+        FindPaddingRow(parameter, checkpoint_.trainer ? PaddingToken(*checkpoint_.trainer, rows) : std::nullopt);
+    if (row)
+      run_.Assume(
+          absl::StrCat("Row ", *row, " of ", parameter.name, " has never had a gradient, so it is the padding_idx."));
+    run_.Assume("No other embedding has a padding_idx, which exporters lose; see --padding-idx.");
+    return row;
+  }
+
+  // State that the forward pass moves, and that this graph would leave behind.
+  void RequireBuffers() const {
+    for (size_t i = 0; i < weights_.size(); ++i) {
+      const std::string& name = weights_[i].names[0];
+      if (frozen_[i]) continue;
+      if (name.ends_with("weight_u") || name.ends_with("._u"))
+        Refuse(Unsupported("spectral normalization moves ", name,
+                           " in every forward pass, and no exporter keeps that. Remove it from the model."));
+      const std::optional<size_t> counter = name.ends_with("running_mean") ? BatchCounterOf(i) : std::nullopt;
+      if (counter && weights_[*counter].value.Item() > 0 && !normalized_.contains(i)) {
+        Refuse(Invalid("no BatchNormalization node reads ", name,
+                       ". The exporter has folded that layer for inference. ", kExportCall));
+      }
+    }
+  }
+
+  std::unique_ptr<Network> BuildNetwork(const std::vector<size_t>& trained) {
+    RequireBound(binding_, weights_, trained, kExportCall);
+    if (std::ranges::any_of(trained, [&](size_t weight) { return binding_.found[weight].differs; })) {
+      run_.Assume(
+          "The graph has other values than the checkpoint, as if from another step. The run takes the checkpoint's.");
+    }
+    std::set<std::string> used;
+    Forward forward = BuildForward(*graph_, binding_,
+                                   {[&](const Node& node, size_t mean, int64_t) { return UseOfBatchNorm(node, mean); },
+                                    [&](size_t table) { return PaddingRowOf(table, used); }},
+                                   run_);
+    for (const std::string& given : options_.padding_rows) {
+      if (!used.contains(given))
+        Refuse(Invalid("--padding-idx '", given, "' names no table that the graph looks up. Its form is NAME=ROW."));
+    }
+    RequireBuffers();
+    if (const std::string setting = checkpoint_.trainer ? DropoutSetting(*checkpoint_.trainer) : "";
+        !setting.empty() && !forward.has_dropout) {
+      Refuse(Invalid("the model has dropout (", setting,
+                     " in config.json), which the exporter has removed from the graph. ", kExportCall));
+    }
+    if (!graph_only_) {
+      run_.Assume(
+          absl::StrCat("The model", graph_->in_training_mode ? "" : " has no dropout that the graph lacks,",
+                       " calls no detach() and moves no other buffer in its forward pass. Exporters lose those."));
+    }
+    AddLoss(options_.loss, forward, run_);
+    return std::move(forward.network);
+  }
+
+  void AddSurroundings(bool starts_new) {
+    Optimizer& optimizer = run_.optimizers.at(0);
+    if (std::ranges::all_of(optimizer.groups, [](const Group& group) { return group.parameters.empty(); })) {
+      Refuse(
+          Invalid("the optimizer has no weight that the loss depends on, so there is nothing to train. Check --loss "
+                  "and --freeze."));
+    }
+    if (options_.steps_per_epoch > 1 && optimizer.groups[0].rate.schedules.empty())
+      run_.Assume("--steps-per-epoch changes nothing, since the rate has no schedule.");
+    if (options_.clip_global_norm > 0) optimizer.steps.push_back(ClipGlobalNorm(options_.clip_global_norm.value_or(0)));
+    if (!options_.clip_global_norm && !starts_new)
+      run_.Assume(
+          "The loop neither clips nor accumulates gradients. A checkpoint shows neither; see --clip-global-norm.");
+    if (!graph_) run_.Assume("The run has no forward graph. Gradients come from outside.");
+    if (checkpoint_.scaler.is_null()) return;
+    Config scaler(checkpoint_.scaler);
+    run_.loss_scale = {.scale = scaler.Number("scale"),
+                       .growth_steps = scaler.Count("growth_interval"),
+                       .good_steps = scaler.Int("_growth_tracker"),
+                       .growth_factor = scaler.Number("growth_factor"),
+                       .backoff_factor = scaler.Number("backoff_factor")};
+    run_.Assume("Each step computes in float32. Under autocast the source rounded more, and skipped other steps.");
+  }
+
+  // The keys of the model's state dict, for each weight.
+  std::vector<Strings> NamesToWrite() const {
+    std::vector<Strings> all;
+    for (size_t i = 0; i < weights_.size(); ++i) {
+      Strings& names = all.emplace_back(weights_[i].names);
+      if (!checkpoint_.trainer) continue;
+      // The file may have older names than the live model, from which the graph comes.
+      const std::string head =
+          index_of_.contains("lm_head.weight") ? "" : TiedHeadName(*checkpoint_.trainer, weights_[i]);
+      if (const std::string live = NamesOf(i).back();
+          graph_ && !binding_.found[i].by_name && !IsGeneratedName(live) && head.empty())
+        names = {live};
+      if (!head.empty()) names.push_back(head);
+    }
+    return all;
+  }
+
+  Checkpoint checkpoint_;
+  std::optional<SourceGraph> graph_;
+  ExportOptions options_;
+  const std::vector<NamedWeight>& weights_;
+  bool graph_only_;
+  Run run_;
+  Binding binding_;
+  std::map<std::string, size_t> index_of_;
+  std::vector<bool> frozen_;
+  std::set<size_t> normalized_;  // Running means that a node reads.
+  int64_t updates_ = 0;
+};
+
+}  // namespace
+
+Exported Export(Checkpoint checkpoint, ExportOptions options) {
+  return Exporter(std::move(checkpoint), std::nullopt, std::move(options)).Export();
+}
+
+Exported StartOnGraph(const std::filesystem::path& path, ExportOptions options) {
+  SourceGraph graph = ReadSourceGraph(path);
+  return At(path.string(), [&] {
+    Globs train("--train", options.train);
+    Checkpoint checkpoint{"ONNX model", graph.model.producer, WeightsOfGraph(graph, train)};
+    train.RequireAllUsed();
+    if (checkpoint.weights.empty())
+      Refuse(Invalid("the model has no initializer that looks like a weight. Name those to train with --train GLOB."));
+    options.fresh_optimizer = true;
+    return Exporter(std::move(checkpoint), std::move(graph), options).Export();
+  });
+}
+
+}  // namespace onnx_resume::torch

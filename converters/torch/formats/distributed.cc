@@ -1,0 +1,143 @@
+// torch.distributed.checkpoint: `.metadata` says where the pieces are, and each piece is a file of torch.save's.
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+#include "converters/containers/folder.h"
+#include "converters/torch/formats/formats.h"
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume::torch {
+namespace {
+
+using Kind = Pickled::Kind;
+
+constexpr size_t kMaxNesting = 32;
+
+// A torch.Size is a call on a tuple.
+Ints SizeOf(const Pickled& size) { return size.is(Kind::kCall) ? size.Item(0).Integers() : size.Integers(); }
+
+struct Piece {
+  Ints offsets;
+  Tensor tensor;
+};
+
+[[noreturn]] void RefuseGaps() {
+  Refuse(Corrupt("its pieces do not add up to it. Copy the files of all ranks, from one save."));
+}
+
+void CopyInto(std::string& whole, const Shape& shape, const Piece& piece) {
+  const Shape& extents = piece.tensor.shape();
+  const size_t width = onnx_resume::SizeOf(piece.tensor.dtype());
+  const Bytes bytes = piece.tensor.Contiguous();
+  for (int64_t row = 0; row * extents.back() < piece.tensor.count(); ++row) {
+    int64_t target = piece.offsets.back();
+    int64_t stride = shape.back();
+    int64_t rest = row;
+    for (size_t axis = shape.size() - 1; axis-- > 0; rest /= extents[axis], stride *= shape[axis]) {
+      target += (piece.offsets[axis] + rest % extents[axis]) * stride;
+    }
+    std::memcpy(&whole[target * width], &bytes.view()[row * extents.back() * width], extents.back() * width);
+  }
+}
+
+Tensor Assemble(const Shape& shape, const std::vector<Piece>& pieces) {
+  if (pieces.empty()) RefuseGaps();
+  const DType dtype = pieces[0].tensor.dtype();
+  double missing = 1;
+  for (const int64_t extent : shape) missing *= static_cast<double>(extent);
+  for (const auto& [offsets, tensor] : pieces) {
+    if (tensor.dtype() != dtype || tensor.shape().size() != shape.size() || offsets.size() != shape.size())
+      RefuseGaps();
+    for (size_t axis = 0; axis < shape.size() && tensor.count() > 0; ++axis) {
+      if (offsets[axis] < 0 || offsets[axis] > shape[axis] - tensor.shape()[axis]) RefuseGaps();
+    }
+    missing -= static_cast<double>(tensor.count());
+  }
+  if (missing != 0) RefuseGaps();
+  if (pieces.size() == 1) return pieces[0].tensor;
+  if (shape.empty()) RefuseGaps();
+  std::string whole(ElementCount(shape) * onnx_resume::SizeOf(dtype), '\0');
+  for (const Piece& piece : pieces) CopyInto(whole, shape, piece);
+  return OrRefuse(Tensor::View(dtype, shape, Bytes(std::move(whole))));
+}
+
+class Reader {
+ public:
+  Reader(std::filesystem::path folder, PickleStore& store)
+      : folder_(std::move(folder)), store_(store), root_(store.Add({.kind = Kind::kDict})) {}
+
+  const Pickled& Read() {
+    size_t position = 0;
+    const Pickled& metadata = store_.Read(OrRefuse(MapInFolder(folder_, ".metadata")), position);
+    for (const auto& [index, place] : metadata["storage_data"].entries)
+      places_[{(*index)["fqn"].text, SizeOf((*index)["offset"])}] = place;
+    std::map<std::string_view, const Pickled*> described;
+    for (const auto& [key, description] : metadata["state_dict_metadata"].entries) described[key->text] = description;
+    // The nesting also has the order of the state dict, which the descriptions of several ranks do not.
+    for (const auto& [key, path] : metadata["planner_data"].entries) {
+      if (const auto entry = described.extract(key->text)) Put(path->items, Value(key->text, *entry.mapped()));
+    }
+    for (const auto& [key, description] : metadata["state_dict_metadata"].entries) {
+      if (described.contains(key->text)) Put({key}, Value(key->text, *description));
+    }
+    return root_;
+  }
+
+ private:
+  const Pickled& Load(std::string_view key, const Ints& offsets) {
+    const auto found = places_.find({key, offsets});
+    if (found == places_.end()) RefuseGaps();
+    const Pickled& place = *found->second;
+    if (!place["transform_descriptors"].items.empty())
+      Refuse(Unsupported("it is compressed by an extension. Save it without one."));
+    const std::string name(place["relative_path"].text);
+    if (!files_.contains(name)) files_[name] = OrRefuse(MapInFolder(folder_, name));
+    return ReadTorchSave(OrRefuse(files_[name].Slice(place["offset"].integer, place["length"].integer)), store_);
+  }
+
+  const Pickled* Value(std::string_view key, const Pickled& description) {
+    return At(key, [&]() -> const Pickled* {
+      if (!description.text.ends_with("TensorStorageMetadata")) return &Load(key, {});
+      std::vector<Piece> pieces;
+      for (const Pickled* chunk : description["chunks"].items) {
+        const Ints offsets = SizeOf((*chunk)["offsets"]);
+        const Pickled& piece = Load(key, offsets);
+        if (!piece.tensor) return &piece;
+        pieces.push_back({offsets, *piece.tensor});
+      }
+      return &store_.AddTensor(Assemble(SizeOf(description["size"]), pieces));
+    });
+  }
+
+  // A number on the path is a position in a list.
+  void Put(const std::vector<const Pickled*>& path, const Pickled* value) {
+    if (path.size() > kMaxNesting) Refuse(Invalid("the state is nested more than ", kMaxNesting, " deep"));
+    Pickled* parent = &root_;
+    for (size_t i = 0; i < path.size(); ++i) {
+      const bool last = i + 1 == path.size();
+      Pickled*& child = children_[{parent, path[i]->KeyText()}];
+      if (!child) {
+        child = &store_.Add(last ? *value : Pickled{.kind = path[i + 1]->is(Kind::kInt) ? Kind::kList : Kind::kDict});
+        if (parent->is(Kind::kList)) parent->items.push_back(child);
+        if (parent->is(Kind::kDict)) parent->entries.emplace_back(path[i], child);
+      }
+      parent = child;
+    }
+  }
+
+  std::filesystem::path folder_;
+  PickleStore& store_;
+  Pickled& root_;
+  std::map<std::pair<std::string_view, Ints>, const Pickled*> places_;
+  std::map<std::string, Bytes> files_;
+  std::map<std::pair<const Pickled*, std::string>, Pickled*> children_;
+};
+
+}  // namespace
+
+const Pickled& ReadDistributed(const std::filesystem::path& folder, PickleStore& store) {
+  return Reader(folder, store).Read();
+}
+
+}  // namespace onnx_resume::torch

@@ -1,0 +1,126 @@
+#include "converters/torch/formats/formats.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+
+#include <algorithm>
+#include <set>
+
+#include "converters/containers/folder.h"
+#include "converters/containers/safetensors.h"
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume::torch {
+namespace {
+
+namespace fs = std::filesystem;
+using Kind = Pickled::Kind;
+
+Bytes BytesOf(const fs::path& path) { return IsFile(path) ? Bytes::MapFile(path).value_or(Bytes()) : Bytes(); }
+
+bool IsShardIndex(const fs::path& path) {
+  return IsFile(path) && absl::EndsWithIgnoreCase(path.string(), ".index.json");
+}
+
+bool IsDistributed(const fs::path& path) {
+  return IsFile(path / ".metadata") || (path.filename() == ".metadata" && IsFile(path));
+}
+
+const Pickled& ReadSafetensorsFile(const fs::path& path, PickleStore& store) {
+  const Safetensors file = OrRefuse(ReadSafetensors(BytesOf(path)));
+  Pickled& dict = store.Add({.kind = Kind::kDict, .text = kSortedKeys});
+  std::map<std::string, const Pickled*> by_name;
+  for (const auto& [name, tensor] : file.tensors)
+    dict.entries.emplace_back(&store.AddText(name), by_name[name] = &store.AddTensor(tensor));
+  // save_model lists each name of a tied tensor that it left out.
+  for (const auto& [alias, kept] : file.metadata) {
+    if (by_name.contains(kept) && !by_name.contains(alias))
+      dict.entries.emplace_back(&store.AddText(alias), by_name[kept]);
+  }
+  return dict;
+}
+
+const Pickled& ReadFile(const fs::path& path, PickleStore& store) {
+  const Bytes bytes = OrRefuse(Bytes::MapFile(path));
+  return LooksLikeSafetensors(bytes.view()) ? ReadSafetensorsFile(path, store) : ReadTorchSave(bytes, store);
+}
+
+std::set<std::string> ShardsOf(const fs::path& index) {
+  const Json json = OrRefuse(ReadJsonFile(index));
+  std::set<std::string> shards;
+  for (const Json& shard : Member(json, "weight_map")) shards.insert(shard.get<std::string>());
+  return shards;
+}
+
+const Pickled& ReadShards(const fs::path& index, PickleStore& store) {
+  Pickled& all = store.Add({.kind = Kind::kDict, .text = kSortedKeys});
+  for (const std::string& shard : ShardsOf(index)) {
+    OrRefuse(MapInFolder(index.parent_path(), shard));
+    const auto* part = At(shard, [&] { return &ReadFile(index.parent_path() / shard, store); });
+    all.entries.insert(all.entries.end(), part->entries.begin(), part->entries.end());
+  }
+  return all;
+}
+
+// What in a folder may hold state, by name.
+std::set<fs::path> PartsOf(const fs::path& folder) {
+  static const std::set<std::string> extensions = {".pt", ".pth", ".bin", ".ckpt", ".safetensors"};
+  std::set<fs::path> parts;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with('.') || name.starts_with("rng_state") || name.starts_with("sampler")) continue;
+    if (extensions.contains(absl::AsciiStrToLower(entry.path().extension().string())) || IsShardIndex(entry) ||
+        IsDistributed(entry))
+      parts.insert(entry);
+  }
+  return parts;
+}
+
+// A dict with an entry for each file, under its name up to the first dot.
+const Pickled& ReadFolder(const fs::path& folder, PickleStore& store) {
+  std::set<fs::path> parts = PartsOf(folder);
+  for (const fs::path& part : std::set(parts)) {
+    for (const std::string& shard : IsShardIndex(part) ? ShardsOf(part) : std::set<std::string>())
+      parts.erase(folder / shard);
+  }
+  Pickled& root = store.Add({.kind = Kind::kDict});
+  for (const fs::path& part : parts) {
+    const std::string name = part.filename();
+    root.entries.emplace_back(&store.AddText(name.substr(0, name.find('.'))), At(name, [&] {
+      return &(IsShardIndex(part)    ? ReadShards(part, store)
+               : IsDistributed(part) ? ReadDistributed(part, store)
+                                     : ReadFile(part, store));
+    }));
+  }
+  return root;
+}
+
+}  // namespace
+
+const std::vector<FormatEntry>& Formats() {
+  static const std::vector<FormatEntry> formats = {
+      {"torch.save", "PyTorch 1.6 and later, and Lightning",
+       [](const fs::path& path) { return LooksLikeTorchZip(BytesOf(path)); }, ReadFile},
+      {"old torch.save", "PyTorch before 1.6, or with `_use_new_zipfile_serialization=False`",
+       [](const fs::path& path) { return LooksLikeOldTorchFile(BytesOf(path).view()); }, ReadFile},
+      {"safetensors", "`save_file` and `save_model`; weights only",
+       [](const fs::path& path) { return LooksLikeSafetensors(BytesOf(path).view()); }, ReadFile},
+      {"sharded weights", "`save_pretrained`; give the `.index.json` or the folder", IsShardIndex, ReadShards},
+      {"torch.distributed.checkpoint", "`save`, from any number of ranks", IsDistributed,
+       [](const fs::path& path, PickleStore& store) -> const Pickled& {
+         return ReadDistributed(IsFile(path) ? path.parent_path() : path, store);
+       }},
+      {"PyTorch folder", "transformers' `Trainer`, Accelerate's `save_state`, or a file for each part by hand",
+       [](const fs::path& path) { return !PartsOf(path).empty(); }, ReadFolder},
+  };
+  return formats;
+}
+
+const FormatEntry* FindFormat(const fs::path& path) {
+  const auto found =
+      std::ranges::find_if(Formats(), [&](const FormatEntry& format) { return format.recognizes(path); });
+  return found == Formats().end() ? nullptr : &*found;
+}
+
+}  // namespace onnx_resume::torch

@@ -1,0 +1,39 @@
+// Writes what torch.save would, with only the globals that torch.load(weights_only=True) allows.
+// Failures are refusals, except in Save.
+#pragma once
+
+#include <filesystem>
+
+#include "optimizers/support/json.h"
+#include "optimizers/tensor.h"
+
+namespace onnx_resume::torch {
+
+// {"__float__": "inf"} stands for a number that JSON lacks.
+inline constexpr const char* kFloatTag = "__float__";
+
+// Each call adds one object to the container that is being written. A dict takes keys and values in turn.
+class SaveWriter {
+ public:
+  void Dict(absl::FunctionRef<void()> entries);
+  void List(absl::FunctionRef<void()> items);
+  void Text(std::string_view text);
+  void Value(const Json& value);
+  void Value(const Tensor& tensor) { View(AddStorage(tensor)); }
+
+  // Several views of one storage are a tied tensor.
+  size_t AddStorage(const Tensor& tensor);
+  void View(size_t storage);
+
+  absl::Status Save(const std::filesystem::path& path) const;
+
+ private:
+  void Member(const std::string& key, const Json& value);
+  void Tuple(const Json& items);
+  void Global(std::string_view name);
+
+  std::string pickle_ = "\x80\x02";
+  std::vector<Tensor> storages_;
+};
+
+}  // namespace onnx_resume::torch

@@ -1,0 +1,299 @@
+#include "converters/torch/import.h"
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_join.h>
+
+#include <algorithm>
+
+#include "converters/torch/config.h"
+#include "converters/torch/formats/writer.h"
+#include "converters/torch/optimizer/classes.h"
+#include "converters/torch/optimizer/schedulers.h"
+#include "onnx_ext/run/manifest.h"
+#include "optimizers/schedules.h"
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume::torch {
+namespace {
+
+constexpr const char* kLayoutKey = "torch_layout";
+
+[[noreturn]] void RefuseInexact(std::string_view cause) {
+  Refuse(Unsupported("no stock PyTorch optimizer continues this run exactly: ", cause,
+                     ". The Python package does: onnx_resume.load(path).to_torch()."));
+}
+
+// JSON has no infinity, which ReduceLROnPlateau's state does.
+Json WithoutInfinities(Json json) {
+  if (json.is_number_float() && !std::isfinite(json.get<double>()))
+    return {{kFloatTag, absl::StrCat(json.get<double>())}};
+  if (json.is_structured()) std::ranges::transform(json, json.begin(), WithoutInfinities);
+  return json;
+}
+
+// The rules and schedules, in which only a constant rate may have been edited since.
+std::string Fingerprint(const Run& run) {
+  Run bare = {.optimizers = run.optimizers};
+  for (Optimizer& optimizer : bare.optimizers) {
+    for (Group& group : optimizer.groups) {
+      group.parameters.clear();
+      if (group.rate.schedules.empty()) group.rate.base = 0;
+    }
+  }
+  const std::string text = DumpJson(RunToJson(bare));
+  return absl::StrCat(OrRefuse(Tensor::View(DType::kUint8, {std::ssize(text)}, Bytes(text))).Checksum());
+}
+
+// A group's options, as its scheduler would have left them.
+void SetPresentValues(const Group& group, int64_t position, Json& options) {
+  options["lr"] = group.rate.schedules.empty() ? group.rate.base : ValueAt(group.rate, position);
+  for (const auto& [key, scheduled] : group.scheduled_settings)
+    (key == "beta1" ? options["betas"][0] : options["momentum"]) = ValueAt(scheduled, position);
+}
+
+void AdvanceSchedulers(Json& optimizer, int64_t position) {
+  Json rates = Json::array();
+  for (const Json& group : optimizer["param_groups"]) rates.push_back(group["lr"]);
+  for (Json& scheduler : optimizer["schedulers"]) {
+    const int64_t ticks = scheduler.value("_ticks", int64_t{1});
+    scheduler.erase("_ticks");
+    AdvanceScheduler(scheduler, position / ticks, rates);
+    if (ticks > 1)
+      scheduler["T_cur"] =
+          scheduler["T_cur"].get<double>() + static_cast<double>(position % ticks) / static_cast<double>(ticks);
+  }
+}
+
+Json KeptLayout(const Run& run) {
+  Json layout = OrRefuse(ParseJson(run.source.at(kLayoutKey)));
+  if (layout.at("fingerprint") != Fingerprint(run)) RefuseInexact("its hyperparameters were edited after the export");
+  const Optimizer& own = run.optimizers.at(0);
+  size_t index = 0;
+  for (Json& optimizer : layout.at("optimizers")) {
+    const int64_t position = ScheduleCount(run, own, own.groups.at(index));
+    for (Json& options : optimizer.at("param_groups")) SetPresentValues(own.groups.at(index++), position, options);
+    AdvanceSchedulers(optimizer, position);
+  }
+  return layout;
+}
+
+Tensor Affine(const Tensor& tensor, double factor, double addend) {
+  std::vector<double> values = tensor.ToDoubles();
+  for (double& value : values) value = value * factor + addend;
+  return Tensor::FromDoubles(tensor.dtype(), tensor.shape(), values);
+}
+
+// Where torch keeps the same information in another form.
+void ConvertSlots(const Group& group, Parameter& parameter) {
+  const Spec& rule = group.rule;
+  if (parameter.constraint) RefuseInexact(parameter.name + " has a constraint");
+  if (parameter.sparse_rows)
+    RefuseInexact("TensorFlow updates the looked-up rows of " + parameter.name + " in its own way");
+  if (rule.Flag("rate_in_buffer") && parameter.slots.contains("momentum")) {
+    if (group.rate.base == 0) RefuseInexact("its momentum holds the rate, which is 0");
+    parameter.slots["momentum"] =
+        Affine(parameter.slots["momentum"], (rule.kind == "momentum" ? -1 : 1) / group.rate.base, 0);
+  }
+  if (rule.kind == "adagrad" && rule.Text("epsilon_at") == "inside")
+    parameter.slots["accumulator"] = Affine(parameter.slots["accumulator"], 1, rule.Number("epsilon"));
+}
+
+// An optimizer of one group, and its schedulers.
+Json StockOptimizer(const Run& run, const Optimizer& optimizer, const Group& group) {
+  Recipe recipe{group, optimizer.steps, run.loss_scale};
+  const auto config = Catching([&] { return WriteConfig(recipe); });
+  if (!config.ok()) RefuseInexact("it has the rule " + group.rule.kind);
+  if (!recipe.differences.empty()) RefuseInexact(absl::StrJoin(recipe.differences, "; "));
+  Json stock = {{"schedulers", Json::array()}, {"state", Json::array()}};
+  for (const Json& link : Member(*config, "chain")) {
+    const std::string name = link.at("name");
+    if (const OptimizerClass* type = FindOptimizerClass(name)) {
+      Json options = CompleteOptions(*type, link.at("kwargs"));
+      options.update({{"maximize", group.maximize}, {"params", Json::array()}, {"param_names", Json::array()}});
+      stock.update({{"class", type->FullName()}, {"param_groups", Json::array({options})}});
+    } else if (name.find("lr_scheduler") != std::string::npos) {
+      stock["schedulers"].push_back(NewSchedulerState(link, stock["param_groups"]));
+    }
+  }
+  if (stock["schedulers"].empty()) return stock;
+  Json& options = stock["param_groups"][0];
+  options["initial_lr"] = options["lr"];
+  const int64_t position = ScheduleCount(run, optimizer, group);
+  options["lr"] = ValueAt(ReadScheduler({{"_schedulers", stock["schedulers"]}}, options, 0).rate, position);
+  AdvanceSchedulers(stock, position);
+  return stock;
+}
+
+// Groups that differ only in their options go into one optimizer.
+bool Absorb(Json& into, const Json& other) {
+  const auto is_adam = [](const Json& stock) {
+    return TextMember(stock, "class").starts_with("torch.optim.Adam") && stock["param_groups"][0].contains("amsgrad");
+  };
+  const bool undecayed_adam = is_adam(into) && is_adam(other) && other["param_groups"][0]["weight_decay"] == 0;
+  if (into["class"] != other["class"] && !undecayed_adam) return false;
+  Json schedulers = into["schedulers"];
+  if (schedulers.size() != other["schedulers"].size()) return false;
+  for (size_t i = 0; i < schedulers.size(); ++i) {
+    Json theirs = other["schedulers"][i];
+    for (const char* key : {"base_lrs", "_last_lr"}) {
+      schedulers[i][key].push_back(theirs[key][0]);
+      theirs[key] = schedulers[i][key];
+    }
+    if (theirs != schedulers[i]) return false;
+  }
+  into["schedulers"] = schedulers;
+  into["param_groups"].push_back(other["param_groups"][0]);
+  return true;
+}
+
+// For a run that did not come from PyTorch. Converts its slots.
+Json DerivedLayout(Run& run) {
+  Json layout = {{"names", Json::array()}, {"optimizers", Json::array()}};
+  for (const Parameter& parameter : run.parameters) layout["names"].push_back(Json::array({parameter.name}));
+  Json& stocks = layout["optimizers"];
+  for (const Optimizer& optimizer : run.optimizers) {
+    for (const Group& group : optimizer.groups) {
+      const Json stock = StockOptimizer(run, optimizer, group);
+      if (stocks.empty() || !Absorb(stocks.back(), stock)) stocks.push_back(stock);
+      for (const size_t index : group.parameters) {
+        ConvertSlots(group, run.parameters[index]);
+        Json& options = stocks.back()["param_groups"].back();
+        options["params"].push_back(stocks.back()["state"].size());
+        options["param_names"].push_back(run.parameters[index].name);
+        stocks.back()["state"].push_back(Json::array({DumpJson(options["params"].back()), index}));
+      }
+    }
+  }
+  return layout;
+}
+
+void WriteSlots(const OptimizerClass& type, const Parameter& parameter, int64_t steps, SaveWriter& out) {
+  out.Dict([&] {
+    if (type.counts_steps()) out.Text("step");
+    if (type.module != "torch.optim" || type.name == "SparseAdam") {
+      out.Value(steps);
+    } else if (type.counts_steps()) {
+      out.Value(Tensor::Scalar(DType::kFloat32, static_cast<double>(steps)));
+    }
+    for (const auto& [slot, tensor] : parameter.slots) {
+      const std::string& name = type.slots.at(slot);
+      Shape shape = tensor.shape();
+      if (name == "row_var" || name == "col_var") shape.insert(shape.end() - (name == "col_var"), 1);
+      out.Text(name);
+      out.Value(shape == tensor.shape() ? tensor : tensor.Reshaped(shape));
+    }
+  });
+}
+
+void WriteOptimizer(const Run& run, const Json& layout, SaveWriter& out) {
+  const OptimizerClass* type = FindOptimizerClass(TextMember(layout, "class"));
+  if (!type) Refuse(Corrupt("the manifest names an optimizer class that we do not know. Upgrade onnx-resume."));
+  std::map<size_t, int64_t> counts;
+  for (const Optimizer& optimizer : run.optimizers) {
+    for (const Group& group : optimizer.groups) {
+      for (const size_t index : group.parameters)
+        counts[index] = optimizer.count - run.parameters[index].missed_updates;
+    }
+  }
+  out.Dict([&] {
+    out.Text("state");
+    out.Dict([&] {
+      for (const Json& entry : layout.at("state")) {
+        const Parameter& parameter = run.parameters.at(entry.at(1));
+        const int64_t steps = counts.at(entry[1]);
+        // SGD tells its first step by the absence of a buffer.
+        if (parameter.slots.empty() || (steps == 0 && type->name == "SGD")) continue;
+        int64_t number = 0;
+        out.Value(absl::SimpleAtoi(entry[0].get<std::string>(), &number) ? Json(number) : entry[0]);
+        WriteSlots(*type, parameter, steps, out);
+      }
+    });
+    out.Text("param_groups");
+    out.Value(layout.at("param_groups"));
+  });
+}
+
+void WriteCheckpoint(const Run& run, const Json& layout, SaveWriter& out) {
+  out.Text("model");
+  out.Dict([&] {
+    for (size_t index = 0; const Json& names : layout.at("names")) {
+      const size_t storage = out.AddStorage(run.parameters.at(index++).value);
+      for (const Json& name : names) {
+        out.Value(name);
+        out.View(storage);
+      }
+    }
+  });
+  const Json& optimizers = layout.at("optimizers");
+  Json schedulers = Json::array();
+  for (const Json& optimizer : optimizers)
+    schedulers.insert(schedulers.end(), optimizer["schedulers"].begin(), optimizer["schedulers"].end());
+  const auto write_optimizers = [&] {
+    for (const Json& optimizer : optimizers) WriteOptimizer(run, optimizer, out);
+  };
+  out.Text(optimizers.size() == 1 ? "optimizer" : "optimizers");
+  optimizers.size() == 1 ? write_optimizers() : out.List(write_optimizers);
+  Json rest = {{"step", run.step}};
+  if (!schedulers.empty())
+    rest[schedulers.size() == 1 ? "scheduler" : "schedulers"] = schedulers.size() == 1 ? schedulers[0] : schedulers;
+  if (const auto& scale = run.loss_scale) {
+    rest["scaler"] = {{"scale", scale->scale},
+                      {"growth_factor", scale->growth_factor},
+                      {"backoff_factor", scale->backoff_factor},
+                      {"growth_interval", scale->growth_steps},
+                      {"_growth_tracker", scale->good_steps}};
+  }
+  for (const auto& [key, value] : rest.items()) {
+    out.Text(key);
+    out.Value(value);
+  }
+}
+
+Strings NotesFor(const Run& run, const Json& layout) {
+  Strings notes;
+  for (const Json& optimizer : layout["optimizers"]) {
+    notes.push_back(absl::StrCat("optimizer     ", TextMember(optimizer, "class"), " with ",
+                                 optimizer["param_groups"].size(), " group(s)"));
+    for (const Json& state : optimizer["schedulers"]) {
+      const SchedulerClass* type = RecognizeScheduler(state);
+      notes.push_back(
+          absl::StrCat("scheduler     ", type ? type->name : "LambdaLR, made with the same schedule as before"));
+    }
+  }
+  for (const Optimizer& optimizer : run.optimizers) {
+    for (const Spec& step : optimizer.steps) {
+      notes.push_back(absl::StrCat("your loop     calls ",
+                                   step.kind == "clip_value" ? "clip_grad_value_" : "clip_grad_norm_", " with ",
+                                   step.Number("limit")));
+    }
+    if (const int64_t period = optimizer.groups.empty() ? 1 : optimizer.groups[0].clock.period; period > 1) {
+      notes.push_back(absl::StrCat("your loop     steps the scheduler once in ", period, " batches; ",
+                                   run.step % period, " of those are done"));
+    }
+  }
+  if (!run.source.contains(kLayoutKey))
+    notes.emplace_back(
+        "model         has the run's own names and layouts; onnx_resume.load(path).to_torch(module) maps them to a "
+        "module's");
+  return notes;
+}
+
+}  // namespace
+
+void KeepLayout(const std::vector<Strings>& names, const Json& optimizers, Run& run) {
+  run.source[kLayoutKey] =
+      DumpJson({{"names", names}, {"optimizers", WithoutInfinities(optimizers)}, {"fingerprint", Fingerprint(run)}});
+}
+
+absl::StatusOr<Strings> Import(const Run& run, const std::filesystem::path& path) {
+  return Catching([&] {
+    Run converted = run;
+    const Json layout = run.source.contains(kLayoutKey) ? KeptLayout(run) : DerivedLayout(converted);
+    SaveWriter out;
+    out.Dict([&] { WriteCheckpoint(converted, layout, out); });
+    OrRefuse(out.Save(path));
+    return NotesFor(run, layout);
+  });
+}
+
+}  // namespace onnx_resume::torch

@@ -1,0 +1,308 @@
+#include "converters/torch/optimizer/schedulers.h"
+
+#include <absl/strings/match.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume::torch {
+
+struct SchedulerCall {
+  const Json& state;
+  const Json& options;
+  size_t index;
+  int64_t ticks;
+
+  double Number(const char* key) const { return state.at(key).get<double>(); }
+  int64_t Int(const char* key) const { return state.at(key).get<int64_t>(); }
+  double OfGroup(const char* key) const { return state.at(key).at(index).get<double>(); }
+  double Option(const Json& key) const { return options.at(key.get<std::string>()).get<double>(); }
+  double base() const { return OfGroup("base_lrs"); }
+  // A rate as a factor of the base.
+  double Share(double rate) const {
+    if (base() == 0 && rate != 0)
+      Refuse(Unsupported("a group's base rate is 0, and its scheduler moves it from there."));
+    return rate == 0 ? 0 : rate / base();
+  }
+  Curve Multiplies(Spec schedule) const { return {Curve::Kind::kMultiplies, {base(), {std::move(schedule)}}}; }
+};
+
+namespace {
+
+using C = const SchedulerCall&;
+using enum Curve::Kind;
+
+Curve Exponential(C c, double steps) {
+  return c.Multiplies(
+      {"exponential",
+       {{"steps", steps}, {"factor", c.Number("gamma")}, {"staircase", steps != 1}, {"double_scalars", true}}});
+}
+
+Curve MultiStep(C c) {
+  std::map<double, double> repeats;
+  for (const auto& [milestone, count] : c.state.at("milestones").items())
+    repeats[std::stod(milestone)] = count.get<double>();
+  std::vector<double> boundaries;
+  std::vector<double> values;
+  for (const auto& [milestone, count] : repeats) {
+    if (milestone != std::floor(milestone)) continue;  // No count ever equals it.
+    boundaries.push_back(milestone - 1);
+    values.push_back((values.empty() ? 1 : values.back()) * std::pow(c.Number("gamma"), count));
+  }
+  return c.Multiplies({"stairs", {{"boundaries", boundaries}, {"values", values}}});
+}
+
+Curve Constant(C c) {
+  return c.Multiplies({"stairs",
+                       {{"boundaries", std::vector{-1.0, c.Number("total_iters") - 1}},
+                        {"values", std::vector{c.Number("factor"), 1.0}}}});
+}
+
+Curve Polynomial(C c) {
+  Spec ramp = Ramp(1, 0, c.Number("total_iters"));
+  ramp.settings["power"] = c.Number("power");
+  return c.Multiplies(ramp);
+}
+
+Curve Cosine(C c) {
+  Spec ramp = Ramp(1, c.Share(c.Number("eta_min")), c.Number("T_max"), "cosine");
+  ramp.settings["endless"] = true;
+  return {kCosine, {c.base(), {ramp}}};
+}
+
+Curve WarmRestarts(C c) {
+  return {
+      kSets,
+      {c.base(),
+       {{"warm_restarts",
+         {{"period", c.Int("T_0") * c.ticks}, {"growth", c.Int("T_mult")}, {"to", c.Share(c.Number("eta_min"))}}}}}};
+}
+
+Curve Cyclic(C c) {
+  const std::string mode = TextMember(c.state, "mode");
+  if (!Member(c.state, "_scale_fn_custom").is_null()) return {kUnknown};
+  Spec cycle{"cyclic",
+             {{"steps", c.Number("total_size")},
+              {"rising", c.Number("step_ratio")},
+              {"peak", c.OfGroup("max_lrs")},
+              {"factor", mode == "triangular2" ? 0.5
+                         : mode == "exp_range" ? c.Number("gamma")
+                                               : 1.0},
+              {"fades_each_step", mode == "exp_range"}}};
+  Curve curve{kSets, {c.base(), {cycle}}};
+  if (Member(c.state, "cycle_momentum") != true) return curve;
+  cycle.settings["peak"] = c.OfGroup("base_momentums");
+  curve.momentum = {c.OfGroup("max_momentums"), {cycle}};
+  return curve;
+}
+
+Scheduled Phases(C c, const std::string& quantity) {
+  const Json& phases = c.state.at("_schedule_phases");
+  // Older versions pickle the method itself.
+  const bool linear =
+      TextMember(c.state, "_anneal_func_type") == "linear" || TextMember(c.state, "anneal_func").ends_with("linear");
+  Scheduled scheduled{c.Option(phases.at(0).at("start_" + quantity))};
+  double begin = 0;
+  for (const Json& phase : phases) {
+    const double end = phase.at("end_step");
+    const double first = std::ceil(std::max(begin, 0.0));
+    const auto share = [&](const char* side) {
+      return scheduled.base == 0 ? 0 : c.Option(phase.at(side + quantity)) / scheduled.base;
+    };
+    Spec ramp = Ramp(share("start_"), share("end_"), end - begin, linear ? "line" : "cosine");
+    ramp.settings["lead"] = first - begin;
+    const auto stop = &phase == &phases.back() ? std::nullopt : std::optional(static_cast<int64_t>(std::ceil(end)));
+    scheduled.schedules.push_back(Confined(ramp, static_cast<int64_t>(first), stop));
+    begin = end;
+  }
+  return scheduled;
+}
+
+Curve OneCycle(C c) {
+  return {kSets, Phases(c, "lr"),
+          Member(c.state, "cycle_momentum") == true ? std::optional(Phases(c, "momentum")) : std::nullopt};
+}
+
+// It anneals from whatever rate it found, which only the present rate shows.
+Curve WeightAveraging(C c) {
+  const bool linear = TextMember(c.state, "_anneal_strategy") == "linear";
+  const double end = c.Option("swa_lr");
+  const double steps = std::max(c.Number("anneal_epochs"), 1.0);
+  const double done = std::min(c.Number("last_epoch") / steps, 1.0);
+  const double left = linear ? 1 - done : (1 + std::cos(std::numbers::pi * done)) / 2;
+  if (!c.state.contains("_anneal_strategy") && done < 1) return {kUnknown};
+  const double start = done < 1 ? end + (c.Option("lr") - end) / left : end;
+  return {kSets, {1, {Ramp(start, end, steps, linear ? "line" : "cosine")}}};
+}
+
+Curve Sequential(C c) {
+  const Json& children = c.state.at("_schedulers");
+  const auto milestones = c.state.at("_milestones").get<Ints>();
+  Curve all{kSets, {c.Option("initial_lr")}};
+  for (size_t i = 0; i < children.size(); ++i) {
+    const int64_t start = i == 0 ? 0 : milestones.at(i - 1);
+    const std::optional<int64_t> stop = i < milestones.size() ? std::optional(milestones[i]) : std::nullopt;
+    const Curve child = ReadScheduler(children[i], c.options, c.index);
+    if (child.kind == kUnknown && stop && *stop <= c.Int("last_epoch")) continue;
+    if (child.kind == kUnknown || (child.momentum && (stop || start > c.Int("last_epoch")))) return {kUnknown};
+    if (child.rate.base != all.rate.base) {
+      const double share = child.rate.base / all.rate.base;
+      all.rate.schedules.push_back(Confined(Ramp(share, share, 1), start, stop));
+    }
+    for (const Spec& schedule : child.rate.schedules) all.rate.schedules.push_back(Confined(schedule, start, stop));
+    all.momentum = child.momentum;
+    if (!all.momentum) continue;
+    for (Spec& schedule : all.momentum->schedules) schedule = Confined(schedule, start);
+  }
+  return all;
+}
+
+Curve Chained(C c) {
+  std::vector<Curve> curves;
+  Curve product{kMultiplies};
+  for (const Json& child : c.state.at("_schedulers")) {
+    const Curve curve = ReadScheduler(child, c.options, c.index);
+    if (curve.kind != kHolds && PositionOf(child) != PositionOf(c.state)) return {kUnknown};
+    product.rate.base = curve.kind == kHolds ? product.rate.base : curve.rate.base;
+    if (!child.contains("total_iters") || PositionOf(child) < child["total_iters"]) curves.push_back(curve);
+  }
+  if (curves.size() == 1) return curves[0];
+  for (const Curve& curve : curves) {
+    const bool falls_to_zero = curve.kind == kCosine && curve.rate.schedules[0].Number("to") == 0;
+    if (curve.kind != kMultiplies && curve.kind != kHolds && !falls_to_zero) return {kUnknown};
+    product.rate.schedules.insert(product.rate.schedules.end(), curve.rate.schedules.begin(),
+                                  curve.rate.schedules.end());
+  }
+  return product;
+}
+
+}  // namespace
+
+Spec Ramp(double from, double to, double steps, const char* shape) {
+  return {"ramp", {{"from", from}, {"to", to}, {"steps", steps > 0 ? steps : 1}, {"shape", shape}}};
+}
+
+Spec Confined(Spec schedule, int64_t start, std::optional<int64_t> stop) {
+  if (schedule.Has("stop")) stop = std::min(stop.value_or(INT64_MAX), start + schedule.Integer("stop"));
+  if (stop) schedule.settings["stop"] = *stop;
+  if (start != 0) schedule.settings["start"] = start + schedule.Integer("start");
+  return schedule;
+}
+
+const std::vector<SchedulerClass>& SchedulerClasses() {
+  static const std::vector<SchedulerClass> classes = {
+      {"SequentialLR", {"_milestones"}, Sequential},
+      {"ChainedScheduler", {"_schedulers"}, Chained},
+      {"OneCycleLR", {"_schedule_phases"}, OneCycle},
+      {"CyclicLR", {"total_size", "step_ratio"}, Cyclic},
+      {"CosineAnnealingWarmRestarts", {"T_0", "T_cur"}, WarmRestarts, R"({"T_0": null, "T_mult": 1, "eta_min": 0.0})"},
+      {"CosineAnnealingLR", {"T_max", "eta_min"}, Cosine, R"({"T_max": null, "eta_min": 0.0})"},
+      {"StepLR",
+       {"step_size", "gamma"},
+       [](C c) { return Exponential(c, c.Number("step_size")); },
+       R"({"step_size": null, "gamma": 0.1})"},
+      {"MultiStepLR", {"milestones", "gamma"}, MultiStep, R"({"milestones": null, "gamma": 0.1})"},
+      {"ExponentialLR", {"gamma"}, [](C c) { return Exponential(c, 1); }, R"({"gamma": null})"},
+      {"LinearLR",
+       {"start_factor", "total_iters"},
+       [](C c) {
+         return c.Multiplies(Ramp(c.Number("start_factor"), c.Number("end_factor"), c.Number("total_iters")));
+       },
+       R"({"start_factor": 0.3333333333333333, "end_factor": 1.0, "total_iters": 5})"},
+      {"ConstantLR", {"factor", "total_iters"}, Constant, R"({"factor": 0.3333333333333333, "total_iters": 5})"},
+      {"PolynomialLR", {"power", "total_iters"}, Polynomial, R"({"total_iters": 5, "power": 1.0})"},
+      {"SWALR", {"anneal_epochs"}, WeightAveraging},
+      {"ReduceLROnPlateau", {"patience"}, [](C c) { return Curve{kHolds, {c.Option("lr")}}; }},
+  };
+  return classes;
+}
+
+const SchedulerClass* RecognizeScheduler(const Json& state) {
+  for (const SchedulerClass& type : SchedulerClasses()) {
+    if (!std::ranges::all_of(type.signs, [&](std::string_view sign) { return state.contains(sign); })) continue;
+    if (!type.defaults) return &type;
+    // Further attributes are those of a subclass, or of someone else's class.
+    const Json known = OrRefuse(ParseJson(type.defaults));
+    for (const auto& [key, value] : state.items()) {
+      const bool common = key.starts_with('_') || key == "base_lrs" || key == "last_epoch" || key == "verbose" ||
+                          key == "optimizer" || key == "T_i" || key == "T_cur";
+      if (!common && !known.contains(key)) return nullptr;
+    }
+    return &type;
+  }
+  return nullptr;
+}
+
+int64_t PositionOf(const Json& state) {
+  if (state.contains("last_epoch")) return state["last_epoch"].get<int64_t>();
+  const Json& children = state.at("_schedulers");
+  const auto counting = std::ranges::find_if(children, [](const Json& child) { return !child.contains("patience"); });
+  return PositionOf(counting == children.end() ? children.at(0) : *counting);
+}
+
+Curve ReadScheduler(const Json& state, const Json& options, size_t index, int64_t ticks) {
+  const SchedulerClass* type = RecognizeScheduler(state);
+  return type ? At(type->name, [&] { return type->read({state, options, index, ticks}); }) : Curve{kUnknown};
+}
+
+Json NewSchedulerState(const Json& call, const Json& groups) {
+  const std::string name = TextMember(call, "name");
+  const auto type = std::ranges::find_if(SchedulerClasses(), [&](const SchedulerClass& each) {
+    return absl::EqualsIgnoreCase(each.name, name.substr(name.rfind('.') + 1));
+  });
+  if (type == SchedulerClasses().end()) return nullptr;
+  if (!type->defaults)
+    Refuse(Unsupported(
+        type->name,
+        " is read only from a checkpoint. Make it in PyTorch, and save its state_dict with the optimizer's."));
+  Json state = OrRefuse(ParseJson(type->defaults));
+  At(type->name, [&] {
+    Config kwargs(Member(call, "kwargs"));
+    for (auto& [key, value] : state.items()) {
+      if (key == "milestones") {
+        value = Json::object();
+        for (const int64_t milestone : kwargs.IntList(key, Ints()))
+          value[absl::StrCat(milestone)] = value.value(absl::StrCat(milestone), 0) + 1;
+      } else if (value.is_null() || kwargs.Has(key)) {
+        const bool counts = key.starts_with("T_") || key == "step_size" || key == "total_iters";
+        value = counts ? Json(kwargs.Count(key)) : Json(kwargs.Number(key));
+      }
+    }
+    kwargs.Finish();
+    return 0;
+  });
+  if (state.contains("T_0")) state["T_cur"] = 0;
+  state["last_epoch"] = 0;
+  for (const Json& group : groups)
+    state["base_lrs"].push_back(group.at(group.contains("initial_lr") ? "initial_lr" : "lr"));
+  return state;
+}
+
+void AdvanceScheduler(Json& state, int64_t position, const Json& rates) {
+  if (state.contains("patience")) return;
+  state["_last_lr"] = rates;
+  if (state.contains("last_epoch")) state["last_epoch"] = position;
+  if (state.contains("_schedulers")) {
+    const Json milestones = Member(state, "_milestones");
+    for (size_t i = 0; i < state["_schedulers"].size(); ++i) {
+      const int64_t start = i == 0 || milestones.is_null() ? 0 : milestones.at(i - 1).get<int64_t>();
+      const int64_t last = i < milestones.size() ? std::min(position, milestones[i].get<int64_t>() - 1) : position;
+      if (last >= start) AdvanceScheduler(state["_schedulers"][i], last - start, rates);
+    }
+  } else if (state.contains("T_0")) {
+    int64_t length = std::max<int64_t>(state["T_0"].get<int64_t>(), 1);
+    const int64_t growth = state["T_mult"];
+    for (; growth > 1 && position >= length; length *= growth) position -= length;
+    state.update({{"T_i", length}, {"T_cur", position % length}});
+  } else {
+    state["_step_count"] = position + 1;
+  }
+  if (!state.contains("anneal_func")) return;
+  if (state.contains("_schedule_phases"))
+    state["_anneal_func_type"] = TextMember(state, "anneal_func").ends_with("linear") ? "linear" : "cos";
+  state.erase("anneal_func");
+}
+
+}  // namespace onnx_resume::torch

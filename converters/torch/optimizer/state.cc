@@ -1,0 +1,336 @@
+#include "converters/torch/optimizer/state.h"
+
+#include <absl/strings/ascii.h>
+
+#include <algorithm>
+#include <cfloat>
+
+#include "converters/torch/optimizer/timing.h"
+#include "converters/torch/trainer.h"
+#include "converters/torch/weights.h"
+#include "optimizers/support/refusal.h"
+#include "optimizers/update.h"
+
+namespace onnx_resume::torch {
+namespace {
+
+std::optional<int64_t> StepOf(const Slots& slots) {
+  const auto step = slots.find("step");
+  if (step == slots.end()) return std::nullopt;
+  if (step->second.count() != 1 || !(step->second.Item() >= 0 && step->second.Item() < 0x1p53))
+    Refuse(Corrupt("a parameter's step is no count. Save the checkpoint again."));
+  return step->second.ToInts()[0];
+}
+
+// The weight's shape, as far as its slots show it.
+std::optional<Shape> ShapeOf(const Slots& slots) {
+  std::optional<Shape> shape;
+  for (const auto& [name, tensor] : slots) {
+    if (name != "step" && (!shape || tensor.shape().size() > shape->size())) shape = tensor.shape();
+  }
+  if (slots.contains("row_var") && slots.contains("col_var")) {
+    shape = slots.at("row_var").shape();
+    if (!shape->empty() && !slots.at("col_var").shape().empty()) shape->back() = slots.at("col_var").shape().back();
+  } else if (slots.contains("exp_avg_sq_row") && slots.contains("exp_avg_sq_col") &&
+             !slots.at("exp_avg_sq_col").shape().empty()) {
+    shape = slots.at("exp_avg_sq_row").shape();
+    shape->push_back(slots.at("exp_avg_sq_col").shape().back());
+  }
+  return shape;
+}
+
+// A file with sorted keys has no order, but an exporter lists the parameters whose names it keeps in the model's.
+void OrderByGraph(const Graph& graph, const Binding& binding, Candidates& candidates) {
+  std::set<std::string> tables;
+  for (const Node& node : graph.nodes) {
+    if (node.op == "Gather") tables.insert(node.inputs.at(0));
+  }
+  std::map<std::string, double> kept;
+  std::erase_if(candidates.order, [&](size_t weight) { return !binding.found[weight].initializer; });
+  for (const size_t weight : candidates.order) {
+    const size_t index = binding.found[weight].initializer.value_or(0);
+    const std::string& name = graph.initializers[index].name;
+    // One exporter moves a tied table to where its last name is.
+    if (binding.found[weight].by_name || !(IsGeneratedName(name) || tables.contains(name)))
+      kept[candidates.weights[weight].names[0]] = static_cast<double>(index);
+  }
+  std::vector<double> positions(candidates.weights.size());
+  candidates.doubtful.resize(positions.size());
+  for (const size_t weight : candidates.order) {
+    const std::string& name = candidates.weights[weight].names[0];
+    const std::string bias = name.substr(0, name.rfind('.') + 1) + "bias";
+    positions[weight] = kept.contains(name) ? kept[name] : kept.contains(bias) ? kept[bias] - 0.5 : -1;
+    candidates.doubtful[weight] = positions[weight] == -1;
+  }
+  std::ranges::stable_sort(candidates.order, {}, [&](size_t weight) { return positions[weight]; });
+}
+
+}  // namespace
+
+StateReader::StateReader(Checkpoint& checkpoint, const ExportOptions& options, const std::vector<bool>& frozen,
+                         Run& run)
+    : checkpoint_(checkpoint), options_(options), frozen_(frozen), run_(run) {
+  for (size_t i = 0; i < checkpoint.optimizers.size(); ++i) ReadOptimizer(i);
+  if (checkpoint.optimizers.size() > 1)
+    run.Assume("All the optimizers take a step on every batch, with the gradients of the one loss.");
+  for (const OptimizerClass* type : classes_)
+    absl::StrAppend(&run.source["optimizer"], run.source["optimizer"].empty() ? "" : ", ", type->FullName());
+}
+
+const OptimizerClass& StateReader::ClassOf(const StoredOptimizer& stored) const {
+  if (!stored.class_name.empty()) {
+    const OptimizerClass* type = FindOptimizerClass(stored.class_name);
+    if (type) return *type;
+    if (options_.optimizer.is_null())
+      Refuse(Unsupported("the optimizer ", stored.class_name,
+                         " is custom code. If one of torch's has the same rule, name it with --optimizer."));
+  }
+  std::set<std::string> slots;
+  for (const auto& [id, own] : stored.state) {
+    for (const auto& [name, tensor] : own) slots.insert(name);
+  }
+  if (options_.optimizer.is_null()) return RecognizeOptimizer(stored.groups, slots);
+  const OptimizerClass* named =
+      options_.optimizer.is_string() ? FindOptimizerClass(options_.optimizer.get<std::string>()) : nullptr;
+  if (!named)
+    Refuse(
+        Invalid("the checkpoint has the optimizer's settings, so --optimizer can only name its class, such as adamw. "
+                "For another optimizer, add --fresh-optimizer."));
+  const auto shown = Catching([&] { return &RecognizeOptimizer(stored.groups, slots); });
+  if (!shown.ok() ||
+      ((*shown)->name == "Adam" && named->name == "AdamW" && !stored.groups[0].contains("decoupled_weight_decay")))
+    return *named;
+  if (!(*shown)->name.starts_with(named->name) && checkpoint_.optimizers.size() == 1) {
+    Refuse(Invalid("the optimizer's state is that of ", (*shown)->name, ", not of ", named->name,
+                   ". To change the optimizer, add --fresh-optimizer."));
+  }
+  return **shown;
+}
+
+void StateReader::ReadOptimizer(size_t index) {
+  StoredOptimizer& stored = checkpoint_.optimizers[index];
+  const OptimizerClass& type = *classes_.emplace_back(&ClassOf(stored));
+  // Adagrad makes its state at once, also for weights that never get a gradient.
+  const auto was_updated = [](const Slots& slots) { return !slots.empty() && StepOf(slots) != 0; };
+  const bool has_state =
+      std::ranges::any_of(stored.state, [&](const auto& entry) { return was_updated(entry.second); });
+  for (Json& options : stored.groups) {
+    options = CompleteOptions(type, options);
+    Config config(options);
+    config.Ignore(
+        {"params", "param_names", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"});
+    for (const auto& [key, value] : options.items()) {
+      if (value.is_string() || key.ends_with("names")) config.Ignore({key});  // Labels of the user's.
+    }
+    Group& group = optimizer_.groups.emplace_back(At(type.name, [&] { return ReadGroup(type, config); }));
+    group.name = optimizer_.groups.size() == 1 ? optimizer_.name
+                                               : absl::StrCat(optimizer_.name, "/group_", optimizer_.groups.size() - 1);
+    if (const absl::Status unread = Catching([&] { config.Finish(); }); !unread.ok()) {
+      if (options_.optimizer.is_null())
+        Refuse(Unsupported(unread.message(), " If the optimizer is torch's own ", type.name,
+                           ", say so with --optimizer ", absl::AsciiStrToLower(type.name), "."));
+      run_.Assume(absl::StrCat("The keys of a parameter group that ", type.name, " does not have change nothing."));
+    }
+    const bool keeps_state = has_state && group.rule.kind != "sgd";
+    for (size_t i = 0; const Json& id : options["params"]) {
+      const auto found = stored.state.find(IdText(id));
+      const Slots* slots =
+          keeps_state && found != stored.state.end() && was_updated(found->second) ? &found->second : nullptr;
+      const Json& name = options.contains("param_names") ? options["param_names"].at(i++) : id;
+      entries_.push_back({index, IdText(id), name.is_string() ? name.get<std::string>() : "", slots});
+      entrants_.push_back(
+          {optimizer_.groups.size() - 1, slots ? ShapeOf(*slots) : std::nullopt, slots || !keeps_state});
+      if (const auto step = slots ? StepOf(*slots) : std::nullopt) updates_ = std::max(updates_.value_or(0), *step);
+    }
+  }
+  if (!has_state && type.counts_steps()) updates_ = updates_.value_or(0);
+}
+
+void StateReader::PlaceByName(const Strings& listed) {
+  std::vector<size_t> named;
+  for (size_t i = 0; i < entrants_.size(); ++i) {
+    if (entrants_[i].trained || listed.size() == entrants_.size()) named.push_back(i);
+  }
+  if (!listed.empty() && listed.size() != named.size()) {
+    Refuse(Invalid("--param-names lists ", listed.size(), " names, but the optimizer has ", entrants_.size(),
+                   " parameters. List them all, group after group."));
+  }
+  Strings names = listed;
+  for (size_t i = names.size(); i < named.size(); ++i) names.push_back(entries_[named[i]].name);
+  const auto fits = [&](size_t name, size_t weight) {
+    return entrants_[named[name]].shape.value_or(checkpoint_.weights[weight].value.shape()) ==
+           checkpoint_.weights[weight].value.shape();
+  };
+  const auto matches = MatchNames(names, checkpoint_.weights, fits);
+  for (size_t i = 0; i < names.size(); ++i) {
+    const std::optional<size_t> weight = entrants_[named[i]].weight = matches[i];
+    if (!weight)
+      Refuse(Invalid("the optimizer's parameter '", names[i],
+                     "' is not a weight of the model. Give the weights' names with --param-names; `onnx-resume "
+                     "inspect` lists them."));
+    if (!fits(i, *weight)) {
+      Refuse(Invalid("the slots of parameter ", named[i], " do not have the shape of ", names[i], ", ",
+                     ShapeText(checkpoint_.weights[*weight].value.shape()),
+                     ". List the names in the optimizer's order."));
+    }
+  }
+}
+
+void StateReader::PlaceByNumber(const SourceGraph* graph, const Binding* binding) {
+  const std::vector<NamedWeight>& weights = checkpoint_.weights;
+  Candidates candidates{weights, {}, !checkpoint_.order_is_known, std::vector<bool>(weights.size(), true)};
+  for (size_t i = 0; i < weights.size(); ++i) {
+    if (MayBeParameter(weights[i])) candidates.order.push_back(i);
+  }
+  if (candidates.from_graph && graph) OrderByGraph(graph->model.graph, *binding, candidates);
+
+  std::vector<bool> exempt;
+  Globs no_decay("--no-decay", options_.no_decay);
+  const bool by_trainer = no_decay.empty() && checkpoint_.trainer && optimizer_.groups.size() == 2;
+  for (const NamedWeight& weight : weights)
+    exempt.push_back(by_trainer ? TrainerExemptsFromDecay(weight) : no_decay.MatchAny(weight.names));
+  no_decay.RequireAllUsed();
+  const auto by_decay = [&](size_t group, size_t weight) {
+    const Group& own = optimizer_.groups[group];
+    return exempt[weight] ==
+           (by_trainer ? group == 1 : !own.decay && !own.rule.Has("weight_decay") && !own.rule.Has("decay_after"));
+  };
+  if (by_trainer || !no_decay.empty()) candidates.may_belong = by_decay;
+
+  const auto attempt = [&] {
+    for (Entrant& entrant : entrants_) entrant.weight.reset();
+    return Catching([&] { return NumberEntrants(entrants_, candidates); });
+  };
+  absl::StatusOr<bool> by_order = attempt();
+  if (!by_order.ok() && by_trainer) {
+    candidates.may_belong = nullptr;
+    by_order = attempt();
+  }
+  // Frozen weights may or may not have been given to the optimizer.
+  if (!by_order.ok() && std::erase_if(candidates.order, [&](size_t weight) { return frozen_[weight]; }) > 0)
+    by_order = attempt();
+  if (OrRefuse(by_order))
+    run_.Assume(
+        "The optimizer has weights of the same shape in the model's order. It saves no names; see --param-names.");
+}
+
+void StateReader::TakeSlots(const Entrant& entrant, const Entry& entry) {
+  const OptimizerClass& type = *classes_[entry.optimizer];
+  Parameter& parameter = run_.parameters[entrant.weight.value_or(0)];
+  if (!entry.slots) return;
+  Slots stored = *entry.slots;
+  for (const SlotSpec& slot : SlotsOf(optimizer_, optimizer_.groups[entrant.group], parameter.value.shape())) {
+    const auto taken = stored.extract(type.slots.at(slot.name));
+    if (!taken || taken.mapped().count() != ElementCount(slot.shape)) {
+      Refuse(Invalid("the optimizer has no slot '", type.slots.at(slot.name), "' of the shape ", ShapeText(slot.shape),
+                     " for ", parameter.name, ", so it is not ", type.FullName(),
+                     ". To go on with a new one, add --fresh-optimizer --optimizer NAME."));
+    }
+    const Tensor& value = taken.mapped();
+    parameter.slots[slot.name] = value.shape() == slot.shape ? value : value.Reshaped(slot.shape);
+    if (slot.shape.empty() && !parameter.value.shape().empty())
+      parameter.slots[slot.name] = value.Cast(DType::kFloat32);
+  }
+  for (const auto& [name, tensor] : stored) {
+    if (name != "step" && name != "RMS")
+      Refuse(Unsupported(
+          "the optimizer keeps '", name, "', which ", type.FullName(),
+          " with these options does not. To go on with a new one, add --fresh-optimizer --optimizer NAME."));
+  }
+}
+
+std::vector<size_t> StateReader::Place(const SourceGraph* graph, const Binding* binding, const Strings& names) {
+  if (!names.empty() || std::ranges::none_of(entries_, &std::string::empty, &Entry::name)) {
+    PlaceByName(names);
+  } else {
+    PlaceByNumber(graph, binding);
+  }
+  std::vector<size_t> trained;
+  for (size_t i = 0; i < entrants_.size(); ++i) {
+    Entrant& entrant = entrants_[i];
+    entrant.trained = entrant.trained && entrant.weight && !frozen_[*entrant.weight];
+    if (!entrant.trained) continue;
+    trained.push_back(entrant.weight.value_or(0));
+    TakeSlots(entrant, entries_[i]);
+  }
+  return trained;
+}
+
+void StateReader::KeepSparseRows(size_t weight, Use use) {
+  Parameter& table = run_.parameters[weight];
+  if (use != Use::kLookupOnly)
+    Refuse(Unsupported("SparseAdam updates the rows that a batch looks up, but no graph shows ", table.name,
+                       " being only looked up. Give one with --graph."));
+  table.sparse_rows = {.freeze_weights = true, .freeze_slots = true};
+}
+
+Json StateReader::Finish(const std::vector<Use>& uses) {
+  const Progress progress = ProgressOf(checkpoint_, updates_);
+  const bool stepped = std::ranges::any_of(entries_, [](const Entry& entry) { return entry.slots != nullptr; });
+  run_.step = options_.fresh_optimizer ? 0 : progress.batches.value_or(0);
+  Json layout = Json::array();
+  for (size_t index = 0, first = 0; index < checkpoint_.optimizers.size();
+       first += checkpoint_.optimizers[index++].groups.size()) {
+    StoredOptimizer& stored = checkpoint_.optimizers[index];
+    AddSchedules(stored, options_.schedule, checkpoint_, options_, progress,
+                 std::span(optimizer_.groups).subspan(first, stored.groups.size()), run_);
+    layout.push_back({{"class", classes_[index]->FullName()},
+                      {"param_groups", stored.groups},
+                      {"schedulers", stored.schedulers},
+                      {"state", Json::array()}});
+  }
+  // Without a count of its own, an optimizer needs to know only whether it has begun.
+  optimizer_.count = updates_.value_or(std::max<int64_t>(run_.step, stepped));
+
+  Optimizer starting = optimizer_;
+  Strings behind;
+  Strings unused;
+  for (size_t i = 0; i < entrants_.size(); ++i) {
+    if (!entrants_[i].trained) continue;
+    const Entry& entry = entries_[i];
+    const size_t weight = entrants_[i].weight.value_or(0);
+    Parameter& parameter = run_.parameters[weight];
+    if (uses[weight] == Use::kUnused) {
+      if (entry.slots) {
+        Refuse(Invalid(
+            "the optimizer has been training ", parameter.name,
+            ", but this loss does not depend on it. Give --loss a loss for each output; or hold it with --freeze."));
+      }
+      unused.push_back(parameter.name);
+      continue;
+    }
+    if (classes_[entry.optimizer]->name == "SparseAdam") KeepSparseRows(weight, uses[weight]);
+    Group& group = optimizer_.groups[entrants_[i].group];
+    group.parameters.push_back(weight);
+    if (group.rule.Text("epsilon_at") == "floor" && group.rule.Number("epsilon1") == FLT_EPSILON &&
+        parameter.value.dtype() != DType::kFloat32) {
+      group.rule.settings["epsilon1"] = parameter.value.dtype() == DType::kFloat64   ? DBL_EPSILON
+                                        : parameter.value.dtype() == DType::kFloat16 ? 0x1p-10
+                                                                                     : 0x1p-7;
+    }
+    if (group.rule.kind == "muon" && parameter.value.shape().size() != 2)
+      Refuse(Invalid("Muon takes only matrices, and ", parameter.name, " is not one. Hold it with --freeze."));
+    layout[entry.optimizer]["state"].push_back(Json::array({entry.id, weight}));
+    if (!entry.slots || options_.fresh_optimizer) starting.groups[entrants_[i].group].parameters.push_back(weight);
+  }
+  StartFresh(starting, run_.parameters);
+  if (options_.fresh_optimizer) optimizer_.count = 0;
+  for (size_t i = 0; i < entrants_.size() && !options_.fresh_optimizer; ++i) {
+    Parameter* parameter = entrants_[i].trained ? &run_.parameters[entrants_[i].weight.value_or(0)] : nullptr;
+    if (!parameter || parameter->slots.empty()) continue;
+    parameter->missed_updates =
+        optimizer_.count - (entries_[i].slots ? StepOf(*entries_[i].slots).value_or(optimizer_.count) : 0);
+    if (parameter->missed_updates > 0 && entries_[i].slots) behind.push_back(parameter->name);
+  }
+  if (!behind.empty())
+    run_.Assume("These have missed some updates, and get a gradient in every step from here on: " + SomeOf(behind) +
+                ". If they are frozen now, use --freeze.");
+  if (!unused.empty())
+    run_.Assume("The loss does not depend on these, so they are not updated: " + SomeOf(unused) + ".");
+  if (!stepped && options_.freeze.empty())
+    run_.Assume("Every parameter of the optimizer is trained. Nothing shows requires_grad=False; see --freeze.");
+  run_.optimizers.push_back(optimizer_);
+  return layout;
+}
+
+}  // namespace onnx_resume::torch

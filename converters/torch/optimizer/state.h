@@ -1,0 +1,56 @@
+// Puts the optimizers of a PyTorch checkpoint into a Run, as one optimizer with all their groups.
+// Failures are refusals.
+#pragma once
+
+#include "converters/export.h"
+#include "converters/objective.h"
+#include "converters/options.h"
+#include "converters/torch/checkpoint.h"
+#include "converters/torch/optimizer/classes.h"
+#include "converters/torch/optimizer/numbering.h"
+
+namespace onnx_resume::torch {
+
+class StateReader {
+ public:
+  // The run's parameters are the checkpoint's weights. `frozen` has a flag for each.
+  StateReader(Checkpoint& checkpoint, const ExportOptions& options, const std::vector<bool>& frozen, Run& run);
+
+  // Finds each parameter's weight and gives it its slots. Returns the trained weights.
+  // `binding` is null without a graph, and `names` are those of --param-names.
+  std::vector<size_t> Place(const SourceGraph* graph, const Binding* binding, const Strings& names);
+
+  // Adds the optimizer. Returns what `import` needs to write the optimizers' state dicts again.
+  Json Finish(const std::vector<Use>& uses);
+
+  // 0 if nothing shows it.
+  int64_t updates() const { return updates_.value_or(0); }
+
+ private:
+  // What goes with each entrant.
+  struct Entry {
+    size_t optimizer;
+    std::string id;
+    std::string name;    // If the checkpoint has it.
+    const Slots* slots;  // Null if it was never updated.
+  };
+
+  void ReadOptimizer(size_t index);
+  const OptimizerClass& ClassOf(const StoredOptimizer& stored) const;
+  void PlaceByName(const Strings& listed);
+  void PlaceByNumber(const SourceGraph* graph, const Binding* binding);
+  void TakeSlots(const Entrant& entrant, const Entry& entry);
+  void KeepSparseRows(size_t weight, Use use);
+
+  Checkpoint& checkpoint_;
+  const ExportOptions& options_;
+  const std::vector<bool>& frozen_;
+  Run& run_;
+  Optimizer optimizer_{"optimizer"};
+  std::vector<const OptimizerClass*> classes_;
+  std::vector<Entrant> entrants_;
+  std::vector<Entry> entries_;
+  std::optional<int64_t> updates_;
+};
+
+}  // namespace onnx_resume::torch

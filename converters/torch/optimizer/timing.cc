@@ -1,0 +1,248 @@
+#include "converters/torch/optimizer/timing.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "converters/torch/optimizer/schedulers.h"
+#include "optimizers/schedules.h"
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume::torch {
+namespace {
+
+using enum Curve::Kind;
+
+constexpr const char* kScheduleRemedy =
+    "Give it with --schedule, such as linear:warmup=100,total=5000; or keep the present rate with --schedule hold.";
+
+// Our float32 curve against torch's double one.
+bool IsAt(const Scheduled& rate, int64_t position, double stored) {
+  return std::abs(ValueAt(rate, position) - stored) <= 2e-5 * std::abs(stored) + 2e-7 * std::abs(rate.base);
+}
+
+// torch's cosine falls from wherever the rate is to the minimum, and only then rises to its own peak again.
+void FitCosine(Scheduled& rate, int64_t position, double stored) {
+  Spec again = rate.schedules[0];
+  const auto period = static_cast<int64_t>(again.Number("steps"));
+  const int64_t trough = (position + period - 1) / (2 * period) * 2 * period + period;
+  const double floor = again.Number("to");
+  rate.schedules[0].settings["from"] =
+      floor + (stored / rate.base - floor) * (1 - floor) / (ValueAt(rate, position) / rate.base - floor);
+  rate.schedules[0] = Confined(rate.schedules[0], 0, trough + 1);
+  again.settings["lead"] = static_cast<double>(trough + 1);
+  rate.schedules.push_back(Confined(again, trough + 1));
+}
+
+class Scheduling {
+ public:
+  Scheduling(StoredOptimizer& stored, const Checkpoint& checkpoint, const ExportOptions& options,
+             const Progress& progress, Run& run)
+      : stored_(stored), checkpoint_(checkpoint), options_(options), progress_(progress), run_(run) {}
+
+  void Apply(const Json& schedule, std::span<Group> groups) {
+    if (TextMember(schedule, "name") == "hold") return Hold("As requested, the rate stays where it is.");
+    if (schedule.is_null() && stored_.schedulers.empty()) return RequireUnscheduled();
+    const Json saved = stored_.schedulers.size() == 1 ? stored_.schedulers[0]
+                       : stored_.schedulers.empty()   ? Json()
+                                                      : Json{{"_schedulers", stored_.schedulers}};
+    position_ =
+        saved.is_null() ? progress_.batches.value_or(0) / options_.steps_per_epoch.value_or(1) : PositionOf(saved);
+    if (schedule.is_null() && Member(saved, "T_cur").is_number_float()) TakeFractionalEpochs(saved);
+    std::vector<Curve> curves = schedule.is_null() ? Read(saved) : Given(schedule, saved.is_null());
+    if (std::ranges::count(curves, kUnknown, &Curve::kind) > 0) return RequireAtBase();
+    if (DumpJson(saved).find("\"patience\"") != std::string::npos && schedule.is_null()) {
+      run_.Assume("ReduceLROnPlateau needs metrics that a run does not have, so it lowers the rate no further.");
+    }
+    if (curves[0].kind == kHolds) return;
+    const Clock clock =
+        options_.fresh_optimizer ? Clock{true, 0, ticks_ > 1 ? 1 : options_.steps_per_epoch.value_or(1)} : FindClock();
+    for (size_t i = 0; i < groups.size(); ++i) {
+      if (!options_.fresh_optimizer) Fit(curves[i], groups[i].rate.base, /*set_by_hand=*/saved.is_null());
+      groups[i].rate = curves[i].rate;
+      groups[i].clock = clock;
+      if (const auto& momentum = curves[i].momentum)
+        groups[i].scheduled_settings[groups[i].rule.Has("beta1") ? "beta1" : "momentum"] = *momentum;
+    }
+  }
+
+ private:
+  bool AtBase() const {
+    return std::ranges::all_of(stored_.groups, [](const Json& group) {
+      return !group.contains("initial_lr") || group["initial_lr"] == group["lr"];
+    });
+  }
+
+  void Hold(const std::string& assumption) {
+    stored_.schedulers.clear();
+    run_.Assume(assumption);
+  }
+
+  void RequireUnscheduled() {
+    if (!AtBase())
+      Refuse(Invalid("a scheduler has changed the optimizer's rate, but its state is not in the checkpoint. ",
+                     kScheduleRemedy));
+    if (!stored_.state.empty())
+      run_.Assume(
+          "The rate is constant: the checkpoint has no scheduler, and would not show a loop that sets the rate "
+          "itself.");
+  }
+
+  void RequireAtBase() {
+    if (!AtBase() || position_ == 0) {
+      Refuse(
+          Unsupported("the checkpoint does not hold the scheduler's formula, as with LambdaLR, transformers' "
+                      "schedules, a class of your own, or several that take turns. ",
+                      kScheduleRemedy));
+    }
+    run_.Assume(
+        "The scheduler's formula is not in the checkpoint. The rate is at its base, and stays there; see --schedule.");
+  }
+
+  // As after scheduler.step(epoch + batch / batches).
+  void TakeFractionalEpochs(const Json& state) {
+    const double within = state["T_cur"];
+    const double done = state["T_mult"] > 1 ? (state["T_i"].get<double>() - state["T_0"].get<double>()) /
+                                                  (state["T_mult"].get<double>() - 1)
+                                            : static_cast<double>(position_) - std::floor(within);
+    if (!options_.steps_per_epoch)
+      Refuse(Invalid(
+          "the scheduler is stepped with fractions of an epoch. Give an epoch's length with --steps-per-epoch."));
+    ticks_ = *options_.steps_per_epoch;
+    position_ = std::llround((done + within) * static_cast<double>(ticks_));
+    stored_.schedulers[0]["_ticks"] = ticks_;
+  }
+
+  std::vector<Curve> Read(const Json& state) const {
+    std::vector<Curve> curves;
+    for (size_t i = 0; i < stored_.groups.size(); ++i)
+      curves.push_back(ReadScheduler(state, stored_.groups[i], i, ticks_));
+    return curves;
+  }
+
+  std::vector<Curve> Given(const Json& schedule, bool unscheduled) {
+    const Json& peak = Member(Member(schedule, "kwargs"), "lr");
+    const double first_rate = stored_.groups[0].at("lr");
+    if (unscheduled && position_ > 0 && peak.is_null() && !stored_.groups[0].contains("initial_lr") &&
+        !options_.fresh_optimizer) {
+      Refuse(
+          Invalid("the checkpoint does not hold the schedule's peak rate. Add it to --schedule, as in "
+                  "cosine:warmup=100,total=5000,lr=6e-4."));
+    }
+    Json bases = Json::array();
+    for (Json& group : stored_.groups) {
+      if (peak.is_number())
+        group["initial_lr"] = peak.get<double>() * (first_rate == 0 ? 1 : group["lr"].get<double>() / first_rate);
+      bases.push_back(*group.emplace("initial_lr", Json(group["lr"])).first);
+    }
+    Json call = schedule;
+    call["kwargs"].erase("lr");
+    if (const Json state = NewSchedulerState(call, stored_.groups); !state.is_null()) {
+      stored_.schedulers = {state};
+      std::vector<Curve> curves = Read(state);
+      for (Curve& curve : curves) curve.kind = kSets;
+      return curves;
+    }
+    stored_.schedulers = {
+        {{"base_lrs", bases}, {"last_epoch", position_}, {"lr_lambdas", std::vector<Json>(bases.size())}}};
+    std::vector<Curve> curves;
+    for (const Json& base : bases) curves.push_back({kSets, {base.get<double>(), NamedSchedule(schedule, bases[0])}});
+    return curves;
+  }
+
+  void Fit(Curve& curve, double rate, bool set_by_hand) const {
+    // A loop that sets the rate does so just before an update, so the stored one is that of the last.
+    if (IsAt(curve.rate, position_, rate) || (set_by_hand && (position_ == 0 || IsAt(curve.rate, position_ - 1, rate))))
+      return;
+    const double expected = ValueAt(curve.rate, position_);
+    if (curve.kind == kMultiplies && expected != 0) curve.rate.base *= rate / expected;
+    if (curve.kind == kCosine) FitCosine(curve.rate, position_, rate);
+    if (!IsAt(curve.rate, position_, rate)) {
+      Refuse(Invalid("after ", position_, " steps the schedule gives the rate ", expected, ", but the checkpoint has ",
+                     rate, ". So that is not the run's schedule. ", kScheduleRemedy));
+    }
+    run_.Assume(
+        "The rate is not where its scheduler alone would have taken it. As in PyTorch, the scheduler goes on from the "
+        "present rate.");
+  }
+
+  Clock FindClock() {
+    if (ticks_ > 1) return Following(1);
+    if (options_.steps_per_epoch) return ByEpoch(*options_.steps_per_epoch);
+    if (!progress_.batches) {
+      const bool counts_epochs = checkpoint_.epoch && position_ > 0 && std::abs(*checkpoint_.epoch - position_) <= 1;
+      if (counts_epochs) RefuseUnknownPace(absl::StrCat("in ", *checkpoint_.epoch, " epochs"));
+      run_.Assume(
+          "The scheduler is stepped after every batch. Nothing in the checkpoint shows that; see --steps-per-epoch.");
+      run_.step = std::max(run_.step, position_);
+      return Following(1);
+    }
+    const int64_t batches = *progress_.batches;
+    const int64_t ahead = position_ - batches;
+    if (ahead == 0 || (!progress_.exact && std::abs(ahead) == 1) ||
+        (ahead > 0 && ahead < batches && !checkpoint_.scaler.is_null()))
+      return Following(1);
+    if (ahead < 0 && checkpoint_.steps_per_epoch) return ByEpoch(*checkpoint_.steps_per_epoch);
+    if (batches < 2 || ahead < 0 || position_ % batches != 0)
+      RefuseUnknownPace(absl::StrCat("in ", batches, " updates"));
+    run_.Assume(absl::StrCat("The scheduler is stepped ", position_ / batches,
+                             " times for each update, as it has been so far."));
+    return Following(position_ / batches);
+  }
+
+  Clock Following(int64_t stride) const { return {!checkpoint_.trainer, position_ - run_.step * stride, 1, stride}; }
+
+  [[noreturn]] void RefuseUnknownPace(const std::string& span) const {
+    Refuse(Invalid("the scheduler was stepped ", position_, " times ", span,
+                   ", so perhaps not after every batch. Say how many updates lie between two of its steps with "
+                   "--steps-per-epoch N, which may be 1."));
+  }
+
+  Clock ByEpoch(int64_t length) {
+    // Skipped steps and loops that count from 0 leave the count short.
+    const bool may_be_short = !progress_.exact || !checkpoint_.scaler.is_null();
+    if (!progress_.batches)
+      run_.Assume(
+          "The checkpoint was saved at the end of an epoch, after the scheduler's step. It holds no count of batches.");
+    if (may_be_short && (!progress_.batches || run_.step / length + 1 == position_))
+      run_.step = std::max(run_.step, position_ * length);
+    const int64_t behind = run_.step / length - position_;
+    if (behind == 1 && run_.step % length == 0) {
+      run_.Assume("The checkpoint was saved just before the scheduler's step, so the run takes that step first.");
+    } else if (behind != 0 && length == 1) {
+      return Following(1);
+    } else if (behind != 0) {
+      Refuse(Invalid("with epochs of ", length, " steps, ", run_.step, " updates make ", run_.step / length,
+                     " epochs, but the scheduler was stepped ", position_, " times. Check --steps-per-epoch."));
+    }
+    if (length > 1 && !options_.steps_per_epoch)
+      run_.Assume(absl::StrCat("The scheduler is stepped once in an epoch of ", length, " batches."));
+    return {true, 0, length};
+  }
+
+  StoredOptimizer& stored_;
+  const Checkpoint& checkpoint_;
+  const ExportOptions& options_;
+  const Progress& progress_;
+  Run& run_;
+  int64_t position_ = 0;
+  int64_t ticks_ = 1;
+};
+
+}  // namespace
+
+Progress ProgressOf(const Checkpoint& checkpoint, std::optional<int64_t> updates) {
+  if (!updates) return {checkpoint.batches};
+  // A GradScaler skips a few steps, which only the loop counts.
+  constexpr int64_t kSkipsAtFirst = 20;
+  const int64_t skipped = checkpoint.batches.value_or(0) - *updates;
+  const bool plausible = !checkpoint.scaler.is_null() && !checkpoint.trainer && skipped > 0 &&
+                         skipped < std::min(*updates, kSkipsAtFirst + *updates / 100);
+  return {*updates + (plausible ? skipped : 0), !plausible};
+}
+
+void AddSchedules(StoredOptimizer& stored, const Json& schedule, const Checkpoint& checkpoint,
+                  const ExportOptions& options, const Progress& progress, std::span<Group> groups, Run& run) {
+  Scheduling(stored, checkpoint, options, progress, run).Apply(schedule, groups);
+}
+
+}  // namespace onnx_resume::torch

@@ -1,0 +1,26 @@
+// Operators that ONNX does not define as functions, spelled out in operators that have a gradient rule.
+// A node is expanded only if a gradient must pass through it. Failures are refusals.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "onnx_ext/graph/ops.h"
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume {
+
+struct Expansion {
+  std::string_view name;
+  Values (*expand)(const Node& node, const Values& inputs);
+};
+
+const std::vector<Expansion>& Expansions();
+
+// Every operator that a gradient passes through: by a rule, by an expansion, or by ONNX's own function. Sorted.
+std::vector<std::string_view> DifferentiableOperators();
+
+Values ExpandRecurrent(const Node& node, const Values& inputs);
+Values ExpandGridSample(const Node& node, const Values& inputs);
+
+}  // namespace onnx_resume

@@ -1,0 +1,15 @@
+// Runs models on made-up data, to see whether two of them compute the same.
+#pragma once
+
+#include "onnx_ext/model.h"
+
+namespace onnx_resume {
+
+// Always the same for the same types: floats between 0 and 1, and integers that are 0 or 1, as ids and labels may be.
+// An extent that is not fixed is `extent`.
+std::vector<Tensor> MadeUpData(const std::vector<ValueInfo>& inputs, int64_t extent);
+
+// Fails unless both runs have the same loss without dropout. Their inputs are matched by position.
+absl::Status RequireSameLoss(const Model& run, const Model& other, std::string_view other_name);
+
+}  // namespace onnx_resume

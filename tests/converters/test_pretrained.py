@@ -1,0 +1,93 @@
+"""Real pretrained models, fine-tuned in PyTorch for three steps and continued for ten. They are downloaded."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from scenarios.torch_setups import Logits
+from sklearn.datasets import load_sample_images
+from support.command import ROOT, batches, run, train
+from support.torch_runs import cross_entropy, export_graph
+
+BEFORE, AFTER, ROWS, TOKENS = 3, 10, 4, 32
+
+
+def text(name):
+    tokens = transformers.AutoTokenizer.from_pretrained(name)((ROOT / "docs/commands.md").read_text())["input_ids"]
+    return torch.tensor(tokens * 2)[: (BEFORE + AFTER) * ROWS * (TOKENS + 1)].view(-1, TOKENS + 1)
+
+
+def language_model(name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    return model, text(name)[:, :-1], text(name)[:, 1:], torch.optim.AdamW(model.parameters(), 5e-5)
+
+
+def text_classifier(name):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        name, dropout=0, attention_dropout=0, seq_classif_dropout=0
+    )
+    return model, text(name), text(name)[:, 0] % 2, torch.optim.AdamW(model.parameters(), 5e-5)
+
+
+def image_classifier(name):
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    photos = torch.tensor(np.array(load_sample_images().images)).permute(0, 3, 1, 2) / 64 - 2
+    labels, corners = torch.randint(2, ((BEFORE + AFTER) * ROWS,)), torch.randint(200, ((BEFORE + AFTER) * ROWS, 2))
+    crops = torch.stack(
+        [
+            photos[label, :, top : top + 128, left : left + 128]
+            for label, (top, left) in zip(labels, corners, strict=True)
+        ]
+    )
+    return model, crops, labels, torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, weight_decay=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "prepare"),
+    [
+        ("distilbert/distilgpt2", language_model),
+        ("distilbert/distilbert-base-uncased", text_classifier),
+        ("microsoft/resnet-50", image_classifier),
+    ],
+)
+def test_continues_the_curve(tmp_path, name, prepare):
+    torch.manual_seed(0)
+    model, x, y, optimizer = prepare(name)
+    wrapped = Logits(model).train()
+    scheduler = transformers.get_scheduler("linear", optimizer, 2, 40)
+
+    def step(batch):
+        optimizer.zero_grad()
+        loss = cross_entropy(wrapped(batch["x"]), batch["y"])
+        loss.backward()
+        optimizer.step()
+        scheduler.step()
+        return loss.item()
+
+    for batch in batches({"x": x[: BEFORE * ROWS], "y": y[: BEFORE * ROWS]}, ROWS):
+        step(batch)
+    torch.save(
+        {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "scheduler": scheduler.state_dict()},
+        tmp_path / "checkpoint.pt",
+    )
+    export_graph(wrapped, x[:2], tmp_path / "graph.onnx", axes=(0, 1) if x.ndim == 2 else (0,))
+    data = {"x": x[BEFORE * ROWS :], "y": y[BEFORE * ROWS :]}
+    expected = np.array([step(batch) for batch in batches(data, ROWS)])
+
+    gaps = []
+    for flags in ((), ("--fresh-optimizer",)):
+        arguments = (
+            "--graph",
+            tmp_path / "graph.onnx",
+            "--loss",
+            "cross_entropy",
+            "--schedule",
+            "linear:warmup=2,total=40",
+        )
+        run("export", tmp_path / "checkpoint.pt", *arguments, *flags, "-o", tmp_path / "run.onnx")
+        gaps.append(
+            np.abs(train(tmp_path / "run.onnx", data, ROWS, output=tmp_path / "run.onnx")[0] / expected - 1).max()
+        )
+    print(f"{name}: largest relative gap {gaps[0]:.1e}, and {gaps[1]:.1e} with a fresh optimizer")
+    assert gaps[0] < 1e-3 < gaps[1]

@@ -2,7 +2,10 @@
 
 #include "converters/keras/export.h"
 #include "converters/torch/export.h"
+#include "onnx_ext/lower/lower.h"
 #include "onnx_ext/proto/model_file.h"
+#include "onnx_ext/run/build_model.h"
+#include "onnx_ext/run/run_file.h"
 #include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
@@ -16,6 +19,13 @@ void RefuseGiven(std::initializer_list<std::pair<const char*, bool>> options, st
 }
 
 }  // namespace
+
+absl::StatusOr<Model> TrainableModel(const Exported& exported) {
+  ASSIGN_OR_RETURN(Model model, BuildRunModel(exported.run, *exported.network));
+  RETURN_IF_ERROR(ValidateTraining(model));
+  RETURN_IF_ERROR(LowerStep(model, {}).status());
+  return model;
+}
 
 bool IsOnnxFile(const std::filesystem::path& path) {
   const absl::StatusOr<Bytes> bytes = Bytes::MapFile(path);

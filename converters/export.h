@@ -33,12 +33,17 @@ struct ExportOptions {
   bool no_graph = false;
   // For a description only: the weights, and no optimizer.
   bool weights_only = false;
+  // A live loop knows what is frozen, its graph is mended already, and an output that is the loss is not served.
+  bool live = false;
 };
 
 struct Exported {
   Run run;
   std::unique_ptr<Network> network;
 };
+
+// The run file's content. Nothing is returned that could not be trained.
+absl::StatusOr<Model> TrainableModel(const Exported& exported);
 
 bool IsOnnxFile(const std::filesystem::path& path);
 

@@ -4,7 +4,10 @@
 
 #include "converters/keras/optimizer/convert.h"
 #include "converters/optax/config.h"
+#include "converters/options.h"
 #include "converters/torch/config.h"
+#include "converters/torch/optimizer/classes.h"
+#include "onnx_ext/run/extensions.h"
 
 namespace onnx_resume {
 namespace {
@@ -88,6 +91,67 @@ Recipe ReadRecipe(const Json& source) {
   const std::string dialect = TextMember(source, "dialect");
   if (dialect == "torch") return torch::ReadConfig(Member(source, "chain"));
   return dialect == "optax" ? optax::ReadConfig(Member(source, "chain")) : keras::ReadConfig(source);
+}
+
+Recipe RecipeOfOption(const Json& given) {
+  const Json call = given.is_string() ? ParseCall(given.get<std::string>()) : given;
+  const std::string name = TextMember(call, "name");
+  const Json kwargs = call.contains("kwargs") ? call["kwargs"] : Json::object();
+  return At("the optimizer", [&] {
+    Recipe recipe;
+    if (const Spec* registered = FindRegisteredRule(name)) {
+      Config config(kwargs);
+      recipe.group = {.rule = *registered, .rate = {config.Number("lr")}};
+      for (auto& [key, setting] : recipe.group.rule.settings)
+        setting = std::holds_alternative<double>(setting) ? config.Number(key) : setting;
+      config.Finish();
+    } else if (const torch::OptimizerClass* type = torch::FindOptimizerClass(name);
+               type && type->name != "SparseAdam") {
+      Config config(torch::CompleteOptions(*type, kwargs));
+      recipe.group = torch::ReadGroup(*type, config);
+      config.Finish();
+    } else {
+      recipe = ReadRecipe(call.contains("kwargs") ? Json{{"class_name", name}, {"config", kwargs}} : call);
+      if (!recipe.differences.empty()) Refuse(Unsupported(recipe.differences[0], "."));
+      if (recipe.rule().kind == "muon")
+        Refuse(Unsupported("Keras's Muon chooses its rule by the names of layers. Use torch's, by the name muon."));
+    }
+    return recipe;
+  });
+}
+
+std::vector<Group> GroupsByDecay(Group like, const std::vector<size_t>& decayed, const std::vector<size_t>& exempt) {
+  std::vector<Group> groups;
+  for (const std::vector<size_t>* weights : {&decayed, &exempt}) {
+    like.name = groups.empty() ? "optimizer" : "optimizer/group_1";
+    like.parameters = *weights;
+    if (!weights->empty()) groups.push_back(like);
+    like.decay.reset();
+    if (like.rule.kind != "custom") like.rule.settings.erase("weight_decay");
+  }
+  return groups;
+}
+
+bool HasUnconvertibleSetting(const Spec& rule) {
+  return rule.Has("rate_decay") || rule.Has("decay_after") || rule.Has("rate_scale") || rule.Flag("absolute_rate") ||
+         rule.Flag("averaged") || rule.Text("epsilon_at") == "floor";
+}
+
+bool HasOnePlainGroup(const Run& run) {
+  if (run.optimizers.size() != 1 || run.optimizers[0].groups.size() != 1) return false;
+  const Optimizer& optimizer = run.optimizers[0];
+  const Group& group = optimizer.groups[0];
+  const auto is_plain = [](const Spec& spec) {
+    return !spec.Has("start") && !spec.Has("stop") && !spec.Has("epsilon");
+  };
+  const bool on_own_count = group.clock.period == 1 && group.clock.stride == 1 &&
+                            ScheduleCount(run, optimizer, group) == optimizer.count &&
+                            !(run.loss_scale && group.clock.counts_batches);
+  return !group.maximize && group.scheduled_settings.empty() && (on_own_count || group.rate.schedules.empty()) &&
+         !HasUnconvertibleSetting(group.rule) && std::ranges::all_of(group.rate.schedules, is_plain) &&
+         std::ranges::all_of(optimizer.steps, is_plain) &&
+         std::ranges::none_of(run.parameters,
+                              [](const Parameter& each) { return each.constraint || each.missed_updates != 0; });
 }
 
 absl::StatusOr<Conversion> ConvertConfig(const Json& source, std::string_view target, bool approximate) {

@@ -44,6 +44,19 @@ const std::vector<ConfigDialect>& ConfigDialects();
 // The dialect is recognised by content. Failures are refusals.
 Recipe ReadRecipe(const Json& source);
 
+// What --optimizer gives for a new run: a registered rule or a class by name, with settings, or any dialect's config.
+Recipe RecipeOfOption(const Json& given);
+
+// Two groups like `like`, of which the second has no weight decay. An empty one is left out.
+std::vector<Group> GroupsByDecay(Group like, const std::vector<size_t>& decayed, const std::vector<size_t>& exempt);
+
+// Settings that only a checkpoint of one class gives, and that no writer of configs looks at.
+bool HasUnconvertibleSetting(const Spec& rule);
+
+// Whether a Recipe says all about the run: one group, on the optimizer's own count, with nothing particular to a
+// weight.
+bool HasOnePlainGroup(const Run& run);
+
 struct Conversion {
   Json config;
   std::vector<std::string> differences;

@@ -23,6 +23,9 @@ dependencies:
       - lightning==2.6.6
       - onnxscript==0.5.6
       - onnx-ir==0.1.12
+      - pillow==13.0.0
+      - hatchling==1.33.0
+      - build==1.6.1
       - scikit-learn==1.7.2
       - pytest==8.4.2
       - pytest-xdist==3.8.0

@@ -87,6 +87,8 @@ class Algebra {
   virtual Value Hyperparameter(const std::string& name, double value) = 0;
   virtual Value Apply(Op op, std::span<const Value> inputs, const OpOptions& options) = 0;
 
+  // The float32 scalar at an int64 index, which must be in range.
+  virtual Value Lookup(const std::vector<double>& table, Value index) = 0;
   virtual DType DTypeOf(Value value) const = 0;
   virtual Shape ShapeOf(Value value) const = 0;
 };

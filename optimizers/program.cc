@@ -106,6 +106,14 @@ Value Program::Hyperparameter(const std::string& /*name*/, double value) {
   return rounded;
 }
 
+Value Program::Lookup(const std::vector<double>& table, Value index) {
+  if (const std::optional<double> known = ConstantOf(index))
+    return Constant(table.at(static_cast<size_t>(*known)), DType::kFloat32);
+  Value found = Constant(table.at(0), DType::kFloat32);
+  for (size_t i = 1; i < table.size(); ++i) found = Where(Equal(index, static_cast<double>(i)), table[i], found);
+  return found;
+}
+
 std::optional<double> Program::ConstantOf(Value value) const {
   const Instruction& instruction = instructions_[value.id()];
   return instruction.source == Source::kConstant ? std::optional(instruction.constant) : std::nullopt;

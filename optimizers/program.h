@@ -33,6 +33,7 @@ class Program final : public Algebra {
   Value Constant(double value, DType dtype) override;
   Value Hyperparameter(const std::string& name, double value) override;
   Value Apply(Op op, std::span<const Value> inputs, const OpOptions& options) override;
+  Value Lookup(const std::vector<double>& table, Value index) override;
   DType DTypeOf(Value value) const override { return instructions_[value.id()].dtype; }
   Shape ShapeOf(Value value) const override { return instructions_[value.id()].shape; }
 

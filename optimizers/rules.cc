@@ -1,8 +1,11 @@
 // Notation: w weight, g gradient, lr rate, t the update's number from 1, c1 = 1 - beta1^t, c2 = 1 - beta2^t.
 #include "optimizers/rules.h"
 
+#include <absl/strings/str_split.h>
+
 #include <cmath>
 
+#include "optimizers/support/refusal.h"
 #include "optimizers/support/registry.h"
 
 namespace onnx_resume {
@@ -351,6 +354,16 @@ const std::vector<RuleEntry>& Rules() {
          return Slots{{"previous", shape}, {"step_size", shape, rule.Number("initial_rate")}};
        },
        Rprop},
+      // Its formula is an ONNX function, which only a graph can hold.
+      {"custom", "name, slots, function, and the function's own; see [the C interface](c-interface.md)",
+       [](const Spec& rule, const Shape& shape) {
+         Slots slots;
+         const std::string names = rule.Text("slots");
+         for (const std::string_view name : absl::StrSplit(names, ',', absl::SkipEmpty()))
+           slots.push_back({std::string(name), shape});
+         return slots;
+       },
+       [](RuleCall&) { Refuse(Unsupported("a custom rule runs only in a graph")); }},
       {"schedule_free_adam", "beta1, beta2, epsilon, warmup_steps, x_from (old_z, new_z)",
        [](const Spec&, const Shape& shape) { return Slots{{"z", shape, 0, /*starts_as_weight=*/true}, {"v", shape}}; },
        ScheduleFreeAdam},

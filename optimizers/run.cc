@@ -20,6 +20,16 @@ std::string ScheduledSettingName(const Group& group, std::string_view key) {
   return absl::StrCat(group.name, "/", key);
 }
 
+std::vector<size_t> TrainedParameters(const Run& run) {
+  std::vector<size_t> trained;
+  for (const Optimizer& optimizer : run.optimizers) {
+    for (const Group& group : optimizer.groups)
+      trained.insert(trained.end(), group.parameters.begin(), group.parameters.end());
+  }
+  std::ranges::sort(trained);
+  return trained;
+}
+
 int64_t ScheduleCount(const Run& run, const Optimizer& optimizer, const Group& group) {
   const Clock& clock = group.clock;
   return ((clock.counts_batches ? run.step : optimizer.count) * clock.stride + clock.offset) / clock.period;

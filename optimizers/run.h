@@ -143,6 +143,9 @@ std::string ScheduledSettingName(const Group& group, std::string_view key);
 std::string SettingName(std::string_view owner, const Spec& spec, std::string_view key);
 std::string ScheduleName(std::string_view scheduled, size_t position);
 
+// The indices of the parameters that are in some group, in order.
+std::vector<size_t> TrainedParameters(const Run& run);
+
 // What the group's clock shows before the next update.
 int64_t ScheduleCount(const Run& run, const Optimizer& optimizer, const Group& group);
 

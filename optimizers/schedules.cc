@@ -72,6 +72,11 @@ Value Cyclic(const BoundSpec& s, Value rate, Value count) {
   return Mix(rate, s["peak"], height * fading);
 }
 
+Value Table(const BoundSpec& s, Value rate, Value count) {
+  const std::vector<double> values = s->Numbers("values");
+  return rate * count.algebra().Lookup(values, Clamp(count, 0, static_cast<double>(values.size()) - 1));
+}
+
 // Any schedule may be confined to the counts from `start` and before `stop`. It then counts from `start`.
 Value ApplyWithinRange(const BoundSpec& s, Value rate, Value count) {
   const auto start = static_cast<double>(s->Integer("start"));
@@ -139,6 +144,7 @@ const std::vector<ScheduleEntry>& Schedules() {
       {"warm_restarts",
        "Half cosines from `L` to `to*L`; the first lasts `period`, and each next `growth` times as long", WarmRestarts},
       {"cyclic", "Triangles of `steps` from `L` to `peak`, which fade by `factor` with each cycle or step", Cyclic},
+      {"table", "`L * values[n]`, and the last of them from there on", Table},
       {"inverse_sqrt", "`L / sqrt(1 + n/steps)`",
        [](const BoundSpec& s, Value rate, Value count) { return rate / Sqrt(1 + Periods(s, count)); }},
   };

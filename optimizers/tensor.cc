@@ -236,6 +236,20 @@ Tensor Tensor::Cast(DType dtype) const {
   return {dtype, shape_, Encode(dtype, count(), [&](int64_t i) { return values[i]; })};
 }
 
+Tensor Tensor::Affine(double factor, double addend) const {
+  if (factor == 1 && addend == 0) return *this;
+  std::vector<double> values = ToDoubles();
+  for (double& value : values) value = value * factor + addend;
+  return FromDoubles(dtype_, shape_, values);
+}
+
+Tensor Tensor::Owned() const {
+  if (!bytes_.is_borrowed()) return *this;
+  std::string copy(byte_size(), '\0');
+  CopyTo(copy.data());
+  return {dtype_, shape_, Bytes(std::move(copy))};
+}
+
 Tensor Tensor::Transposed(const Ints& permutation) const {
   const Ints own = strides_.empty() ? RowMajorStrides(shape_) : strides_;
   Shape shape;

@@ -74,6 +74,10 @@ class Tensor {
   // The value of a tensor of one element.
   double Item() const { return ToDoubles().at(0); }
   Tensor Cast(DType dtype) const;
+  // Each element times `factor`, plus `addend`.
+  Tensor Affine(double factor, double addend) const;
+  // A copy if the bytes are borrowed.
+  Tensor Owned() const;
   // A view with the axes in another order.
   Tensor Transposed(const Ints& permutation) const;
   // The same elements in row-major order. The shape must have as many.

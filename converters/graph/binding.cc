@@ -185,6 +185,12 @@ class Binder {
 
 }  // namespace
 
+std::vector<NamedWeight> WeightsOf(const Run& run) {
+  std::vector<NamedWeight> weights;
+  for (const Parameter& parameter : run.parameters) weights.push_back({{parameter.name}, parameter.value});
+  return weights;
+}
+
 Signature SignatureOf(const Tensor& tensor) {
   Signature signature{tensor.count(), 0, true};
   std::optional<uint32_t> first;

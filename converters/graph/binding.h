@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "converters/graph/source_graph.h"
+#include "optimizers/run.h"
 
 namespace onnx_resume {
 
@@ -12,6 +13,8 @@ struct NamedWeight {
   Strings names;  // Several, if it is tied.
   Tensor value;
 };
+
+std::vector<NamedWeight> WeightsOf(const Run& run);
 
 struct Binding {
   // The initializer has the elements of the weight, with its axes in this order.

@@ -180,6 +180,14 @@ void DeclareInputs(const SourceGraph& source, Network& network, Run& run) {
   }
 }
 
+void SeparateTargets(Network& network) {
+  const Values read = network.builder.LeavesOf(network.outputs);
+  const auto targets = std::ranges::stable_partition(
+      network.inputs, [&](Value input) { return std::ranges::binary_search(read, input.id(), {}, &Value::id); });
+  network.targets.assign(targets.begin(), targets.end());
+  network.inputs.erase(targets.begin(), targets.end());
+}
+
 }  // namespace
 
 Forward BuildForward(const SourceGraph& source, Binding binding, const ForwardHooks& hooks, Run& run) {
@@ -199,7 +207,7 @@ Forward BuildForward(const SourceGraph& source, Binding binding, const ForwardHo
   Strings served_names;
   for (const ValueInfo& output : graph.outputs) {
     served_names.push_back(builder.UniqueName(IsReserved(output.name) ? "model_" + output.name : output.name));
-    if (served_names.back() != output.name)
+    if (served_names.back() != output.name && output.name != hooks.hidden_output)
       run.Assume(absl::StrCat("The graph's output '", output.name, "' is called '", served_names.back(),
                               "' in the run, which needs that name."));
   }
@@ -238,11 +246,14 @@ Forward BuildForward(const SourceGraph& source, Binding binding, const ForwardHo
     importer.Run();
     for (size_t i = 0; i < graph.outputs.size(); ++i) {
       const Value output = importer.Find(renamed.outputs[i].name);
-      if (!training) network.outputs.push_back(builder.Distinct(output, served_names[i]));
+      const bool served = graph.outputs[i].name != hooks.hidden_output;
+      if (served && !training) network.outputs.push_back(builder.Distinct(output, served_names[i]));
+      if (served && training) network.predictions.push_back(output);
       if (training) forward.outputs.push_back(output);
       if (training) forward.output_names.push_back(graph.outputs[i].name);
     }
   }
+  if (!hooks.hidden_output.empty()) SeparateTargets(network);
   const auto is_other_float = [](const Parameter& each) {
     return IsFloat(each.value.dtype()) && each.value.dtype() != DType::kFloat32;
   };

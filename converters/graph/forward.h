@@ -22,6 +22,8 @@ struct ForwardHooks {
   std::function<BatchNormUse(const Node& node, size_t running_mean, int64_t rank)> batch_norm;
   // The row of an embedding table that gets no gradient from lookups.
   std::function<std::optional<int64_t>(size_t table)> padding_row = {};
+  // An output that is only the loss. It is not served, and the inputs that only it reads are targets.
+  std::string hidden_output = {};
 };
 
 struct Forward {

@@ -45,8 +45,7 @@ class Exporter {
 
  private:
   Exported OnExportedGraph() {
-    std::vector<NamedWeight> weights;
-    for (const Parameter& parameter : run_.parameters) weights.push_back({{parameter.name}, parameter.value});
+    const std::vector<NamedWeight> weights = WeightsOf(run_);
     const ListedNames listed = ReadListedNames(options_.param_names, weights);
     options_.param_names = listed.order;
     ExportedGraph graph(options_.graph, checkpoint_, model_, listed.given, run_);
@@ -234,6 +233,10 @@ class Exporter {
   void ReadState() {
     std::vector<TrainedWeight> weights = TrainedWeights();
     if (IsOwnOptimizer(checkpoint_.optimizer_config)) return ReadOwnState(weights);
+    for (size_t position = 0; position < stored_.size(); ++position) {
+      if (!stored_[position].variable.decays)
+        options_.no_decay.push_back(run_.parameters[parameter_of_[position]].name);
+    }
     AssignGroups(setup_, options_.no_decay, run_, weights);
     AddOptimizers(setup_, checkpoint_.dialect, weights, run_);
     if (std::ranges::all_of(run_.optimizers, [](const Optimizer& optimizer) { return optimizer.groups.empty(); })) {
@@ -275,14 +278,13 @@ class Exporter {
 
   void NoteWhatFilesLack() {
     for (const KerasOptimizer& optimizer : setup_.optimizers) {
-      if (optimizer.group.decay && !optimizer.type->addons && options_.no_decay.empty()) {
+      if (optimizer.group.decay && !optimizer.type->addons && options_.no_decay.empty() && !options_.live) {
         run_.Assume(
             "Every trained weight decays. Keras does not save exclude_from_weight_decay(); repeat it with --no-decay "
             "GLOB.");
       }
     }
-    if (const Dialect& dialect = checkpoint_.dialect;
-        dialect.keras3() && !dialect.AtLeast(3, 4, 1) && !options_.no_graph) {
+    if (const Dialect& dialect = checkpoint_.dialect; dialect.keras3() && !dialect.AtLeast(3, 4, 1) && from_config_) {
       run_.Assume("No layer has an activity_regularizer. This Keras does not save one; add it in --model-config.");
     }
     if (options_.no_graph)

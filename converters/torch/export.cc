@@ -11,6 +11,7 @@
 #include "converters/torch/optimizer/state.h"
 #include "converters/torch/trainer.h"
 #include "converters/torch/weights.h"
+#include "onnx_ext/run/build_model.h"
 #include "optimizers/support/refusal.h"
 
 namespace onnx_resume::torch {
@@ -42,7 +43,7 @@ class Exporter {
     run_.source = {{"framework", graph_only_ ? "onnx" : "torch"},
                    {"format", checkpoint_.format},
                    {"written_by", checkpoint_.written_by}};
-    TieEqualCopies(checkpoint_);
+    if (!options_.live) TieEqualCopies(checkpoint_);
     for (const std::string& assumption : checkpoint_.assumptions) run_.Assume(assumption);
     for (size_t i = 0; i < weights_.size(); ++i) {
       run_.parameters.push_back({weights_[i].names[0], weights_[i].value});
@@ -112,6 +113,7 @@ class Exporter {
     }
     const auto [listed, given] = ReadListedNames(options_.param_names, weights_);
     if (!graph_) return listed;
+    graph_is_mended_ = graph_->model.metadata.erase("onnx_resume.mended") > 0;
     binding_ = Bind(*graph_, weights_, given);
     if (std::ranges::none_of(binding_.found,
                              [](const Binding::Found& found) { return found.initializer || !found.rivals.empty(); })) {
@@ -182,8 +184,8 @@ class Exporter {
     use.counter = BatchCounterOf(running_mean);
     const double batches = use.counter ? weights_[*use.counter].value.Item() : 0;
     if (!graph_->in_training_mode && (use.counter || graph_only_)) use.trains = true;
-    if (frozen_[running_mean] || (use.counter && batches == 0 && updates_ > 0)) use.trains = false;
-    if (use.trains)
+    if (frozen_[running_mean] || (use.counter && batches == 0 && updates_ > 0 && !options_.live)) use.trains = false;
+    if (use.trains && !options_.live)
       run_.Assume("Batch normalization is in training mode. To keep a layer in eval mode, --freeze its running mean.");
     // For momentum=None the exporter writes the share of the next batch.
     if (use.trains && use.counter && batches > 0 && std::abs((1 - use.momentum) * (batches + 1) - 1) < 1e-3) {
@@ -209,7 +211,7 @@ class Exporter {
         Refuse(Invalid("--padding-idx '", given, "' must end in =ROW, with a row of the table, or in =none."));
       return row < 0 ? row + rows : row;
     }
-    if (!graph_->from_torch() || frozen_[table]) return std::nullopt;
+    if (!graph_->from_torch() || frozen_[table] || graph_is_mended_) return std::nullopt;
     const std::optional<int64_t> row =
         FindPaddingRow(parameter, checkpoint_.trainer ? PaddingToken(*checkpoint_.trainer, rows) : std::nullopt);
     if (row)
@@ -244,7 +246,8 @@ class Exporter {
     std::set<std::string> used;
     Forward forward = BuildForward(*graph_, binding_,
                                    {[&](const Node& node, size_t mean, int64_t) { return UseOfBatchNorm(node, mean); },
-                                    [&](size_t table) { return PaddingRowOf(table, used); }},
+                                    [&](size_t table) { return PaddingRowOf(table, used); },
+                                    graph_is_mended_ && options_.loss == kLossName ? kLossName : ""},
                                    run_);
     for (const std::string& given : options_.padding_rows) {
       if (!used.contains(given))
@@ -256,7 +259,7 @@ class Exporter {
       Refuse(Invalid("the model has dropout (", setting,
                      " in config.json), which the exporter has removed from the graph. ", kExportCall));
     }
-    if (!graph_only_) {
+    if (!graph_only_ && !graph_is_mended_) {
       run_.Assume(
           absl::StrCat("The model", graph_->in_training_mode ? "" : " has no dropout that the graph lacks,",
                        " calls no detach() and moves no other buffer in its forward pass. Exporters lose those."));
@@ -311,6 +314,7 @@ class Exporter {
   ExportOptions options_;
   const std::vector<NamedWeight>& weights_;
   bool graph_only_;
+  bool graph_is_mended_ = false;  // The Python package exported it, with nothing lost.
   Run run_;
   Binding binding_;
   std::map<std::string, size_t> index_of_;

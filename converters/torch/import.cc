@@ -77,12 +77,6 @@ Json KeptLayout(const Run& run) {
   return layout;
 }
 
-Tensor Affine(const Tensor& tensor, double factor, double addend) {
-  std::vector<double> values = tensor.ToDoubles();
-  for (double& value : values) value = value * factor + addend;
-  return Tensor::FromDoubles(tensor.dtype(), tensor.shape(), values);
-}
-
 // Where torch keeps the same information in another form.
 void ConvertSlots(const Group& group, Parameter& parameter) {
   const Spec& rule = group.rule;
@@ -92,17 +86,17 @@ void ConvertSlots(const Group& group, Parameter& parameter) {
   if (rule.Flag("rate_in_buffer") && parameter.slots.contains("momentum")) {
     if (group.rate.base == 0) RefuseInexact("its momentum holds the rate, which is 0");
     parameter.slots["momentum"] =
-        Affine(parameter.slots["momentum"], (rule.kind == "momentum" ? -1 : 1) / group.rate.base, 0);
+        parameter.slots["momentum"].Affine((rule.kind == "momentum" ? -1 : 1) / group.rate.base, 0);
   }
   if (rule.kind == "adagrad" && rule.Text("epsilon_at") == "inside")
-    parameter.slots["accumulator"] = Affine(parameter.slots["accumulator"], 1, rule.Number("epsilon"));
+    parameter.slots["accumulator"] = parameter.slots["accumulator"].Affine(1, rule.Number("epsilon"));
 }
 
 // An optimizer of one group, and its schedulers.
 Json StockOptimizer(const Run& run, const Optimizer& optimizer, const Group& group) {
   Recipe recipe{group, optimizer.steps, run.loss_scale};
   const auto config = Catching([&] { return WriteConfig(recipe); });
-  if (!config.ok()) RefuseInexact("it has the rule " + group.rule.kind);
+  if (!config.ok() || HasUnconvertibleSetting(group.rule)) RefuseInexact("it has the rule " + group.rule.kind);
   if (!recipe.differences.empty()) RefuseInexact(absl::StrJoin(recipe.differences, "; "));
   Json stock = {{"schedulers", Json::array()}, {"state", Json::array()}};
   for (const Json& link : Member(*config, "chain")) {
@@ -191,8 +185,11 @@ void WriteOptimizer(const Run& run, const Json& layout, SaveWriter& out) {
   std::map<size_t, int64_t> counts;
   for (const Optimizer& optimizer : run.optimizers) {
     for (const Group& group : optimizer.groups) {
-      for (const size_t index : group.parameters)
+      for (const size_t index : group.parameters) {
         counts[index] = optimizer.count - run.parameters[index].missed_updates;
+        // SGD does not dampen its first step, which it tells by the absence of a buffer.
+        if (counts[index] == 0 && group.rule.Number("dampening") != 0) counts.erase(index);
+      }
     }
   }
   out.Dict([&] {
@@ -200,9 +197,8 @@ void WriteOptimizer(const Run& run, const Json& layout, SaveWriter& out) {
     out.Dict([&] {
       for (const Json& entry : layout.at("state")) {
         const Parameter& parameter = run.parameters.at(entry.at(1));
+        if (parameter.slots.empty() || !counts.contains(entry[1].get<size_t>())) continue;
         const int64_t steps = counts.at(entry[1]);
-        // SGD tells its first step by the absence of a buffer.
-        if (parameter.slots.empty() || (steps == 0 && type->name == "SGD")) continue;
         int64_t number = 0;
         out.Value(absl::SimpleAtoi(entry[0].get<std::string>(), &number) ? Json(number) : entry[0]);
         WriteSlots(*type, parameter, steps, out);
@@ -285,10 +281,17 @@ void KeepLayout(const std::vector<Strings>& names, const Json& optimizers, Run& 
       DumpJson({{"names", names}, {"optimizers", WithoutInfinities(optimizers)}, {"fingerprint", Fingerprint(run)}});
 }
 
+Json KeptOptimizers(const Run& run) {
+  const auto layout = Catching([&] { return KeptLayout(run); });
+  return layout.ok() ? Member(*layout, "optimizers") : Json::array();
+}
+
 absl::StatusOr<Strings> Import(const Run& run, const std::filesystem::path& path) {
   return Catching([&] {
     Run converted = run;
     const Json layout = run.source.contains(kLayoutKey) ? KeptLayout(run) : DerivedLayout(converted);
+    if (DumpJson(layout["optimizers"]).find("\"_opaque\"") != std::string::npos)
+      RefuseInexact("its scheduler is custom code, whose state we cannot advance");
     SaveWriter out;
     out.Dict([&] { WriteCheckpoint(converted, layout, out); });
     OrRefuse(out.Save(path));

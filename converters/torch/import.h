@@ -13,6 +13,9 @@ namespace onnx_resume::torch {
 // class, parameter groups, schedulers, and the weight behind each number.
 void KeepLayout(const std::vector<Strings>& names, const Json& optimizers, Run& run);
 
+// The optimizers of that layout, with their options as they are now. Empty if there is none, or the run was edited.
+Json KeptOptimizers(const Run& run);
+
 // Writes a file for torch.load. Returns what the user's loop must know.
 absl::StatusOr<Strings> Import(const Run& run, const std::filesystem::path& path);
 

@@ -42,6 +42,9 @@ void TakeTrainerArguments(const Checkpoint& checkpoint, ExportOptions& options, 
   const Json& processes = Member(arguments.Get("distributed_state"), "num_processes");
   const int64_t parts =
       arguments.Int("gradient_accumulation_steps", 1) * (processes.is_number() ? processes.get<int64_t>() : 1);
+  run.Assume(
+      "The Trainer's loss is that of --loss. It may have divided by another count of labels, as it does for GPT-2; "
+      "onnx_resume.transformers.SaveRun keeps its very loss.");
   if (const int64_t rows = checkpoint.trainer->state.value("train_batch_size", int64_t{0}); parts > 1) {
     run.Assume(absl::StrCat("The Trainer made each update from ", parts,
                             " batches. A step here is one update, so use --batch-size ", rows * parts, "."));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "onnx_ext/run/extensions.h"
 #include "optimizers/support/refusal.h"
 #include "optimizers/support/registry.h"
 
@@ -27,6 +28,7 @@ const std::vector<GradientRule>& GradientRules() {
 }
 
 const GradientRule* FindGradientRule(const Node& node) {
+  if (const GradientRule* registered = FindRegisteredGradient(node)) return registered;
   return node.domain.empty() || node.Is(kOwnDomain, "StopGradient") ? FindEntry(GradientRules(), node.op) : nullptr;
 }
 

@@ -78,7 +78,12 @@ Value GraphBuilder::Leaf(const ValueInfo& info, const Tensor* constant) {
 
 Value GraphBuilder::Hyperparameter(const std::string& name, double value) {
   if (leaves_.contains(name)) return leaves_[name];
+  if (folds_hyperparameters_) return Constant(value, DType::kFloat32);
   return Leaf(hyperparameters_.emplace_back(name, Tensor::Scalar(DType::kFloat32, value)));
+}
+
+Value GraphBuilder::Lookup(const std::vector<double>& table, Value index) {
+  return Add({"Gather"}, {Constant(Tensor::FromDoubles(DType::kFloat32, {std::ssize(table)}, table)), index})[0];
 }
 
 Value GraphBuilder::AddConstant(const Tensor& tensor, const std::string& key) {

@@ -69,6 +69,8 @@ class GraphBuilder final : public Algebra {
   std::string UniqueName(const std::string& hint);
   // Later nodes are named after it.
   void SetPrefix(std::string prefix) { prefix_ = std::move(prefix); }
+  // From here on, a hyperparameter that is not a leaf already is a constant.
+  void FoldHyperparameters() { folds_hyperparameters_ = true; }
   // An extent that no axis has yet.
   int64_t NewSymbol() { return --last_symbol_; }
   // For a type that is known by reasoning but not by inference.
@@ -96,6 +98,7 @@ class GraphBuilder final : public Algebra {
   Value Constant(double value, DType dtype) override;
   Value Hyperparameter(const std::string& name, double value) override;
   Value Apply(Op op, std::span<const Value> inputs, const OpOptions& options) override;
+  Value Lookup(const std::vector<double>& table, Value index) override;
   DType DTypeOf(Value value) const override { return TypeOf(value).dtype; }
   Shape ShapeOf(Value value) const override;
 
@@ -128,6 +131,7 @@ class GraphBuilder final : public Algebra {
   std::string prefix_;
   int64_t last_symbol_ = -1;
   int depth_ = 0;
+  bool folds_hyperparameters_ = false;
 };
 
 inline GraphBuilder& BuilderOf(Value value) { return static_cast<GraphBuilder&>(value.algebra()); }

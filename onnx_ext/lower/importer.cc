@@ -5,6 +5,7 @@
 #include "onnx_ext/expansion/expansions.h"
 #include "onnx_ext/gradient/differentiate.h"
 #include "onnx_ext/gradient/rules.h"
+#include "onnx_ext/run/extensions.h"
 #include "onnx_ext/run/standard_optimizers.h"
 #include "optimizers/support/refusal.h"
 #include "optimizers/support/registry.h"
@@ -158,8 +159,8 @@ Values Importer::ImportPlain(const Node& node, const Values& inputs) {
     if (!dropout_ || inputs.size() < 3) return {inputs.at(0), Full(builder_, DimsOf(inputs[0]), 1, DType::kBool)};
     copy.outputs.resize(2);  // The gradient needs the mask.
   }
-  if (!FindGradientRule(node) &&
-      std::ranges::any_of(inputs, [&](Value input) { return differentiated_.contains(input.id()); })) {
+  const auto is_differentiated = [&](Value input) { return differentiated_.contains(input.id()); };
+  if (kept_ ? !kept_->contains(node.op) : !FindGradientRule(node) && std::ranges::any_of(inputs, is_differentiated)) {
     if (const Expansion* expansion = node.domain.empty() ? FindEntry(Expansions(), node.op) : nullptr) {
       return At(node.Label(), [&] { return expansion->expand(node, inputs); });
     }
@@ -168,6 +169,11 @@ Values Importer::ImportPlain(const Node& node, const Values& inputs) {
     if (const auto function = builder_.schemas().Expand(typed)) return ImportFunction(*function, node, inputs);
   }
   Values outputs = builder_.Add(copy, inputs);
+  // An operator that only its runtime knows is taken to keep the type of its first input, unless the file declares one.
+  if (outputs[0].dtype() == DType::kUnknown && FindRegisteredGradient(node)) {
+    builder_.SetType(outputs[0], declared_.contains(node.outputs[0]) ? declared_[node.outputs[0]]->type
+                                                                     : builder_.TypeOf(inputs.at(0)));
+  }
   if (node.domain.empty()) outputs[0] = shapes_.Follow(node, inputs, outputs[0]);
   return outputs;
 }

@@ -22,6 +22,9 @@ class Importer {
   using Interceptor = std::function<Values(const Node&, const Values& inputs)>;
   void Intercept(Interceptor interceptor) { interceptor_ = std::move(interceptor); }
 
+  // By default, an operator is expanded only if it has no gradient rule and needs one.
+  void ExpandAllBut(std::set<std::string> operators) { kept_ = std::move(operators); }
+
   // Every input and initializer must be defined before Run.
   void Define(const std::string& name, Value value) { scope_[name] = value; }
   void Run();
@@ -54,6 +57,7 @@ class Importer {
   std::function<double(float)> widen_;
   bool dropout_;
   Interceptor interceptor_;
+  std::optional<std::set<std::string>> kept_;
   ShapeTracker shapes_;
   Sequences sequences_;
   Scope scope_;

@@ -63,7 +63,23 @@ absl::StatusOr<Model> ParseModelText(const std::string& text) { return ParseText
 absl::StatusOr<Function> ParseFunctionText(const std::string& text) { return ParseText<onnx::FunctionProto>(text); }
 
 absl::StatusOr<std::string> SerializeModel(const Model& model) {
-  return Catching([&] { return ToProto(model).SerializeAsString(); });
+  return Catching([&] {
+    uint64_t total = 0;
+    for (const auto& [name, tensor] : InitializersOf(model)) total += tensor->byte_size();
+    std::string bytes;
+    if (total > INT_MAX || !ToProto(model).SerializeToString(&bytes))
+      Refuse(Unsupported("it exceeds ONNX's limit of 2 GB in one piece. Save it to a file instead."));
+    return bytes;
+  });
+}
+
+absl::StatusOr<Model> ParseModel(std::string_view bytes) {
+  return Catching([&] {
+    onnx::ModelProto proto;
+    if (bytes.size() > INT_MAX || !proto.ParseFromString(bytes) || !proto.has_graph())
+      Refuse(Corrupt("the bytes are not a whole ONNX model."));
+    return FromProto(std::move(proto));
+  });
 }
 
 absl::StatusOr<Model> Normalize(const Model& model) {

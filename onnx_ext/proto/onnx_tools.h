@@ -14,7 +14,9 @@ absl::Status RunChecker(const Model& model);
 
 absl::StatusOr<Model> ParseModelText(const std::string& text);
 absl::StatusOr<Function> ParseFunctionText(const std::string& text);
+// Both are for a model of less than 2 GB, with its tensors inside.
 absl::StatusOr<std::string> SerializeModel(const Model& model);
+absl::StatusOr<Model> ParseModel(std::string_view bytes);
 
 // Inlines the local functions, all but StopGradient, and converts an opset below kBaseOpset to that one.
 // The model must have no training_info, which these tools would drop.

@@ -77,6 +77,10 @@ class RunModelBuilder {
       update.next[run_.parameters[index].name] = Cast(value, run_.parameters[index].value.dtype());
     }
     outputs.push_back(builder_.Distinct(update.rates.at(0), kRateName));
+    for (size_t i = 0; i < network_.predictions.size(); ++i) {
+      outputs.push_back(
+          builder_.Distinct(network_.predictions[i], kPredictionPrefix + builder_.NameOf(network_.outputs.at(i))));
+    }
     for (const auto& [name, value] : update.next) {
       outputs.push_back(builder_.Distinct(value, kNextPrefix + name));
       training.update_binding.emplace_back(name, builder_.NameOf(outputs.back()));
@@ -103,20 +107,10 @@ class RunModelBuilder {
                          [&](const NamedTensor& setting) { return used.contains(setting.name); });
   }
 
-  std::vector<size_t> Trained() const {
-    std::vector<size_t> trained;
-    for (const Optimizer& optimizer : run_.optimizers) {
-      for (const Group& group : optimizer.groups)
-        trained.insert(trained.end(), group.parameters.begin(), group.parameters.end());
-    }
-    std::ranges::sort(trained);
-    return trained;
-  }
-
   // Without a forward graph, whoever has the model supplies the gradients.
   std::map<std::string, Gradient> GradientInputs() {
     std::map<std::string, Gradient> gradients;
-    for (const size_t index : Trained()) {
+    for (const size_t index : TrainedParameters(run_)) {
       const Parameter& parameter = run_.parameters[index];
       gradients[parameter.name].values = inputs_.emplace_back(
           builder_.Leaf({"gradient/" + parameter.name, {DType::kFloat32, parameter.value.shape()}}));
@@ -128,7 +122,7 @@ class RunModelBuilder {
     Values weights;
     Values rows;
     std::vector<size_t> tables;
-    for (const size_t index : Trained()) {
+    for (const size_t index : TrainedParameters(run_)) {
       if (!run_.parameters[index].sparse_rows) {
         weights.push_back(network_.parameters[index]);
         continue;

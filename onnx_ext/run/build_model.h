@@ -9,6 +9,7 @@ namespace onnx_resume {
 // Outputs of a run's algorithm, and of a lowered step.
 inline constexpr const char* kLossName = "loss";
 inline constexpr const char* kRateName = "learning_rate";
+inline constexpr const char* kPredictionPrefix = "prediction/";
 inline constexpr const char* kNextPrefix = "next/";
 
 // The run file's content: the inference graph, one training step in training_info, and the manifest.

@@ -28,6 +28,7 @@ struct Network {
 
   Values inputs;
   Values outputs;
+  Values predictions;  // The outputs as they are in training.
   Values targets;
   Value loss;
   // The next values of parameters that the forward pass itself moves, such as running statistics.

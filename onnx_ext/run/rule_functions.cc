@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "onnx_ext/graph/builder.h"
+#include "onnx_ext/run/extensions.h"
 
 namespace onnx_resume {
 namespace {
@@ -39,7 +40,10 @@ size_t RuleFunctions::Define(const RuleCall& call) {
   RuleCall inner = call;
   inner.settings.algebra = &body;
   for (const auto& [name, value] : Arguments(inner)) *value = body.Leaf({name, BuilderOf(call.weight).TypeOf(*value)});
-  ApplyRule(inner);
+  // A registered function may have these names inside.
+  body.UniqueName("next_weight");
+  for (const auto& [slot, value] : inner.slots) body.UniqueName("next_" + slot);
+  ApplyRuleInGraph(inner);
   Values outputs = {body.Distinct(inner.weight, "next_weight")};
   for (const auto& [slot, value] : inner.slots) outputs.push_back(body.Distinct(value, "next_" + slot));
 

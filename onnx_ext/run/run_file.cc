@@ -63,21 +63,41 @@ absl::StatusOr<Strings> StaleTensors(const Model& model) {
 }
 
 absl::StatusOr<Model> LoadVerified(const std::filesystem::path& path) {
-  constexpr size_t kNamesShown = 5;
   ASSIGN_OR_RETURN(Model model, ReadModel(path));
   if (!model.training.empty()) RETURN_IF_ERROR(Within(path.string(), ValidateTraining(model)));
-  ASSIGN_OR_RETURN(Strings stale, Within(path.string(), StaleTensors(model)));
-  if (stale.empty()) return model;
+  RETURN_IF_ERROR(Within(path.string(), VerifyChecksums(model)));
+  return model;
+}
+
+absl::Status VerifyChecksums(const Model& model) {
+  constexpr size_t kNamesShown = 5;
+  ASSIGN_OR_RETURN(Strings stale, StaleTensors(model));
+  if (stale.empty()) return absl::OkStatus();
   if (stale.size() > kNamesShown) {
     stale[kNamesShown] = absl::StrCat("and ", stale.size() - kNamesShown, " more");
     stale.resize(kNamesShown + 1);
   }
-  return Corrupt(path.string(), ": the checksum is wrong for ", absl::StrJoin(stale, ", "),
+  return Corrupt("the checksum is wrong for ", absl::StrJoin(stale, ", "),
                  ". Either the file is damaged, or another program has trained or edited it. If it has, accept the new "
                  "values with `onnx-resume check --reseal`.");
 }
 
-absl::Status SaveRun(Model model, const std::filesystem::path& path) {
+absl::StatusOr<Model> WithState(Model model, const std::vector<NamedTensor>& state) {
+  const auto initializers = InitializersOf(model);
+  for (const auto& [name, tensor] : state) {
+    if (!initializers.contains(name))
+      return Invalid("the run has no tensor '", name, "'. `onnx-resume inspect` lists its weights and slots.");
+    Tensor& old = *initializers.at(name);
+    if (tensor.shape() != old.shape() || IsFloat(tensor.dtype()) != IsFloat(old.dtype())) {
+      return Invalid("'", name, "' is ", NameOf(old.dtype()), ShapeText(old.shape()), " in the run, but was given as ",
+                     NameOf(tensor.dtype()), ShapeText(tensor.shape()), ".");
+    }
+    old = tensor.Cast(old.dtype());
+  }
+  return model;
+}
+
+absl::StatusOr<Model> Sealed(Model model) {
   ASSIGN_OR_RETURN(Json manifest, ReadManifest(model));
   if (!manifest.is_null()) {
     Json& checksums = manifest["checksums"] = Json::array();
@@ -85,6 +105,11 @@ absl::Status SaveRun(Model model, const std::filesystem::path& path) {
       checksums.push_back({{"name", name}, {"xxh3", ChecksumText(*tensor)}});
     model.metadata[kManifestKey] = DumpJson(manifest);
   }
+  return model;
+}
+
+absl::Status SaveRun(Model model, const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(model, Sealed(std::move(model)));
   return WriteModel(model, path);
 }
 

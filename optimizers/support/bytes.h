@@ -25,6 +25,7 @@ class Bytes {
 
   std::string_view view() const { return view_; }
   size_t size() const { return view_.size(); }
+  bool is_borrowed() const { return !owner_; }
 
   // Fails if the range does not lie inside this one.
   absl::StatusOr<Bytes> Slice(uint64_t offset, uint64_t length) const;

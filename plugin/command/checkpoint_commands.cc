@@ -85,10 +85,7 @@ absl::Status Export(const SourceArguments& source, const std::string& output) {
   RETURN_IF_ERROR(CheckDistinct(output, {source.path, source.model_config, source.graph}));
   ASSIGN_OR_RETURN(const ExportOptions options, OptionsFrom(source));
   ASSIGN_OR_RETURN(const Exported exported, ExportCheckpoint(source.path, options));
-  ASSIGN_OR_RETURN(Model model, BuildRunModel(exported.run, *exported.network));
-  // Nothing is written that could not be trained.
-  RETURN_IF_ERROR(ValidateTraining(model));
-  RETURN_IF_ERROR(LowerStep(model, {}).status());
+  ASSIGN_OR_RETURN(Model model, TrainableModel(exported));
   RETURN_IF_ERROR(SaveRun(std::move(model), output));
   PrintRun(exported.run, /*with_table=*/false);
   Say("wrote         " + output);

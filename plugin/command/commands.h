@@ -4,6 +4,7 @@
 
 #include <absl/status/status.h>
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -45,6 +46,9 @@ struct TrainArguments {
   bool no_shuffle = false;
   bool no_dropout = false;
 };
+
+// Parses the arguments and runs the command. Returns the exit status.
+int Main(int argc, char** argv, const std::function<absl::Status(const std::string& path)>& load_plugin);
 
 absl::Status Export(const SourceArguments& source, const std::string& output);
 absl::Status Inspect(const SourceArguments& source, bool as_json);

@@ -10,8 +10,8 @@
 namespace onnx_resume {
 namespace {
 
-absl::StatusOr<std::string> ArrayFor(const Arrays& arrays, const std::vector<ValueInfo>& inputs, size_t position,
-                                     size_t model_inputs) {
+absl::StatusOr<std::string> NameFor(const Arrays& arrays, const std::vector<ValueInfo>& inputs, size_t position,
+                                    size_t model_inputs) {
   const std::string& name = inputs[position].name;
   const bool is_target = position >= model_inputs;
   const bool sole = (is_target ? inputs.size() - model_inputs : model_inputs) == 1;
@@ -58,17 +58,26 @@ absl::Status CheckWholeNumbers(const Tensor& array, DType dtype) {
 
 }  // namespace
 
+absl::StatusOr<NamedTensor> ArrayFor(const Arrays& arrays, const std::vector<ValueInfo>& inputs, size_t position,
+                                     size_t model_input_count) {
+  ASSIGN_OR_RETURN(const std::string name, NameFor(arrays, inputs, position, model_input_count));
+  const std::string place = absl::StrCat("the array '", name, "'");
+  ASSIGN_OR_RETURN(Tensor array, Within(place, arrays.at(name)));
+  ASSIGN_OR_RETURN(array, Within(place, Fitted(array, inputs[position])));
+  RETURN_IF_ERROR(Within(place, CheckWholeNumbers(array, inputs[position].type.dtype)));
+  return NamedTensor{name, array};
+}
+
 absl::StatusOr<Dataset> Dataset::Open(const std::filesystem::path& path, const std::vector<ValueInfo>& inputs,
                                       size_t model_input_count, int64_t batch_size) {
   ASSIGN_OR_RETURN(const Arrays arrays, ReadNpz(path));
   Dataset dataset;
   std::string first_name;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    ASSIGN_OR_RETURN(const std::string name, Within(path.string(), ArrayFor(arrays, inputs, i, model_input_count)));
+    ASSIGN_OR_RETURN(const NamedTensor found, Within(path.string(), ArrayFor(arrays, inputs, i, model_input_count)));
+    const auto& [name, array] = found;
     const std::string place = absl::StrCat(path.string(), ": the array '", name, "'");
-    ASSIGN_OR_RETURN(Tensor array, Within(place, arrays.at(name)));
-    ASSIGN_OR_RETURN(array, Within(place, Fitted(array, inputs[i])));
-    RETURN_IF_ERROR(Within(place, CheckWholeNumbers(array, inputs[i].type.dtype)));
+
     dataset.columns_.push_back({array, inputs[i].type.dtype});
     if (array.shape().empty()) continue;  // A foreign step may take a scalar, which every batch gets whole.
 

@@ -6,9 +6,14 @@
 #include <span>
 #include <vector>
 
+#include "converters/containers/npz.h"
 #include "onnx_ext/model.h"
 
 namespace onnx_resume {
+
+// The array for inputs[position], with its own name, checked against that input and of its rank.
+absl::StatusOr<NamedTensor> ArrayFor(const Arrays& arrays, const std::vector<ValueInfo>& inputs, size_t position,
+                                     size_t model_input_count);
 
 // The arrays of an .npz file, bound to the inputs of a step and checked against them.
 class Dataset {

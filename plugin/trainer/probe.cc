@@ -8,6 +8,9 @@
 namespace onnx_resume {
 namespace {
 
+// Images of any size must still be large enough for the model's windows.
+constexpr std::array<int64_t, 3> kExtentsToTry = {8, 64, 224};
+
 absl::StatusOr<double> LossOf(const Model& model, int64_t extent) {
   ASSIGN_OR_RETURN(const auto trainer, Trainer::Create(model, {.dropout = false}));
   ASSIGN_OR_RETURN(const Trainer::StepResult result, trainer->Step(MadeUpData(trainer->data_inputs(), extent)));
@@ -31,10 +34,36 @@ std::vector<Tensor> MadeUpData(const std::vector<ValueInfo>& inputs, int64_t ext
   return data;
 }
 
+absl::StatusOr<Prediction> Predict(Model model, const std::vector<Tensor>& inputs) {
+  if (model.graph.outputs.empty()) return Invalid("the run has no forward graph");
+  const std::vector<ValueInfo> declared = model.graph.inputs;
+  model.training.clear();
+  model.metadata.clear();
+  model.opsets.erase(kTrainingDomain);
+  std::erase_if(model.functions, [](const Function& function) { return function.signature.op != "StopGradient"; });
+  // Weights go in as inputs, so that their bytes never pass through a message.
+  std::vector<Tensor> weights;
+  for (const auto& [name, tensor] : std::exchange(model.graph.initializers, {})) {
+    model.graph.inputs.push_back({name, {tensor.dtype(), tensor.shape()}});
+    weights.push_back(tensor);
+  }
+  ASSIGN_OR_RETURN(const auto session, Session::Create(model, 1));
+  absl::Status failure;
+  for (const int64_t extent : kExtentsToTry) {
+    Prediction prediction{inputs.empty() ? MadeUpData(declared, extent) : inputs};
+    std::vector<Tensor> all = prediction.inputs;
+    all.insert(all.end(), weights.begin(), weights.end());
+    const auto outputs = session->Run(all);
+    if (failure = outputs.status(); !failure.ok()) continue;
+    for (const Tensor& output : *outputs) prediction.outputs.push_back(output.Owned());
+    return prediction;
+  }
+  return failure;
+}
+
 absl::Status RequireSameLoss(const Model& run, const Model& other, std::string_view other_name) {
   absl::StatusOr<double> own;
-  // Images of any size must still be large enough for the model's windows.
-  for (const int64_t extent : {8, 64, 224}) {
+  for (const int64_t extent : kExtentsToTry) {
     if (own = LossOf(run, extent); !own.ok()) continue;
     ASSIGN_OR_RETURN(const double theirs, LossOf(other, extent));
     if (std::abs(theirs - *own) <= 2e-5 * std::abs(*own) + 1e-7 || (std::isnan(theirs) && std::isnan(*own)))

@@ -9,6 +9,13 @@ namespace onnx_resume {
 // An extent that is not fixed is `extent`.
 std::vector<Tensor> MadeUpData(const std::vector<ValueInfo>& inputs, int64_t extent);
 
+struct Prediction {
+  std::vector<Tensor> inputs;
+  std::vector<Tensor> outputs;
+};
+// The inference model's outputs. Without `inputs`, it makes some up.
+absl::StatusOr<Prediction> Predict(Model model, const std::vector<Tensor>& inputs);
+
 // Fails unless both runs have the same loss without dropout. Their inputs are matched by position.
 absl::Status RequireSameLoss(const Model& run, const Model& other, std::string_view other_name);
 

@@ -15,6 +15,7 @@ Tensor Trainer::Own(const Tensor& tensor) {
 
 absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(Model model, const Options& options) {
   ASSIGN_OR_RETURN(TrainingStep step, LowerStep(model, {.dropout = options.dropout}));
+  if (!step.loss && options.takes_gradients) step.loss = step.builder->Constant(0, DType::kFloat32);
   if (!step.loss) {
     return Invalid(
         "the run has no forward graph, so there is no loss to train on. Export it with --model-config; or `lower` it "

@@ -17,6 +17,7 @@ class Trainer {
   struct Options {
     bool dropout = true;
     int threads = 1;
+    bool takes_gradients = false;  // Allows a run without a forward graph, whose loss is then 0.
   };
   struct StepResult {
     double loss;  // Before the update.

@@ -55,6 +55,8 @@ def test_continues_the_curve(tmp_path, name, prepare):
     torch.manual_seed(0)
     model, x, y, optimizer = prepare(name)
     wrapped = Logits(model).train()
+    # With the statistics of so small a batch, PyTorch's own float32 and float64 curves are 2e-2 apart within ten steps.
+    norms = [layer.eval() for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
     scheduler = transformers.get_scheduler("linear", optimizer, 2, 40)
 
     def step(batch):
@@ -84,6 +86,7 @@ def test_continues_the_curve(tmp_path, name, prepare):
             "cross_entropy",
             "--schedule",
             "linear:warmup=2,total=40",
+            *(("--freeze", "*running_mean") if norms else ()),
         )
         run("export", tmp_path / "checkpoint.pt", *arguments, *flags, "-o", tmp_path / "run.onnx")
         gaps.append(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import numpy as np
 
 BATCH, STEPS_BEFORE, STEPS_AFTER = 6, 7, 10
+STEPS_AFTER_LIVE = 20
 SCENARIOS = {}
 
 # keras2 and legacy are the two optimizer generations of TensorFlow 2.13; jax and torch are Keras 3's backends.

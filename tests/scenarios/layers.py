@@ -447,3 +447,10 @@ for name, layer in NOISE.items():
         targets=lambda random, shape: random.normal(size=shape) * 0,
     )
 stack("dropout_mlp", (4,), lambda n: [n.Dropout(0.4), n.Dense(8, "tanh"), n.Dropout(0.4), n.Dense(2)], ())
+
+for kind in ("LSTM", "GRU"):
+    add(
+        f"plain_{kind}",
+        frameworks=("keras3",),
+        model=lambda k, kind=kind: chain(k, (3, 4), getattr(k.layers, kind)(3), k.layers.Dense(2)),
+    )

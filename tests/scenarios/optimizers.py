@@ -160,10 +160,10 @@ add("dynamic_scale_embedding", frameworks=K3, optimizer=scaled, model=embedded)
 add("fixed_scale", frameworks=("keras2", "legacy"), optimizer=lambda k: scaled(k, dynamic=False, initial_scale=256))
 
 
-def multi_by_path(k):
+def multi_by_path(k, first="sequential/a/.*", second=".*/b/kernel"):
     by_pattern = {
-        "sequential/a/.*": k.optimizers.SGD(0.0),
-        ".*/b/kernel": k.optimizers.Nadam(0.02, global_clipnorm=0.05, **EPS),
+        first: k.optimizers.SGD(0.0),
+        second: k.optimizers.Nadam(0.02, global_clipnorm=0.05, **EPS),
     }
     return k.optimizers.MultiOptimizer(k.optimizers.OptimizerMap(k.optimizers.RMSprop(0.01, **EPS), by_pattern))
 
@@ -173,7 +173,8 @@ def multi_by_layer(k, model):
     return k.addons.MultiOptimizer(list(zip(inner, model.layers, strict=True)))
 
 
-add("multi", frameworks=K3, optimizer=multi_by_path)
+add("multi", frameworks=K3, optimizer=lambda k: multi_by_path(k))
+add("multi_by_name", frameworks=K3, optimizer=lambda k: multi_by_path(k, ".*a/.*", ".*b/kernel"))
 add("multi_addons", frameworks=LEGACY, optimizer=multi_by_layer, format="checkpoint")
 
 

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 from scenarios import BATCH, SCENARIOS, STEPS_AFTER, STEPS_BEFORE
+from scenarios.base import STEPS_AFTER_LIVE
 
 FRAMEWORK = sys.argv[1]
 if FRAMEWORK == "keras2":
@@ -106,7 +107,16 @@ def plain(value):
     return value.item() if isinstance(value, np.generic) else keras.optimizers.serialize(value)
 
 
-def record(scenario, folder, legacy):
+def export_live(model, folder):
+    import onnx_resume
+
+    onnx_resume.export(model, folder / "cold.onnx", fresh_optimizer=True)
+    onnx_resume.export(model, folder / "run.onnx")
+    return "run.onnx", []
+
+
+def record(scenario, folder, legacy, live):
+    steps_after = STEPS_AFTER_LIVE if live else STEPS_AFTER
     keras.backend.clear_session()
     keras.utils.set_random_seed(1)
     keras.mixed_precision.set_global_policy("float32")
@@ -116,7 +126,7 @@ def record(scenario, folder, legacy):
     optimizer = scenario.optimizer(k, model) if scenario.optimizer.__code__.co_argcount == 2 else scenario.optimizer(k)
     model.compile(optimizer, loss, loss_weights=scenario.loss_weights, jit_compile=FRAMEWORK == "jax")
 
-    data, random = make_data(model, scenario, BATCH * (STEPS_BEFORE + STEPS_AFTER))
+    data, random = make_data(model, scenario, BATCH * (STEPS_BEFORE + steps_after))
     outputs = model(nested_inputs(model, data), training=False)
     named = named_outputs(model, outputs)
     data |= {name: scenario.targets(random, tuple(output.shape)) for name, output in named.items()}
@@ -131,12 +141,13 @@ def record(scenario, folder, legacy):
 
     for index in range(STEPS_BEFORE):
         step(index)
-    checkpoint, args = save(model, scenario.format or ("keras" if KERAS3 else "h5"), folder, loss)
+    kind = scenario.format or ("keras" if KERAS3 else "h5")
+    checkpoint, args = export_live(model, folder) if live else save(model, kind, folder, loss)
     rest = {name: array[BATCH * STEPS_BEFORE :] for name, array in data.items()}
     predictions = named_outputs(model, model(nested_inputs(model, rest), training=False))
     as_array = keras.ops.convert_to_numpy if KERAS3 else np.asarray
     expected = {f"prediction/{name}": as_array(value) for name, value in predictions.items()}
-    expected["losses"] = [step(STEPS_BEFORE + index) for index in range(STEPS_AFTER)]
+    expected["losses"] = [step(STEPS_BEFORE + index) for index in range(steps_after)]
     expected |= {f"weight/{i}": value for i, value in enumerate(model.get_weights())}
     expected |= {f"state/{i}": value.numpy() for i, value in enumerate(hidden_state(model.optimizer))}
     np.savez(folder / "data.npz", **rest)
@@ -172,7 +183,13 @@ def serve():
         request = json.loads(line)
         try:
             if "scenario" in request:
-                reply = record(SCENARIOS[request["scenario"]], Path(request["folder"]), request["legacy"])
+                reply = record(
+                    SCENARIOS[request["scenario"]], Path(request["folder"]), request["legacy"], request["live"]
+                )
+            elif "call" in request:
+                module, name = request["call"].rsplit(".", 1)
+                function = getattr(importlib.import_module(f"support.{module}"), name)
+                reply = {"result": function(toolbox(request["legacy"]), **request["arguments"])}
             else:
                 reply = trajectory(**request)
         except Exception:

@@ -47,7 +47,7 @@ class Recorder:
         if framework not in self.processes:
             settings = {
                 "KERAS_BACKEND": framework if framework in ("jax", "torch") else "tensorflow",
-                "PYTHONPATH": str(TESTS),
+                "PYTHONPATH": os.pathsep.join([str(TESTS), os.environ["PYTHONPATH"]]),
             }
             with log.open("w") as errors:
                 self.processes[framework] = subprocess.Popen(
@@ -64,11 +64,18 @@ class Recorder:
         assert "error" not in reply, reply["error"]
         return reply
 
-    def record(self, framework, scenario):
-        folder = self.folder / f"{framework}-{scenario}"
+    def call(self, framework, function, **arguments):
+        """Calls a function of a module in this folder, with the framework's toolbox first."""
+        plain = {name: str(value) if isinstance(value, Path) else value for name, value in arguments.items()}
+        return self.ask(framework, {"call": function, "legacy": framework == "legacy", "arguments": plain})["result"]
+
+    def record(self, framework, scenario, live=False):
+        folder = self.folder / f"{framework}-{scenario}{'-live' * live}"
         if not (folder / "reply.json").exists():
             folder.mkdir(exist_ok=True)
-            reply = self.ask(framework, {"scenario": scenario, "folder": str(folder), "legacy": framework == "legacy"})
+            reply = self.ask(
+                framework, {"scenario": scenario, "folder": str(folder), "legacy": framework == "legacy", "live": live}
+            )
             (folder / "reply.json").write_text(json.dumps(reply))
         reply = json.loads((folder / "reply.json").read_text())
         data, expected = (dict(np.load(folder / name)) for name in ("data.npz", "expected.npz"))

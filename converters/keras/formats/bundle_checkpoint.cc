@@ -28,6 +28,7 @@ class ObjectWalker {
 
   void Fill(Checkpoint& checkpoint) && {
     checkpoint.layout = Checkpoint::Layout::kByPosition;
+    checkpoint.slots_are_linked = true;
     const StoredObject root = Walk("", 0, 0);
     checkpoint.optimizers = std::move(optimizers_);
     if (root.Child("layer_with_weights-0") || checkpoint.format == "SavedModel") {

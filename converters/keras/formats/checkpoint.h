@@ -17,7 +17,8 @@ namespace onnx_resume::keras {
 struct StoredVariable {
   std::string name;  // Keras's name for it, such as "dense/kernel:0". Empty in a zip.
   Tensor tensor;
-  size_t object = 0;  // In a bundle, what its slots refer to.
+  size_t object = 0;   // In a bundle, what its slots refer to.
+  bool decays = true;  // Only a live optimizer can say otherwise.
 };
 
 // A layer, a model or any other object with variables.
@@ -60,6 +61,8 @@ struct Checkpoint {
   Layout layout = Layout::kByLayer;
   StoredObject model = {};
   std::vector<StoredOptimizer> optimizers = {};
+
+  bool slots_are_linked = false;  // As in a bundle, and not one list.
 
   // From a training_config or a compile_config.
   void TakeTrainingConfig(const Json& config);

@@ -1,6 +1,5 @@
 #include "converters/keras/import/import.h"
 
-#include <absl/strings/ascii.h>
 #include <absl/strings/str_split.h>
 
 #include <algorithm>
@@ -18,18 +17,6 @@ namespace {
 
 Json SourceJson(const Run& run, const char* key) {
   return run.source.contains(key) ? OrRefuse(ParseJson(run.source.at(key))) : Json();
-}
-
-// As Keras makes it: "SimpleRNN" is simple_rnn, and "PReLU" is p_re_lu.
-std::string SnakeCase(std::string_view name) {
-  std::string snake;
-  for (size_t i = 0; i < name.size(); ++i) {
-    const bool begins_word =
-        (i + 1 < name.size() && absl::ascii_islower(name[i + 1])) || (i > 0 && absl::ascii_islower(name[i - 1]));
-    if (i > 0 && absl::ascii_isupper(name[i]) && begins_word) snake += '_';
-    snake += absl::ascii_tolower(name[i]);
-  }
-  return snake;
 }
 
 // The group in model.weights.h5 of the sublayer that owns a weight. Layers are keyed by class and number.
@@ -66,8 +53,8 @@ void WriteArchive(const Json& config, const std::vector<NamedTensor>& variables,
   OrRefuse(file.Commit());
 }
 
-Strings Write(const Run& run, const std::filesystem::path& path,
-              absl::FunctionRef<absl::Status(const Model&)> confirm) {
+Strings Write(const Run& run, const std::filesystem::path& path, absl::FunctionRef<absl::Status(const Model&)> confirm,
+              const std::string& backend) {
   if (!run.source.contains("model_config")) {
     Refuse(
         Unsupported("the run holds no Keras model config. Build the model in Keras, and fill it with "
@@ -101,9 +88,9 @@ Strings Write(const Run& run, const std::filesystem::path& path,
   }
   Run unconstrained = run;
   for (Parameter& parameter : unconstrained.parameters) parameter.constraint.reset();  // The layers have them.
-  const WrittenOptimizer optimizer = OptimizerFor(unconstrained, trained, target.backend);
+  const WrittenOptimizer optimizer = OptimizerFor(unconstrained, trained, backend, /*may_be_stock=*/true);
   for (size_t i = 0; i < optimizer.variables.size(); ++i)
-    variables.push_back({absl::StrCat("optimizer/vars/", i), optimizer.variables[i]});
+    variables.push_back({absl::StrCat("optimizer/vars/", i), optimizer.variables[i].tensor});
   std::ranges::copy(optimizer.inner_variables, std::back_inserter(variables));
 
   model["compile_config"] = {{"optimizer", optimizer.config},
@@ -129,8 +116,8 @@ Strings Write(const Run& run, const std::filesystem::path& path,
 }  // namespace
 
 absl::StatusOr<Strings> Import(const Run& run, const std::filesystem::path& path,
-                               absl::FunctionRef<absl::Status(const Model&)> confirm) {
-  return Catching([&] { return Write(run, path, confirm); });
+                               absl::FunctionRef<absl::Status(const Model&)> confirm, const std::string& backend) {
+  return Catching([&] { return Write(run, path, confirm, backend); });
 }
 
 }  // namespace onnx_resume::keras

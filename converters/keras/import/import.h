@@ -11,8 +11,8 @@
 namespace onnx_resume::keras {
 
 // For a model of Keras 2, `confirm` gets the run as Keras 3 would compute it, and fails if that is another.
-// Returns what the user must know to load the file.
+// Without a `backend`, the file is for the source's. Returns what the user must know to load the file.
 absl::StatusOr<Strings> Import(const Run& run, const std::filesystem::path& path,
-                               absl::FunctionRef<absl::Status(const Model&)> confirm);
+                               absl::FunctionRef<absl::Status(const Model&)> confirm, const std::string& backend = {});
 
 }  // namespace onnx_resume::keras

@@ -1,7 +1,10 @@
 #include "converters/keras/import/optimizer.h"
 
+#include <absl/strings/ascii.h>
+
 #include <algorithm>
 
+#include "converters/keras/optimizer/classes.h"
 #include "converters/keras/optimizer/convert.h"
 #include "converters/keras/optimizer/variable_layout.h"
 #include "onnx_ext/run/manifest.h"
@@ -24,11 +27,8 @@ Json StockConfig(const Run& run, const Dialect& source) {
     const bool is_whole = config.is_object() && config.contains("module") && !IsOwnOptimizer(config);
     if (is_whole && OnlyKeras3Has(config)) return config;
   }
-  if (run.optimizers.size() != 1 || run.optimizers[0].groups.size() != 1) return nullptr;
-  const Group& group = run.optimizers[0].groups[0];
-  if (group.maximize || !group.scheduled_settings.empty() || (group.clock != Clock{} && !group.rate.schedules.empty()))
-    return nullptr;
-  Recipe recipe{group, run.optimizers[0].steps, run.loss_scale};
+  if (!HasOnePlainGroup(run)) return nullptr;
+  Recipe recipe{run.optimizers[0].groups[0], run.optimizers[0].steps, run.loss_scale};
   const auto config = Catching([&] { return WriteConfig(recipe, Generation::kKeras3); });
   return config.ok() && recipe.differences.empty() ? *config : Json();
 }
@@ -57,24 +57,50 @@ bool Repeats(const Run& run, const Run& stock) {
          std::ranges::equal(run.parameters, stock.parameters, same_rows);
 }
 
-Tensor ValueOf(const VariableRole& role, const Run& run) {
+NamedTensor ValueOf(const VariableRole& role, const Run& run) {
   const Optimizer& optimizer = run.optimizers.at(role.optimizer);
-  const auto& slots = run.parameters.at(role.parameter).slots;
+  const auto slot = [&](size_t index, const std::string& name) {
+    return NamedTensor{SlotName(run.parameters[index], name), run.parameters[index].slots.at(name)};
+  };
   switch (role.kind) {
     case Kind::kSlot:
-      if (slots.contains(role.slot)) return slots.at(role.slot);
+      if (run.parameters.at(role.parameter).slots.contains(role.slot)) return slot(role.parameter, role.slot);
       break;
-    case Kind::kCount: return Count(optimizer.count);
-    case Kind::kStep: return Count(run.step);
+    case Kind::kCount: return {CountName(optimizer), Count(optimizer.count)};
+    case Kind::kStep: return {std::string(kStepName), Count(run.step)};
     case Kind::kRate:
-      return Tensor::Scalar(DType::kFloat32, optimizer.groups.empty() ? 0 : optimizer.groups[0].rate.base);
-    case Kind::kMomentumProduct:
-      return run.parameters[optimizer.groups.at(0).parameters.at(0)].slots.at("momentum_product");
-    case Kind::kLossScale: return Tensor::Scalar(DType::kFloat32, run.loss_scale.value_or(LossScale{}).scale);
-    case Kind::kGoodSteps: return Count(run.loss_scale.value_or(LossScale{}).good_steps);
+      if (!optimizer.groups.empty())
+        return {RateName(optimizer.groups[0]), Tensor::Scalar(DType::kFloat32, optimizer.groups[0].rate.base)};
+      break;
+    case Kind::kMomentumProduct: return slot(optimizer.groups.at(0).parameters.at(0), "momentum_product");
+    case Kind::kLossScale:
+      return {std::string(kLossScaleName), Tensor::Scalar(DType::kFloat32, run.loss_scale.value_or(LossScale{}).scale)};
+    case Kind::kGoodSteps: return {std::string(kGoodStepsName), Count(run.loss_scale.value_or(LossScale{}).good_steps)};
     case Kind::kUnused: break;
   }
-  return Tensor::Filled(DType::kFloat32, role.shape, 0);
+  return {"", Tensor::Filled(DType::kFloat32, role.shape, 0)};
+}
+
+// Loading a model drops the names of the models around a layer from a variable's path. Patterns must not notice.
+bool RepeatsAfterLoading(const Run& run, const OptimizerSetup& setup, const Dialect& dialect,
+                         std::vector<TrainedWeight> weights) {
+  for (bool shortened = true; shortened;) {
+    Run stock{.parameters = run.parameters};
+    for (Parameter& parameter : stock.parameters) parameter.sparse_rows.reset();
+    std::vector<TrainedWeight> assigned = weights;
+    const absl::Status status = Catching([&] {
+      AssignGroups(setup, {}, stock, assigned);
+      AddOptimizers(setup, dialect, assigned, stock);
+    });
+    if (!status.ok() || !Repeats(run, stock)) return false;
+    shortened = false;
+    for (TrainedWeight& weight : weights) {
+      if (std::ranges::count(weight.path, '/') < 2) continue;
+      weight.path.erase(0, weight.path.find('/') + 1);
+      shortened = true;
+    }
+  }
+  return true;
 }
 
 std::optional<WrittenOptimizer> StockOptimizer(const Run& run, std::vector<TrainedWeight> weights,
@@ -84,25 +110,48 @@ std::optional<WrittenOptimizer> StockOptimizer(const Run& run, std::vector<Train
   Dialect dialect = Dialect::FromVersion(kWrittenVersion);
   dialect.backend = backend;
   const OptimizerSetup setup = ReadOptimizer(config, {dialect});
+  if (!RepeatsAfterLoading(run, setup, dialect, weights)) return std::nullopt;
   Run stock{.parameters = run.parameters};
-  for (Parameter& parameter : stock.parameters) parameter.sparse_rows.reset();
   AssignGroups(setup, {}, stock, weights);
-  AddOptimizers(setup, dialect, weights, stock);
-  if (!Repeats(run, stock)) return std::nullopt;
   WrittenOptimizer written{config};
-  for (const VariableRole& role : NewestLayout(setup, dialect, weights, run))
-    written.variables.push_back(ValueOf(role, run));
+  const VariableLayout layout = NewestLayout(setup, dialect, weights, run);
+  for (const VariableRole& role : layout) written.variables.push_back(ValueOf(role, run));
+  if (setup.routing == OptimizerSetup::Routing::kByPath) {
+    // Keras saves the parts of a MultiOptimizer a second time, keyed by class and number.
+    std::map<std::string, int> seen;
+    const size_t wrappers = setup.keras3_scale_wrapper ? 6 : 2;
+    for (size_t part = 0, at = wrappers; part < setup.optimizers.size(); ++part) {
+      const std::string type = SnakeCase(setup.optimizers[part].type->name);
+      const int number = seen[type]++;
+      const std::string group =
+          absl::StrCat("optimizer/", setup.keras3_scale_wrapper ? "inner_optimizer/" : "", "optimizers/", type,
+                       number > 0 ? absl::StrCat("_", number) : "", "/vars/");
+      for (size_t i = 0; at < layout.size() && layout[at].optimizer == part; ++at)
+        written.inner_variables.push_back({absl::StrCat(group, i++), written.variables[at].tensor});
+    }
+  }
   if (setup.keras3_scale_wrapper) {
     constexpr size_t kWrapperVariables = 4;
     for (size_t i = kWrapperVariables; i < written.variables.size(); ++i) {
       written.inner_variables.push_back(
-          {absl::StrCat("optimizer/inner_optimizer/vars/", i - kWrapperVariables), written.variables[i]});
+          {absl::StrCat("optimizer/inner_optimizer/vars/", i - kWrapperVariables), written.variables[i].tensor});
     }
   }
   return written;
 }
 
 }  // namespace
+
+std::string SnakeCase(std::string_view name) {
+  std::string snake;
+  for (size_t i = 0; i < name.size(); ++i) {
+    const bool begins_word =
+        (i + 1 < name.size() && absl::ascii_islower(name[i + 1])) || (i > 0 && absl::ascii_islower(name[i - 1]));
+    if (i > 0 && absl::ascii_isupper(name[i]) && begins_word) snake += '_';
+    snake += absl::ascii_tolower(name[i]);
+  }
+  return snake;
+}
 
 Dialect SourceDialect(const Run& run) {
   const auto entry = [&](const char* key) { return run.source.contains(key) ? run.source.at(key) : ""; };
@@ -113,8 +162,12 @@ Dialect SourceDialect(const Run& run) {
   return dialect;
 }
 
-WrittenOptimizer OptimizerFor(const Run& run, std::vector<TrainedWeight> weights, const std::string& backend) {
-  if (auto stock = StockOptimizer(run, weights, backend)) return *std::move(stock);
+WrittenOptimizer OptimizerFor(const Run& run, std::vector<TrainedWeight> weights, const std::string& backend,
+                              bool may_be_stock) {
+  // A file does not name its backend, so one from JAX may well be opened on TensorFlow, which is Keras's default.
+  may_be_stock = may_be_stock && (!backend.empty() || StockOptimizer(run, weights, ""));
+  const std::string chosen = backend.empty() ? SourceDialect(run).backend : backend;
+  if (auto stock = may_be_stock ? StockOptimizer(run, weights, chosen) : std::nullopt) return *std::move(stock);
   Ints order;
   for (const TrainedWeight& weight : weights) order.push_back(static_cast<int64_t>(weight.parameter));
   // As text, since Keras would take parts of it for its own.
@@ -123,8 +176,9 @@ WrittenOptimizer OptimizerFor(const Run& run, std::vector<TrainedWeight> weights
                             {"class_name", kOwnClass},
                             {"config", config},
                             {"registered_name", absl::StrCat(kOwnPackage, kOwnClass)}}};
-  written.variables = {Count(run.step), Tensor::Scalar(DType::kFloat32, run.optimizers.at(0).groups.at(0).rate.base)};
-  for (const NamedTensor& state : OptimizerState(run)) written.variables.push_back(state.tensor);
+  written.variables = {{"", Count(run.step)},
+                       {"", Tensor::Scalar(DType::kFloat32, run.optimizers.at(0).groups.at(0).rate.base)}};
+  std::ranges::copy(OptimizerState(run), std::back_inserter(written.variables));
   return written;
 }
 
@@ -136,6 +190,11 @@ void RestoreOwnOptimizer(const Json& config, const std::vector<Tensor>& variable
                          Run& run) {
   const Json& settings = Member(config, "config");
   const Json outline = OrRefuse(ParseJson(TextMember(settings, "outline")));
+  if (!Member(settings, "links").is_null()) {
+    Refuse(
+        Unsupported("this optimizer keeps its state in the layout of the run that it resumed. Export the very model "
+                    "that to_keras returned, with onnx_resume.export."));
+  }
   const auto order = settings.at("order").get<Ints>();
   std::map<std::string, Tensor> state;
   const std::vector<NamedTensor> expected = OptimizerState(OrRefuse(RunFromOutline(outline)));
@@ -144,13 +203,8 @@ void RestoreOwnOptimizer(const Json& config, const std::vector<Tensor>& variable
   for (size_t i = 0; i < expected.size(); ++i)
     state[expected[i].name] = variables[i + 2].Cast(expected[i].tensor.dtype());
   const Run saved = OrRefuse(RunFromOutline(outline, state));
-  if (settings.contains("layouts"))
-    Refuse(
-        Unsupported("this optimizer keeps its state in the layout of another framework's weights, so it cannot be "
-                    "exported from Keras."));
   std::map<size_t, size_t> moved;
   for (size_t i = 0; i < order.size(); ++i) {
-    if (order[i] < 0) continue;
     const Parameter& from = saved.parameters.at(order[i]);
     Parameter& to = run.parameters[moved[order[i]] = trained[i]];
     to.slots = from.slots;

@@ -58,7 +58,7 @@ class Upgrader {
     if (type == "TFOpLambda") return Operation(layer);
     if (type == "SlicingOpLambda" || type == "AddLoss" || type == "AddMetric" || type == "ThresholdedReLU")
       RefuseMissing("the layer " + type);
-    if (source_.keras3() && (layer.contains("module") || !config.contains("trainable")))
+    if (source_.keras3() && (layer.contains("module") || (!config.contains("trainable") && type != "InputLayer")))
       return layer.contains("module") ? layer : PlacedOperation(layer);
     if (!source_.keras3()) FromKeras2(type, config);
     Json kept = Json::object();
@@ -221,6 +221,20 @@ Json Upgraded(const Json& model, const Dialect& source) {
   Json given = source.keras3() ? model : Untangle(model);
   if (!source.keras3()) SpreadFreezing(given, false);
   return Upgrader(source).Layer(given);
+}
+
+Json ObjectiveFor(const Run& run) {
+  const auto entry = [&](const char* key) {
+    return run.source.contains(key) ? OrRefuse(ParseJson(run.source.at(key))) : Json();
+  };
+  Json loss = entry("loss");
+  if (loss == "cross_entropy")
+    loss = {{"class_name", "SparseCategoricalCrossentropy"},
+            {"config", {{"from_logits", true}, {"ignore_class", -100}}}};
+  if (loss == "binary_cross_entropy_with_logits")
+    loss = {{"class_name", "BinaryCrossentropy"}, {"config", {{"from_logits", true}}}};
+  const auto upgraded = Catching([&] { return UpgradedLoss(loss); });
+  return upgraded.ok() && !loss.is_null() ? Json{{"loss", *upgraded}, {"loss_weights", entry("loss_weights")}} : Json();
 }
 
 Json UpgradedLoss(const Json& loss) {

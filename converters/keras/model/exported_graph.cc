@@ -49,7 +49,7 @@ ExportedGraph::ExportedGraph(const std::filesystem::path& path, const Checkpoint
     Refuse(Unsupported("the model has ", *features.lost.begin(),
                        ", which changes training and is not in an exported graph. ", kRemedy));
   const SourceGraph source = ReadSourceGraph(path);
-  for (const Parameter& parameter : run.parameters) weights_.push_back({{parameter.name}, parameter.value});
+  weights_ = WeightsOf(run);
   binding_ = Bind(source, weights_, given);
 
   std::set<size_t> normalized;
@@ -81,6 +81,7 @@ ExportedGraph::ExportedGraph(const std::filesystem::path& path, const Checkpoint
   std::vector<OutputName> outputs;
   for (const std::string& name : forward_.output_names) outputs.push_back({"", name});
   network.builder.SetPrefix("loss/");
+  run.source["loss"] = DumpJson(checkpoint.loss);
   const auto loss_of = [&](size_t output, const Json& loss, const std::string& target) {
     return OutputLoss(loss, FlowOfGraphOutput(forward_.outputs[output]), target, checkpoint.dialect, network,
                       [&](const std::string& text) { run.Assume(text); });
@@ -90,12 +91,7 @@ ExportedGraph::ExportedGraph(const std::filesystem::path& path, const Checkpoint
 }
 
 void ExportedGraph::RequireTrainedWeights(const Run& run) const {
-  std::vector<size_t> trained;
-  for (const Optimizer& optimizer : run.optimizers) {
-    for (const Group& group : optimizer.groups)
-      trained.insert(trained.end(), group.parameters.begin(), group.parameters.end());
-  }
-  RequireBound(binding_, weights_, trained,
+  RequireBound(binding_, weights_, TrainedParameters(run),
                absl::StrCat("Export the graph from the very weights of the checkpoint. Or else: ", kRemedy));
 }
 

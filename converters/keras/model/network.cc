@@ -62,6 +62,7 @@ std::vector<Use> BuildNetwork(const Json& model, const Objective& objective, con
 
   Tracer training(model, dialect, network, hooks);
   const Flows predictions = training.Run(inputs, /*training=*/true);
+  for (const Flow& prediction : predictions) network.predictions.push_back(prediction.value);
   builder.SetPrefix("loss/");
   for (const WeightSpec& weight : weights) {
     if (weight.regularizer.is_null() || (!weight.trainable && dialect.AtLeast(3, 1))) continue;

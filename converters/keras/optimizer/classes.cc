@@ -109,6 +109,55 @@ void RectifiedAdam(Config& config, O o) {
   if (warmup.Number("steps") > 0) o.group.rate.schedules.push_back(warmup);
 }
 
+std::vector<Field> FtrlFields() {
+  return {{"learning_rate_power", "rate_power", -0.5},
+          {"initial_accumulator_value", "initial_accumulator", 0.1},
+          {"l1_regularization_strength", "l1", 0},
+          {"l2_regularization_strength", "l2", 0},
+          {"l2_shrinkage_regularization_strength", "l2_shrinkage", 0},
+          {"beta", "beta", 0}};
+}
+
+// TensorFlow 1's, by the names of their attributes.
+std::vector<OptimizerClass> FirstVersionClasses() {
+  const std::vector legacy = {kLegacy};
+  return {
+      {"GradientDescentOptimizer", "sgd", legacy, 0, {}},
+      {"MomentumOptimizer",
+       "momentum",
+       legacy,
+       0,
+       {{"momentum", "momentum"}},
+       [](Config& c, O o) { o.group.rule.settings["nesterov"] = c.Flag("use_nesterov"); }},
+      {"AdamOptimizer", "adam", legacy, 0, {{"beta1", "beta1"}, {"beta2", "beta2"}, {"epsilon", "epsilon"}}, Adam},
+      {"AdagradOptimizer",
+       "adagrad",
+       legacy,
+       0,
+       {{"initial_accumulator_value", "initial_accumulator"}},
+       [](Config&, O o) { o.group.rule.settings.insert({{"epsilon", 0.0}, {"epsilon_at", "outside"}}); }},
+      {"AdadeltaOptimizer",
+       "adadelta",
+       legacy,
+       0,
+       {{"rho", "rho"}, {"epsilon", "epsilon"}},
+       nullptr,
+       {{"v", "accum"}, {"delta", "accum_update"}}},
+      {"RMSPropOptimizer",
+       "rmsprop",
+       legacy,
+       0,
+       {{"decay", "rho"}, {"momentum", "momentum"}, {"epsilon", "epsilon"}},
+       [](Config& c, O o) {
+         o.group.rule.settings.insert(
+             {{"centered", c.Flag("centered")}, {"rate_in_buffer", true}, {"epsilon_at", "inside"}});
+         c.Set("decay", nullptr);
+       },
+       {{"v", "rms"}, {"mean", "mg"}}},
+      {"FtrlOptimizer", "ftrl", legacy, 0, FtrlFields(), nullptr, {{"accumulator", "accum"}}},
+  };
+}
+
 std::vector<Field> Moments(double epsilon = 1e-7) {
   return {{"beta_1", "beta1", 0.9}, {"beta_2", "beta2", 0.999}, {"epsilon", "epsilon", epsilon}};
 }
@@ -140,16 +189,7 @@ std::vector<OptimizerClass> MakeOptimizerClasses() {
        {{"rho", "rho", 0.9}, {"epsilon", "epsilon", 1e-7}},
        RmsProp,
        {{"v", "rms"}, {"mean", "mg"}}},
-      {"Ftrl",
-       "ftrl",
-       {kLegacy, kKeras2, kKeras3},
-       1e-3,
-       {{"learning_rate_power", "rate_power", -0.5},
-        {"initial_accumulator_value", "initial_accumulator", 0.1},
-        {"l1_regularization_strength", "l1", 0},
-        {"l2_regularization_strength", "l2", 0},
-        {"l2_shrinkage_regularization_strength", "l2_shrinkage", 0},
-        {"beta", "beta", 0}}},
+      {"Ftrl", "ftrl", {kLegacy, kKeras2, kKeras3}, 1e-3, FtrlFields()},
       // The rate is capped whatever relative_step says.
       {"Adafactor",
        "adafactor",
@@ -225,7 +265,11 @@ Scheduled ReadSchedule(const ScheduleClass& type, Config& config) {
 bool OptimizerClass::In(Generation generation) const { return std::ranges::count(generations, generation) > 0; }
 
 const std::vector<OptimizerClass>& OptimizerClasses() {
-  static const std::vector<OptimizerClass> classes = MakeOptimizerClasses();
+  static const std::vector<OptimizerClass> classes = [] {
+    std::vector<OptimizerClass> all = MakeOptimizerClasses();
+    std::ranges::move(FirstVersionClasses(), std::back_inserter(all));
+    return all;
+  }();
   return classes;
 }
 
@@ -253,6 +297,10 @@ Scheduled ReadScheduled(Config& config, const char* key, std::optional<double> f
   const Json& given = config.Get(key);
   if (!given.is_object()) return {config.Number(key, fallback)};
   const std::string name = TextMember(given, "class_name");
+  if (name == absl::StrCat(kOwnPackage, "Table")) {  // A live schedule's values from `start` on.
+    Config table(Member(given, "config"));
+    return {1, {{"table", {{"start", table.Int("start")}, {"values", table.Numbers("values")}}}}};
+  }
   const ScheduleClass* type = IsBuiltIn(given) ? FindEntry(ScheduleClasses(), name) : nullptr;
   if (!type) {
     Refuse(Unsupported("the schedule '", name,

@@ -67,7 +67,7 @@ class Writer {
     const std::string rule = rule_.kind == "momentum" ? "sgd" : rule_.kind;
     const bool decays = recipe_.group.decay && generation_ != kLegacy;
     for (const OptimizerClass& type : OptimizerClasses()) {
-      if (type.rule == rule && type.In(generation_) && !type.addons &&
+      if (type.rule == rule && type.In(generation_) && !type.addons && !type.name.ends_with("Optimizer") &&
           (rule != "adam" || decays == (type.name == "AdamW")))
         return type;
     }

@@ -76,7 +76,7 @@ void AssignGroups(const OptimizerSetup& setup, const std::vector<std::string>& n
 
     bool decays = !Matches(optimizer.without_decay, name);
     for (const std::string& glob : no_decay) {
-      if (fnmatch(glob.c_str(), parameter.name.c_str(), 0) != 0) continue;
+      if (glob != parameter.name && fnmatch(glob.c_str(), parameter.name.c_str(), 0) != 0) continue;
       used_globs.insert(glob);
       decays = false;
     }

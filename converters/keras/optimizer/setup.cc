@@ -48,6 +48,7 @@ Generation GenerationOf(Named& named, const OptimizerContext& context) {
   if (named.addons) return kLegacy;
   if (context.generation) return *context.generation;
   if (dialect.keras3()) return kKeras3;
+  if (named.name.ends_with("optimizer")) return kLegacy;  // As all of tf.compat.v1.train are called.
   if (dialect.standalone() || (dialect.inside_tensorflow && !config.Has("name"))) return kStandalone;
   if (dialect.major == 0 && (config.Mentions("loss_scale_factor") || config.Mentions("gradient_accumulation_steps")))
     return kKeras3;

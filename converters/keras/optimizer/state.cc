@@ -31,7 +31,7 @@ class Restorer {
         products_(setup.optimizers.size()) {}
 
   void Restore() {
-    if (checkpoint_.layout == Checkpoint::Layout::kByPosition) {
+    if (checkpoint_.slots_are_linked) {
       FromBundle();
     } else if (!checkpoint_.optimizers.empty() && !checkpoint_.optimizers[0].variables.empty()) {
       FromList(checkpoint_.optimizers[0].variables);
@@ -203,6 +203,13 @@ class Restorer {
       }
     }
     const KerasOptimizer& source = setup_.optimizers[index];
+    // TensorFlow 1's Adam keeps beta2^(count + 1), and Keras counts only the steps that it took itself.
+    if (const auto power = stored.scalars.find("beta2_power");
+        power != stored.scalars.end() && power->second.Item() > 1e-30) {
+      counts_[index] = std::llround(std::log(power->second.Item()) /
+                                    std::log(static_cast<float>(source.group.rule.Number("beta2")))) -
+                       1;
+    }
     size_t taken = 0;
     for (const TrainedWeight& weight : weights_) {
       if (weight.optimizer != index) continue;

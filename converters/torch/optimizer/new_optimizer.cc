@@ -64,27 +64,13 @@ bool AddStockOptimizer(const std::vector<size_t>& decayed, const std::vector<siz
 
 void AddRecipeOptimizer(const std::vector<size_t>& decayed, const std::vector<size_t>& exempt,
                         const ExportOptions& options, Run& run) {
-  const Json call = AsCall(options.optimizer);
-  Recipe recipe = At("--optimizer", [&] {
-    return ReadRecipe(call.contains("kwargs") ? Json{{"class_name", Member(call, "name")}, {"config", call["kwargs"]}}
-                                              : call);
-  });
-  if (!recipe.differences.empty()) Refuse(Unsupported("--optimizer: ", recipe.differences[0], "."));
-  if (recipe.rule().kind == "muon")
-    Refuse(Unsupported(
-        "--optimizer: Keras's Muon chooses its rule by the names of layers. Use torch's, with --optimizer muon."));
+  Recipe recipe = RecipeOfOption(options.optimizer);
   if (!options.schedule.is_null()) {
     recipe.group.rate.schedules = NamedSchedule(options.schedule, recipe.group.rate.base);
     recipe.group.clock.period = options.steps_per_epoch.value_or(1);
   }
-  Optimizer& optimizer = run.optimizers.emplace_back("optimizer", 0, recipe.steps);
-  for (const std::vector<size_t>* weights : {&decayed, &exempt}) {
-    recipe.group.name = optimizer.groups.empty() ? optimizer.name : optimizer.name + "/group_1";
-    recipe.group.parameters = *weights;
-    if (!weights->empty()) optimizer.groups.push_back(recipe.group);
-    recipe.group.decay.reset();
-    recipe.group.rule.settings.erase("weight_decay");
-  }
+  Optimizer& optimizer =
+      run.optimizers.emplace_back("optimizer", 0, recipe.steps, GroupsByDecay(recipe.group, decayed, exempt));
   run.loss_scale = recipe.loss_scale;
   StartFresh(optimizer, run.parameters);
 }

@@ -137,6 +137,18 @@ Curve WeightAveraging(C c) {
   return {kSets, {1, {Ramp(start, end, steps, linear ? "line" : "cosine")}}};
 }
 
+// What a live scheduler gave when a copy of it was stepped on from here.
+Curve Tabulated(C c) {
+  const auto table = [&](const Json& all) {
+    auto values = all.at(c.index).get<std::vector<double>>();
+    const double peak = std::ranges::max(values);
+    for (double& value : values) value = peak == 0 ? 0 : value / peak;
+    return Scheduled{peak, {Confined({"table", {{"values", values}}}, c.Int("last_epoch"))}};
+  };
+  return {kSets, table(c.state.at("_rates")),
+          c.state.contains("_momenta") ? std::optional(table(c.state["_momenta"])) : std::nullopt};
+}
+
 Curve Sequential(C c) {
   const Json& children = c.state.at("_schedulers");
   const auto milestones = c.state.at("_milestones").get<Ints>();
@@ -193,6 +205,7 @@ Spec Confined(Spec schedule, int64_t start, std::optional<int64_t> stop) {
 
 const std::vector<SchedulerClass>& SchedulerClasses() {
   static const std::vector<SchedulerClass> classes = {
+      {"any other, live", {"_rates"}, Tabulated},
       {"SequentialLR", {"_milestones"}, Sequential},
       {"ChainedScheduler", {"_schedulers"}, Chained},
       {"OneCycleLR", {"_schedule_phases"}, OneCycle},

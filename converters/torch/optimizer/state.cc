@@ -126,7 +126,7 @@ void StateReader::ReadOptimizer(size_t index) {
     group.name = optimizer_.groups.size() == 1 ? optimizer_.name
                                                : absl::StrCat(optimizer_.name, "/group_", optimizer_.groups.size() - 1);
     if (const absl::Status unread = Catching([&] { config.Finish(); }); !unread.ok()) {
-      if (options_.optimizer.is_null())
+      if (options_.optimizer.is_null() && !options_.live)
         Refuse(Unsupported(unread.message(), " If the optimizer is torch's own ", type.name,
                            ", say so with --optimizer ", absl::AsciiStrToLower(type.name), "."));
       run_.Assume(absl::StrCat("The keys of a parameter group that ", type.name, " does not have change nothing."));
@@ -138,8 +138,8 @@ void StateReader::ReadOptimizer(size_t index) {
           keeps_state && found != stored.state.end() && was_updated(found->second) ? &found->second : nullptr;
       const Json& name = options.contains("param_names") ? options["param_names"].at(i++) : id;
       entries_.push_back({index, IdText(id), name.is_string() ? name.get<std::string>() : "", slots});
-      entrants_.push_back(
-          {optimizer_.groups.size() - 1, slots ? ShapeOf(*slots) : std::nullopt, slots || !keeps_state});
+      entrants_.push_back({optimizer_.groups.size() - 1, slots ? ShapeOf(*slots) : std::nullopt,
+                           slots || !keeps_state || options_.live});
       if (const auto step = slots ? StepOf(*slots) : std::nullopt) updates_ = std::max(updates_.value_or(0), *step);
     }
   }
@@ -327,7 +327,7 @@ Json StateReader::Finish(const std::vector<Use>& uses) {
                 ". If they are frozen now, use --freeze.");
   if (!unused.empty())
     run_.Assume("The loss does not depend on these, so they are not updated: " + SomeOf(unused) + ".");
-  if (!stepped && options_.freeze.empty())
+  if (!stepped && options_.freeze.empty() && !options_.live)
     run_.Assume("Every parameter of the optimizer is trained. Nothing shows requires_grad=False; see --freeze.");
   run_.optimizers.push_back(optimizer_);
   return layout;

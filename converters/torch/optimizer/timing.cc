@@ -53,6 +53,10 @@ class Scheduling {
     if (DumpJson(saved).find("\"patience\"") != std::string::npos && schedule.is_null()) {
       run_.Assume("ReduceLROnPlateau needs metrics that a run does not have, so it lowers the rate no further.");
     }
+    for (Json& state : stored_.schedulers) {
+      state.erase("_rates");
+      state.erase("_momenta");
+    }
     if (curves[0].kind == kHolds) return;
     const Clock clock =
         options_.fresh_optimizer ? Clock{true, 0, ticks_ > 1 ? 1 : options_.steps_per_epoch.value_or(1)} : FindClock();
@@ -78,10 +82,14 @@ class Scheduling {
   }
 
   void RequireUnscheduled() {
+    if (!AtBase() && options_.live)
+      Refuse(
+          Invalid("a scheduler has changed the optimizer's rate. Pass it as `scheduler`; or keep the present rate with "
+                  "schedule=\"hold\"."));
     if (!AtBase())
       Refuse(Invalid("a scheduler has changed the optimizer's rate, but its state is not in the checkpoint. ",
                      kScheduleRemedy));
-    if (!stored_.state.empty())
+    if (!stored_.state.empty() && !options_.live)
       run_.Assume(
           "The rate is constant: the checkpoint has no scheduler, and would not show a loop that sets the rate "
           "itself.");

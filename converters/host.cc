@@ -1,0 +1,91 @@
+#include "converters/host.h"
+
+#include <algorithm>
+
+#include "converters/objective.h"
+#include "converters/recipe.h"
+#include "converters/torch/losses.h"
+#include "optimizers/support/refusal.h"
+#include "optimizers/update.h"
+
+namespace onnx_resume {
+
+size_t HostRun::IndexOf(const std::string& parameter) const {
+  if (!index_of_.contains(parameter)) Refuse(Invalid("there is no parameter '", parameter, "'. Add it first."));
+  return index_of_.at(parameter);
+}
+
+void HostRun::AddParameter(const std::string& name, const Tensor& value) {
+  if (name.empty() || !index_of_.emplace(name, run_.parameters.size()).second)
+    Refuse(Invalid("the name '", name, "' is empty or taken. Give each parameter its own."));
+  run_.parameters.push_back({name, value});
+}
+
+void HostRun::AddGroup(const Json& optimizer, const Strings& parameters) {
+  Recipe recipe = RecipeOfOption(optimizer);
+  for (const std::string& name : parameters) recipe.group.parameters.push_back(IndexOf(name));
+  if (run_.optimizers.empty()) run_.optimizers.push_back({"optimizer", 0, recipe.steps});
+  Optimizer& only = run_.optimizers[0];
+  if (only.steps != recipe.steps)
+    Refuse(Invalid("clipping and the like apply to all groups at once. Give each group the same."));
+  recipe.group.name = only.groups.empty() ? only.name : absl::StrCat(only.name, "/group_", only.groups.size());
+  only.groups.push_back(recipe.group);
+  if (recipe.loss_scale) run_.loss_scale = recipe.loss_scale;
+}
+
+void HostRun::AddSlot(const std::string& parameter, const std::string& slot, const Tensor& value) {
+  run_.parameters[IndexOf(parameter)].slots[slot] = value;
+}
+
+void HostRun::SetStep(int64_t step) {
+  if (step < 0) Refuse(Invalid("the step cannot be negative"));
+  run_.step = step;
+}
+
+void HostRun::SetGraph(std::filesystem::path path, Json loss) {
+  graph_ = std::move(path);
+  loss_ = std::move(loss);
+}
+
+Exported HostRun::Finish() const {
+  if (run_.optimizers.empty()) Refuse(Invalid("the run has no group. Add one."));
+  Run run = run_;
+  StartFresh(run.optimizers[0], run.parameters);
+  run.optimizers[0].count = run.step;
+  const Run fresh = run;
+  for (size_t i = 0; i < run.parameters.size(); ++i) {
+    if (run.step > 0 || !run_.parameters[i].slots.empty()) run.parameters[i].slots = run_.parameters[i].slots;
+    for (const auto& [slot, tensor] : run.parameters[i].slots) {
+      if (!fresh.parameters[i].slots.contains(slot))
+        Refuse(Invalid("the rule of ", run.parameters[i].name, " has no slot '", slot, "'."));
+    }
+  }
+  return WithGraph(std::move(run), graph_, loss_);
+}
+
+Exported WithGraph(Run run, const std::filesystem::path& graph, const Json& loss) {
+  OrRefuse(ValidateRun(run));
+  if (graph.empty()) {
+    auto network = std::make_unique<Network>(run.parameters);
+    return {std::move(run), std::move(network)};
+  }
+  const SourceGraph source = ReadSourceGraph(graph);
+  const std::vector<NamedWeight> weights = WeightsOf(run);
+  const std::vector<size_t> trained = TrainedParameters(run);
+  const Binding binding = Bind(source, weights);
+  RequireBound(binding, weights, trained, "Give each initializer the name of its parameter.");
+  const auto as_written = [](const Node& node, size_t, int64_t) {
+    return BatchNormUse{.trains = node.Int("training_mode") != 0, .momentum = node.Get("momentum", 0.9F)};
+  };
+  Forward forward = BuildForward(source, binding, {as_written}, run);
+  torch::AddLoss(loss, forward, run);
+  const std::vector<Use> uses = UsesOf(*forward.network);
+  for (const size_t index : trained) {
+    if (uses[index] == Use::kUnused)
+      Refuse(Invalid("the loss does not depend on ", run.parameters[index].name,
+                     ", which is trained. Check the graph and the loss."));
+  }
+  return {std::move(run), std::move(forward.network)};
+}
+
+}  // namespace onnx_resume

@@ -1,0 +1,31 @@
+// A run that a host describes piece by piece. Failures are refusals.
+#pragma once
+
+#include "converters/export.h"
+
+namespace onnx_resume {
+
+class HostRun {
+ public:
+  void AddParameter(const std::string& name, const Tensor& value);
+  // `optimizer` is what --optimizer takes.
+  void AddGroup(const Json& optimizer, const Strings& parameters);
+  void AddSlot(const std::string& parameter, const std::string& slot, const Tensor& value);
+  void SetStep(int64_t step);
+  void SetGraph(std::filesystem::path path, Json loss);
+
+  Exported Finish() const;
+
+ private:
+  size_t IndexOf(const std::string& parameter) const;
+
+  Run run_{.source = {{"framework", "host"}, {"format", "C interface"}}};
+  std::map<std::string, size_t> index_of_;
+  std::filesystem::path graph_;
+  Json loss_;
+};
+
+// Binds a finished run to a graph that is taken as it is. Without a path, the run has no forward graph.
+Exported WithGraph(Run run, const std::filesystem::path& graph, const Json& loss);
+
+}  // namespace onnx_resume

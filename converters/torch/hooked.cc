@@ -1,0 +1,146 @@
+#include "converters/torch/hooked.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "converters/torch/config.h"
+#include "converters/torch/import.h"
+#include "converters/torch/optimizer/classes.h"
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume::torch {
+namespace {
+
+// Stands in for a rate of 0, which a momentum cannot be divided by.
+constexpr double kLeastRate = 1e-20;
+
+bool DecaysByHook(const Group& group) {
+  const bool can_decouple = group.rule.kind == "adam" || group.rule.kind == "nadam" || group.rule.kind == "radam";
+  return group.decay && group.decay->kind != "coupled" && !(group.decay->kind == "rate_scaled" && can_decouple);
+}
+
+bool HoldsRate(const Spec& rule) { return rule.Flag("rate_in_buffer") && rule.Has("momentum"); }
+
+// The slot that takes epsilon in, and its decay, where torch has no place for epsilon.
+std::optional<std::pair<std::string, double>> EpsilonSlot(const Spec& rule) {
+  if (rule.kind == "rmsprop" && rule.Text("epsilon_at") == "inside") return {{"v", rule.Number("rho")}};
+  if (rule.kind == "adamax" && rule.Text("epsilon_at") != "max") return {{"u", rule.Number("beta2")}};
+  if (rule.kind == "adagrad" && rule.Text("epsilon_at") == "inside") return {{"accumulator", 1}};
+  return std::nullopt;
+}
+
+// 1 if torch's epsilon must be divided by sqrt(1 - beta2^t), and -1 if it must be multiplied.
+int EpsilonPower(const Spec& rule) {
+  const bool raw = rule.Text("epsilon_at") == "raw";
+  return rule.kind == "adam" && raw ? 1 : rule.kind == "radam" && !raw ? -1 : 0;
+}
+
+// The class and options for what is left when the hook and the scheduler have taken their share. Null if none.
+Json StockCall(Group group) {
+  Spec& rule = group.rule;
+  const auto slot = EpsilonSlot(rule);
+  if ((group.decay && !group.decay->amount.schedules.empty()) || (slot && slot->second == 0) ||
+      HasUnconvertibleSetting(rule))
+    return nullptr;
+  if (DecaysByHook(group)) group.decay.reset();
+  // Adamax still adds its own to the gradient, which is the other side of its maximum.
+  if (slot && rule.kind != "adamax") rule.settings["epsilon"] = rule.kind == "adagrad" ? 1e-30 : 0.0;
+  if (slot || EpsilonPower(rule) != 0)
+    rule.settings["epsilon_at"] = rule.kind == "adam"     ? "corrected"
+                                  : rule.kind == "radam"  ? "raw"
+                                  : rule.kind == "adamax" ? "max"
+                                                          : "outside";
+  rule.settings.erase("rate_in_buffer");
+  group.rate.schedules.clear();
+  Recipe recipe{group};
+  const auto config = Catching([&] { return WriteConfig(recipe); });
+  return config.ok() && recipe.differences.empty() ? Member(*config, "chain").at(0) : Json();
+}
+
+// Adam without weight decay is also AdamW.
+const OptimizerClass* CommonClass(const std::vector<Json>& calls) {
+  const OptimizerClass* common = nullptr;
+  for (const Json& call : calls) {
+    if (!common || call["kwargs"]["weight_decay"] != 0) common = FindOptimizerClass(TextMember(call, "name"));
+  }
+  const auto fits = [&](const Json& call) {
+    return call["name"] == common->FullName() ||
+           (call["name"] == "torch.optim.Adam" && common->name == "AdamW" && call["kwargs"]["weight_decay"] == 0);
+  };
+  return std::ranges::all_of(calls, fits) ? common : nullptr;
+}
+
+Json Derived(const Run& run) {
+  if (run.loss_scale) return nullptr;
+  std::vector<Json> calls;
+  bool hooked = false;
+  for (const Group& group : run.optimizers[0].groups) {
+    if (calls.emplace_back(StockCall(group)).is_null()) return nullptr;
+    calls.back()["kwargs"]["maximize"] = group.maximize;
+    const auto slot = EpsilonSlot(group.rule);
+    hooked |= DecaysByHook(group) || (slot && slot->second != 1) || EpsilonPower(group.rule) != 0 ||
+              (HoldsRate(group.rule) && !group.rate.schedules.empty());
+  }
+  const OptimizerClass* type = CommonClass(calls);
+  if (!type) return nullptr;
+  Json plan = {{"class", type->FullName()}, {"hooked", hooked}};
+  for (const Json& call : calls) plan["param_groups"].push_back(CompleteOptions(*type, call["kwargs"]));
+  return plan;
+}
+
+}  // namespace
+
+Json HookedPlan(const Run& run) {
+  const auto is_special = [](const Parameter& parameter) { return parameter.constraint || parameter.sparse_rows; };
+  if (run.optimizers.size() != 1 || std::ranges::any_of(run.parameters, is_special)) return nullptr;
+  const Optimizer& optimizer = run.optimizers[0];
+  const Json kept = KeptOptimizers(run);
+  Json plan = kept.size() == 1
+                  ? Json{{"class", kept[0]["class"]}, {"hooked", false}, {"param_groups", kept[0]["param_groups"]}}
+                  : Derived(run);
+  const OptimizerClass* type = FindOptimizerClass(TextMember(plan, "class"));
+  if (!type || type->module != "torch.optim") return nullptr;
+  plan.update({{"class", type->name},
+               {"slots", type->slots},
+               {"counts_steps", type->counts_steps()},
+               {"clips", Json::array()},
+               {"own_rule", kept.size() == 1},
+               {"elementwise", type->name != "Muon" && type->name != "Adafactor"}});
+  for (const Spec& step : optimizer.steps) {
+    if (!step.kind.starts_with("clip")) return nullptr;
+    plan["clips"].push_back(
+        {{"kind", step.kind}, {"limit", step.Number("limit")}, {"epsilon", step.Number("epsilon")}});
+  }
+  for (Json& options : plan["param_groups"]) {
+    for (const char* key : {"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
+      options.erase(key);
+  }
+  return plan;
+}
+
+Json BeforeStep(const Run& run, const Json& moment) {
+  const Group& group = run.optimizers.at(0).groups.at(moment.at("group"));
+  const Spec& rule = group.rule;
+  const double rate = moment.at("lr");
+  Json actions = {{"options", Json::object()}, {"slots", Json::object()}, {"forms", Json::object()}, {"weight", 1}};
+  if (HoldsRate(rule)) {
+    const double previous = std::max(moment.at("previous_lr").get<double>(), kLeastRate);
+    actions["options"]["lr"] = std::max(rate, kLeastRate);
+    actions["slots"]["momentum"] = {previous / std::max(rate, kLeastRate), 0};
+    actions["forms"]["momentum"] = {(rule.kind == "momentum" ? -1 : 1) / previous, 0};
+  }
+  const double epsilon = rule.Number("epsilon");
+  if (const auto slot = EpsilonSlot(rule)) {
+    actions["slots"][slot->first] = {1, epsilon * (1 - slot->second) / slot->second};
+    actions["forms"][slot->first] = {1, epsilon};
+  }
+  if (const int power = EpsilonPower(rule); power != 0) {
+    actions["options"]["eps"] =
+        epsilon * std::pow(1 - std::pow(rule.Number("beta2"), moment.at("updates").get<double>() + 1), -0.5 * power);
+  }
+  if (group.decay && DecaysByHook(group))
+    actions["weight"] = 1 - group.decay->amount.base * (group.decay->kind == "plain" ? 1 : rate);
+  return actions;
+}
+
+}  // namespace onnx_resume::torch

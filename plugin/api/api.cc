@@ -1,0 +1,284 @@
+// The C interface: handles, and the edge at which refusals become codes.
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "converters/host.h"
+#include "converters/live.h"
+#include "onnx_ext/proto/onnx_tools.h"
+#include "onnx_ext/run/extensions.h"
+#include "onnx_ext/run/run_file.h"
+#include "optimizers/support/refusal.h"
+#include "plugin/api/questions.h"
+#include "plugin/api/tensors.h"
+#include "plugin/command/commands.h"
+#include "plugin/trainer/trainer.h"
+
+using namespace onnx_resume;  // NOLINT(google-build-using-namespace)
+
+struct OnnxResumeRun {
+  Model model;
+  Run run;
+};
+
+struct OnnxResumeBuilder {
+  HostRun host;
+};
+
+struct OnnxResumeTrainer {
+  std::unique_ptr<Trainer> trainer;
+};
+
+struct OnnxResumeAnswer {
+  std::string text;
+  std::vector<NamedTensor> tensors = {};
+  // A tensor with strides is gathered only when someone asks for it.
+  std::map<size_t, OnnxResumeTensor> lent = {};
+  std::mutex lending = {};
+};
+
+namespace {
+
+thread_local std::string last_error;
+
+template <typename Work>
+OnnxResumeStatus Guarded(Work work) {
+  const absl::Status status = Catching(work);
+  if (status.ok()) return ONNX_RESUME_OK;
+  last_error = status.message();
+  if (absl::IsInvalidArgument(status)) return ONNX_RESUME_INVALID;
+  return absl::IsDataLoss(status)        ? ONNX_RESUME_CORRUPT
+         : absl::IsUnimplemented(status) ? ONNX_RESUME_UNSUPPORTED
+                                         : ONNX_RESUME_FAILED;
+}
+
+template <typename T>
+T& Required(T* pointer) {
+  if (!pointer) Refuse(Invalid("an argument is NULL"));
+  return *pointer;
+}
+
+std::string Text(const char* text) { return &Required(text); }
+
+Strings Texts(const char* const* texts, size_t count) {
+  Strings all;
+  for (size_t i = 0; i < count; ++i) all.push_back(Text((&Required(texts))[i]));
+  return all;
+}
+
+Json JsonOrNull(const char* text) { return text ? OrRefuse(ParseJson(text)) : Json(); }
+
+// JSON, or else a name.
+Json NameOrJson(const char* text) {
+  return Text(text).starts_with('{') || Text(text).starts_with('[') ? JsonOrNull(text) : Json(text);
+}
+
+void Give(Model model, OnnxResumeRun** handle) {
+  OnnxResumeRun*& result = Required(handle);
+  OrRefuse(ValidateTraining(model));
+  Run run = OrRefuse(DescribeRun(model));
+  result = new OnnxResumeRun{std::move(model), std::move(run)};
+}
+
+Model WithOwnMemory(Model model) {
+  for (const auto& [name, tensor] : InitializersOf(model)) *tensor = tensor->Owned();
+  return model;
+}
+
+}  // namespace
+
+extern "C" {
+
+uint32_t onnx_resume_abi_version() { return ONNX_RESUME_ABI_VERSION; }
+const char* onnx_resume_version() { return ONNX_RESUME_VERSION; }
+const char* onnx_resume_last_error() { return last_error.c_str(); }
+
+OnnxResumeStatus onnx_resume_builder_create(OnnxResumeBuilder** builder) {
+  return Guarded([&] { Required(builder) = new OnnxResumeBuilder; });
+}
+
+void onnx_resume_builder_free(OnnxResumeBuilder* builder) { delete builder; }
+
+OnnxResumeStatus onnx_resume_builder_add_parameter(OnnxResumeBuilder* builder, const char* name,
+                                                   const DLTensor* value) {
+  return Guarded([&] { Required(builder).host.AddParameter(Text(name), Borrow(value)); });
+}
+
+OnnxResumeStatus onnx_resume_builder_add_group(OnnxResumeBuilder* builder, const char* optimizer,
+                                               const char* const* parameters, size_t count) {
+  return Guarded([&] { Required(builder).host.AddGroup(NameOrJson(optimizer), Texts(parameters, count)); });
+}
+
+OnnxResumeStatus onnx_resume_builder_add_slot(OnnxResumeBuilder* builder, const char* parameter, const char* slot,
+                                              const DLTensor* value) {
+  return Guarded([&] { Required(builder).host.AddSlot(Text(parameter), Text(slot), Borrow(value)); });
+}
+
+OnnxResumeStatus onnx_resume_builder_set_step(OnnxResumeBuilder* builder, int64_t step) {
+  return Guarded([&] { Required(builder).host.SetStep(step); });
+}
+
+OnnxResumeStatus onnx_resume_builder_set_graph(OnnxResumeBuilder* builder, const char* path, const char* loss) {
+  return Guarded([&] { Required(builder).host.SetGraph(Text(path), NameOrJson(loss)); });
+}
+
+OnnxResumeStatus onnx_resume_builder_finish(const OnnxResumeBuilder* builder, OnnxResumeRun** run) {
+  return Guarded([&] { Give(OrRefuse(TrainableModel(Required(builder).host.Finish())), run); });
+}
+
+OnnxResumeStatus onnx_resume_run_export(const char* checkpoint, const char* options, OnnxResumeRun** run) {
+  return Guarded([&] {
+    Give(OrRefuse(TrainableModel(OrRefuse(ExportCheckpoint(Text(checkpoint), OptionsFromJson(JsonOrNull(options)))))),
+         run);
+  });
+}
+
+OnnxResumeStatus onnx_resume_run_gather(const char* state, const OnnxResumeTensor* tensors, size_t count,
+                                        const char* options, OnnxResumeRun** run) {
+  return Guarded([&] {
+    Give(OrRefuse(TrainableModel(
+             ExportLive(JsonOrNull(&Required(state)), Borrow(tensors, count), OptionsFromJson(JsonOrNull(options))))),
+         run);
+  });
+}
+
+OnnxResumeStatus onnx_resume_run_load(const char* path, OnnxResumeRun** run) {
+  return Guarded([&] { Give(OrRefuse(LoadVerified(Text(path))), run); });
+}
+
+OnnxResumeStatus onnx_resume_run_from_bytes(const void* bytes, size_t size, OnnxResumeRun** run) {
+  return Guarded([&] {
+    Model model = OrRefuse(ParseModel({&Required(static_cast<const char*>(bytes)), size}));
+    OrRefuse(VerifyChecksums(model));
+    Give(std::move(model), run);
+  });
+}
+
+OnnxResumeStatus onnx_resume_run_update(const OnnxResumeRun* run, const OnnxResumeTensor* state, size_t count,
+                                        OnnxResumeRun** updated) {
+  return Guarded([&] { Give(WithOwnMemory(OrRefuse(WithState(Required(run).model, Borrow(state, count)))), updated); });
+}
+
+void onnx_resume_run_free(OnnxResumeRun* run) { delete run; }
+
+OnnxResumeStatus onnx_resume_run_save(const OnnxResumeRun* run, const char* path) {
+  return Guarded([&] { OrRefuse(SaveRun(Required(run).model, Text(path))); });
+}
+
+OnnxResumeStatus onnx_resume_run_to_bytes(const OnnxResumeRun* run, OnnxResumeAnswer** answer) {
+  return Guarded([&] {
+    OnnxResumeAnswer*& result = Required(answer);
+    result = new OnnxResumeAnswer{OrRefuse(SerializeModel(OrRefuse(Sealed(Required(run).model))))};
+  });
+}
+
+OnnxResumeStatus onnx_resume_run_read(const OnnxResumeRun* run, const char* name, DLTensor* destination) {
+  return Guarded([&] {
+    const auto initializers = InitializersOf(Required(run).model);
+    if (!initializers.contains(Text(name)))
+      Refuse(Invalid("the run has no tensor '", name, "'. The question \"describe\" lists them."));
+    const Tensor& source = *initializers.at(name);
+    const Tensor target = Borrow(destination);
+    if (target.dtype() != source.dtype() || target.shape() != source.shape() ||
+        target.Contiguous().view().data() != target.address()) {
+      Refuse(Invalid("'", name, "' needs a row-major ", NameOf(source.dtype()), ShapeText(source.shape()),
+                     ", and the destination is ", NameOf(target.dtype()), ShapeText(target.shape()), "."));
+    }
+    source.CopyTo(const_cast<void*>(target.address()));
+  });
+}
+
+OnnxResumeStatus onnx_resume_run_ask(const OnnxResumeRun* run, const char* question, const char* arguments,
+                                     const OnnxResumeTensor* tensors, size_t count, OnnxResumeAnswer** answer) {
+  return Guarded([&] {
+    static const OnnxResumeRun none;
+    const OnnxResumeRun& subject = run ? *run : none;
+    OnnxResumeAnswer*& result = Required(answer);
+    std::vector<NamedTensor> returned;
+    const Json json =
+        Ask(Text(question), {subject.model, subject.run, JsonOrNull(arguments), Borrow(tensors, count), returned});
+    result = new OnnxResumeAnswer{DumpJson(json), std::move(returned)};
+  });
+}
+
+const char* onnx_resume_answer_text(const OnnxResumeAnswer* answer, size_t* size) {
+  if (size) *size = answer ? answer->text.size() : 0;
+  return answer ? answer->text.c_str() : nullptr;
+}
+
+const OnnxResumeTensor* onnx_resume_answer_tensor(OnnxResumeAnswer* answer, size_t index) {
+  if (!answer || index >= answer->tensors.size()) return nullptr;
+  const std::scoped_lock lock(answer->lending);
+  const OnnxResumeTensor* lent = nullptr;
+  Guarded([&] {
+    auto& [name, tensor] = answer->tensors[index];
+    if (!answer->lent.contains(index)) {
+      tensor = tensor.Reshaped(tensor.shape());
+      answer->lent[index] = {name.c_str(), Lend(tensor)};
+    }
+    lent = &answer->lent[index];
+  });
+  return lent;
+}
+
+void onnx_resume_answer_free(OnnxResumeAnswer* answer) { delete answer; }
+
+OnnxResumeStatus onnx_resume_trainer_create(const OnnxResumeRun* run, int threads, int dropout,
+                                            OnnxResumeTrainer** trainer) {
+  return Guarded([&] {
+    OnnxResumeTrainer*& result = Required(trainer);
+    const int cores = static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
+    result = new OnnxResumeTrainer{OrRefuse(
+        Trainer::Create(Required(run).model, {dropout != 0, threads > 0 ? threads : cores, /*takes_gradients=*/true}))};
+  });
+}
+
+void onnx_resume_trainer_free(OnnxResumeTrainer* trainer) { delete trainer; }
+
+OnnxResumeStatus onnx_resume_trainer_step(OnnxResumeTrainer* trainer, const OnnxResumeTensor* batch, size_t count,
+                                          double* loss) {
+  return Guarded([&] {
+    Trainer& stepper = *Required(trainer).trainer;
+    const Trainer::StepResult result =
+        OrRefuse(stepper.Step(InOrder(Borrow(batch, count), stepper.data_inputs(), stepper.model_input_count())));
+    if (!result.applied)
+      Refuse(Invalid("the loss is ", result.loss,
+                     ", so the step was not taken. Check the data for NaN and infinity, or lower the rate."));
+    if (loss) *loss = result.loss;
+  });
+}
+
+OnnxResumeStatus onnx_resume_trainer_snapshot(const OnnxResumeTrainer* trainer, OnnxResumeRun** run) {
+  return Guarded([&] { Give(WithOwnMemory(Required(trainer).trainer->Snapshot()), run); });
+}
+
+OnnxResumeStatus onnx_resume_register_rule(const char* name, const char* const* slots, size_t count,
+                                           const char* function) {
+  return Guarded([&] { RegisterRule(Text(name), Texts(slots, count), Text(function)); });
+}
+
+OnnxResumeStatus onnx_resume_register_gradient(const char* domain, const char* op, const char* function) {
+  return Guarded([&] { RegisterGradient(Text(domain), Text(op), Text(function)); });
+}
+
+OnnxResumeStatus onnx_resume_load_plugin(const char* path) {
+  return Guarded([&] {
+    // A bare name would be searched for among the system's libraries.
+    void* library = dlopen(std::filesystem::absolute(Text(path)).c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (!library) Refuse(Invalid("the plugin cannot be loaded: ", dlerror()));
+    const auto init = reinterpret_cast<decltype(&onnx_resume_plugin_init)>(dlsym(library, "onnx_resume_plugin_init"));
+    if (!init) Refuse(Invalid(path, " is no plugin: it does not define onnx_resume_plugin_init."));
+    if (init() != ONNX_RESUME_OK) Refuse(Invalid("the plugin ", path, " failed to start: ", last_error));
+  });
+}
+
+int onnx_resume_main(int argc, char** argv) {
+  return command::Main(argc, argv, [](const std::string& path) {
+    return onnx_resume_load_plugin(path.c_str()) == ONNX_RESUME_OK ? absl::OkStatus() : Invalid(last_error);
+  });
+}
+
+}  // extern "C"

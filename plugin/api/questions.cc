@@ -1,0 +1,163 @@
+#include "plugin/api/questions.h"
+
+#include <algorithm>
+
+#include "converters/config.h"
+#include "converters/keras/import/import.h"
+#include "converters/keras/import/optimizer.h"
+#include "converters/keras/import/upgrade.h"
+#include "converters/matching/matching.h"
+#include "converters/optax/state.h"
+#include "converters/torch/hooked.h"
+#include "converters/torch/import.h"
+#include "onnx_ext/lower/host_programs.h"
+#include "onnx_ext/lower/lower.h"
+#include "onnx_ext/run/manifest.h"
+#include "optimizers/schedules.h"
+#include "optimizers/support/refusal.h"
+#include "optimizers/support/registry.h"
+#include "plugin/command/describe.h"
+#include "plugin/trainer/dataset.h"
+#include "plugin/trainer/probe.h"
+
+namespace onnx_resume {
+namespace {
+
+using Q = const Question&;
+
+// Only our own manifest says all that a step does.
+const Run& Described(Q q) {
+  if (q.model.training.empty()) Refuse(Invalid("this question needs a run"));
+  if (!q.model.metadata.contains(kManifestKey))
+    Refuse(
+        Unsupported("the file has no manifest, so only its graph says what a step does. Continue it on ONNX Runtime."));
+  return q.run;
+}
+
+std::vector<ValueInfo> DataInputs(const Model& model, const Graph& graph) {
+  const auto initializers = InitializersOf(model);
+  std::vector<ValueInfo> inputs = graph.inputs;
+  std::erase_if(inputs, [&](const ValueInfo& input) { return initializers.contains(input.name); });
+  return inputs;
+}
+
+Json Names(const std::vector<ValueInfo>& infos) {
+  Json names = Json::array();
+  for (const ValueInfo& info : infos) names.push_back(info.name);
+  return names;
+}
+
+Json Describe(Q q) {
+  if (q.model.training.empty()) Refuse(Invalid("this question needs a run"));
+  Json json = command::DescribeAsJson(q.run);
+  const bool has_graph = !q.model.graph.outputs.empty();
+  json.update({{"inputs", Names(DataInputs(q.model, q.model.graph))},
+               {"outputs", Names(q.model.graph.outputs)},
+               {"targets", has_graph ? Names(DataInputs(q.model, q.model.training[0].algorithm)) : Json::array()}});
+  return json;
+}
+
+Json State(Q q) {
+  for (const auto& [name, tensor] : InitializersOf(q.model)) q.returned.push_back({name, tensor->Owned()});
+  return nullptr;
+}
+
+Json Infer(Q q) {
+  const std::vector<ValueInfo> inputs = DataInputs(q.model, q.model.graph);
+  const auto [used, outputs] =
+      OrRefuse(Predict(q.model, q.given.empty() ? std::vector<Tensor>() : InOrder(q.given, inputs, inputs.size())));
+  for (size_t i = 0; i < used.size() && q.given.empty(); ++i) q.returned.push_back({inputs[i].name, used[i]});
+  for (size_t i = 0; i < outputs.size(); ++i) q.returned.push_back({q.model.graph.outputs[i].name, outputs[i]});
+  return nullptr;
+}
+
+// Each group's rate and scheduled settings, at the counters `step` and `counts`.
+Json Schedule(Q q) {
+  Json groups = Json::array();
+  const Run moment{.step = q.arguments.at("step")};
+  for (size_t i = 0; const Optimizer& optimizer : Described(q).optimizers) {
+    const Optimizer counted{.count = q.arguments.at("counts").at(i++)};
+    for (const Group& group : optimizer.groups) {
+      const int64_t position = ScheduleCount(moment, counted, group);
+      Json& values = groups.emplace_back(
+          Json{{"lr", group.rate.schedules.empty() ? Json() : Json(ValueAt(group.rate, position))}});
+      for (const auto& [key, scheduled] : group.scheduled_settings) values[key] = ValueAt(scheduled, position);
+    }
+  }
+  return groups;
+}
+
+Json UpdateProgramOf(Q q) {
+  const Json& outline = Member(q.arguments, "outline");
+  const Run run =
+      outline.is_string() ? OrRefuse(RunFromOutline(OrRefuse(ParseJson(outline.get<std::string>())))) : Described(q);
+  return UpdateProgram(run, Member(q.arguments, "rates_are_given") == true, q.returned);
+}
+
+Json KerasOptimizer(Q q) {
+  const Run& run = Described(q);
+  std::map<std::string, size_t> index_of;
+  for (size_t i = 0; i < run.parameters.size(); ++i) index_of[run.parameters[i].name] = i;
+  std::vector<keras::TrainedWeight> weights;
+  for (const Json& weight : q.arguments.at("weights")) {
+    weights.push_back({.parameter = index_of.at(weight.at("parameter")),
+                       .path = weight.at("path"),
+                       .use = weight.at("looked_up") == true ? Use::kLookupOnly : Use::kDense});
+  }
+  const keras::WrittenOptimizer written =
+      keras::OptimizerFor(run, weights, q.arguments.at("backend"), q.arguments.at("stock") == true);
+  q.returned = written.variables;
+  return {{"optimizer", written.config}, {"objective", keras::ObjectiveFor(run)}};
+}
+
+Json Import(Q q) {
+  const std::string path = q.arguments.at("path");
+  if (q.arguments.at("to") == "torch") return OrRefuse(torch::Import(Described(q), path));
+  const auto confirm = [&](const Model& rebuilt) { return RequireSameLoss(q.model, rebuilt, "Keras 3"); };
+  return OrRefuse(keras::Import(Described(q), path, confirm, TextMember(q.arguments, "backend")));
+}
+
+struct Entry {
+  std::string_view name;
+  Json (*answer)(Q);
+};
+
+}  // namespace
+
+Json Ask(std::string_view name, const Question& question) {
+  static const std::vector<Entry> entries = {
+      {"describe", Describe},
+      {"state", State},
+      {"infer", Infer},
+      {"import", Import},
+      {"schedule", Schedule},
+      {"outline", [](Q q) { return Json(DumpJson(OutlineOf(Described(q)))); }},
+      {"update_program", UpdateProgramOf},
+      {"forward_program",
+       [](Q q) {
+         return ForwardProgram(q.model, Described(q), q.arguments.at("operators").get<Strings>(), q.returned);
+       }},
+      {"match", [](Q q) { return MatchWeights(q.model, Described(q), q.arguments); }},
+      {"keras_optimizer", KerasOptimizer},
+      {"optax_optimizer", [](Q q) { return optax::StockPlan(Described(q)); }},
+      {"torch_optimizer", [](Q q) { return torch::HookedPlan(Described(q)); }},
+      {"torch_hook", [](Q q) { return torch::BeforeStep(Described(q), q.arguments); }},
+  };
+  const Entry* entry = FindEntry(entries, name);
+  if (!entry) Refuse(Invalid("the question '", name, "' is not one of ", EntryNames(entries), "."));
+  return entry->answer(question);
+}
+
+std::vector<Tensor> InOrder(const std::vector<NamedTensor>& given, const std::vector<ValueInfo>& inputs,
+                            size_t model_input_count) {
+  Arrays arrays;
+  for (const auto& [name, tensor] : given) arrays[name] = tensor;
+  std::vector<Tensor> ordered;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Tensor array = OrRefuse(ArrayFor(arrays, inputs, i, model_input_count)).tensor;
+    ordered.push_back(array.Cast(inputs[i].type.dtype));
+  }
+  return ordered;
+}
+
+}  // namespace onnx_resume

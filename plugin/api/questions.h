@@ -1,0 +1,25 @@
+// What a host may ask about a run, and so what lets the Python package resume it without knowing any rule.
+// Failures are refusals.
+#pragma once
+
+#include "onnx_ext/model.h"
+#include "optimizers/run.h"
+#include "optimizers/support/json.h"
+
+namespace onnx_resume {
+
+struct Question {
+  const Model& model;
+  const Run& run;
+  Json arguments;
+  std::vector<NamedTensor> given;
+  std::vector<NamedTensor>& returned;
+};
+
+Json Ask(std::string_view name, const Question& question);
+
+// The tensor for each of `inputs`, of its type. A sole input may be called x, and a sole target y.
+std::vector<Tensor> InOrder(const std::vector<NamedTensor>& given, const std::vector<ValueInfo>& inputs,
+                            size_t model_input_count);
+
+}  // namespace onnx_resume

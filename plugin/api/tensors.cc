@@ -1,0 +1,61 @@
+#include "plugin/api/tensors.h"
+
+#include <algorithm>
+#include <array>
+
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume {
+namespace {
+
+constexpr std::array<std::pair<uint8_t, std::string_view>, 5> kKinds = {
+    {{kDLBfloat, "bfloat"}, {kDLFloat, "float"}, {kDLInt, "int"}, {kDLUInt, "uint"}, {kDLBool, "bool"}}};
+
+DType DTypeOf(DLDataType type) {
+  for (const auto& [code, name] : kKinds) {
+    if (code == type.code && type.lanes == 1)
+      return DTypeFromName(code == kDLBool && type.bits == 8 ? std::string(name) : absl::StrCat(name, type.bits));
+  }
+  return DType::kUnknown;
+}
+
+}  // namespace
+
+Tensor Borrow(const DLTensor* tensor) {
+  if (!tensor || tensor->ndim < 0 || (tensor->ndim > 0 && !tensor->shape))
+    Refuse(Invalid("a tensor or its shape is NULL"));
+  if (tensor->device.device_type != kDLCPU && tensor->device.device_type != kDLCUDAHost)
+    Refuse(Invalid("a tensor is not in CPU memory. Copy it there first."));
+  const DType dtype = DTypeOf(tensor->dtype);
+  const Shape shape(tensor->shape, tensor->shape + tensor->ndim);
+  if (dtype == DType::kUnknown || !IsStatic(shape))
+    Refuse(Invalid("a tensor has a negative extent, or is not of plain numbers"));
+  const Ints strides = tensor->strides ? Ints(tensor->strides, tensor->strides + tensor->ndim) : RowMajorStrides(shape);
+  if (!IsStatic(strides)) Refuse(Invalid("a tensor has a negative stride. Copy it into row-major order first."));
+  size_t reach = ElementCount(shape) == 0 ? 0 : 1;
+  for (size_t axis = 0; axis < shape.size() && reach > 0; ++axis) reach += (shape[axis] - 1) * strides[axis];
+  if (reach > 0 && !tensor->data) Refuse(Invalid("a tensor's data is NULL"));
+  return OrRefuse(Tensor::View(
+      dtype, shape,
+      Bytes::Borrow({static_cast<const char*>(tensor->data) + tensor->byte_offset, reach * SizeOf(dtype)}), strides));
+}
+
+std::vector<NamedTensor> Borrow(const OnnxResumeTensor* tensors, size_t count) {
+  if (count > 0 && !tensors) Refuse(Invalid("the list of tensors is NULL"));
+  std::vector<NamedTensor> named;
+  for (const auto& [name, tensor] : std::span(tensors, count))
+    named.push_back({name ? name : "", At(name ? name : "", [&] { return Borrow(&tensor); })});
+  return named;
+}
+
+DLTensor Lend(const Tensor& tensor) {
+  const auto* kind =
+      std::ranges::find_if(kKinds, [&](const auto& each) { return NameOf(tensor.dtype()).starts_with(each.second); });
+  return {.data = const_cast<void*>(tensor.address()),
+          .device = {kDLCPU, 0},
+          .ndim = static_cast<int32_t>(tensor.shape().size()),
+          .dtype = {kind->first, static_cast<uint8_t>(8 * SizeOf(tensor.dtype())), 1},
+          .shape = const_cast<int64_t*>(tensor.shape().data())};
+}
+
+}  // namespace onnx_resume

@@ -1,0 +1,15 @@
+// Between DLPack and our tensors. Failures are refusals.
+#pragma once
+
+#include "optimizers/tensor.h"
+#include "plugin/include/onnx_resume.h"
+
+namespace onnx_resume {
+
+Tensor Borrow(const DLTensor* tensor);
+std::vector<NamedTensor> Borrow(const OnnxResumeTensor* tensors, size_t count);
+
+// A view of a row-major tensor, which must outlive it.
+DLTensor Lend(const Tensor& tensor);
+
+}  // namespace onnx_resume

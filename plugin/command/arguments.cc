@@ -1,0 +1,158 @@
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <iostream>
+
+#include "converters/recipe.h"
+#include "plugin/command/commands.h"
+#include "plugin/command/terminal.h"
+
+namespace onnx_resume::command {
+namespace {
+
+constexpr int kRefused = 1;
+constexpr int kWrongUsage = 2;
+
+using Action = std::function<absl::Status()>;
+
+// The arguments of all commands. One command runs, so they may share fields.
+struct Arguments {
+  SourceArguments source;
+  TrainArguments train;
+  std::string file;
+  std::string output;
+  std::string dialect;
+  bool flag = false;
+};
+
+void AddSourceOptions(CLI::App& app, SourceArguments& source) {
+  app.add_option("--model-config", source.model_config, "The architecture, from model.to_json()")
+      ->type_name("FILE.json");
+  app.add_option("--graph", source.graph, "The model's exported graph")->type_name("FILE.onnx");
+  app.add_option("--loss", source.loss, "The loss, or the graph's output that is the loss")
+      ->type_name("NAME|FILE.json");
+  app.add_option("--optimizer", source.optimizer, "The optimizer, where the file lacks it; such as adamw:lr=1e-4")
+      ->type_name("NAME|FILE.json");
+  app.add_option("--param-names", source.param_names, "The trained weights in the optimizer's order, one a line")
+      ->type_name("FILE");
+  app.add_option("--schedule", source.schedule, "Such as linear:warmup=5,total=40; or hold, to keep the rate")
+      ->type_name("KIND:KEY=VALUE,...");
+  app.add_option("--steps-per-epoch", source.steps_per_epoch, "The scheduler is stepped once in so many updates")
+      ->check(CLI::Range(int64_t{1}, int64_t{INT32_MAX}, "POSITIVE"));
+  app.add_option("--clip-global-norm", source.clip_global_norm, "The limit of clip_grad_norm_; 0 for none")
+      ->check(CLI::Range(0.0, 1e30, "NONNEGATIVE"));
+  const auto repeatable = [&](const char* name, std::vector<std::string>& values, const char* type,
+                              const std::string& purpose) {
+    app.add_option(name, values, purpose + "; may be repeated")->type_name(type)->allow_extra_args(false);
+  };
+  repeatable("--no-decay", source.no_decay, "GLOB", "Weights that do not decay");
+  repeatable("--freeze", source.freeze, "GLOB", "Weights and running statistics that stay as they are");
+  repeatable("--train", source.train, "GLOB",
+             "Initializers of an ONNX model to train although they look like constants");
+  repeatable("--padding-idx", source.padding_rows, "GLOB=ROW", "An embedding's row that gets no gradient");
+  repeatable("--ignore-key", source.ignore_keys, "KEY", "An entry of a PyTorch checkpoint to leave out");
+  app.add_option("--keras-backend", source.keras_backend, "The backend that Keras 3 ran on")
+      ->check(CLI::IsMember({"tensorflow", "jax", "torch"}));
+  app.add_flag("--fresh-optimizer", source.fresh_optimizer, "Start a new optimizer, which leaves the loss curve");
+  app.add_flag("--no-graph", source.no_graph, "Keep the weights and the optimizer, without the model's graph");
+}
+
+void AddTrainOptions(CLI::App& app, TrainArguments& train) {
+  const CLI::Range positive(int64_t{1}, int64_t{INT32_MAX}, "POSITIVE");
+  const CLI::Range non_negative(int64_t{0}, int64_t{1} << 53, "NONNEGATIVE");
+  app.add_option("run", train.run, "The run file")->required();
+  app.add_option("--data", train.data, "Inputs by name (a sole one may be x), and targets y or y_<output>")
+      ->type_name("FILE.npz")
+      ->required();
+  app.add_option("--batch-size", train.batch_size, "Rows in each batch")->required()->check(positive);
+  app.add_option("-o,--output", train.output, "Where to write the run; may be the input")->required();
+  app.add_option("--steps", train.steps, "Stop after this many batches")->check(non_negative);
+  app.add_option("--epochs", train.epochs, "Stop after this many passes; 1 if --steps is not given")->check(positive);
+  app.add_flag("--no-shuffle", train.no_shuffle, "Take the rows in order");
+  app.add_option("--seed", train.seed, "For shuffling and dropout; the run keeps it")->check(non_negative);
+  app.add_flag("--no-dropout", train.no_dropout, "Switch off dropout and noise layers");
+  app.add_option("--threads", train.threads, "By default, one for each core")->check(CLI::Range(1, 1024));
+  app.add_option("--save-every", train.save_every, "Also write the output after this many steps")->check(positive);
+  app.add_option("--log", train.log, "Write step,loss,learning_rate for each step")->type_name("FILE.csv");
+}
+
+std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
+  std::map<const CLI::App*, Action> actions;
+  const auto add = [&](const char* name, const char* purpose, Action action) -> CLI::App& {
+    CLI::App* command = app.add_subcommand(name, purpose);
+    actions[command] = std::move(action);
+    return *command;
+  };
+  CLI::App& exporting = add("export", "Turn a checkpoint, or any ONNX model, into a trainable ONNX file",
+                            [&] { return Export(a.source, a.output); });
+  exporting.add_option("checkpoint", a.source.path, "A file or folder, recognised by content")->required();
+  exporting.add_option("-o,--output", a.output, "The run file to write")->required();
+  AddSourceOptions(exporting, a.source);
+
+  CLI::App& inspect = add("inspect", "Describe a run or a checkpoint", [&] { return Inspect(a.source, a.flag); });
+  inspect.add_option("file", a.source.path, "A run file or a checkpoint")->required();
+  inspect.add_flag("--json", a.flag, "Print JSON");
+  AddSourceOptions(inspect, a.source);
+
+  CLI::App& check =
+      add("check", "Validate a run's structure, bindings and checksums", [&] { return Check(a.file, a.flag); });
+  check.add_option("run", a.file, "The run file")->required();
+  check.add_flag("--reseal", a.flag, "Accept tensors that another program has changed");
+
+  AddTrainOptions(add("train", "Resume a run on ONNX Runtime", [&] { return Train(a.train); }), a.train);
+
+  CLI::App& lower = add("lower", "Write one training step as an ordinary ONNX model",
+                        [&] { return Lower(a.file, a.output, a.flag); });
+  lower.add_option("run", a.file, "A run file, or a model with training operators")->required();
+  lower.add_option("-o,--output", a.output, "The model to write; the state goes beside it")->required();
+  lower.add_flag("--no-dropout", a.flag, "Leave out dropout and noise layers");
+
+  CLI::App& importing =
+      add("import", "Write a run as a framework's own checkpoint", [&] { return Import(a.file, a.dialect, a.output); });
+  importing.add_option("run", a.file, "The run file")->required();
+  importing.add_option("--to", a.dialect, "The framework")->required()->check(CLI::IsMember({"keras", "torch"}));
+  importing.add_option("-o,--output", a.output, "The .keras or .pt file to write")->required();
+
+  std::vector<std::string> dialects;
+  for (const ConfigDialect& dialect : ConfigDialects()) dialects.emplace_back(dialect.name);
+  CLI::App& convert = add("convert", "Print an optimizer config for another framework",
+                          [&] { return Convert(a.file, a.dialect, a.flag); });
+  convert.add_option("config", a.file, "A JSON file, or the name of a Keras optimizer")->required();
+  convert.add_option("--to", a.dialect, "The target")->required()->check(CLI::IsMember(dialects));
+  convert.add_flag("--approximate", a.flag, "Print the closest config, and list each difference");
+
+  add("support", "List the formats, rules, layers and operators", Support);
+  return actions;
+}
+
+}  // namespace
+
+int Main(int argc, char** argv, const std::function<absl::Status(const std::string&)>& load_plugin) {
+  CLI::App app("Stop training in one runtime, and carry on in another on the same loss curve.", "onnx-resume");
+  app.set_version_flag("--version", ONNX_RESUME_VERSION);
+  app.require_subcommand(1);
+  Arguments arguments;
+  const std::map<const CLI::App*, Action> actions = AddCommands(app, arguments);
+  std::vector<std::string> plugins;
+  for (CLI::App* command : app.get_subcommands({})) {
+    command->add_option("--plugin", plugins, "A shared library with rules or gradients; may be repeated")
+        ->type_name("FILE.so")
+        ->allow_extra_args(false);
+  }
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kWrongUsage;
+  }
+  absl::Status status = Catching([&] {
+    for (const std::string& plugin : plugins) OrRefuse(load_plugin(plugin));
+    OrRefuse(actions.at(app.get_subcommands()[0])());
+  });
+  if (!std::cout.flush()) status.Update(Invalid("cannot write to standard output"));
+  if (status.ok()) return 0;
+  std::string message(status.message());
+  std::ranges::replace(message, '\n', ' ');
+  Note("onnx-resume: " + message);
+  return kRefused;
+}
+
+}  // namespace onnx_resume::command

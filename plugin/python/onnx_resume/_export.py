@@ -1,0 +1,53 @@
+"""One call to leave any framework."""
+
+from __future__ import annotations
+
+import json
+import os
+from importlib import import_module
+from typing import Any, overload
+
+from onnx_resume._gather import plain
+from onnx_resume._native import Error, Handle, PathLike
+from onnx_resume._run import Run
+
+
+def _exporter_of(source: Any, options: dict[str, Any]) -> str:
+    packages = {kind.__module__.split(".")[0] for kind in type(source).__mro__}
+    # On its torch backend, a Keras model is also a torch module.
+    if packages & {"keras", "tf_keras"}:
+        return "onnx_resume.keras._export"
+    if "torch" in packages:
+        return "onnx_resume.torch._export"
+    if "state" in options:
+        return "onnx_resume.optax"
+    raise Error(
+        f"cannot export a {type(source).__name__}. Give a Keras model, a torch module, a checkpoint's path, or "
+        "JAX parameters with `state`."
+    )
+
+
+@overload
+def export(source: Any, path: None = None, **options: Any) -> Run: ...
+@overload
+def export(source: Any, path: PathLike, **options: Any) -> None: ...
+def export(source: Any, path: PathLike | None = None, **options: Any) -> Run | None:
+    """Writes a live run to `path`, straight from the framework's memory. Without a path it returns a copy.
+
+    Keras:      export(model, path, example=None, loss=None, graph=True)
+    PyTorch:    export(module, path, optimizer=..., scheduler=None, loss=..., example=(x, y), scaler=None, graph=True,
+                       clip_global_norm=None, steps_per_epoch=None, step=None, forward=None)
+    Optax:      export(params, path, optimizer=transformation, state=..., recipe=..., graph=None, loss=None)
+    Checkpoint: export("checkpoint.pt", path, **the command's options, with underscores)
+
+    `graph` may also be False, or the path of an ONNX model. Whatever `to_torch`, `to_keras` or `to_optax` returned
+    needs only its optimizer, and its state in Optax.
+    """
+    if isinstance(source, (str, os.PathLike)):
+        run = Run(Handle("run", "run_export", source, json.dumps(plain(options))))
+    else:
+        run = import_module(_exporter_of(source, options)).gather(source, **options)
+    if path is None:
+        return run.updated({})
+    run.save(path)
+    return None

@@ -1,0 +1,179 @@
+"""Moves tensors between a run's layout and that of a user's own model, and checks that model against the graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnx_resume._native import Array, Error
+from onnx_resume._program import NUMPY, Library
+from onnx_resume._run import Run
+
+
+def _move(library: Library, x: Any, steps: Sequence[Sequence[Any]]) -> Any:
+    for kind, first, *rest in steps:
+        if kind == "row":
+            x = x[first]
+        elif kind == "place":
+            x = library["stack"]([x if row == first else library["zeros_like"](x) for row in range(rest[0])])
+        elif kind == "take":
+            x = library["take"](x, library["asarray"](np.array(rest[0], "int32")), first)
+        else:
+            x = library[kind](x, tuple(first))
+    return x
+
+
+class Links:
+    """Each weight of the model, by its index, is a sum of terms: weights of the run, each moved by some steps."""
+
+    def __init__(self, links: Sequence[Mapping[str, Any]]) -> None:
+        self.as_json = list(links)
+        self.terms: dict[int, list[Mapping[str, Any]]] = {link["target"]: list(link["terms"]) for link in links}
+        self.targets_of: dict[str, list[int]] = {}
+        for target, terms in self.terms.items():
+            for term in terms:
+                self.targets_of.setdefault(term["parameter"], []).append(target)
+        everyone = [term for terms in self.terms.values() for term in terms]
+        # These cannot be read back from the model, so the optimizer keeps them.
+        self.shadows = [term["parameter"] for term in everyone if term["shadow"]]
+        self.moves = any(term["there"] for term in everyone)
+        self.one_to_one = max([*map(len, self.terms.values()), *map(len, self.targets_of.values())], default=0) <= 1
+
+    @classmethod
+    def identity(cls, names: Sequence[str]) -> Links:
+        return cls(
+            [
+                {"target": i, "terms": [{"parameter": name, "there": [], "back": [], "shadow": False}]}
+                for i, name in enumerate(names)
+            ]
+        )
+
+    def there(self, library: Library, values: Mapping[str, Any]) -> dict[int, Any]:
+        """The model's tensors that `values` has the terms of."""
+        moved = {}
+        for target in {target for name in values for target in self.targets_of.get(name, ())}:
+            if all(term["parameter"] in values for term in self.terms[target]):
+                first, *rest = (_move(library, values[term["parameter"]], term["there"]) for term in self.terms[target])
+                moved[target] = sum(rest, first)
+        return moved
+
+    def back(self, library: Library, tensors: Mapping[int, Any]) -> dict[str, Any]:
+        """The run's gradients from the model's; and so also its slots, where nothing is summed."""
+        values: dict[str, Any] = {}
+        for target, tensor in tensors.items():
+            for term in self.terms.get(target, ()):
+                name, part = term["parameter"], _move(library, tensor, term["back"])
+                values[name] = values[name] + part if name in values else part
+        return values
+
+    def weights(self, library: Library, tensors: Mapping[int, Any], shadows: Mapping[str, Any]) -> dict[str, Any]:
+        """The run's weights from the model's."""
+        rest = dict(tensors)
+        for target, terms in self.terms.items():
+            for term in (term for term in terms if term["shadow"]):
+                rest[target] = rest[target] - _move(library, shadows[term["parameter"]], term["there"])
+        return self.back(library, rest) | {name: shadows[name] for name in self.shadows}
+
+    def slot_there(self, parameter: str, slot: Array, weight_shape: Sequence[int]) -> dict[int, Array]:
+        """A slot follows its weight, unless it has another shape."""
+        if slot.shape != tuple(weight_shape):
+            return dict.fromkeys(self.targets_of[parameter], slot)
+        return self.there(NUMPY, {parameter: slot})
+
+    def slot_back(self, parameter: str, slots: Mapping[int, Array], is_like_weight: bool) -> Array:
+        return self.back(NUMPY, slots)[parameter] if is_like_weight else next(iter(slots.values()))
+
+
+def _softmax(x: Array) -> Array:
+    raised = np.exp(x - x.max(-1, keepdims=True))
+    return np.asarray(raised / raised.sum(-1, keepdims=True))
+
+
+# A model often leaves the graph's last activation to its loss.
+_ENDINGS: dict[str, Callable[[Array], Array]] = {
+    "": lambda x: x,
+    "Softmax": _softmax,
+    "Sigmoid": lambda x: 0.5 + 0.5 * np.tanh(x / 2),
+}
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How a model computes what the graph does."""
+
+    links: Links
+    # For each output: where the model has the channels that the graph has at the other end, and what it leaves out.
+    outputs: tuple[tuple[int | None, str], ...] = ()
+
+
+def _as_graph_has_it(
+    output: Array, expected: Array, channels: int, may_leave_out: bool
+) -> tuple[int | None, str] | None:
+    for axis, ending in itertools.product(
+        (None, channels) if output.ndim > 2 else (None,), _ENDINGS if may_leave_out else ("",)
+    ):
+        ours = _ENDINGS[ending](output if axis is None else np.moveaxis(output, axis, -axis))
+        if (
+            ours.shape == expected.shape
+            and np.abs(ours - expected).max() <= 1e-3 * np.ptp(expected) + 1e-5 * np.abs(expected).max()
+        ):
+            return axis, ending
+    return None
+
+
+def fit(
+    run: Run,
+    layout: str,
+    weights: Sequence[Mapping[str, Any]],
+    mapping: Mapping[str, str] | None,
+    example: Any,
+    predict: Callable[[dict[int, Array], list[Array]], Sequence[Array]] | None,
+) -> Fit:
+    """Finds the way to fill a model. `predict` gives its outputs from values for its weights and from inputs."""
+    if not run.outputs:
+        predict = None
+    ways = [
+        Links(links)
+        for links in run._ask(
+            "match", layout=layout, weights=weights, mapping=dict(mapping or {}), checked=predict is not None
+        )
+    ]
+    if predict is None:
+        return Fit(ways[0])
+    if example is None:
+        arrays = [array for _, array in run._ask_with_tensors("infer")[1]]
+        inputs, expected = arrays[: len(run.inputs)], arrays[len(run.inputs) :]
+    else:
+        inputs = [np.asarray(each) for each in (example if isinstance(example, (list, tuple)) else [example])]
+        expected = run.predict(*inputs)
+    channels = 1 if layout == "torch" else -1
+    moved = [
+        np.moveaxis(each, -channels, channels) if each.ndim > 2 and each.dtype.kind == "f" else each for each in inputs
+    ]
+    state, failure = run.state(), "its output differs"
+    for links, given in itertools.product(ways, (inputs, moved, [each.astype("int64") for each in inputs])):
+        values = links.there(NUMPY, state)
+        values |= {
+            target: np.zeros(weights[target]["shape"], "float32") for target, terms in links.terms.items() if not terms
+        }
+        try:
+            outputs = predict(values, [np.array(each, order="C") for each in given])
+        except Exception as error:  # A model rejects an input of the other layout in any way it likes.
+            failure = f"calling it raised {error!r}" if given is inputs else failure
+            continue
+        found = [
+            _as_graph_has_it(np.asarray(ours, "float32"), theirs, channels, layout == "torch")
+            for ours, theirs in zip(outputs, expected)
+        ]
+        if len(outputs) == len(expected) and all(found):
+            return Fit(links, tuple(each for each in found if each))
+        failure = "its output differs"
+    raise Error(
+        f"with the run's weights, the model does not compute what the run's graph does: {failure}. Check its "
+        "activations, padding and epsilons; "
+        "if its layers are in another order, give `mapping`; if it needs real inputs, give `example`."
+    )

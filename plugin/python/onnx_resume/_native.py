@@ -1,0 +1,133 @@
+"""The C interface, through ctypes."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import weakref
+from collections.abc import Mapping
+from ctypes import POINTER, byref, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint8, c_uint16, c_uint64, c_void_p
+from typing import Any, Union
+
+import numpy as np
+import numpy.typing as npt
+from onnx_resume_command import native_folder
+
+Array = npt.NDArray[Any]
+PathLike = Union[str, "os.PathLike[str]"]
+
+# NumPy has no bfloat16, so its bits travel in this type.
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+_KINDS = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}
+_CPU = 1
+
+
+class Error(ValueError):
+    """A refusal or a failure. The message gives the cause and the remedy."""
+
+
+class _Tensor(ctypes.Structure):
+    """OnnxResumeTensor: a name and a DLTensor."""
+
+    _fields_ = (
+        ("name", c_char_p), ("data", c_void_p), ("device", c_int32), ("device_id", c_int32), ("ndim", c_int32),
+        ("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)), ("strides", POINTER(c_int64)), ("byte_offset", c_uint64),
+    )  # fmt: skip
+
+
+def _open_library() -> ctypes.CDLL:
+    opened = ctypes.CDLL(str(native_folder() / "libonnx_resume.so.1"))
+    opened.onnx_resume_version.restype = opened.onnx_resume_last_error.restype = c_char_p
+    opened.onnx_resume_answer_text.restype = c_void_p
+    opened.onnx_resume_answer_tensor.restype = POINTER(_Tensor)
+    return opened
+
+
+_library = _open_library()
+
+
+def version() -> str:
+    return str(_library.onnx_resume_version().decode())
+
+
+def call(function: str, *arguments: Any) -> None:
+    """Text is encoded and a handle is unwrapped. Anything else must be a ctypes value."""
+    passed = [os.fsencode(each) if isinstance(each, (str, os.PathLike)) else each for each in arguments]
+    if getattr(_library, f"onnx_resume_{function}")(*passed) != 0:
+        raise Error(_library.onnx_resume_last_error().decode(errors="replace"))
+
+
+class Handle:
+    """What `function` makes. It keeps alive whatever that borrows."""
+
+    def __init__(self, kind: str, function: str, *arguments: Any, borrows: object = None) -> None:
+        self._as_parameter_ = c_void_p()
+        call(function, *arguments, byref(self._as_parameter_))
+        self._borrows = borrows
+        weakref.finalize(self, getattr(_library, f"onnx_resume_{kind}_free"), self._as_parameter_)
+
+
+def lend(arrays: Mapping[str, Any]) -> tuple[Any, c_size_t]:
+    """A list of views for the library, and its length. The list keeps the arrays alive."""
+    tensors = (_Tensor * len(arrays))()
+    kept = []
+    for tensor, (name, given) in zip(tensors, arrays.items()):
+        array = np.asarray(given)
+        if array.dtype.kind not in _KINDS or (array.dtype.kind == "V" and "bfloat16" not in str(array.dtype)):
+            raise Error(f"'{name}' is of the type {array.dtype}, and not of plain numbers.")
+        if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
+            array = array.astype(array.dtype.newbyteorder("="), order="C")
+        kept.append(array)
+        tensor.name, tensor.data, tensor.device, tensor.ndim = name.encode(), array.ctypes.data, _CPU, array.ndim
+        tensor.code, tensor.bits, tensor.lanes = _KINDS[array.dtype.kind], 8 * array.itemsize, 1
+        tensor.shape = (c_int64 * array.ndim)(*array.shape)
+        tensor.strides = (c_int64 * array.ndim)(*(stride // array.itemsize for stride in array.strides))
+    tensors.kept = kept  # type: ignore[attr-defined]
+    return tensors, c_size_t(len(arrays))
+
+
+def _view(tensor: _Tensor, owner: Handle) -> Array:
+    kind = next(kind for kind, code in _KINDS.items() if code == tensor.code)
+    dtype = BFLOAT16 if kind == "V" else np.dtype(f"{kind}{tensor.bits // 8}")
+    shape = tuple(tensor.shape[: tensor.ndim])
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    memory = (ctypes.c_char * (int(np.prod(shape)) * dtype.itemsize)).from_address(tensor.data)
+    memory.owner = owner  # type: ignore[attr-defined]
+    array = np.frombuffer(memory, dtype).reshape(shape)
+    array.flags.writeable = False
+    return array
+
+
+def text_of(answer: Handle) -> bytes:
+    size = c_size_t()
+    return ctypes.string_at(_library.onnx_resume_answer_text(answer, byref(size)), size.value)
+
+
+def ask(
+    run: Handle | None, question: str, arguments: object = None, tensors: Mapping[str, Any] | None = None
+) -> tuple[Any, list[tuple[str, Array]]]:
+    """The answer's JSON, and its tensors as read-only views."""
+    answer = Handle("answer", "run_ask", run, question, json.dumps(arguments), *lend(tensors or {}))
+    returned: list[tuple[str, Array]] = []
+    while tensor := _library.onnx_resume_answer_tensor(answer, c_size_t(len(returned))):
+        returned.append((tensor.contents.name.decode(errors="replace"), _view(tensor.contents, answer)))
+    return json.loads(text_of(answer)), returned
+
+
+def widened(array: Array) -> Array:
+    """bfloat16 as float32, and anything else as it is."""
+    if array.dtype != BFLOAT16:
+        return array
+    return np.asarray(array["bfloat16"].astype(np.uint32) << 16).view(np.float32)
+
+
+def load_plugin(path: PathLike) -> None:
+    """Loads a shared library that registers rules or gradients."""
+    call("load_plugin", path)
+
+
+def create_trainer(run: Handle, threads: int, dropout: bool) -> Handle:
+    return Handle("trainer", "trainer_create", run, c_int(threads), c_int(dropout), borrows=run)

@@ -1,0 +1,226 @@
+"""Executes the lists of nodes that the library writes. The formulas are all in those."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from onnx_resume import _native
+from onnx_resume._native import Array, Error
+
+Node = dict[str, Any]
+TYPE_NAMES = {
+    1: "float32",
+    2: "uint8",
+    3: "int8",
+    5: "int16",
+    6: "int32",
+    7: "int64",
+    9: "bool",
+    10: "float16",
+    11: "float64",
+    16: "bfloat16",
+}
+
+
+def reads(node: Node) -> list[str]:
+    """Its inputs, and the outer values that its body uses."""
+    names = [name for name in node["inputs"] if name]
+    if body := node["attributes"].get("body"):
+        own = {*body["inputs"], *(name for inner in body["nodes"] for name in inner["outputs"])}
+        names += [name for inner in body["nodes"] for name in reads(inner) if name not in own]
+    return names
+
+
+def needed(nodes: Sequence[Node], wanted: Iterable[str], known: Container[str] = ()) -> list[tuple[Node, set[str]]]:
+    """The nodes between the known values and the wanted ones, each with the values that it is the last to read."""
+    open_names, plan = set(wanted), []
+    for node in reversed(nodes):
+        if any(name in open_names and name not in known for name in node["outputs"]):
+            last_read = set(reads(node)) - open_names
+            open_names |= last_read
+            plan.append((node, last_read))
+    return plan[::-1]
+
+
+def execute(
+    plan: Iterable[tuple[Node, set[str]]], values: dict[str, Any], apply: Callable[[Node, dict[str, Any]], Any]
+) -> dict[str, Any]:
+    for node, last_read in plan:
+        result = apply(node, values)
+        values.update(zip(node["outputs"], result if isinstance(result, (list, tuple)) else [result]))
+        for name in last_read:
+            del values[name]
+    return values
+
+
+@dataclass(frozen=True)
+class Library:
+    """A tensor library. Its functions are called by NumPy's names, unless `renamed` has another."""
+
+    module: Any
+    cast: Callable[[Any, str], Any]
+    sum_rows: Callable[[Any, Any, int], Any]
+    renamed: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    wide_types: Callable[[], Any] = contextlib.nullcontext
+
+    def __getitem__(self, name: str) -> Any:
+        return self.renamed.get(name) or getattr(self.module, name)
+
+
+def _sum_rows(rows: Array, ids: Array, count: int) -> Array:
+    total = np.zeros((count, *rows.shape[1:]), rows.dtype)
+    np.add.at(total, ids, rows)
+    return total
+
+
+NUMPY = Library(np, lambda x, dtype: np.asarray(x, dtype), _sum_rows)
+
+
+def jax_library() -> Library:
+    import jax
+    import jax.experimental
+
+    switch = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+    return Library(
+        jax.numpy,
+        lambda x, dtype: jax.numpy.asarray(x).astype(dtype),
+        jax.ops.segment_sum,
+        wide_types=lambda: switch(True),
+    )
+
+
+def tensorflow_library() -> Library:
+    import tensorflow as tf
+
+    renamed = {
+        "asarray": tf.constant,
+        "power": tf.pow,
+        "log": tf.math.log,
+        "ceil": tf.math.ceil,
+        "sum": tf.reduce_sum,
+        "take": lambda x, at, axis: tf.gather(x, at, axis=axis),
+    }
+    return Library(tf, tf.cast, tf.math.unsorted_segment_sum, renamed)
+
+
+def torch_library() -> Library:
+    import torch
+
+    def sum_rows(rows: Any, ids: Any, count: int) -> Any:
+        return rows.new_zeros(count, *rows.shape[1:]).index_add_(0, ids.long(), rows)
+
+    def take(x: Any, at: Any, axis: int) -> Any:
+        return x[(slice(None),) * axis + (at,)]
+
+    renamed: dict[str, Callable[..., Any]] = {
+        "asarray": torch.tensor,
+        "power": torch.pow,
+        "equal": torch.eq,
+        "transpose": torch.permute,
+        "take": take,
+    }
+    return Library(torch, lambda x, dtype: torch.as_tensor(x).to(getattr(torch, dtype)), sum_rows, renamed)
+
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Mod": operator.mod,
+    "Neg": operator.neg,
+    "MatMul": operator.matmul,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Greater": operator.gt,
+    "And": operator.and_,
+    "Or": operator.or_,
+    "Not": operator.invert,
+}
+_FUNCTIONS = {"Pow": "power", "Max": "maximum", "Min": "minimum"} | {
+    op: op.lower() for op in ("Abs", "Sign", "Sqrt", "Exp", "Log", "Cos", "Tanh", "Floor", "Ceil", "Equal", "Where")
+}
+_WITH_SETTINGS = {"Constant", "Div", "Cast", "ReduceSum", "Reshape", "Expand", "Transpose", "Gather", "SumRows"}
+
+
+class Update:
+    """One update of a run, from the outline that the library gave for it."""
+
+    def __init__(self, outline: str, *, rates_are_given: bool) -> None:
+        program, tensors = _native.ask(None, "update_program", {"outline": outline, "rates_are_given": rates_are_given})
+        self.state: list[dict[str, Any]] = program["state"]
+        self.groups: list[dict[str, Any]] = program["groups"]
+        self.counts: list[str] = program["counts"]
+        self.scale: str | None = program.get("scale")
+        self.parameters = {parameter["name"]: parameter for group in self.groups for parameter in group["parameters"]}
+        self._next = dict(program["next"])
+        self._plan = needed(program["nodes"], self._next.values())
+        self._constants = {
+            node["outputs"][0]: np.array(tensors[node["attributes"]["value"]["tensor"]][1])
+            for node in program["nodes"]
+            if node["op"] == "Constant"
+        }
+        if unknown := {node["op"] for node in program["nodes"]} - {*_OPERATORS, *_FUNCTIONS, *_WITH_SETTINGS}:
+            raise Error(
+                f"the run's rule uses {', '.join(sorted(unknown))}, which only ONNX Runtime computes. Go on with "
+                "run.trainer()."
+            )
+
+    def __call__(
+        self, library: Library, state: Mapping[str, Any], gradients: Mapping[str, Any], rates: Sequence[Any]
+    ) -> dict[str, Any]:
+        """The next weights and state, by name. The gradient of a table with sparse rows is a pair of rows and ids."""
+        with library.wide_types():
+            values = {
+                entry["name"]: library.cast(state[entry["name"]], entry["dtype"])
+                for entry in (*self.state, *self.parameters.values())
+            }
+            values |= {group["rate"]: library.cast(rate, "float32") for group, rate in zip(self.groups, rates)}
+            for name, parameter in self.parameters.items():
+                gradient = gradients[name]
+                if parameter["sparse"]:
+                    if not isinstance(gradient, tuple):
+                        raise Error(
+                            f"the run updates {name} row by row, which a dense gradient does not allow. Use Keras "
+                            "on TensorFlow, or an embedding in PyTorch."
+                        )
+                    gradient, values[f"ids/{name}"] = gradient
+                values[f"gradient/{name}"] = library.cast(gradient, "float32")
+            execute(
+                self._plan,
+                values,
+                lambda node, known: self._apply(library, node, [known[name] for name in node["inputs"]]),
+            )
+            return {name: library.cast(values[value], _type_name(state[name])) for name, value in self._next.items()}
+
+    def _apply(self, library: Library, node: Node, x: list[Any]) -> Any:
+        op, settings = node["op"], node["attributes"]
+        if op in _OPERATORS:
+            return _OPERATORS[op](*x)
+        if op in _FUNCTIONS:
+            return library[_FUNCTIONS[op]](*x)
+        if op == "Constant":
+            return library["asarray"](self._constants[node["outputs"][0]])
+        if op == "Div":
+            return x[0] // x[1] if "int" in _type_name(x[0]) else x[0] / x[1]
+        if op == "Cast":
+            return library.cast(x[0], TYPE_NAMES[settings["to"]])
+        if op == "Transpose":
+            return library["transpose"](x[0], settings["perm"])
+        if op == "Gather":
+            return library["take"](x[0], x[1], 0)
+        if op == "SumRows":
+            return library.sum_rows(x[0], x[1], settings["rows"])
+        listed = tuple(self._constants[node["inputs"][1]].tolist()) if len(x) > 1 else tuple(range(len(x[0].shape)))
+        if op == "ReduceSum":
+            return library["sum"](x[0], axis=listed, keepdims=bool(settings.get("keepdims", 1)))
+        return library["reshape" if op == "Reshape" else "broadcast_to"](x[0], listed)
+
+
+def _type_name(tensor: Any) -> str:
+    return str(getattr(tensor.dtype, "name", tensor.dtype)).removeprefix("torch.")

@@ -1,0 +1,151 @@
+"""A stopped run, and the ways to go on with it."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from onnx_resume import _native
+from onnx_resume._native import Array, Handle, PathLike
+
+if TYPE_CHECKING:
+    from onnx_resume import optax, torch
+
+
+class Run:
+    """Weights, optimizer, schedule, slots and step, and usually the model's graph and loss. It never changes."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Run:
+        return cls(Handle("run", "run_from_bytes", bytes(data), ctypes.c_size_t(len(data))))
+
+    def to_bytes(self) -> bytes:
+        """The bytes of a run file. ONNX limits those to 2 GB; `save` has no limit."""
+        return _native.text_of(Handle("answer", "run_to_bytes", self._handle))
+
+    def __reduce__(self) -> tuple[Callable[[bytes], Run], tuple[bytes]]:
+        return Run.from_bytes, (self.to_bytes(),)
+
+    def __repr__(self) -> str:
+        return f"<Run at step {self.step} with {len(self.description['parameters'])} weights>"
+
+    def save(self, path: PathLike) -> None:
+        _native.call("run_save", self._handle, path)
+
+    def _ask(self, question: str, **arguments: Any) -> Any:
+        return _native.ask(self._handle, question, arguments)[0]
+
+    def _ask_with_tensors(self, question: str, **arguments: Any) -> tuple[Any, list[tuple[str, Array]]]:
+        return _native.ask(self._handle, question, arguments)
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        """What `onnx-resume inspect --json` prints, and the names of the inputs, outputs and targets."""
+        return dict(self._ask("describe"))
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(self.description["inputs"])
+
+    @property
+    def targets(self) -> list[str]:
+        return list(self.description["targets"])
+
+    @property
+    def outputs(self) -> list[str]:
+        return list(self.description["outputs"])
+
+    @property
+    def step(self) -> int:
+        return int(self.description["step"])
+
+    @property
+    def assumptions(self) -> list[str]:
+        """What the source did not say, and what was taken instead."""
+        return list(self.description["assumptions"])
+
+    @property
+    def history(self) -> dict[str, list[Any]]:
+        """Keras's `model.history.history`, if the run has one."""
+        return dict(json.loads(self.description["source"].get("history", "{}")))
+
+    def state(self) -> dict[str, Array]:
+        """Read-only views of the weights, slots, counters and hyperparameters. bfloat16 comes as float32."""
+        return {name: _native.widened(array) for name, array in self._ask_with_tensors("state")[1]}
+
+    def updated(self, state: Mapping[str, Any]) -> Run:
+        """The same run with copies of these values in place of its own."""
+        return Run(Handle("run", "run_update", self._handle, *_native.lend(state)))
+
+    def predict(self, *inputs: Any) -> list[Array]:
+        """The outputs of the inference model on ONNX Runtime."""
+        if len(inputs) != len(self.inputs):
+            raise _native.Error(f"the run takes the inputs {self.inputs}, but {len(inputs)} were given.")
+        return [array for _, array in _native.ask(self._handle, "infer", None, dict(zip(self.inputs, inputs)))[1]]
+
+    def trainer(self, *, threads: int = 0, dropout: bool = True) -> Trainer:
+        """Goes on with ONNX Runtime, as the command `train` does."""
+        return Trainer(_native.create_trainer(self._handle, threads, dropout))
+
+    def to_torch(
+        self, module: Any = None, *, mapping: Mapping[str, str] | None = None, example: Any = None
+    ) -> torch.Resumed:
+        """Goes on in PyTorch, with a module that is built from the graph, or with yours.
+
+        `mapping` goes from the run's weights or layers to the module's. `example` is an input for the run's graph,
+        on which the two are compared; by default one is made up.
+        """
+        from onnx_resume.torch._resume import resume
+
+        return resume(self, module, mapping, example)
+
+    def to_keras(
+        self, model: Any = None, *, mapping: Mapping[str, str] | None = None, example: Any = None, loss: Any = None
+    ) -> Any:
+        """A compiled Keras 3 model: the run's own if it came from Keras, or yours. `loss` replaces the run's."""
+        from onnx_resume.keras._resume import resume
+
+        return resume(self, model, mapping, example, loss)
+
+    def to_optax(
+        self,
+        params: Any = None,
+        *,
+        mapping: Mapping[str, str] | None = None,
+        apply: Callable[..., Any] | None = None,
+        example: Any = None,
+    ) -> optax.Resumed:
+        """Parameters like `params`, a transformation and its state. `apply(params, *inputs)` lets them be checked."""
+        from onnx_resume.optax import resume
+
+        return resume(self, params, mapping, apply, example)
+
+
+class Trainer:
+    """A run's state on ONNX Runtime."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    def step(self, batch: Mapping[str, Any]) -> float:
+        """Takes the inputs and targets by name, and returns the loss before the update.
+
+        A run without a graph takes "gradient/<weight>" for each weight, and returns 0.
+        """
+        loss = ctypes.c_double()
+        _native.call("trainer_step", self._handle, *_native.lend(batch), ctypes.byref(loss))
+        return loss.value
+
+    def to_run(self) -> Run:
+        return Run(Handle("run", "trainer_snapshot", self._handle))
+
+
+def load(path: PathLike) -> Run:
+    """Opens a run file, and verifies its checksums."""
+    return Run(Handle("run", "run_load", path))

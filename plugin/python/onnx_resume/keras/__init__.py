@@ -1,0 +1,12 @@
+"""Leaving and entering Keras. Importing this registers what a .keras file of ours may need."""
+
+import keras
+
+from onnx_resume.keras._callback import SaveRun
+
+__all__ = ["SaveRun"]
+
+if hasattr(keras, "ops"):  # Keras 3
+    from onnx_resume.keras._optimizer import ExactOptimizer, old_hard_sigmoid
+
+    __all__ += ["ExactOptimizer", "old_hard_sigmoid"]

@@ -1,0 +1,114 @@
+"""What Keras 3 lacks to continue some runs."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from onnx_resume._links import Links
+from onnx_resume._native import Error
+from onnx_resume._program import Library, Update, jax_library, tensorflow_library, torch_library
+
+_LIBRARIES = {"tensorflow": tensorflow_library, "jax": jax_library, "torch": torch_library}
+
+
+@keras.saving.register_keras_serializable("onnx_resume")  # type: ignore[untyped-decorator]
+def old_hard_sigmoid(x: Any) -> Any:
+    """Keras 2's, which has another slope."""
+    return keras.ops.clip(0.2 * x + 0.5, 0.0, 1.0)
+
+
+class _Program:
+    """Keras does not look into this for variables to track."""
+
+    def __init__(self, outline: str, order: Sequence[int], links: str | None) -> None:
+        self.config = {"outline": outline, "order": list(order), "links": links}
+        self.update = Update(outline, rates_are_given=False)
+        described = json.loads(outline)
+        self.links = (
+            Links(json.loads(links))
+            if links
+            else Links.identity([described["parameters"][index]["name"] for index in order])
+        )
+        self.entries = self.update.state + [self.update.parameters[name] for name in self.links.shadows]
+        self.state: dict[str, Any] = {}
+
+
+@keras.saving.register_keras_serializable("onnx_resume")
+class ExactOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
+    """Executes a run's own update. `to_keras` and `import --to keras` make it, and fill its variables.
+
+    `learning_rate` is the first group's base rate. Changing it scales every group, before any schedule.
+    """
+
+    def __init__(self, outline: str, order: Sequence[int], links: str | None = None, name: str | None = None) -> None:
+        program = _Program(outline, order, links)
+        super().__init__(float(program.update.groups[0]["base"]), name=name)
+        self._program = program
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, **self._program.config}
+
+    def build(self, variables: Sequence[Any]) -> None:
+        if self.built:
+            return
+        super().build(variables)
+        for index, entry in enumerate(self._program.entries):
+            dtype = "int32" if "int" in entry["dtype"] else "float32"
+            self._program.state[entry["name"]] = self.add_variable(
+                tuple(entry["shape"]), dtype=dtype, name=f"state_{index}"
+            )
+
+    def scale_loss(self, loss: Any) -> Any:
+        scale = self._program.update.scale
+        if scale and not self.built:
+            raise Error("the optimizer is not built. Get it from to_keras or from load_model.")
+        return loss * keras.ops.cast(self._program.state[scale], loss.dtype) if scale else loss
+
+    def _gradients(self, library: Library, given: dict[int, Any], weights: dict[int, Any]) -> dict[str, Any]:
+        links, parameters = self._program.links, self._program.update.parameters
+        dense, sparse = {}, {}
+        for target, terms in links.terms.items():
+            gradient = given.get(target)
+            if hasattr(gradient, "dense_shape") and parameters.get(terms[0]["parameter"], {}).get("sparse"):
+                sparse[terms[0]["parameter"]] = (gradient.values, gradient.indices)  # type: ignore[union-attr]
+            elif gradient is None:
+                dense[target] = library["zeros_like"](weights[target])
+            else:
+                dense[target] = (
+                    library.module.convert_to_tensor(gradient) if hasattr(gradient, "dense_shape") else gradient
+                )
+        return links.back(library, dense) | sparse
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
+        if not self.built:
+            raise Error("the optimizer is not built. Get it from to_keras or from load_model.")
+        library, program, variables = _LIBRARIES[keras.backend.backend()](), self._program, self._trainable_variables
+        given = {
+            self._get_variable_index(variable): gradient
+            for variable, gradient in zip(trainable_variables or variables, grads)
+            if gradient is not None
+        }
+        weights = {target: keras.ops.convert_to_tensor(variable) for target, variable in enumerate(variables)}
+        state = {name: keras.ops.convert_to_tensor(variable) for name, variable in program.state.items()}
+        bases, first_rate = (
+            [group["base"] for group in program.update.groups],
+            keras.ops.convert_to_tensor(self.learning_rate),
+        )
+        rates = [first_rate * (base / bases[0]) if bases[0] else first_rate + base for base in bases]
+        following = program.update(
+            library,
+            state | program.links.weights(library, weights, state),
+            self._gradients(library, given, weights),
+            rates,
+        )
+
+        for name, variable in program.state.items():
+            variable.assign(following.get(name, state[name]))
+        for target, value in program.links.there(library, following).items():
+            constraint = variables[target].constraint
+            variables[target].assign(constraint(value) if constraint else value)
+        self._iterations.assign_add(1)

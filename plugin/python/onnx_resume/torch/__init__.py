@@ -1,0 +1,7 @@
+"""Leaving and entering PyTorch."""
+
+from onnx_resume.torch._module import GraphModule
+from onnx_resume.torch._optimizers import ExactOptimizer, Schedule
+from onnx_resume.torch._resume import Resumed
+
+__all__ = ["ExactOptimizer", "GraphModule", "Resumed", "Schedule"]

@@ -1,0 +1,358 @@
+"""ONNX's operators in PyTorch's. Each takes the node's attributes and then its inputs, with None for an absent one."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from onnx_resume._native import Error
+from onnx_resume._program import TYPE_NAMES
+
+Settings = Mapping[str, Any]
+OPERATORS: dict[str, Callable[..., Any]] = {}
+
+
+def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, *inputs: function(*inputs)
+
+
+def _folded(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda _, *inputs: functools.reduce(function, inputs)
+
+
+def _reduction(function: Callable[[Tensor, list[int]], Tensor]) -> Callable[..., Tensor]:
+    """`function` keeps the axes."""
+
+    def reduce(a: Settings, x: Tensor, axes: Tensor | None = None) -> Tensor:
+        listed = a.get("axes", []) if axes is None else axes.tolist()
+        if x.ndim == 0 or (not listed and a.get("noop_with_empty_axes")):
+            return x
+        listed = listed or list(range(x.ndim))
+        result = function(x, listed)
+        return result if a.get("keepdims", 1) else result.squeeze(listed)
+
+    return reduce
+
+
+def _product(x: Tensor, axes: list[int]) -> Tensor:
+    return functools.reduce(lambda part, axis: part.prod(axis, keepdim=True), axes, x)
+
+
+def _pairs(pads: list[int]) -> list[int]:
+    """From all beginnings and then all ends, to torch's pairs from the last axis on."""
+    half = len(pads) // 2
+    return [amount for axis in reversed(range(half)) for amount in (pads[axis], pads[half + axis])]
+
+
+class _Window:
+    def __init__(self, a: Settings, x: Tensor, size: list[int]) -> None:
+        self.rank, self.size = len(size), size
+        self.strides, self.dilations = a.get("strides", [1] * self.rank), a.get("dilations", [1] * self.rank)
+        self.pads = a.get("pads", [0] * 2 * self.rank)
+        self.reach = [(extent - 1) * dilation + 1 for extent, dilation in zip(size, self.dilations)]
+        if (mode := a.get("auto_pad", "")).startswith("SAME"):
+            totals = [
+                max((extent - 1) // stride * stride + reach - extent, 0)
+                for extent, stride, reach in zip(x.shape[2:], self.strides, self.reach)
+            ]
+            halves = [total // 2 for total in totals], [total - total // 2 for total in totals]
+            self.pads = halves[0] + halves[1] if mode == "SAME_UPPER" else halves[1] + halves[0]
+
+    def padded(self, x: Tensor, fill: float, *, pools: bool) -> tuple[Tensor, list[int]]:
+        """The input, and the padding that torch's own function can still add."""
+        before = self.pads[: self.rank]
+        if before == self.pads[self.rank :] and not (
+            pools and any(2 * pad > size for pad, size in zip(before, self.size))
+        ):
+            return x, before
+        return functional.pad(x, _pairs(self.pads), value=fill), [0] * self.rank
+
+    def function(self, name: str) -> Any:
+        return getattr(functional, f"{name}{self.rank}d")
+
+
+def _conv(a: Settings, x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Any:
+    window = _Window(a, x, list(kernel.shape[2:]))
+    x, padding = window.padded(x, 0, pools=False)
+    return window.function("conv")(x, kernel, bias, window.strides, padding, window.dilations, a.get("group", 1))
+
+
+def _conv_transpose(a: Settings, x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Any:
+    if "output_shape" in a or a.get("auto_pad", "").startswith("SAME"):
+        raise Error(
+            "a ConvTranspose with output_shape or auto_pad has no counterpart here. Pass your own module to to_torch."
+        )
+    window = _Window(a, x, list(kernel.shape[2:]))
+    extra = [0] * window.rank + a.get("output_padding", [0] * window.rank)
+    whole = window.function("conv_transpose")(
+        x, kernel, None, window.strides, 0, 0, a.get("group", 1), window.dilations
+    )
+    y = functional.pad(whole, _pairs([more - pad for more, pad in zip(extra, window.pads)]))
+    return y if bias is None else y + bias.view(-1, *[1] * window.rank)
+
+
+def _max_pool(a: Settings, x: Tensor) -> Any:
+    window = _Window(a, x, a["kernel_shape"])
+    x, padding = window.padded(x, -math.inf, pools=True)
+    return window.function("max_pool")(
+        x, window.size, window.strides, padding, window.dilations, bool(a.get("ceil_mode"))
+    )
+
+
+def _average_pool(a: Settings, x: Tensor) -> Any:
+    window = _Window(a, x, a["kernel_shape"])
+    if window.reach != window.size:
+        raise Error("a dilated AveragePool has no counterpart here. Pass your own module to to_torch.")
+
+    def pool(values: Tensor) -> Any:
+        values, padding = window.padded(values, 0, pools=True)
+        return window.function("avg_pool")(values, window.size, window.strides, padding, bool(a.get("ceil_mode")))
+
+    return pool(x) if a.get("count_include_pad") or not any(window.pads) else pool(x) / pool(torch.ones_like(x[:1, :1]))
+
+
+def _resize(a: Settings, x: Tensor, _: Any = None, scales: Tensor | None = None, sizes: Tensor | None = None) -> Any:
+    mode, coordinates = a.get("mode", "nearest"), a.get("coordinate_transformation_mode", "half_pixel")
+    by_size = sizes is not None
+    amounts = (sizes if sizes is not None else scales if scales is not None else torch.ones(0)).tolist()
+    kept = amounts[:2] == (list(x.shape[:2]) if by_size else [1, 1]) and "axes" not in a
+    usual = (
+        (coordinates, a.get("nearest_mode")) == ("asymmetric", "floor")
+        if mode == "nearest"
+        else coordinates in ("half_pixel", "pytorch_half_pixel", "align_corners")
+    )
+    if (
+        not kept
+        or not usual
+        or a.get("cubic_coeff_a", -0.75) != -0.75
+        or a.get("antialias")
+        or a.get("exclude_outside")
+    ):
+        raise Error("this kind of Resize has no counterpart in PyTorch. Pass your own module to to_torch.")
+    name = mode if mode == "nearest" else ["", "bi", "tri"][x.ndim - 3] + mode
+    corners = None if mode == "nearest" else coordinates == "align_corners"
+    return functional.interpolate(x, amounts[2:] if by_size else None, None if by_size else amounts[2:], name, corners)
+
+
+def _pad(a: Settings, x: Tensor, pads: Tensor, fill: Tensor | None = None, axes: Tensor | None = None) -> Tensor:
+    listed, mode = range(x.ndim) if axes is None else axes.tolist(), a.get("mode", "constant")
+    for axis, (before, after) in zip(listed, pads.view(2, -1).T.tolist()):
+        if before == after == 0:
+            continue
+        if mode == "constant":
+            x = functional.pad(x.movedim(axis, -1), (before, after), value=0 if fill is None else fill.item()).movedim(
+                -1, axis
+            )
+            continue
+        last = x.shape[axis] - 1
+        at = torch.arange(-before, last + 1 + after, device=x.device)
+        x = x.index_select(
+            axis,
+            at.clamp(0, last)
+            if mode == "edge"
+            else at % (last + 1)
+            if mode == "wrap"
+            else last - (last - at.abs()).abs(),
+        )
+    return x
+
+
+def _slice(
+    _: Settings, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
+) -> Tensor:
+    for i, (start, end) in enumerate(zip(starts.tolist(), ends.tolist())):
+        axis, step = i if axes is None else int(axes[i]) % x.ndim, 1 if steps is None else int(steps[i])
+        picked = range(x.shape[axis])[start:end:step]
+        if step > 0:
+            x = x[(slice(None),) * axis + (slice(picked.start, picked.stop, step),)]
+        else:
+            x = x.index_select(axis, torch.tensor(picked, dtype=torch.int64, device=x.device))
+    return x
+
+
+def _reshape(a: Settings, x: Tensor, shape: Tensor) -> Tensor:
+    return x.reshape(
+        [
+            x.shape[axis] if extent == 0 and not a.get("allowzero") else extent
+            for axis, extent in enumerate(shape.tolist())
+        ]
+    )
+
+
+def _unsqueeze(_: Settings, x: Tensor, axes: Tensor) -> Tensor:
+    return functools.reduce(torch.unsqueeze, sorted(axis % (x.ndim + len(axes)) for axis in axes.tolist()), x)
+
+
+def _from_front(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return torch.where(indices < 0, indices + x.shape[axis], indices).long()
+
+
+def _gather(a: Settings, x: Tensor, indices: Tensor) -> Tensor:
+    axis = a.get("axis", 0) % x.ndim
+    return x.index_select(axis, _from_front(x, indices, axis).flatten()).reshape(
+        x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
+    )
+
+
+def _scatter(a: Settings, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    axis, reduction = (
+        a.get("axis", 0),
+        {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}.get(a.get("reduction", "")),
+    )
+    indices = _from_front(x, indices, axis)
+    return x.scatter_reduce(axis, indices, updates, reduction) if reduction else x.scatter(axis, indices, updates)
+
+
+def _cumulative_sum(a: Settings, x: Tensor, axis: Tensor) -> Tensor:
+    along = int(axis)
+    total = (
+        x.flip(along).cumsum(along, dtype=x.dtype).flip(along) if a.get("reverse") else x.cumsum(along, dtype=x.dtype)
+    )
+    return total - x if a.get("exclusive") else total
+
+
+def _gemm(a: Settings, x: Tensor, y: Tensor, bias: Tensor | None = None) -> Any:
+    x, y = x.T if a.get("transA") else x, y.T if a.get("transB") else y
+    return (
+        a.get("alpha", 1) * (x @ y)
+        if bias is None
+        else torch.addmm(bias, x, y, beta=a.get("beta", 1), alpha=a.get("alpha", 1))
+    )
+
+
+def _layer_norm(a: Settings, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
+    shape = x.shape[a.get("axis", -1) :]
+    return functional.layer_norm(
+        x, shape, scale.expand(shape), None if bias is None else bias.expand(shape), a.get("epsilon", 1e-5)
+    )
+
+
+def _depth_to_space(a: Settings, x: Tensor) -> Tensor:
+    block = a["blocksize"]
+    return functional.pixel_shuffle(
+        x if a.get("mode") == "CRD" else x.unflatten(1, (block * block, -1)).transpose(1, 2).flatten(1, 2), block
+    )
+
+
+def _one_hot(a: Settings, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
+    hits = torch.where(indices < 0, indices + depth, indices).long()[..., None] == torch.arange(
+        int(depth), device=indices.device
+    )
+    return torch.where(hits, values[1], values[0]).movedim(-1, a.get("axis", -1))
+
+
+def _argument(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def find(a: Settings, x: Tensor) -> Tensor:
+        axis, keep = a.get("axis", 0), bool(a.get("keepdims", 1))
+        return (
+            x.shape[axis] - 1 - function(x.flip(axis), axis, keep)
+            if a.get("select_last_index")
+            else function(x, axis, keep)
+        )
+
+    return find
+
+
+def _split(a: Settings, x: Tensor, sizes: Tensor | None = None) -> Any:
+    return x.chunk(a["outputs"], a.get("axis", 0)) if sizes is None else x.split(sizes.tolist(), a.get("axis", 0))
+
+
+_SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log MatMul Mul Neg Reciprocal
+    Relu Round Sigmoid Sign Sin Sinh Sqrt Sub Tan Tanh Where"""
+for _name in _SAME_NAME.split():
+    OPERATORS[_name] = _plain(getattr(torch, _name.lower()))
+for _name, _function in {
+    "And": "logical_and",
+    "Or": "logical_or",
+    "Xor": "logical_xor",
+    "Not": "logical_not",
+    "Equal": "eq",
+    "Less": "lt",
+    "LessOrEqual": "le",
+    "Greater": "gt",
+    "GreaterOrEqual": "ge",
+}.items():
+    OPERATORS[_name] = _plain(getattr(torch, _function))
+
+OPERATORS |= {
+    "ArgMax": _argument(torch.argmax),
+    "ArgMin": _argument(torch.argmin),
+    "AveragePool": _average_pool,
+    "Cast": lambda a, x: x.to(getattr(torch, TYPE_NAMES[a["to"]])),
+    "Clip": lambda _, x, low=None, high=None: x if low is None and high is None else x.clamp(low, high),
+    "Concat": lambda a, *parts: torch.cat(parts, a["axis"]),
+    "ConstantOfShape": lambda a, shape: (
+        a.get("value", torch.zeros(1, device=shape.device)).reshape(()).expand(shape.tolist())
+    ),
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "CumSum": _cumulative_sum,
+    "DepthToSpace": _depth_to_space,
+    "Div": lambda _, x, y: torch.div(x, y, rounding_mode=None if x.is_floating_point() else "trunc"),
+    "Einsum": lambda a, *inputs: torch.einsum(a["equation"], *inputs),
+    "Elu": lambda a, x: functional.elu(x, a.get("alpha", 1.0)),
+    "Expand": lambda _, x, shape: x.expand(torch.broadcast_shapes(x.shape, shape.tolist())),
+    "Flatten": lambda a, x: x.reshape(math.prod(x.shape[: a.get("axis", 1)]), -1),
+    "Gather": _gather,
+    "GatherElements": lambda a, x, indices: x.gather(a.get("axis", 0), _from_front(x, indices, a.get("axis", 0))),
+    "Gelu": lambda a, x: functional.gelu(x, approximate=a.get("approximate", "none")),
+    "Gemm": _gemm,
+    "GlobalAveragePool": lambda _, x: x.mean(list(range(2, x.ndim)), keepdim=True),
+    "GlobalMaxPool": lambda _, x: x.amax(list(range(2, x.ndim)), keepdim=True),
+    "HardSigmoid": lambda a, x: functional.hardtanh(a.get("alpha", 0.2) * x + a.get("beta", 0.5), 0, 1),
+    "Identity": lambda _, x: x.view_as(x),
+    "IsInf": lambda a, x: (
+        (x.isposinf() & bool(a.get("detect_positive", 1))) | (x.isneginf() & bool(a.get("detect_negative", 1)))
+    ),
+    "LayerNormalization": _layer_norm,
+    "LeakyRelu": lambda a, x: functional.leaky_relu(x, a.get("alpha", 0.01)),
+    "LogSoftmax": lambda a, x: x.log_softmax(a.get("axis", -1)),
+    # At a tie the first input gets the gradient, as in our own rule.
+    "Max": _folded(lambda x, y: torch.where(x < y, y, x)),
+    "MaxPool": _max_pool,
+    "Mean": lambda _, *inputs: sum(inputs) / len(inputs),
+    "Min": _folded(lambda x, y: torch.where(x > y, y, x)),
+    "Mod": lambda a, x, y: torch.fmod(x, y) if a.get("fmod") else torch.remainder(x, y),
+    "NonZero": lambda _, x: x.nonzero().T,
+    "OneHot": _one_hot,
+    "Pad": _pad,
+    "Pow": lambda _, x, y: torch.pow(x, y).to(x.dtype),
+    "PRelu": lambda _, x, slope: torch.where(x > 0, x, x * slope),
+    "Range": lambda _, start, end, step: torch.arange(
+        start.item(), end.item(), step.item(), dtype=start.dtype, device=start.device
+    ),
+    "ReduceL1": _reduction(lambda x, axes: x.abs().sum(axes, keepdim=True)),
+    "ReduceL2": _reduction(lambda x, axes: torch.linalg.vector_norm(x, dim=axes, keepdim=True)),
+    "ReduceLogSumExp": _reduction(lambda x, axes: x.logsumexp(axes, keepdim=True)),
+    "ReduceMax": _reduction(lambda x, axes: x.amax(axes, keepdim=True)),
+    "ReduceMean": _reduction(lambda x, axes: x.mean(axes, keepdim=True)),
+    "ReduceMin": _reduction(lambda x, axes: x.amin(axes, keepdim=True)),
+    "ReduceProd": _reduction(_product),
+    "ReduceSum": _reduction(lambda x, axes: x.sum(axes, keepdim=True, dtype=x.dtype)),
+    "ReduceSumSquare": _reduction(lambda x, axes: x.square().sum(axes, keepdim=True)),
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "ScatterElements": _scatter,
+    "Selu": lambda a, x: a.get("gamma", 1.05070102) * functional.elu(x, a.get("alpha", 1.67326319)),
+    "Shape": lambda a, x: torch.tensor(x.shape[a.get("start") : a.get("end")], dtype=torch.int64, device=x.device),
+    "Size": lambda _, x: torch.tensor(x.numel(), device=x.device),
+    "Slice": _slice,
+    "Softmax": lambda a, x: x.softmax(a.get("axis", -1)),
+    "Softplus": _plain(functional.softplus),
+    "Softsign": _plain(functional.softsign),
+    "Split": _split,
+    "Squeeze": lambda _, x, axes=None: x.squeeze() if axes is None else x.squeeze(axes.tolist()),
+    "StopGradient": _plain(torch.detach),
+    "Sum": _folded(torch.add),
+    "Tile": lambda _, x, repeats: x.repeat(repeats.tolist()),
+    "TopK": lambda a, x, count: tuple(x.topk(int(count), a.get("axis", -1), bool(a.get("largest", 1)))),
+    "Transpose": lambda a, x: x.permute(a.get("perm", list(reversed(range(x.ndim))))),
+    "Trilu": lambda a, x, offset=0: (torch.triu if a.get("upper", 1) else torch.tril)(x, int(offset)),
+    "Unsqueeze": _unsqueeze,
+}

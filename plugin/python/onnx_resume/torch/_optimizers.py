@@ -1,0 +1,275 @@
+"""Optimizers that continue a run: a stock one with a hook, or ours; and the scheduler for both."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnx_resume._links import Links
+from onnx_resume._native import Array
+from onnx_resume._program import Update, torch_library
+from onnx_resume._run import Run
+from onnx_resume.torch._tensors import to_numbers, to_tensor
+
+_LOOKUPS = "onnx_resume_lookups"
+
+
+def track_lookup(table: Tensor, ids: Tensor, rows: Tensor) -> None:
+    """Keeps the gradient of each looked-up row for a rule that needs it before repeated ids are added up."""
+    if rows.requires_grad:
+        rows.register_hook(
+            lambda gradient: vars(table).setdefault(_LOOKUPS, []).append((gradient.flatten(0, -2), ids.flatten()))
+        )
+
+
+def _groups(run_groups: Sequence[Sequence[str]], links: Links, tensors: Sequence[Tensor]) -> list[dict[str, Any]]:
+    return [
+        {"params": [tensors[target] for name in names for target in links.targets_of[name]]} for names in run_groups
+    ]
+
+
+class ExactOptimizer(torch.optim.Optimizer):
+    """Executes a run's own update, with its clipping, averaging and constraints. `lr` is each group's present rate."""
+
+    def __init__(self, run: Run, links: Links, tensors: Sequence[Tensor]) -> None:
+        self._outline, self._links = run._ask("outline"), links
+        self._update = update = Update(self._outline, rates_are_given=True)
+        groups = _groups(
+            [[parameter["name"] for parameter in group["parameters"]] for group in update.groups], links, tensors
+        )
+        super().__init__([group | {"lr": own["base"]} for group, own in zip(groups, update.groups)], {})
+        self._tensors = {target: tensors[target] for name in update.parameters for target in links.targets_of[name]}
+        saved = run.state()
+        counters = {entry["name"] for entry in update.state}
+        for name, parameter in update.parameters.items():
+            owner = self._owner(name)
+            self.state[owner].update(
+                {slot: to_tensor(saved[slot]).to(owner.device) for slot in parameter["slots"].values()}
+            )
+            counters -= set(parameter["slots"].values())
+        # load_state_dict would cast them to the weights' type if they were in `state`.
+        self.param_groups[0]["counters"] = {name: saved[name].item() for name in sorted(counters)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {
+            key: getattr(self, key) for key in ("_outline", "_links", "_update", "_tensors")
+        }
+
+    def _owner(self, name: str) -> Tensor:
+        return self._tensors[self._links.targets_of[name][0]]
+
+    def counters(self) -> tuple[int, list[int]]:
+        """The batches so far, and the count of each of the run's optimizers."""
+        counters = self.param_groups[0]["counters"]
+        return counters["step"], [counters[name] for name in self._update.counts]
+
+    def run_state(self) -> dict[str, Tensor]:
+        """The slots and counters, in the run's names and layout."""
+        slots = {name: value for own in self.state.values() for name, value in own.items()}
+        return slots | {name: torch.tensor(value) for name, value in self.param_groups[0]["counters"].items()}
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for tensor in self._tensors.values():
+            vars(tensor).pop(_LOOKUPS, None)
+        super().zero_grad(set_to_none)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        library, update, state = torch_library(), self._update, self.run_state()
+        reached = {
+            target: tensor.grad.to_dense() for target, tensor in self._tensors.items() if tensor.grad is not None
+        }
+        if not reached:
+            return loss
+        scale = state[update.scale] if update.scale else 1
+        dense = self._links.back(
+            library,
+            {
+                target: reached[target] if target in reached else torch.zeros_like(tensor)
+                for target, tensor in self._tensors.items()
+            },
+        )
+        gradients: dict[str, Any] = {
+            name: gradient * scale if update.scale else gradient for name, gradient in dense.items()
+        }
+        for name in (name for name, parameter in update.parameters.items() if parameter["sparse"]):
+            if lookups := vars(self._owner(name)).pop(_LOOKUPS, None):
+                rows, ids = (torch.cat(parts) for parts in zip(*lookups))
+                gradients[name] = (rows * scale, ids)
+        following = update(
+            library,
+            state | self._links.back(library, self._tensors),
+            gradients,
+            [group["lr"] for group in self.param_groups],
+        )
+
+        # As in any torch optimizer, a weight without a gradient is passed over.
+        for target, value in self._links.there(library, following).items():
+            if target in reached:
+                self._tensors[target].copy_(value)
+                own = self.state[self._tensors[target]]
+                own.update({slot: following[slot] for slot in own})
+        self.param_groups[0]["counters"] = {
+            name: following.get(name, state[name]).item() for name in self.param_groups[0]["counters"]
+        }
+        return loss
+
+
+class Exact:
+    """Gives an ExactOptimizer the interface of `Stock`. It counts the batches itself."""
+
+    def __init__(self, run: Run, links: Links, tensors: Sequence[Tensor]) -> None:
+        self.optimizer = ExactOptimizer(run, links, tensors)
+
+    def counters(self, _batches: int) -> tuple[int, list[int]]:
+        return self.optimizer.counters()
+
+    def run_state(self, _batches: int) -> dict[str, Any]:
+        return {name: to_numbers(value) for name, value in self.optimizer.run_state().items()}
+
+
+class Stock:
+    """Fills one of torch's own optimizers, hooks it where its rule differs, and reads its state back."""
+
+    def __init__(self, run: Run, plan: Mapping[str, Any], links: Links, tensors: Sequence[Tensor]) -> None:
+        self._run, self._plan, self._links, self._tensors = run, plan, links, tensors
+        self._described = run.description["optimizers"][0]
+        self._parameters = {parameter["name"]: parameter for parameter in run.description["parameters"]}
+        self._members = [group["parameters"] for group in self._described["groups"]]
+        self.optimizer: torch.optim.Optimizer = getattr(torch.optim, plan["class"])(
+            _groups(self._members, links, tensors), lr=1.0
+        )
+        saved = run.state()
+        self._shapes = {name: value.shape for name, value in saved.items()}
+        for index, (group, options) in enumerate(zip(self.optimizer.param_groups, plan["param_groups"])):
+            group.update({key: tuple(value) if isinstance(value, list) else value for key, value in options.items()})
+            if plan["hooked"]:
+                group["previous_lr"] = group["lr"]
+            self._fill(index, saved)
+        if plan["hooked"] or plan["clips"]:
+            self.optimizer.register_step_pre_hook(self._before_step)
+
+    def _actions(self, index: int) -> Any:
+        group = self.optimizer.param_groups[index]
+        if self._plan["own_rule"]:
+            return {"forms": {}}
+        updates = int(self.optimizer.state[group["params"][0]].get("step", 0)) if group["params"] else 0
+        return self._run._ask(
+            "torch_hook",
+            group=index,
+            updates=updates,
+            lr=float(group["lr"]),
+            previous_lr=float(group.get("previous_lr", group["lr"])),
+        )
+
+    def _fill(self, index: int, saved: Mapping[str, Array]) -> None:
+        forms = self._actions(index)["forms"]
+        for name in self._members[index]:
+            parameter = self._parameters[name]
+            steps = self._described["count"] - parameter.get("missed_updates", 0)
+            # SGD does not dampen its first step, which it tells by the absence of a buffer.
+            if steps == 0 and self.optimizer.param_groups[index].get("dampening"):
+                continue
+            for slot, stored in parameter["slots"].items():
+                factor, addend = forms.get(slot, (1, 0))
+                for target, value in self._links.slot_there(
+                    name, saved[stored] * factor + addend, parameter["shape"]
+                ).items():
+                    weight, key = self._tensors[target], self._plan["slots"][slot]
+                    tensor = to_tensor(value, weight if value.ndim else None)
+                    self.optimizer.state[weight][key] = (
+                        tensor.unsqueeze(-1 if key == "row_var" else -2) if key.endswith("_var") else tensor
+                    )
+                    if self._plan["counts_steps"]:
+                        self.optimizer.state[weight]["step"] = torch.tensor(float(steps))
+
+    @torch.no_grad()
+    def _before_step(
+        self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, Any] | None:
+        # A hook runs before the closure that would make the gradients, so it calls that itself.
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        gradients = [
+            weight.grad for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None
+        ]
+        for clip in self._plan["clips"] if gradients else ():
+            _clip(gradients, clip)
+        for index, group in enumerate(optimizer.param_groups if self._plan["hooked"] else ()):
+            actions = self._actions(index)
+            group.update(actions["options"])
+            group["previous_lr"] = group["lr"]
+            for weight in group["params"]:
+                self._edit(weight, actions)
+        return ((args[0], lambda: loss), {}) if closure else None
+
+    def _edit(self, weight: Tensor, actions: Mapping[str, Any]) -> None:
+        if weight.grad is not None and actions["weight"] != 1:
+            weight.mul_(actions["weight"])
+        for slot, (factor, addend) in actions["slots"].items():
+            stored = self.optimizer.state[weight].get(self._plan["slots"][slot])
+            if stored is not None and (factor, addend) != (1, 0):
+                stored.mul_(factor).add_(addend if weight.grad is not None else 0)
+
+    def counters(self, batches: int) -> tuple[int, list[int]]:
+        """Only the scheduler counts `batches`, and only some optimizers count their updates."""
+        counts = [int(own["step"]) for own in self.optimizer.state.values() if "step" in own]
+        count = max(counts, default=self._described["count"] + batches - self._run.step)
+        return max(batches, self._run.step + count - self._described["count"]), [count]
+
+    def run_state(self, batches: int) -> dict[str, Any]:
+        step, (count,) = self.counters(batches)
+        state: dict[str, Any] = {"step": step, f"{self._described['name']}/count": count}
+        for index, names in enumerate(self._members):
+            forms = self._actions(index)["forms"]
+            for name in names:
+                own = {target: self.optimizer.state[self._tensors[target]] for target in self._links.targets_of[name]}
+                for slot, stored in self._parameters[name]["slots"].items() if all(own.values()) else ():
+                    parts = {target: to_numbers(slots[self._plan["slots"][slot]]) for target, slots in own.items()}
+                    value = self._links.slot_back(name, parts, self._shapes[stored] == self._shapes[name])
+                    factor, addend = forms.get(slot, (1, 0))
+                    state[stored] = (value.reshape(self._shapes[stored]) - addend) / factor
+        return state
+
+
+def _clip(gradients: Sequence[Tensor], clip: Mapping[str, Any]) -> None:
+    limit = clip["limit"]
+    if clip["kind"] == "clip_value":
+        for gradient in gradients:
+            gradient.clamp_(-limit, limit)
+        return
+    for together in [gradients] if clip["kind"] == "clip_global_norm" else [[each] for each in gradients]:
+        norm = torch.stack([each.float().square().sum().to(together[0].device) for each in together]).sum().sqrt()
+        for gradient in together:
+            gradient.mul_((limit / (norm + clip["epsilon"]).clamp_min(limit)).to(gradient.device))
+
+
+class Schedule(torch.optim.lr_scheduler.LRScheduler):
+    """Sets the rates, and any momentum that follows a schedule. Step it after every batch, whatever the source did."""
+
+    def __init__(
+        self, run: Run, optimizer: torch.optim.Optimizer, counters: Callable[[int], tuple[int, list[int]]]
+    ) -> None:
+        self.optimizer, self._run, self._counters = optimizer, run, counters
+        self.load_state_dict({"last_epoch": run.step})
+
+    def step(self, epoch: int | None = None) -> None:
+        self.load_state_dict({"last_epoch": self.last_epoch + 1})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_epoch": self.last_epoch}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.last_epoch = state_dict["last_epoch"]
+        step, counts = self._counters(self.last_epoch)
+        for group, values in zip(self.optimizer.param_groups, self._run._ask("schedule", step=step, counts=counts)):
+            if "beta1" in values and "betas" in group:
+                values["betas"] = (values.pop("beta1"), group["betas"][1])
+            group.update({key: value for key, value in values.items() if value is not None and key in group})
+        self._last_lr = [group["lr"] for group in self.optimizer.param_groups]

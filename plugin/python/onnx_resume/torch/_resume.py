@@ -1,0 +1,172 @@
+"""From a run to a model, an optimizer, a scheduler and a loss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onnx_resume._links import Fit, Links, fit
+from onnx_resume._native import Array, Error
+from onnx_resume._program import NUMPY, torch_library
+from onnx_resume._run import Run
+from onnx_resume.torch._module import GraphModule, loss_for
+from onnx_resume.torch._optimizers import Exact, Schedule, Stock, track_lookup
+from onnx_resume.torch._tensors import flattened, to_numbers, to_tensor
+
+# An optimizer that continues a run has a function of this name, which gives the run as it is now.
+ORIGIN = "onnx_resume_to_run"
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """Clipping is inside `optimizer.step()`. `scaler` is there if the source had a GradScaler, and need not be used."""
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    scheduler: Schedule
+    loss: Callable[..., Tensor]
+    scaler: Any = None
+
+    def to_run(self) -> Run:
+        """The run as it is now, with the graph and the source that it had."""
+        return getattr(self.optimizer, ORIGIN)()  # type: ignore[no-any-return]
+
+
+def _fit(
+    run: Run, module: nn.Module, named: Mapping[str, Tensor], mapping: Mapping[str, str] | None, example: Any
+) -> Fit:
+    names, tensors = list(named), list(named.values())
+
+    def predict(values: dict[int, Array], inputs: list[Array]) -> list[Array]:
+        trial = {names[target]: to_tensor(value, tensors[target]) for target, value in values.items()}
+        like = next(tensor for tensor in tensors if tensor.is_floating_point())
+        given = tuple(
+            to_tensor(each, like) if each.dtype.kind == "f" else to_tensor(each).to(like.device) for each in inputs
+        )
+        with torch.no_grad():
+            return [to_numbers(output) for output in flattened(torch.func.functional_call(module, trial, given))]
+
+    listed = [
+        {"name": name, "shape": tuple(tensor.shape), "trainable": tensor.requires_grad}
+        for name, tensor in named.items()
+    ]
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        return fit(run, "torch", listed, mapping, example, predict)
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+
+
+def _track_lookups(layer: nn.Embedding, inputs: tuple[Tensor], rows: Tensor) -> None:
+    track_lookup(layer.weight, inputs[0], rows)
+
+
+@torch.no_grad()
+def _fill(run: Run, module: nn.Module, links: Links, tensors: Sequence[Tensor], trained: set[str]) -> None:
+    values = links.there(NUMPY, run.state())
+    sparse = {parameter["name"] for parameter in run.description["parameters"] if "sparse_rows" in parameter}
+    for target, terms in links.terms.items():
+        tensor = tensors[target]
+        tensor.copy_(to_tensor(values[target])) if terms else tensor.zero_()
+        if isinstance(tensor, nn.Parameter):
+            tensor.requires_grad_(any(term["parameter"] in trained for term in terms))
+        for layer in module.modules() if any(term["parameter"] in sparse for term in terms) else ():
+            if (
+                isinstance(layer, nn.Embedding)
+                and layer.weight is tensor
+                and _track_lookups not in layer._forward_hooks.values()
+            ):
+                layer.register_forward_hook(_track_lookups)
+
+
+def _suits(plan: Mapping[str, Any] | None, links: Links) -> bool:
+    """Whether a stock optimizer is still exact on weights that were moved or split."""
+    if plan is None or not hasattr(torch.optim, plan["class"]):
+        return False
+    return (plan["elementwise"] or not links.moves) and (
+        links.one_to_one or all(clip["kind"] != "clip_norm" for clip in plan["clips"])
+    )
+
+
+def _no_loss(*_: Any) -> Tensor:
+    raise Error("the run has no forward graph, and so no loss. Use your own.")
+
+
+def _scaler(run: Run, device: torch.device) -> Any:
+    if not (scale := run.description.get("loss_scale")):
+        return None
+    scaler = torch.amp.grad_scaler.GradScaler(device.type)
+    state = {key: scale[key] for key in ("scale", "growth_factor", "backoff_factor")}
+    scaler.load_state_dict(state | {"growth_interval": scale["growth_steps"], "_growth_tracker": scale["good_steps"]})
+    return scaler
+
+
+def _distinct_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers in the order of the layers. A tied one comes once, under its first name."""
+    first: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        if torch.is_tensor(tensor):
+            first.setdefault(id(tensor), (name, tensor))
+    return dict(first.values())
+
+
+def resume(run: Run, own: nn.Module | None, mapping: Mapping[str, str] | None, example: Any) -> Resumed:
+    trained = {
+        name
+        for optimizer in run.description["optimizers"]
+        for group in optimizer["groups"]
+        for name in group["parameters"]
+    }
+    plan = run._ask("torch_optimizer")
+    module: nn.Module
+    loss: Callable[..., Tensor]
+    if own is None:
+        module = built = GraphModule(run, trained)
+        named = {name: tensor for name, tensor in built.tensors().items() if name != "step"}
+        tensors, links, loss = list(named.values()), Links.identity(list(named)), built.loss
+    else:
+        module, named = own, _distinct_tensors(own)
+        found = _fit(run, own, named, mapping, example)
+        tensors, links = list(named.values()), found.links
+        for name in sorted(trained):
+            if not all(isinstance(tensors[target], nn.Parameter) for target in links.targets_of[name]):
+                raise Error(f"the run trains {name}, which is a buffer in the module. Make it a parameter.")
+        loss = (
+            loss_for(run, found.outputs, lambda: links.back(torch_library(), dict(enumerate(tensors))))
+            if run.outputs
+            else _no_loss
+        )
+
+    keeper = Stock(run, plan, links, tensors) if _suits(plan, links) else Exact(run, links, tensors)
+    optimizer = keeper.optimizer
+    scheduler = Schedule(run, optimizer, keeper.counters)
+    scaler = _scaler(run, tensors[0].device) if isinstance(keeper, Stock) else None
+    if own is not None:
+        _fill(run, own, links, tensors, trained)
+    rates = [group["lr"] for group in optimizer.param_groups]
+
+    def to_run() -> Run:
+        state = keeper.run_state(scheduler.last_epoch)
+        groups = [group for each in run.description["optimizers"] for group in each["groups"]]
+        for described, group, rate in zip(groups, optimizer.param_groups, rates):
+            if not described["learning_rate"]["schedules"] and group["lr"] != rate:
+                state[f"{described['name']}/learning_rate"] = float(group["lr"])
+        if scaler:
+            state |= {
+                "loss_scale/scale": scaler.get_scale(),
+                "loss_scale/good_steps": scaler.state_dict()["_growth_tracker"],
+            }
+        current = built.tensors() if own is None else own.state_dict()
+        return run.updated(
+            state
+            | links.back(NUMPY, {at: to_numbers(current[name]) for at, name in enumerate(named) if at in links.terms})
+        )
+
+    setattr(optimizer, ORIGIN, to_run)
+    return Resumed(module, optimizer, scheduler, loss, scaler)

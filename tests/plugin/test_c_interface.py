@@ -1,0 +1,40 @@
+"""The sample that is built on the C interface, and its plugin."""
+
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+from support.command import ROOT, initializers, refusal, run, train
+
+PLUGIN = ROOT / "build/samples/eigen_trainer/libqhm_plugin.so"
+
+
+def test_the_eigen_trainer_continues_in_train():
+    done = subprocess.run([sys.executable, ROOT / "samples/eigen_trainer/demo.py"], capture_output=True, text=True)
+    assert done.returncode == 0 and len(done.stdout.splitlines()) == 11, done.stdout + done.stderr
+
+
+def test_a_plugin_adds_a_rule_and_a_gradient(tmp_path):
+    text = """<ir_version: 8, opset_import: ["": 17]>
+        rounded (float[batch, 2] x) => (float[batch, 2] output) <float[2] w = {1.2, -0.7}> {
+          r = Round(w)
+          output = Mul(x, r)
+        }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    arguments = ("export", tmp_path / "model.onnx", "--optimizer", "qhm:lr=0.1,beta=0.9,nu=0.7", "--loss", "mse")
+    assert "qhm" in refusal(*arguments, output=tmp_path / "run.onnx")
+    run(*arguments, "--plugin", PLUGIN, "-o", tmp_path / "run.onnx")
+
+    x, y = np.float32(np.random.default_rng(0).normal(size=(2, 12, 2)))
+    w, average = np.array([1.2, -0.7]), 0
+    for rows, targets in zip(x.reshape(4, 3, 2), y.reshape(4, 3, 2), strict=True):
+        gradient = (2 * (rows * w.round() - targets) * rows).mean(0) / 2
+        average = 0.9 * average + 0.1 * gradient
+        w -= 0.1 * (0.3 * gradient + 0.7 * average)
+    trained = train(tmp_path / "run.onnx", {"x": x, "y": y}, 3, "--plugin", PLUGIN)[2]
+    np.testing.assert_allclose(initializers(trained)["w"], w, rtol=1e-5)
+
+
+def test_a_file_that_is_no_plugin_is_refused():
+    assert "README.md" in run("support", "--plugin", ROOT / "README.md", status=1).stderr

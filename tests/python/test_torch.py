@@ -1,0 +1,211 @@
+"""Leaving a live PyTorch loop, and entering PyTorch."""
+
+import copy
+import math
+
+import numpy as np
+import onnx_resume
+import pytest
+import torch
+import transformers
+from onnx_resume.transformers import SaveRun
+from scenarios import SCENARIOS, STEPS_AFTER
+from scenarios.torch_setups import SETUPS
+from support.command import CURVE
+from support.resuming import assert_only_warm_continues, in_runtime, in_torch, leave_torch
+from support.torch_runs import Setup, floats, ids, mlp, rows
+from torch import nn
+from torch.nn import functional
+from torch.optim.lr_scheduler import LambdaLR
+
+
+class Detaching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = mlp()
+
+    def forward(self, x):
+        output = self.inner(x)
+        with torch.no_grad():
+            scale = self.inner(x).abs()
+        return output * output.detach().sigmoid() + scale * output
+
+
+class Attending(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.project, self.dropout = nn.Linear(4, 4), dropout
+
+    def forward(self, x):
+        x = self.project(x)[:, None]
+        return functional.scaled_dot_product_attention(x, x, x, dropout_p=self.dropout * self.training)[:, 0]
+
+
+REPAIRS = {
+    "detach": Setup(model=Detaching),
+    "padding_idx": Setup(
+        model=lambda: nn.Sequential(nn.Embedding(4, 3, padding_idx=1), nn.Flatten(), nn.Linear(6, 2)), inputs=ids(4, 2)
+    ),
+    "lambda": Setup(scheduler=lambda optimizer: LambdaLR(optimizer, lambda step: 1 + math.sin(step) / 2)),
+    "own_loss": Setup(criterion=lambda output, y: (output - y).exp().mean() + functional.smooth_l1_loss(output, y)),
+}
+LIVE = {
+    name: setup for name, setup in SETUPS.items() if setup.exporter == Setup().exporter and name != "left_out"
+} | REPAIRS
+
+
+@pytest.mark.parametrize("name", LIVE)
+def test_a_live_loop_continues(name):
+    run, cold, data, expected = leave_torch(LIVE[name], STEPS_AFTER)
+    assert_only_warm_continues(in_runtime(run, data), in_runtime(cold, data), expected, LIVE[name].stateless)
+    np.testing.assert_allclose(in_torch(run, run.to_torch(), data), expected, **CURVE)
+
+
+@pytest.mark.parametrize(
+    ("name", "framework"),
+    [(name, each.frameworks[0]) for name, each in SCENARIOS.items() if each.frameworks and not each.format],
+)
+def test_a_keras_run_continues_in_a_module_built_from_its_graph(record, tmp_path, name, framework):
+    recording = record(framework, name)
+    runs = (
+        onnx_resume.load(recording.export(tmp_path / f"{len(flags)}.onnx", *flags))
+        for flags in ((), ("--fresh-optimizer",))
+    )
+    curves = (in_torch(run, run.to_torch(), recording.data) for run in runs)
+    assert_only_warm_continues(*curves, recording.expected["losses"], SCENARIOS[name].stateless)
+
+
+def test_attention_dropout_is_kept():
+    run, _, data, _ = leave_torch(Setup(model=lambda: Attending(0.5), inputs=floats(3, 4)))
+    with_dropout, without = (in_runtime(run, data, run.trainer(dropout=dropout)) for dropout in (True, False))
+    assert not np.allclose(with_dropout, without, rtol=1e-2)
+
+
+def test_export_leaves_the_model_as_it_was():
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Dropout()).eval()
+    example = torch.randn(5, 4), torch.randn(5, 3)
+    before, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    onnx_resume.export(model, optimizer=torch.optim.Adam(model.parameters()), loss=nn.MSELoss(), example=example)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not any(part.training for part in model.modules()) and torch.equal(random, torch.get_rng_state())
+
+
+def test_an_overridden_update_is_refused():
+    class Doubled(torch.optim.Adam):
+        def step(self, closure=None):
+            super().step()
+            super().step()
+
+    with pytest.raises(onnx_resume.Error, match="Doubled does not update weights"):
+        leave_torch(Setup(optimizer=lambda model: Doubled(model.parameters())))
+
+
+@pytest.mark.parametrize(
+    ("name", "optimizer"), [("adam", "Adam"), ("nesterov", "SGD"), ("lookahead", "ExactOptimizer")]
+)
+def test_the_optimizer_survives_save_and_load(record, tmp_path, name, optimizer):
+    recording = record("legacy", name)
+    run = onnx_resume.load(recording.export(tmp_path / "run.onnx"))
+    first, second, parts = run.to_torch(mlp()), run.to_torch(mlp()), ("model", "optimizer", "scheduler")
+    losses = in_torch(run, first, rows(recording.data, 0, 4))
+    torch.save({part: getattr(first, part).state_dict() for part in parts}, tmp_path / "checkpoint.pt")
+    for part, state in torch.load(tmp_path / "checkpoint.pt", weights_only=True).items():
+        getattr(second, part).load_state_dict(state)
+    np.testing.assert_allclose(
+        losses + in_torch(run, second, rows(recording.data, 4)), recording.expected["losses"], **CURVE
+    )
+    assert type(second.optimizer).__name__ == optimizer
+
+
+def test_a_model_that_computes_something_else_is_left_alone(record, tmp_path):
+    run, module = onnx_resume.load(record("keras3", "adam").export(tmp_path / "run.onnx")), mlp()
+    module[1] = nn.ReLU()
+    before = copy.deepcopy(module.state_dict())
+    with pytest.raises(onnx_resume.Error, match="does not compute what the run's graph does"):
+        run.to_torch(module)
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_mapping_settles_the_order(record, tmp_path):
+    class Backwards(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.third, self.second, self.first = nn.Linear(4, 3), nn.Linear(4, 4), nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.third(self.second(self.first(x).tanh()).tanh())
+
+    recording = record("keras3", "adam")
+    run = onnx_resume.load(recording.export(tmp_path / "run.onnx"))
+    with pytest.raises(onnx_resume.Error, match="mapping"):
+        run.to_torch(Backwards())
+    resumed = run.to_torch(Backwards(), mapping={"a": "first", "b": "second", "c": "third"})
+    np.testing.assert_allclose(in_torch(run, resumed, recording.data), recording.expected["losses"], **CURVE)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.cells, self.head = getattr(nn, kind)(4, 3, batch_first=True), nn.Linear(3, 2)
+
+    def forward(self, x):
+        return self.head(self.cells(x)[0][:, -1])
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_gates_are_reordered(record, tmp_path, kind):
+    recording = record("keras3", f"plain_{kind}")
+    runs = (
+        onnx_resume.load(recording.export(tmp_path / f"{len(flags)}.onnx", *flags))
+        for flags in ((), ("--fresh-optimizer",))
+    )
+    curves = (in_torch(run, run.to_torch(Recurrent(kind)), recording.data) for run in runs)
+    assert_only_warm_continues(*curves, recording.expected["losses"])
+
+
+SIZES = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "use_cache": False}
+LANGUAGE_MODELS = {
+    "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
+    "llama": {"intermediate_size": 8, "num_key_value_heads": 1},
+    "bert": {"intermediate_size": 8, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+}
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("kind", LANGUAGE_MODELS)
+def test_the_trainer_callback(tmp_path, kind, masked):
+    torch.manual_seed(0)
+    family = transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
+    model = family.from_config(transformers.AutoConfig.for_model(kind, **SIZES, **LANGUAGE_MODELS[kind]))
+    tokens = torch.randint(20, (4, 6))
+    settings = {
+        "learning_rate": 0.02,
+        "adam_epsilon": 1e-3,
+        "weight_decay": 0.1,
+        "warmup_steps": 3,
+        "max_grad_norm": 0.3,
+        "label_smoothing_factor": 0.1 * (masked and kind == "llama"),
+    }
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        per_device_train_batch_size=4,
+        max_steps=12,
+        save_steps=5,
+        logging_steps=1,
+        use_cpu=True,
+        report_to=[],
+        **settings,
+    )
+    batch = {"input_ids": tokens, "labels": tokens}
+    if masked:
+        batch["attention_mask"] = torch.ones(4, 6, dtype=torch.long).tril(3)
+    dataset = [{name: value[row] for name, value in batch.items()} for row in range(4)]
+    # The last rows have no padding, which a trace must not take for the rule.
+    example = {name: value[2:] for name, value in batch.items()}
+    trainer = transformers.Trainer(model, arguments, train_dataset=dataset)
+    trainer.add_callback(SaveRun(trainer, example))
+    trainer.train()
+    run = onnx_resume.load(tmp_path / "checkpoint-5/run.onnx")
+    cold = run.updated({name: value * 0 for name, value in run.state().items() if name.endswith(("/m", "/v"))})
+    curves = ([resumed.step(batch) for _ in range(7)] for resumed in (run.trainer(), cold.trainer()))
+    assert_only_warm_continues(*curves, [entry["loss"] for entry in trainer.state.log_history[5:12]])

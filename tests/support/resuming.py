@@ -1,0 +1,61 @@
+"""The loops with which a user goes on in PyTorch and on ONNX Runtime."""
+
+import numpy as np
+import onnx_resume
+import torch
+from scenarios import BATCH, STEPS_BEFORE
+from scenarios.base import STEPS_AFTER_LIVE
+
+from support.command import CURVE, batches
+from support.torch_runs import Loop, make_data, rows
+
+
+def _named(batch, names):
+    return {name: batch[name if name in batch else "x"] for name in names}
+
+
+def in_torch(run, resumed, data, layout=lambda x: x):
+    resumed.model.train()
+    losses = []
+    for batch in batches(data, BATCH):
+        inputs, targets = (map(torch.as_tensor, _named(batch, names).values()) for names in (run.inputs, run.targets))
+        resumed.optimizer.zero_grad()
+        loss = resumed.loss(resumed.model(*map(layout, inputs)), *targets)
+        loss.backward()
+        resumed.optimizer.step()
+        resumed.scheduler.step()
+        losses.append(loss.item())
+    return losses
+
+
+def in_runtime(run, data, trainer=None):
+    trainer = trainer or run.trainer(threads=1)
+    return [trainer.step(_named(batch, run.inputs + run.targets)) for batch in batches(data, BATCH)]
+
+
+def assert_only_warm_continues(warm, cold, expected, stateless=False):
+    np.testing.assert_allclose(warm, expected, **CURVE)
+    assert np.allclose(cold, expected, **CURVE) == stateless
+
+
+def leave_torch(setup, steps=STEPS_AFTER_LIVE):
+    """The live run, the same with a cold optimizer, the data that comes next, and PyTorch's own losses on that."""
+    loop = Loop(setup)
+    data = make_data(setup, loop.model, STEPS_BEFORE + steps)
+    loop.train(rows(data, 0, STEPS_BEFORE))
+    example = [torch.as_tensor(data[name][:2]) for name in "xy"]
+    options = {
+        "optimizer": loop.optimizers,
+        "scheduler": loop.scheduler,
+        "scaler": loop.scaler,
+        "loss": setup.criterion,
+        "example": example,
+    }
+    options |= {
+        "clip_global_norm": setup.clip,
+        "step": loop.steps,
+        "schedule_steps": 40,
+        "steps_per_epoch": setup.epoch,
+    }
+    runs = [onnx_resume.export(loop.model, fresh_optimizer=fresh, **options) for fresh in (False, True)]
+    return *runs, rows(data, STEPS_BEFORE), loop.train(rows(data, STEPS_BEFORE))

@@ -24,6 +24,22 @@ std::set<std::string> TakeOldTrainingOutputs(Model& model) {
   return training;
 }
 
+// tf2onnx leaves this operator of TensorFlow's GELU in the graph, although ONNX has none of the name.
+void ExpandErfc(Graph& graph) {
+  std::vector<Node> nodes;
+  for (const Node& node : graph.nodes) {
+    if (!node.Is("", "Erfc")) {
+      nodes.push_back(node);
+      continue;
+    }
+    const std::string one = node.outputs.at(0) + "/one", erf = node.outputs[0] + "/erf";
+    nodes.push_back({"Constant", "", {}, {one}, {{"value", Tensor::Scalar(DType::kFloat32, 1)}}});
+    nodes.push_back({"Erf", "", node.inputs, {erf}});
+    nodes.push_back({"Sub", "", {one, erf}, node.outputs});
+  }
+  graph.nodes = std::move(nodes);
+}
+
 // The TorchScript exporter keeps one of several equal parameters, and an Identity for each other.
 void SeparateEqualParameters(Model& model) {
   const std::vector<NamedTensor> kept = model.graph.initializers;
@@ -97,6 +113,7 @@ SourceGraph ReadSourceGraph(const std::filesystem::path& path) {
             node.Label(), " rounds to integers, which stops gradients. Give the model as it was before quantization."));
       }
     }
+    ExpandErfc(model.graph);
     const std::set<std::string> training = TakeOldTrainingOutputs(model);
     if (model.producer == "pytorch") SeparateEqualParameters(model);
     SourceGraph source{OrRefuse(Normalize(model))};

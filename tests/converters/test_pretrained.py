@@ -39,7 +39,7 @@ def image_classifier(name):
             for label, (top, left) in zip(labels, corners, strict=True)
         ]
     )
-    return model, crops, labels, torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, weight_decay=1e-4)
+    return model, crops, labels, torch.optim.SGD(model.parameters(), 1e-6, momentum=0.9, weight_decay=1e-4)
 
 
 @pytest.mark.slow
@@ -55,7 +55,7 @@ def test_continues_the_curve(tmp_path, name, prepare):
     torch.manual_seed(0)
     model, x, y, optimizer = prepare(name)
     wrapped = Logits(model).train()
-    # With the statistics of so small a batch, PyTorch's own float32 and float64 curves are 2e-2 apart within ten steps.
+    # ResNet-50 amplifies rounding. With batch statistics, or at 1e-4, PyTorch does not repeat its own curve to 1e-2.
     norms = [layer.eval() for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
     scheduler = transformers.get_scheduler("linear", optimizer, 2, 40)
 

@@ -43,6 +43,7 @@ class Attending(nn.Module):
 
 REPAIRS = {
     "detach": Setup(model=Detaching),
+    "rms_norm": Setup(model=lambda: nn.Sequential(mlp(), nn.RMSNorm(3))),
     "padding_idx": Setup(
         model=lambda: nn.Sequential(nn.Embedding(4, 3, padding_idx=1), nn.Flatten(), nn.Linear(6, 2)), inputs=ids(4, 2)
     ),
@@ -209,3 +210,36 @@ def test_the_trainer_callback(tmp_path, kind, masked):
     cold = run.updated({name: value * 0 for name, value in run.state().items() if name.endswith(("/m", "/v"))})
     curves = ([resumed.step(batch) for _ in range(7)] for resumed in (run.trainer(), cold.trainer()))
     assert_only_warm_continues(*curves, [entry["loss"] for entry in trainer.state.log_history[5:12]])
+
+
+class Around(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.inner, self.function = mlp(), function
+
+    def forward(self, x):
+        return self.function(self.inner(x), x)
+
+
+@pytest.mark.parametrize("number", [lambda output, x: output.detach().norm().item(), lambda output, x: float(x.max())])
+def test_a_number_that_a_trace_would_freeze_is_refused(number):
+    with pytest.raises(onnx_resume.Error, match="keep that number for ever"):
+        leave_torch(Setup(model=lambda: Around(lambda output, x: output / number(output, x))))
+
+
+def test_a_hook_on_a_gradient_is_refused():
+    with pytest.raises(onnx_resume.Error, match=r"0\.weight has a hook"):
+        leave_torch(Setup(prepare=lambda model: model[0].weight.register_hook(torch.sign)))
+
+
+def test_len_fixes_the_batch_size():
+    run, _, data, _ = leave_torch(Setup(model=lambda: Around(lambda output, x: output / len(x))))
+    assert any("Every batch has 2 rows" in each for each in run.assumptions)
+    with pytest.raises(onnx_resume.Error):
+        in_runtime(run, data)
+
+
+def test_a_branch_on_data_is_reported():
+    with pytest.warns(UserWarning, match="branches on a tensor"):
+        run, *_ = leave_torch(Setup(model=lambda: Around(lambda output, x: output if x.sum() < 99 else -output)))
+    assert any("branches" in each for each in run.assumptions)

@@ -57,7 +57,7 @@ def subclassed(k):
     class Residual(k.keras.Model):
         def __init__(self):
             super().__init__()
-            self.first, self.second, self.last = k.layers.Dense(4, "tanh"), k.layers.Dense(4, "tanh"), k.layers.Dense(3)
+            self.first, self.second, self.last = k.layers.Dense(4, "tanh"), k.layers.Dense(4, "gelu"), k.layers.Dense(3)
 
         def call(self, x):
             hidden = self.first(x)

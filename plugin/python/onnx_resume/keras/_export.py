@@ -182,6 +182,9 @@ def _built_in_layers(model: Any) -> dict[str, Any]:
 def _write_graph(keras: _Keras, model: Any, example: Any, path: Path) -> None:
     if example is None:
         raise Error("its exporter needs a batch of inputs, as `example`.")
+    model(keras.module.tree.map_structure(keras.module.ops.convert_to_tensor, example) if keras.third else example)
+    if model.losses:
+        raise Error("the model adds to its loss, and an exporter leaves that out.")
     if keras.third:
         signature = keras.module.tree.map_structure(
             lambda x: keras.module.InputSpec(shape=(None, *x.shape[1:]), dtype=np.asarray(x).dtype.name), example
@@ -189,9 +192,22 @@ def _write_graph(keras: _Keras, model: Any, example: Any, path: Path) -> None:
         model.export(str(path), format="onnx", input_signature=[signature], verbose=False)
     else:
         tf = import_module("tensorflow")
-        signature = tf.nest.map_structure(lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype), example)
+
+        def spec(x: Any, name: str | None = None) -> Any:
+            # With a known length of tokens, the exporter would fold their position embeddings away.
+            are_tokens = len(x.shape) == 2 and tf.as_dtype(x.dtype).is_integer
+            return tf.TensorSpec((None, None) if are_tokens else (None, *x.shape[1:]), x.dtype, name)
+
+        signature = (
+            {name: spec(x, name) for name, x in example.items()}
+            if isinstance(example, Mapping)
+            else tf.nest.map_structure(spec, example)
+        )
         import_module("tf2onnx").convert.from_function(
-            tf.function(model), input_signature=[signature], opset=17, output_path=str(path)
+            tf.function(model),
+            [signature],
+            17,
+            output_path=str(path),
         )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import tempfile
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -232,7 +233,9 @@ def gather(
         raise Error("tracing the model needs a batch. Pass example=(x, y) and `loss`; or graph=False.")
     loss = _name_of(loss, example) if callable(loss) else loss
     with tempfile.TemporaryDirectory() as folder:
-        export_graph(module, example, loss, forward, path := Path(folder, "graph.onnx"))
+        for assumption in export_graph(module, example, loss, forward, path := Path(folder, "graph.onnx")):
+            warnings.warn(assumption, stacklevel=3)
+            assumptions.append(assumption)
         return _gather(
             weights,
             optimizers,

@@ -11,111 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from onnx_resume._native import Error
+from onnx_resume.torch._mending import Mending
 from onnx_resume.torch._tensors import flattened
 
-
-class _StopGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor) -> Tensor:
-        result = x.clone()
-        context.mark_non_differentiable(result)
-        return result
-
-    @staticmethod
-    def symbolic(graph: Any, x: Any) -> Any:
-        return graph.op("onnx_resume::StopGradient", x).setType(x.type())
-
-
-def _stop(x: Tensor) -> Tensor:
-    return _StopGradient.apply(x) if x.is_floating_point() else x  # type: ignore[no-untyped-call]
-
-
-def _embedding(ids: Tensor, table: Tensor, padding_idx: int | None = None, **settings: Any) -> Tensor:
-    if settings.get("max_norm") is not None or settings.get("scale_grad_by_freq"):
-        raise Error(
-            "an embedding has max_norm or scale_grad_by_freq, which a graph cannot hold. Export with graph=False."
-        )
-    rows = functional.embedding(ids, table)
-    return (
-        rows if padding_idx is None else torch.where((ids == padding_idx % len(table)).unsqueeze(-1), _stop(rows), rows)
-    )
-
-
-def _diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None) -> Tensor:
-    x = torch.cat([part for part in (prepend, x, append) if part is not None], dim)
-    before = (slice(None),) * (dim % x.ndim)
-    for _ in range(n):
-        x = x[(*before, slice(1, None))] - x[(*before, slice(-1))]
-    return x
-
-
-def _cumsum(x: Tensor, *args: Any, **settings: Any) -> Tensor:
-    return torch.cumsum(x.long() if x.dtype == torch.bool else x, *args, **settings)
-
-
-def _reduced(losses: Tensor, reduction: str = "mean", weight: Tensor | None = None, **_: Any) -> Tensor:
-    losses = losses if weight is None else losses * weight
-    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
-
-
-def _huber(error: Tensor, delta: float) -> Tensor:
-    return torch.where(error.abs() < delta, 0.5 * error * error, delta * (error.abs() - 0.5 * delta))
-
-
-def _cross_entropy(
-    scores: Tensor, y: Tensor, weight: Tensor | None = None, label_smoothing: float = 0.0, **settings: Any
-) -> Tensor:
-    if not label_smoothing and not y.is_floating_point():
-        return functional.cross_entropy(scores, y, weight, **settings)
-    logs = scores.movedim(1, -1).log_softmax(-1)
-    weighted = logs if weight is None else logs * weight
-    spread = -weighted.mean(-1) * label_smoothing
-    if y.is_floating_point():
-        return _reduced(spread - (weighted * y.movedim(1, -1)).sum(-1) * (1 - label_smoothing), **settings)
-    kept = y != settings["ignore_index"]
-    losses = (spread - weighted.gather(-1, (y * kept).unsqueeze(-1)).squeeze(-1) * (1 - label_smoothing)) * kept
-    return (
-        losses.sum() / (kept if weight is None else weight[y * kept] * kept).sum()
-        if settings["reduction"] == "mean"
-        else _reduced(losses, **settings)
-    )
-
-
-# What the exporter would lose or reject, in operations that it keeps.
-_REWRITES: dict[Any, Callable[..., Tensor]] = {
-    torch.detach: _stop,
-    Tensor.detach: _stop,
-    Tensor.data.__get__: _stop,  # type: ignore[attr-defined]
-    torch.cumsum: _cumsum,
-    Tensor.cumsum: _cumsum,
-    torch.diff: _diff,
-    Tensor.diff: _diff,
-    functional.embedding: _embedding,
-    functional.soft_margin_loss: lambda x, y, **settings: _reduced(functional.softplus(-y * x), **settings),
-    functional.cross_entropy: _cross_entropy,
-    functional.l1_loss: lambda x, y, **settings: _reduced((x - y).abs(), **settings),
-    functional.huber_loss: lambda x, y, delta=1.0, **settings: _reduced(_huber(x - y, delta), **settings),
-    functional.smooth_l1_loss: lambda x, y, beta=1.0, **settings: _reduced(
-        _huber(x - y, beta) / beta if beta else (x - y).abs(), **settings
-    ),
-    functional.binary_cross_entropy: lambda x, y, **settings: _reduced(
-        -y * x.clamp_min(4e-44).log() - (1 - y) * (1 - x).clamp_min(4e-44).log(), **settings
-    ),
-}
-
-
-class _Mending(torch.overrides.TorchFunctionMode):
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = _REWRITES.get(func, func)(*args, **kwargs or {})
-        under_no_grad = not torch.is_grad_enabled() and any(each.requires_grad for each in flattened([args, kwargs]))
-        if under_no_grad and type(result) is tuple:
-            return tuple(_stop(each) if isinstance(each, Tensor) else each for each in result)
-        return _stop(result) if under_no_grad and isinstance(result, Tensor) else result
+_BRANCHES = "The forward pass branches on a tensor's value. The graph always goes the way that the example went."
 
 
 def _require_stock_gradients(loss: Tensor) -> None:
@@ -140,6 +41,7 @@ class _Traced(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.parts = model, (x, loss, forward)
+        self.mending = Mending()
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         (x, loss, forward), given = self.parts, iter(tensors)
@@ -147,7 +49,8 @@ class _Traced(nn.Module):
         values = [
             next(given) if isinstance(each, Tensor) else each for each in (x.values() if isinstance(x, Mapping) else x)
         ]
-        with _Mending():
+        self.mending.follow(tensors)
+        with self.mending:
             output = call(**dict(zip(x, values))) if isinstance(x, Mapping) else call(*values)
             total = loss(output, *given) if callable(loss) else None
         outputs = flattened(output)
@@ -182,8 +85,8 @@ def export_graph(
     loss: Callable[..., Tensor] | str | None,
     forward: Callable[..., Any] | None,
     path: Path,
-) -> None:
-    """Unless `loss` is a name, the graph's last output is "loss". Its parameters are inputs, without values."""
+) -> list[str]:
+    """Returns the assumptions. Unless `loss` is a name, the last output is "loss". Parameters are inputs."""
     import onnx
 
     x, targets = (example, ()) if loss is None else (example[0], example[1:])
@@ -199,7 +102,13 @@ def export_graph(
         if each.ndim > 0
     }
 
+    for name, parameter in module.named_parameters():
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            raise Error(
+                f"{name} has a hook on its gradient, which a graph cannot hold. Remove it, or export with graph=False."
+            )
     twin = _copy_for_training(module)
+    traced = _Traced(twin, x, loss, forward)
     with (
         warnings.catch_warnings(),
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
@@ -208,7 +117,7 @@ def export_graph(
         warnings.simplefilter("ignore")
         try:
             torch.onnx.export(
-                _Traced(twin, x, loss, forward),
+                traced,
                 tuple(each.to(device) for each in inputs.values()),
                 path,
                 dynamo=False,
@@ -218,11 +127,11 @@ def export_graph(
                 opset_version=17,
                 input_names=list(inputs),
                 dynamic_axes=axes,
-                custom_opsets={"onnx_resume": 1},
             )
         except RuntimeError as error:
             raise Error(
-                f"PyTorch cannot export the model: {str(error)[:400].rstrip('.')}. Pass a graph of your own as `graph`, or "
+                f"PyTorch cannot export the model: {str(error)[:400].rstrip('.')}. Pass a graph of your own as "
+                "`graph`, or "
                 "graph=False."
             ) from error
     before = dict(module.named_buffers())
@@ -241,5 +150,9 @@ def export_graph(
     ):
         model.graph.node.append(onnx.helper.make_node("Identity", [output.name], [name]))
         output.name = name
+    for given in model.graph.input if traced.mending.takes_length else ():  # The trace holds len() as a number.
+        for axis in axes.get(given.name, ()):
+            given.type.tensor_type.shape.dim[axis].dim_value = inputs[given.name].shape[axis]
     model.metadata_props.add(key="onnx_resume.mended")
     onnx.save(model, path)
+    return [_BRANCHES] if traced.mending.branches else []

@@ -34,10 +34,10 @@ class Exporter {
  public:
   Exporter(Checkpoint checkpoint, std::optional<SourceGraph> graph, ExportOptions options)
       : checkpoint_(std::move(checkpoint)),
-        graph_(std::move(graph)),
+        graph_(graph ? std::make_unique<SourceGraph>(*std::move(graph)) : nullptr),
         options_(std::move(options)),
         weights_(checkpoint_.weights),
-        graph_only_(graph_.has_value()) {}
+        graph_only_(graph_ != nullptr) {}
 
   Exported Export() && {
     run_.source = {{"framework", graph_only_ ? "onnx" : "torch"},
@@ -109,7 +109,8 @@ class Exporter {
             Invalid("a PyTorch checkpoint does not hold the model's graph. Give it with --graph model.onnx, or add "
                     "--no-graph. ",
                     kExportCall));
-      FillInputs(graph_.emplace(ReadSourceGraph(options_.graph)), weights_);
+      graph_ = std::make_unique<SourceGraph>(ReadSourceGraph(options_.graph));
+      FillInputs(*graph_, weights_);
     }
     const auto [listed, given] = ReadListedNames(options_.param_names, weights_);
     if (!graph_) return listed;
@@ -157,7 +158,7 @@ class Exporter {
   }
 
   std::vector<size_t> PlaceState(StateReader& state, const Strings& listed) {
-    const auto trained = Catching([&] { return state.Place(graph_ ? &*graph_ : nullptr, &binding_, listed); });
+    const auto trained = Catching([&] { return state.Place(graph_.get(), &binding_, listed); });
     // Where the order comes from the graph, a weight that was folded away is the likelier cause.
     if (!trained.ok() && graph_ && !checkpoint_.order_is_known) {
       std::vector<size_t> all;
@@ -310,7 +311,7 @@ class Exporter {
   }
 
   Checkpoint checkpoint_;
-  std::optional<SourceGraph> graph_;
+  std::unique_ptr<SourceGraph> graph_;
   ExportOptions options_;
   const std::vector<NamedWeight>& weights_;
   bool graph_only_;

@@ -96,6 +96,7 @@ Json UpdateProgramOf(Q q) {
 
 Json KerasOptimizer(Q q) {
   const Run& run = Described(q);
+  if (const Json& layers = Member(q.arguments, "layers"); !layers.is_null()) keras::RequireSamePenalties(run, layers);
   std::map<std::string, size_t> index_of;
   for (size_t i = 0; i < run.parameters.size(); ++i) index_of[run.parameters[i].name] = i;
   std::vector<keras::TrainedWeight> weights;

@@ -89,7 +89,7 @@ void PrintRun(const Run& run, bool with_table) {
       Field("  rate", Text(group.rate, now));
       for (const auto& [key, scheduled] : group.scheduled_settings) Field("  " + key, Text(scheduled, now));
       if (group.clock.period > 1) Field("  scheduled", absl::StrCat("once in ", group.clock.period, " steps"));
-      if (group.decay) Field("  decay", absl::StrCat(group.decay->kind, " ", Text(group.decay->amount, now)));
+      if (const auto& decay = group.decay) Field("  decay", absl::StrCat(decay->kind, " ", Text(decay->amount, now)));
       for (const Spec& step : optimizer.steps) Field("  with", Text(step));
     }
   }

@@ -127,3 +127,12 @@ def test_a_checkpoint_binds_to_an_exported_graph(recorder, tmp_path, framework):
         return train(tmp_path / "run.onnx", dict(np.load(tmp_path / "data.npz")), BATCH)[0]
 
     assert_only_warm_continues(curve(), curve("--fresh-optimizer"), reply["losses"])
+
+
+def test_a_model_must_have_the_same_regularizers(recorder, tmp_path):
+    recording = recorder.record("legacy", "penalized")
+    paths = {"path": recording.export(tmp_path / "run.onnx"), "data": recording.folder / "data.npz"}
+    with pytest.raises(AssertionError, match=r"a kernel_regularizer with l2=0\.01"):
+        recorder.call("keras3", "keras_loops.resume", **paths)
+    losses = recorder.call("keras3", "keras_loops.resume", scenario="penalized", **paths)["losses"]
+    np.testing.assert_allclose(losses, recording.expected["losses"], **CURVE)

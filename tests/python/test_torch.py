@@ -243,3 +243,9 @@ def test_a_branch_on_data_is_reported():
     with pytest.warns(UserWarning, match="branches on a tensor"):
         run, *_ = leave_torch(Setup(model=lambda: Around(lambda output, x: output if x.sum() < 99 else -output)))
     assert any("branches" in each for each in run.assumptions)
+
+
+def test_dropout_that_the_run_lacks_is_reported(record, tmp_path):
+    run = onnx_resume.load(record("keras3", "adam").export(tmp_path / "run.onnx"))
+    with pytest.warns(UserWarning, match="The model has dropout and the run has none"):
+        run.to_torch(mlp().append(nn.Dropout()))

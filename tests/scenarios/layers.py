@@ -454,3 +454,11 @@ for kind in ("LSTM", "GRU"):
         frameworks=("keras3",),
         model=lambda k, kind=kind: chain(k, (3, 4), getattr(k.layers, kind)(3), k.layers.Dense(2)),
     )
+
+
+def penalized(k):
+    dense = k.layers.Dense
+    return chain(k, (4,), dense(4, "tanh", kernel_regularizer="l2"), dense(4, "tanh"), dense(3))
+
+
+add("penalized", frameworks=("legacy",), model=penalized)

@@ -13,4 +13,7 @@ Json UpgradedLoss(const Json& loss);
 // {"loss": ..., "loss_weights": ...} for compile(). Null if Keras has nothing like the run's loss.
 Json ObjectiveFor(const Run& run);
 
+// Comparing outputs does not show regularizers, which in Keras belong to the layers. `layers` are their configs.
+void RequireSamePenalties(const Run& run, const Json& layers);
+
 }  // namespace onnx_resume::keras

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -125,6 +126,12 @@ def _as_graph_has_it(
     return None
 
 
+def _warn_of_other_dropout(run_has_it: bool, repeats: Sequence[Array]) -> None:
+    if run_has_it == all(np.allclose(each, repeats[0], equal_nan=True) for each in repeats):
+        one, other = ("run", "model") if run_has_it else ("model", "run")
+        warnings.warn(f"The {one} has dropout and the {other} has none, so they will train differently.", stacklevel=6)
+
+
 def fit(
     run: Run,
     layout: str,
@@ -132,8 +139,9 @@ def fit(
     mapping: Mapping[str, str] | None,
     example: Any,
     predict: Callable[[dict[int, Array], list[Array]], Sequence[Array]] | None,
+    train: Callable[[dict[int, Array], list[Array]], Sequence[Array]] | None = None,
 ) -> Fit:
-    """Finds the way to fill a model. `predict` gives its outputs from values for its weights and from inputs."""
+    """Finds the way to fill a model. `predict` gives outputs from weights and inputs, as `train` does in training."""
     if not run.outputs:
         predict = None
     ways = [
@@ -170,6 +178,11 @@ def fit(
             for ours, theirs in zip(outputs, expected)
         ]
         if len(outputs) == len(expected) and all(found):
+            if train:
+                _warn_of_other_dropout(
+                    "dropout/active" in state,
+                    [train(values, [np.array(each, order="C") for each in given])[0] for _ in range(4)],
+                )
             return Fit(links, tuple(each for each in found if each))
         failure = "its output differs"
     raise Error(

@@ -16,7 +16,7 @@ from onnx_resume._gather import TABLE_STEPS, Tensors, plain, prove, tabulated
 from onnx_resume._native import Array, Error, PathLike
 from onnx_resume._run import Run
 from onnx_resume.keras import _live_optimizer as live
-from onnx_resume.keras._resume import ORIGIN
+from onnx_resume.keras._resume import ORIGIN, built_in_layers
 
 
 class _Keras:
@@ -170,15 +170,6 @@ def _layers(model: Any) -> list[tuple[str, list[Any]]]:
     return [(name, [weight for weight in weights if id(weight) not in of_metrics]) for name, weights in listed]
 
 
-def _built_in_layers(model: Any) -> dict[str, Any]:
-    """What shows of training in a model that has no config of its own."""
-    layers = [layer for layer in model._flatten_layers() if live.is_stock(type(layer)) and not hasattr(layer, "layers")]
-    return {
-        "class_name": type(model).__name__,
-        "layers": [{"class_name": type(layer).__name__, "config": plain(layer.get_config())} for layer in layers],
-    }
-
-
 def _write_graph(keras: _Keras, model: Any, example: Any, path: Path) -> None:
     if example is None:
         raise Error("its exporter needs a batch of inputs, as `example`.")
@@ -253,7 +244,7 @@ def gather(
         )
 
     if graph is not True:
-        return attempt(_built_in_layers(model), graph=graph) if graph else attempt(None, no_graph=True)
+        return attempt(built_in_layers(model), graph=graph) if graph else attempt(None, no_graph=True)
     own_step = any(
         not getattr(type(model), name).__module__.startswith(("keras.", "tf_keras."))
         for name in ("train_step", "compute_loss")
@@ -272,7 +263,7 @@ def gather(
         try:
             with tempfile.TemporaryDirectory() as folder:
                 _write_graph(keras, model, example, path := Path(folder, "graph.onnx"))
-                return attempt(_built_in_layers(model), graph=path)
+                return attempt(built_in_layers(model), graph=path)
         except Exception as error:  # An exporter fails in any way it likes.
             causes.append(f"From an ONNX exporter: {error}")
     run = attempt(None, no_graph=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import tempfile
 from collections.abc import Mapping
@@ -11,10 +12,12 @@ from typing import Any
 import keras
 import numpy as np
 
+from onnx_resume._gather import plain
 from onnx_resume._links import Links, fit
 from onnx_resume._native import Array, Error, widened
 from onnx_resume._program import NUMPY
 from onnx_resume._run import Run
+from onnx_resume.keras._live_optimizer import is_stock
 
 # An optimizer that continues a run has a function of this name, which gives the run as it is now.
 ORIGIN = "onnx_resume_to_run"
@@ -25,17 +28,26 @@ def _numbers(variable: Any) -> Array:
     return array.astype("float32") if array.dtype.kind == "V" else array
 
 
+def built_in_layers(model: Any) -> dict[str, Any]:
+    """What shows of training in a model that has no config of its own."""
+    layers = [layer for layer in model._flatten_layers() if is_stock(type(layer)) and not hasattr(layer, "layers")]
+    return {
+        "class_name": type(model).__name__,
+        "layers": [{"class_name": type(layer).__name__, "config": plain(layer.get_config())} for layer in layers],
+    }
+
+
 def _find_links(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any) -> Links:
     variables, before = model.weights, model.get_weights()
     if not variables:
         raise Error("the model has no weights yet. Build it, or call it once.")
 
-    def predict(values: dict[int, Array], inputs: list[Array]) -> list[Array]:
+    def predict(values: dict[int, Array], inputs: list[Array], training: bool = False) -> list[Array]:
         model.set_weights([values.get(target, old) for target, old in enumerate(before)])
         structure = getattr(model, "_inputs_struct", inputs if len(inputs) > 1 else inputs[0])
         return [
             _numbers(output)
-            for output in keras.tree.flatten(model(keras.tree.pack_sequence_as(structure, inputs), training=False))
+            for output in keras.tree.flatten(model(keras.tree.pack_sequence_as(structure, inputs), training=training))
         ]
 
     try:
@@ -46,12 +58,13 @@ def _find_links(run: Run, model: Any, mapping: Mapping[str, str] | None, example
             mapping,
             example,
             predict,
+            functools.partial(predict, training=True),
         ).links
     finally:
         model.set_weights(before)
 
 
-def _optimizer_for(run: Run, model: Any, links: Links) -> tuple[Any, Any, list[tuple[str, Array]]]:
+def _optimizer_for(run: Run, model: Any, links: Links, *, keeps_loss: bool) -> tuple[Any, Any, list[tuple[str, Array]]]:
     """The optimizer, the run's loss, and for each variable its name in the run and its value."""
     rules = {
         name: group["rule"]["kind"]
@@ -70,7 +83,11 @@ def _optimizer_for(run: Run, model: Any, links: Links) -> tuple[Any, Any, list[t
     ]
     stock = links.one_to_one and not (links.moves and {"adafactor", "muon"} & set(rules.values()))
     answer, values = run._ask_with_tensors(
-        "keras_optimizer", weights=listed, backend=keras.backend.backend(), stock=stock
+        "keras_optimizer",
+        weights=listed,
+        backend=keras.backend.backend(),
+        stock=stock,
+        layers=built_in_layers(model)["layers"] if keeps_loss and run.outputs else None,
     )
     config = answer["optimizer"]
     if "outline" in config["config"] and (links.moves or not links.one_to_one):
@@ -85,7 +102,7 @@ def _optimizer_for(run: Run, model: Any, links: Links) -> tuple[Any, Any, list[t
 
 def _fill(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any, loss: Any) -> None:
     links = _find_links(run, model, mapping, example)
-    optimizer, objective, values = _optimizer_for(run, model, links)
+    optimizer, objective, values = _optimizer_for(run, model, links, keeps_loss=loss is None)
     if loss is not None or not objective:
         objective = {"loss": loss or getattr(model, "loss", None)}
         if objective["loss"] is None:

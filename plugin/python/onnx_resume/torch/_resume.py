@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -41,8 +42,10 @@ def _fit(
 ) -> Fit:
     names, tensors = list(named), list(named.values())
 
-    def predict(values: dict[int, Array], inputs: list[Array]) -> list[Array]:
-        trial = {names[target]: to_tensor(value, tensors[target]) for target, value in values.items()}
+    def predict(values: dict[int, Array], inputs: list[Array], training: bool = False) -> list[Array]:
+        module.train(training)
+        trial = {name: buffer.clone() for name, buffer in module.named_buffers()}
+        trial |= {names[target]: to_tensor(value, tensors[target]) for target, value in values.items()}
         like = next(tensor for tensor in tensors if tensor.is_floating_point())
         given = tuple(
             to_tensor(each, like) if each.dtype.kind == "f" else to_tensor(each).to(like.device) for each in inputs
@@ -55,9 +58,9 @@ def _fit(
         for name, tensor in named.items()
     ]
     modes = {part: part.training for part in module.modules()}
-    module.eval()
     try:
-        return fit(run, "torch", listed, mapping, example, predict)
+        with torch.random.fork_rng([]):
+            return fit(run, "torch", listed, mapping, example, predict, functools.partial(predict, training=True))
     finally:
         for part, mode in modes.items():
             part.training = mode

@@ -134,7 +134,7 @@ std::vector<Group> GroupsByDecay(Group like, const std::vector<size_t>& decayed,
 
 bool HasUnconvertibleSetting(const Spec& rule) {
   return rule.Has("rate_decay") || rule.Has("decay_after") || rule.Has("rate_scale") || rule.Flag("absolute_rate") ||
-         rule.Flag("averaged") || rule.Text("epsilon_at") == "floor";
+         rule.Flag("averaged") || rule.Flag("uncapped") || rule.Text("epsilon_at") == "floor";
 }
 
 bool HasOnePlainGroup(const Run& run) {

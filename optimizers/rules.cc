@@ -4,6 +4,7 @@
 #include <absl/strings/str_split.h>
 
 #include <cmath>
+#include <numeric>
 
 #include "optimizers/support/refusal.h"
 #include "optimizers/support/registry.h"
@@ -201,11 +202,24 @@ void Lion(RuleCall& c) {
   Track(c.slots["momentum"], c.settings["beta2"], c.gradient);
 }
 
-Slots AdafactorSlots(const Spec& /*rule*/, const Shape& shape) {
-  if (shape.size() < 2) return {{"v", shape}};
-  Shape columns = shape;
-  columns.erase(columns.end() - 2);
-  return {{"row", Shape(shape.begin(), shape.end() - 1)}, {"column", columns}};
+// The axes that Adafactor's rows and columns are averaged over: the last two, or else the longest two if both reach
+// `least_factored`. Empty if the weight is not factored.
+Ints FactoredAxes(const Spec& rule, const Shape& shape) {
+  if (shape.size() < 2) return {};
+  Ints axes(shape.size());
+  std::iota(axes.begin(), axes.end(), -std::ssize(shape));
+  const auto extent = [&](int64_t axis) { return shape.end()[axis]; };
+  if (rule.Has("least_factored")) std::ranges::stable_sort(axes, {}, extent);
+  const int64_t second = axes[axes.size() - 2];
+  return static_cast<double>(extent(second)) < rule.Number("least_factored") ? Ints{} : Ints{axes.back(), second};
+}
+
+Slots AdafactorSlots(const Spec& rule, const Shape& shape) {
+  const Ints axes = FactoredAxes(rule, shape);
+  if (axes.empty()) return {{"v", shape}};
+  Slots slots = {{"row", shape}, {"column", shape}};
+  for (size_t i = 0; i < slots.size(); ++i) slots[i].shape.erase(slots[i].shape.end() + axes[i]);
+  return slots;
 }
 
 // beta = 1 - t^beta2_decay;  V <- g*g + epsilon1, or for a matrix the product of its tracked row and column means.
@@ -223,18 +237,18 @@ void Adafactor(RuleCall& c) {
     return Reshape(slot, sample.shape());
   };
   Value variance;
-  if (c.weight.rank() < 2) {
+  if (const Ints axes = FactoredAxes(*s.spec, c.weight.shape()); axes.empty()) {
     variance = blend("v", squares);
   } else {
-    const Value rows = blend("row", MeanAlong(squares, -1));
-    const Value total = floored ? Max(MeanAlong(rows, -2), s["epsilon1"]) : MeanAlong(rows, -2);
-    variance = rows / total * blend("column", MeanAlong(squares, -2));
+    const Value rows = blend("row", MeanAlong(squares, axes[0]));
+    const Value total = floored ? Max(MeanAlong(rows, axes[1]), s["epsilon1"]) : MeanAlong(rows, axes[1]);
+    variance = rows / total * blend("column", MeanAlong(squares, axes[1]));
   }
   if (floored) variance = Max(variance, Square(s["epsilon1"]));
-  const Value rate = s->Flag("absolute_rate")
-                         ? c.rate
-                         : Min(c.rate, 1 / Sqrt(c.Time())) * Max(s["epsilon2"], Sqrt(Mean(Square(c.weight))));
-  if (s->Has("weight_decay")) c.weight = c.weight - c.weight * (s["weight_decay"] * c.rate);
+  const Value capped = s->Flag("uncapped") ? c.rate : Min(c.rate, 1 / Sqrt(c.Time()));
+  const Value rate = s->Flag("absolute_rate") ? c.rate : capped * Max(s["epsilon2"], Sqrt(Mean(Square(c.weight))));
+  if (s->Has("weight_decay"))
+    c.weight = c.weight - c.weight * (s->Flag("plain_decay") ? s["weight_decay"] : s["weight_decay"] * c.rate);
   const Value clip = Max(1, Sqrt(Mean(c.Squares() / variance)) / s["clip_threshold"]);
   c.weight = c.weight - rate / clip * (c.gradient / Sqrt(variance));
 }
@@ -344,7 +358,8 @@ const std::vector<RuleEntry>& Rules() {
        Ftrl},
       {"lion", "beta1, beta2", OneMomentum, Lion},
       {"adafactor",
-       "beta2_decay, epsilon1, epsilon2, clip_threshold, epsilon_at (square, floor), absolute_rate, weight_decay",
+       "beta2_decay, epsilon1, epsilon2, clip_threshold, epsilon_at (square, floor), absolute_rate, uncapped, "
+       "least_factored, weight_decay, plain_decay",
        AdafactorSlots, Adafactor},
       {"muon", "momentum, nesterov, iterations, a, b, c, rms_rate, least_aspect, averaged, bfloat16, epsilon",
        OneMomentum, Muon},

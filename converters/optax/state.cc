@@ -1,7 +1,9 @@
 #include "converters/optax/state.h"
 
 #include <algorithm>
+#include <set>
 
+#include "converters/config.h"
 #include "converters/optax/config.h"
 #include "converters/options.h"
 #include "optimizers/support/refusal.h"
@@ -9,6 +11,8 @@
 
 namespace onnx_resume::optax {
 namespace {
+
+constexpr double kNever = 1e30;
 
 struct Field {
   std::string name;
@@ -19,6 +23,7 @@ Field FieldOf(const Spec& rule, const std::string& slot) {
   static const std::map<std::string, std::string> names = {
       {"m", "mu"},     {"mean", "mu"}, {"v", "nu"}, {"u", "nu"}, {"v_max", "nu_max"}, {"accumulator", "sum_of_squares"},
       {"delta", "e_x"}};
+  if (rule.kind == "adafactor") return {slot == "row" ? "v_row" : slot == "column" ? "v_col" : "v"};
   // After the rate, updates have changed sign. Our RMSprop's momentum has not.
   if (slot == "momentum")
     return rule.kind == "lion" ? Field{"mu"}
@@ -26,11 +31,38 @@ Field FieldOf(const Spec& rule, const std::string& slot) {
   return {slot == "v" && rule.kind == "adadelta" ? "e_g" : names.contains(slot) ? names.at(slot) : ""};
 }
 
+// No other dialect has Optax's Adafactor, so `convert` does not read it. Here plain SGD holds its place in the chain.
+Recipe ReadRecipe(Json chain) {
+  if (chain.empty() || TextMember(chain.back(), "name") != "optax.adafactor") return ReadConfig(chain);
+  Config c(Member(chain.back(), "kwargs"));
+  c.RequireOff({"momentum", "decay_offset"});
+  const bool clips = c.Has("clipping_threshold") || !c.Mentions("clipping_threshold");
+  Spec rule{"adafactor",
+            {{"beta2_decay", -c.Number("decay_rate", 0.8)},
+             {"epsilon1", c.Number("eps", 1e-30)},
+             {"epsilon2", 1e-3},
+             {"clip_threshold", c.Number("clipping_threshold", clips ? 1 : kNever)},
+             {"absolute_rate", !c.Flag("multiply_by_parameter_scale", true)},
+             {"uncapped", true},
+             {"least_factored", c.Number("min_dim_size_to_factor", 128)},
+             {"weight_decay", c.Number("weight_decay_rate", 0)},
+             {"plain_decay", true}}};
+  if (!c.Flag("factored", true)) rule.settings["least_factored"] = kNever;
+  const Json rate = c.Has("learning_rate") ? c.Get("learning_rate") : Json(1);
+  c.Finish();
+  chain.back() = {{"name", "optax.sgd"}, {"kwargs", {{"learning_rate", rate}}}};
+  Recipe recipe = ReadConfig(chain);
+  if (recipe.group.decay || recipe.rule().kind != "sgd")
+    Refuse(Unsupported("only clipping may come before adafactor."));
+  recipe.group.rule = rule;
+  return recipe;
+}
+
 }  // namespace
 
 Run RunOfState(const Json& chain, const std::vector<NamedTensor>& weights,
                std::map<std::string, std::vector<Tensor>> fields, int64_t count, const Strings& no_decay) {
-  const Recipe recipe = At("the recipe", [&] { return ReadConfig(chain); });
+  const Recipe recipe = At("the recipe", [&] { return ReadRecipe(chain); });
   Run run{.step = count, .source = {{"framework", "optax"}, {"format", "live Optax"}}};
   Optimizer& optimizer = run.optimizers.emplace_back("optimizer", count, recipe.steps);
   std::array<std::vector<size_t>, 2> members;
@@ -41,20 +73,24 @@ Run RunOfState(const Json& chain, const std::vector<NamedTensor>& weights,
   }
   exempt.RequireAllUsed();
   optimizer.groups = GroupsByDecay(recipe.group, members[0], members[1]);
-  for (const SlotSpec& slot : SlotsOf(optimizer, recipe.group, {})) {
-    const auto [name, sign] = FieldOf(recipe.rule(), slot.name);
-    const auto field = fields.extract(name);
-    if (!name.empty() && !field)
-      Refuse(Invalid("the recipe needs '", name, "', which the state lacks. Name the transformations that made it."));
-    for (size_t i = 0; i < weights.size(); ++i) {
+  std::set<std::string> used;
+  // Adafactor's state has all three for each weight, with placeholders.
+  if (recipe.rule().kind == "adafactor") used = {"v_row", "v_col", "v"};
+  for (size_t i = 0; i < weights.size(); ++i) {
+    for (const SlotSpec& slot : SlotsOf(optimizer, recipe.group, weights[i].tensor.shape())) {
+      const auto [name, sign] = FieldOf(recipe.rule(), slot.name);
+      if (!name.empty() && !fields.contains(name))
+        Refuse(Invalid("the recipe needs '", name, "', which the state lacks. Name the transformations that made it."));
+      used.insert(name);
       run.parameters[i].slots[slot.name] = name.empty()
                                                ? Tensor::Scalar(DType::kFloat32, NadamProduct(recipe.rule(), count))
-                                               : field.mapped().at(i).Affine(sign, 0);
+                                               : fields[name].at(i).Affine(sign, 0);
     }
   }
-  if (!fields.empty())
-    Refuse(Invalid("the state has '", fields.begin()->first,
-                   "', which the recipe does not. Name the transformations that made it."));
+  for (const auto& [name, tensors] : fields) {
+    if (!used.contains(name))
+      Refuse(Invalid("the state has '", name, "', which the recipe does not. Name the transformations that made it."));
+  }
   return run;
 }
 

@@ -34,10 +34,11 @@ class Dice {
     for (const char* key : {"momentum", "dampening", "weight_decay", "rate_scale", "rms_rate", "warmup_target"}) {
       if (Flip() || (key == kind || kind == "muon" || kind == "ema")) spec.settings[key] = Between(0.1, 0.8);
     }
-    for (const char* key :
-         {"nesterov", "rate_in_buffer", "amsgrad", "centered", "trust_ratio", "staircase", "cycle",
-          "restart_at_first_update", "double_scalars", "averaged", "absolute_rate", "fades_each_step"})
+    for (const char* key : {"nesterov", "rate_in_buffer", "amsgrad", "centered", "trust_ratio", "staircase", "cycle",
+                            "restart_at_first_update", "double_scalars", "averaged", "absolute_rate", "uncapped",
+                            "plain_decay", "fades_each_step"})
       spec.settings[key] = Flip();
+    if (Flip()) spec.settings["least_factored"] = 3.0;
     const std::vector<std::string> places = kind == "adamax"                         ? Strings{"max", "denominator"}
                                             : kind == "adagrad" || kind == "rmsprop" ? Strings{"inside", "outside"}
                                             : kind == "adafactor"                    ? Strings{"square", "floor"}

@@ -26,7 +26,11 @@ def pickled(recorder, framework, folder, **settings):
     [
         *((framework, "mlp", "adam") for framework in ("legacy", "keras2", "tf_keras", "keras3", "jax", "torch")),
         *(("legacy", "mlp", name) for name in ("multi", "v1_adam", "v1_momentum", "v1_rmsprop")),
-        *((framework, "mlp", "own_schedule") for framework in ("legacy", "keras3")),
+        *(
+            (framework, "mlp", name)
+            for framework in ("legacy", "keras3")
+            for name in ("own_schedule", "scaled_own_schedule")
+        ),
         *((framework, "subclassed", "adam") for framework in ("tf_keras", "keras3")),
     ],
 )

@@ -25,6 +25,8 @@ OPTAX = {
     **{name: [(name, RATE)] for name in ("adam", "nadam", "amsgrad", "adamax", "radam", "adagrad", "rmsprop", "lion")},
     **{name: [(name, RATE | {"weight_decay": 0.2})] for name in ("adamw", "nadamw", "adamaxw", "lamb")},
     "adadelta": [("adadelta", {"learning_rate": 1.0, "eps": 1e-3})],
+    "adafactor": [("adafactor", {"learning_rate": 0.3, "min_dim_size_to_factor": 3, "weight_decay_rate": 0.02})],
+    "adafactor_unfactored": [("adafactor", RATE | {"multiply_by_parameter_scale": False, "clipping_threshold": None})],
     "nesterov": [("sgd", RATE | {"momentum": 0.9, "nesterov": True})],
     "centered": [("rmsprop", {"learning_rate": 0.005, "momentum": 0.5, "centered": True, "eps": 1e-3})],
     "chain": [("clip_by_global_norm", {"max_norm": 0.3}), ("adamw", {"learning_rate": WARM_COSINE})],

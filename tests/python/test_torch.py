@@ -8,6 +8,7 @@ import onnx_resume
 import pytest
 import torch
 import transformers
+from onnx_resume._gather import Tensors
 from onnx_resume.transformers import SaveRun
 from scenarios import SCENARIOS, STEPS_AFTER
 from scenarios.torch_setups import SETUPS
@@ -27,7 +28,7 @@ class Detaching(nn.Module):
     def forward(self, x):
         output = self.inner(x)
         with torch.no_grad():
-            scale = self.inner(x).abs()
+            scale = self.inner(x).max(-1, keepdim=True).values
         return output * output.detach().sigmoid() + scale * output
 
 
@@ -249,3 +250,11 @@ def test_dropout_that_the_run_lacks_is_reported(record, tmp_path):
     run = onnx_resume.load(record("keras3", "adam").export(tmp_path / "run.onnx"))
     with pytest.warns(UserWarning, match="The model has dropout and the run has none"):
         run.to_torch(mlp().append(nn.Dropout()))
+
+
+def test_tensors_that_wait_in_a_file_are_the_same(monkeypatch):
+    """That is the way of tensors from an accelerator."""
+    borrowed = leave_torch(Setup())[0].to_bytes()
+    add = Tensors.add
+    monkeypatch.setattr(Tensors, "add", lambda self, array, is_copy=False: add(self, array, is_copy=True))
+    assert leave_torch(Setup())[0].to_bytes() == borrowed

@@ -119,7 +119,6 @@ def record(scenario, folder, legacy, live):
     steps_after = STEPS_AFTER_LIVE if live else STEPS_AFTER
     keras.backend.clear_session()
     keras.utils.set_random_seed(1)
-    keras.mixed_precision.set_global_policy("float32")
     k = toolbox(legacy)
     model = scenario.model(k)
     loss = scenario.loss(k) if callable(scenario.loss) else scenario.loss
@@ -181,6 +180,7 @@ def serve():
     replies, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         request = json.loads(line)
+        keras.mixed_precision.set_global_policy("float32")
         try:
             if "scenario" in request:
                 reply = record(

@@ -84,6 +84,11 @@ def _gather(params: Any, state: Any, recipe: Sequence[Any], step: int | None, op
         )
 
     count, fields = _fields_of(state, params)
+    for shape in map(np.shape, jax.tree.leaves(params) if "v_row" in fields else ()):
+        if list(np.argsort(shape)[-2:]) != list(np.argsort(shape, kind="stable")[-2:]):
+            raise Error(
+                f"this NumPy orders the equal axes of {shape} in its own way, and Adafactor follows it. Train with factored=False."
+            )
     gathered = {
         "framework": "optax",
         "recipe": plain(recipe),
@@ -100,6 +105,13 @@ def _prove(params: Any, optimizer: Any, state: Any, recipe: Sequence[Any], no_de
 
     # The state keeps its count, so the schedule is tried where it is now.
     tiny, tiny_state = jax.tree.map(lambda leaf: corner(leaf).astype("float32"), params), jax.tree.map(corner, state)
+    count, fields = _fields_of(state, params)
+    if "v_row" in fields:  # Adafactor's slots for a corner are not a corner of its slots.
+        tiny_state = _map_fields(
+            optimizer.init(tiny),
+            tiny,
+            lambda name, value: value + count if name == "count" else jax.tree.map(jnp.ones_like, value),
+        )
     run = _gather(tiny, tiny_state, recipe, None, {"no_decay": no_decay}).updated({})
 
     def step(gradients: list[Array]) -> list[Array]:

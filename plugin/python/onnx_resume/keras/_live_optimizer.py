@@ -54,7 +54,7 @@ def _at_fixed_rate(optimizer: Any, get_config: Callable[[Any], Any], keras: Any)
     rate = holder[key]
     holder[key] = keras.optimizers.schedules.ExponentialDecay(1.0, 1, 1.0)
     try:
-        return {**get_config(optimizer), "learning_rate": PROOF_RATE}
+        return dict(get_config(optimizer))
     finally:
         holder[key] = rate
 
@@ -94,12 +94,10 @@ def config_of(optimizer: Any, keras: Any, schedule_steps: int) -> dict[str, Any]
             for spec in optimizer.optimizer_specs
         ]
         return {"class_name": "Addons>MultiOptimizer", "config": {"optimizer_specs": specs}}
-    if type(optimizer).__module__.startswith("onnx_resume.") or inner_optimizers(optimizer):
-        return (
-            dict(plain(keras.utils.serialize_keras_object(optimizer)))
-            if hasattr(keras, "ops")
-            else _wrapper_config(optimizer, keras, schedule_steps)
-        )
+    if type(optimizer).__module__.startswith("onnx_resume.") or hasattr(optimizer, "optimizers"):
+        return dict(plain(keras.utils.serialize_keras_object(optimizer)))
+    if inner_optimizers(optimizer):
+        return _wrapper_config(optimizer, keras, schedule_steps)
     base = next(kind for kind in type(optimizer).__mro__ if is_stock(kind))
     if _is_first_version(optimizer):
         return _first_version_config(optimizer, base)
@@ -118,7 +116,13 @@ def config_of(optimizer: Any, keras: Any, schedule_steps: int) -> dict[str, Any]
 
 
 def _wrapper_config(optimizer: Any, keras: Any, schedule_steps: int) -> dict[str, Any]:
-    config = plain(optimizer.get_config())
+    core = innermost(optimizer)[0]
+    config = (
+        _at_fixed_rate(core, lambda _: optimizer.get_config(), keras)
+        if has_custom_schedule(core)
+        else optimizer.get_config()
+    )
+    config = plain(config)
     config["inner_optimizer" if "inner_optimizer" in config else "optimizer"] = config_of(
         inner_optimizers(optimizer)[0], keras, schedule_steps
     )
@@ -135,7 +139,9 @@ def twin_of(optimizer: Any, keras: Any) -> Any:
         vars(twin).update({"_self_unconditional_checkpoint_dependencies": [], _rate_holder(twin)[1]: PROOF_RATE})
         return twin
     try:
-        return type(optimizer).from_config(_at_fixed_rate(optimizer, type(optimizer).get_config, keras))
+        return type(optimizer).from_config(
+            _at_fixed_rate(optimizer, type(optimizer).get_config, keras) | {"learning_rate": PROOF_RATE}
+        )
     except (TypeError, ValueError) as error:
         raise Error(
             f"{type(optimizer).__name__} cannot be copied to be tried out: {error} Give it a get_config that its "

@@ -144,8 +144,8 @@ class Mending(torch.overrides.TorchFunctionMode):
             self._notice(name, read[0])
         result = _REWRITES.get(func, func)(*args, **kwargs or {})
         if varies and not torch.is_grad_enabled() and any(each.requires_grad for each in read):
-            if type(result) is tuple:
-                result = tuple(_stop(each) if isinstance(each, Tensor) else each for each in result)
+            if isinstance(result, tuple):
+                result = type(result)([_stop(each) if isinstance(each, Tensor) else each for each in result])
             elif isinstance(result, Tensor):
                 result = _stop(result)
         if varies and name != "__len__":

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 
@@ -37,5 +39,5 @@ def flattened(outputs: object) -> list[torch.Tensor]:
     """The tensors in any nesting of tuples, lists and dicts."""
     if isinstance(outputs, torch.Tensor):
         return [outputs]
-    parts = outputs.values() if hasattr(outputs, "values") else outputs if isinstance(outputs, (list, tuple)) else ()
+    parts = outputs.values() if isinstance(outputs, Mapping) else outputs if isinstance(outputs, (list, tuple)) else ()
     return [tensor for part in parts for tensor in flattened(part)]

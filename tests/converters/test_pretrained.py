@@ -55,7 +55,7 @@ def test_continues_the_curve(tmp_path, name, prepare):
     torch.manual_seed(0)
     model, x, y, optimizer = prepare(name)
     wrapped = Logits(model).train()
-    # ResNet-50 amplifies rounding. With batch statistics, or at 1e-4, PyTorch does not repeat its own curve to 1e-2.
+    # ResNet-50 amplifies rounding: with batch statistics at 1e-4, PyTorch's float32 is 2e-2 off its own float64.
     norms = [layer.eval() for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
     scheduler = transformers.get_scheduler("linear", optimizer, 2, 40)
 

@@ -87,7 +87,8 @@ def _gather(params: Any, state: Any, recipe: Sequence[Any], step: int | None, op
     for shape in map(np.shape, jax.tree.leaves(params) if "v_row" in fields else ()):
         if list(np.argsort(shape)[-2:]) != list(np.argsort(shape, kind="stable")[-2:]):
             raise Error(
-                f"this NumPy orders the equal axes of {shape} in its own way, and Adafactor follows it. Train with factored=False."
+                f"this NumPy orders the equal axes of {shape} in its own way, and Adafactor follows it. Train "
+                "with factored=False."
             )
     gathered = {
         "framework": "optax",

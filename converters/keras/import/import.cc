@@ -15,10 +15,6 @@
 namespace onnx_resume::keras {
 namespace {
 
-Json SourceJson(const Run& run, const char* key) {
-  return run.source.contains(key) ? OrRefuse(ParseJson(run.source.at(key))) : Json();
-}
-
 // The group in model.weights.h5 of the sublayer that owns a weight. Layers are keyed by class and number.
 std::string GroupOf(const Json& model, const WeightSpec& weight) {
   std::string path;

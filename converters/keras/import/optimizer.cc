@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "converters/keras/import/upgrade.h"
 #include "converters/keras/optimizer/classes.h"
 #include "converters/keras/optimizer/convert.h"
 #include "converters/keras/optimizer/variable_layout.h"
@@ -22,8 +23,8 @@ Tensor Count(int64_t count) { return Tensor::FromInts({}, Ints{count}); }
 
 // The source's own config if Keras 3 wrote it, since that may hold more than one rule.
 Json StockConfig(const Run& run, const Dialect& source) {
-  if (source.keras3() && run.source.contains("optimizer_config")) {
-    Json config = OrRefuse(ParseJson(run.source.at("optimizer_config")));
+  if (source.keras3()) {
+    Json config = SourceJson(run, "optimizer_config");
     const bool is_whole = config.is_object() && config.contains("module") && !IsOwnOptimizer(config);
     if (is_whole && OnlyKeras3Has(config)) return config;
   }

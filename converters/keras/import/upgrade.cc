@@ -229,9 +229,13 @@ void CollectPenalties(const Json& json, std::set<std::string>& found) {
 
 }  // namespace
 
+Json SourceJson(const Run& run, const char* key) {
+  return run.source.contains(key) ? OrRefuse(ParseJson(run.source.at(key))) : Json();
+}
+
 void RequireSamePenalties(const Run& run, const Json& layers) {
   std::set<std::string> ours, theirs;
-  if (run.source.contains("model_config")) CollectPenalties(OrRefuse(ParseJson(run.source.at("model_config"))), ours);
+  CollectPenalties(SourceJson(run, "model_config"), ours);
   CollectPenalties(layers, theirs);
   Strings different;
   std::ranges::set_symmetric_difference(ours, theirs, std::back_inserter(different));
@@ -248,17 +252,15 @@ Json Upgraded(const Json& model, const Dialect& source) {
 }
 
 Json ObjectiveFor(const Run& run) {
-  const auto entry = [&](const char* key) {
-    return run.source.contains(key) ? OrRefuse(ParseJson(run.source.at(key))) : Json();
-  };
-  Json loss = entry("loss");
+  Json loss = SourceJson(run, "loss");
   if (loss == "cross_entropy")
     loss = {{"class_name", "SparseCategoricalCrossentropy"},
             {"config", {{"from_logits", true}, {"ignore_class", -100}}}};
   if (loss == "binary_cross_entropy_with_logits")
     loss = {{"class_name", "BinaryCrossentropy"}, {"config", {{"from_logits", true}}}};
   const auto upgraded = Catching([&] { return UpgradedLoss(loss); });
-  return upgraded.ok() && !loss.is_null() ? Json{{"loss", *upgraded}, {"loss_weights", entry("loss_weights")}} : Json();
+  return upgraded.ok() && !loss.is_null() ? Json{{"loss", *upgraded}, {"loss_weights", SourceJson(run, "loss_weights")}}
+                                          : Json();
 }
 
 Json UpgradedLoss(const Json& loss) {

@@ -14,6 +14,9 @@ from onnx_resume._native import Array, Handle, PathLike
 if TYPE_CHECKING:
     from onnx_resume import optax, torch
 
+# An optimizer that continues a run has a function of this name, which gives the run as it is now.
+ORIGIN = "onnx_resume_to_run"
+
 
 class Run:
     """Weights, optimizer, schedule, slots and step, and usually the model's graph and loss. It never changes."""

@@ -14,9 +14,9 @@ import numpy as np
 
 from onnx_resume._gather import TABLE_STEPS, Tensors, plain, prove, tabulated
 from onnx_resume._native import Array, Error, PathLike
-from onnx_resume._run import Run
+from onnx_resume._run import ORIGIN, Run
 from onnx_resume.keras import _live_optimizer as live
-from onnx_resume.keras._resume import ORIGIN, built_in_layers
+from onnx_resume.keras._resume import built_in_layers
 
 
 class _Keras:

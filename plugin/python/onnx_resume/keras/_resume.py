@@ -16,11 +16,8 @@ from onnx_resume._gather import plain
 from onnx_resume._links import Links, fit
 from onnx_resume._native import Array, Error, widened
 from onnx_resume._program import NUMPY
-from onnx_resume._run import Run
+from onnx_resume._run import ORIGIN, Run
 from onnx_resume.keras._live_optimizer import is_stock
-
-# An optimizer that continues a run has a function of this name, which gives the run as it is now.
-ORIGIN = "onnx_resume_to_run"
 
 
 def _numbers(variable: Any) -> Array:
@@ -92,7 +89,8 @@ def _optimizer_for(run: Run, model: Any, links: Links, *, keeps_loss: bool) -> t
     config = answer["optimizer"]
     if "outline" in config["config"] and (links.moves or not links.one_to_one):
         config["config"]["links"] = json.dumps([{"target": target, "terms": each} for target, each in enumerate(terms)])
-        values += [(name, run.state()[name]) for name in links.shadows]
+        saved = run.state()
+        values += [(name, saved[name]) for name in links.shadows]
     return (
         keras.saving.deserialize_keras_object(config),
         answer["objective"],

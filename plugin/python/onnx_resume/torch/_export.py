@@ -17,9 +17,8 @@ from torch.optim import Optimizer
 
 from onnx_resume._gather import PROOF_RATE, TABLE_STEPS, Tensors, plain, prove, tabulated
 from onnx_resume._native import Array, Error, PathLike
-from onnx_resume._run import Run
+from onnx_resume._run import ORIGIN, Run
 from onnx_resume.torch._graph import export_graph, idle_statistics
-from onnx_resume.torch._resume import ORIGIN
 from onnx_resume.torch._schedulers import named_schedule, states_of
 from onnx_resume.torch._tensors import to_array
 

@@ -13,13 +13,10 @@ from torch import Tensor, nn
 from onnx_resume._links import Fit, Links, fit
 from onnx_resume._native import Array, Error
 from onnx_resume._program import NUMPY, torch_library
-from onnx_resume._run import Run
+from onnx_resume._run import ORIGIN, Run
 from onnx_resume.torch._module import GraphModule, loss_for
 from onnx_resume.torch._optimizers import Exact, Schedule, Stock, track_lookup
 from onnx_resume.torch._tensors import flattened, to_numbers, to_tensor
-
-# An optimizer that continues a run has a function of this name, which gives the run as it is now.
-ORIGIN = "onnx_resume_to_run"
 
 
 @dataclass(frozen=True)

@@ -20,11 +20,16 @@ void RefuseGiven(std::initializer_list<std::pair<const char*, bool>> options, st
 
 }  // namespace
 
-absl::StatusOr<Model> TrainableModel(const Exported& exported) {
-  ASSIGN_OR_RETURN(Model model, BuildRunModel(exported.run, *exported.network));
+absl::StatusOr<Model> TrainableModel(const Run& run, std::unique_ptr<Network> network) {
+  ASSIGN_OR_RETURN(Model model, BuildRunModel(run, *network));
+  network.reset();
   RETURN_IF_ERROR(ValidateTraining(model));
-  RETURN_IF_ERROR(LowerStep(model, {}).status());
+  RETURN_IF_ERROR(CheckLowers(model));
   return model;
+}
+
+absl::StatusOr<Model> TrainableModel(Exported exported) {
+  return TrainableModel(exported.run, std::move(exported.network));
 }
 
 bool IsOnnxFile(const std::filesystem::path& path) {

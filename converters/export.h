@@ -40,10 +40,12 @@ struct ExportOptions {
 struct Exported {
   Run run;
   std::unique_ptr<Network> network;
+  bool omits_optimizer = false;  // The file has one, and `weights_only` has left it out.
 };
 
 // The run file's content. Nothing is returned that could not be trained.
-absl::StatusOr<Model> TrainableModel(const Exported& exported);
+absl::StatusOr<Model> TrainableModel(const Run& run, std::unique_ptr<Network> network);
+absl::StatusOr<Model> TrainableModel(Exported exported);
 
 bool IsOnnxFile(const std::filesystem::path& path);
 

@@ -8,6 +8,9 @@ dependencies:
   - numpy=2.1.3
   - pytorch-cpu=2.8.0
   - nomkl
+  - time=1.9
+  - openjdk=17.0.18 # for Spark
+  - nodejs=22.22.3 # npm fetches onnxruntime-web for the browser sample
   - pip:
       - onnx==1.22.0
       - onnxruntime==1.24.2
@@ -23,7 +26,11 @@ dependencies:
       - lightning==2.6.6
       - onnxscript==0.5.6
       - onnx-ir==0.1.12
+      - onnxsim==0.8.1
       - pillow==13.0.0
+      - matplotlib==3.11.2
+      - pyspark==4.0.1
+      - playwright==1.66.1
       - hatchling==1.33.0
       - build==1.6.1
       - scikit-learn==1.7.2

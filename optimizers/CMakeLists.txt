@@ -4,4 +4,4 @@ target_link_libraries(optimizers
   PRIVATE Eigen3::Eigen Threads::Threads ${XXHASH_LIBRARY})
 # Results must not depend on whether the processor fuses a multiply and an add.
 target_compile_options(optimizers PRIVATE -ffp-contract=off)
-set_source_files_properties(kernel/array_ops.cc kernel/fused_loop.cc tensor.cc PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(kernel/array_ops.cc kernel/buffer.cc kernel/strip_machine.cc strided.cc support/json.cc tensor.cc PROPERTIES COMPILE_OPTIONS -O3)

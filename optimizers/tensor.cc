@@ -7,19 +7,17 @@
 #include <array>
 #include <bit>
 #include <cstring>
-#define XXH_STATIC_LINKING_ONLY
-#include <xxhash.h>
 
-#include "optimizers/support/status.h"
+#include "optimizers/strided.h"
+#include "optimizers/support/limits.h"
+#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr size_t kMaxRank = 32;
-constexpr int64_t kMaxElements = int64_t{1} << 48;
-constexpr size_t kGatherBytes = size_t{1} << 20;
+constexpr int64_t kLargestEager = int64_t{1} << 12;
 
 struct DTypeFacts {
   DType dtype;
@@ -90,7 +88,8 @@ To Convert(From value) {
 }
 
 template <typename Number>
-std::vector<Number> Decode(DType dtype, std::string_view bytes, int64_t count) {
+std::vector<Number> Decode(DType dtype, const Bytes& source, int64_t count) {
+  const std::string_view bytes = source.view();
   std::vector<Number> numbers(count);
   WithType(dtype, [&](auto element) {
     for (int64_t i = 0; i < count; ++i) {
@@ -98,6 +97,7 @@ std::vector<Number> Decode(DType dtype, std::string_view bytes, int64_t count) {
       numbers[i] = Convert<Number>(element);
     }
   });
+  source.Release(bytes);
   return numbers;
 }
 
@@ -149,9 +149,11 @@ Tensor::Tensor(DType dtype, Shape shape, Bytes bytes)
 
 absl::StatusOr<Tensor> Tensor::View(DType dtype, Shape shape, Bytes bytes, Ints strides) {
   if (dtype == DType::kUnknown) return Unsupported("the element type is not a plain number type");
+  if (shape.size() > limits::kTensorRank)
+    return Corrupt("it has ", shape.size(), " axes, and the limit is ", limits::kTensorRank, "; the file is damaged");
   double count = 1;
   for (const int64_t extent : shape) count *= static_cast<double>(std::max<int64_t>(extent, 1));
-  if (shape.size() > kMaxRank || !IsStatic(shape) || count > static_cast<double>(kMaxElements)) {
+  if (!IsStatic(shape) || count > static_cast<double>(limits::kTensorElements)) {
     return Corrupt("the shape ", ShapeText(shape), " is impossible; the file is damaged");
   }
   auto reach = static_cast<double>(ElementCount(shape));
@@ -175,6 +177,24 @@ absl::StatusOr<Tensor> Tensor::View(DType dtype, Shape shape, Bytes bytes, Ints 
   return tensor;
 }
 
+Tensor Tensor::Streamed(DType dtype, Shape shape, Producer produce) {
+  Tensor tensor(dtype, std::move(shape), Bytes(std::string()));
+  tensor.producer_ = std::make_shared<const Producer>(std::move(produce));
+  return tensor;
+}
+
+Tensor Tensor::Derived(DType dtype, Shape shape, Producer produce) const {
+  Tensor tensor = Streamed(dtype, std::move(shape), std::move(produce));
+  if (bytes_.is_borrowed()) tensor.bytes_ = Bytes();
+  return tensor.count() <= kLargestEager ? tensor.Copied() : tensor;
+}
+
+Tensor Tensor::Copied() const {
+  std::string copy(byte_size(), '\0');
+  CopyTo(copy.data());
+  return {dtype_, shape_, Bytes(std::move(copy))};
+}
+
 Tensor Tensor::FromDoubles(DType dtype, Shape shape, std::span<const double> values) {
   return {dtype, std::move(shape), Encode(dtype, std::ssize(values), [&](int64_t i) { return values[i]; })};
 }
@@ -191,66 +211,106 @@ Tensor Tensor::Filled(DType dtype, Shape shape, double value) {
 }
 
 absl::Status Tensor::ForEachChunk(ChunkSink sink) const {
-  if (strides_.empty()) return bytes_.ForEachChunk(sink);
-  const size_t size = SizeOf(dtype_);
-  std::string chunk;
-  Ints index(shape_.size(), 0);
-  int64_t offset = 0;
-  for (int64_t left = count(); left > 0; --left) {
-    chunk.append(bytes_.view().data() + offset * size, size);
-    for (size_t axis = shape_.size(); axis-- > 0;) {
-      offset += strides_[axis];
-      if (++index[axis] < shape_[axis]) break;
-      offset -= strides_[axis] * std::exchange(index[axis], 0);
+  if (producer_) return (*producer_)(sink);
+  return strides_.empty() ? bytes_.ForEachChunk(sink) : GatherStrided(bytes_, SizeOf(dtype_), shape_, strides_, sink);
+}
+
+absl::Status Tensor::ForEachPart(absl::FunctionRef<absl::Status(const Tensor&)> sink) const {
+  constexpr size_t kPartBytes = size_t{64} << 10;
+  return ForEachChunk([&](std::string_view chunk) {
+    for (size_t at = 0; at < chunk.size(); at += kPartBytes) {
+      const std::string_view part = chunk.substr(at, kPartBytes);
+      RETURN_IF_ERROR(sink({dtype_, {static_cast<int64_t>(part.size() / SizeOf(dtype_))}, Bytes::Borrow(part)}));
     }
-    if (chunk.size() >= kGatherBytes || left == 1) {
-      RETURN_IF_ERROR(sink(chunk));
-      chunk.clear();
-    }
-  }
-  return absl::OkStatus();
+    return absl::OkStatus();
+  });
 }
 
 void Tensor::CopyTo(void* destination) const {
   auto* next = static_cast<char*>(destination);
-  ForEachChunk([&](std::string_view chunk) {
+  OrRefuse(ForEachChunk([&](std::string_view chunk) {
     next = std::ranges::copy(chunk, next).out;
     return absl::OkStatus();
-  }).IgnoreError();
+  }));
 }
 
 Bytes Tensor::Contiguous() const {
-  if (strides_.empty()) return bytes_;
-  std::string gathered(byte_size(), '\0');
-  CopyTo(gathered.data());
-  return Bytes(std::move(gathered));
+  if (producer_ || !strides_.empty()) return Copied().bytes_;
+  OrRefuse(bytes_.Verify());
+  return bytes_;
 }
 
-std::vector<double> Tensor::ToDoubles() const { return Decode<double>(dtype_, Contiguous().view(), count()); }
-Ints Tensor::ToInts() const { return Decode<int64_t>(dtype_, Contiguous().view(), count()); }
+Tensor Tensor::InMemory() const {
+  const Tensor plain(dtype_, shape_, Contiguous());
+  return reinterpret_cast<uintptr_t>(plain.address()) % std::max<size_t>(SizeOf(dtype_), 1) == 0 ? plain : Copied();
+}
+
+Tensor Tensor::Expecting(uint64_t checksum, absl::Status mismatch) const {
+  return {dtype_, shape_, Contiguous().Expecting(checksum, Xxh3(), std::move(mismatch))};
+}
+
+absl::Status Tensor::Verify() const {
+  return producer_ ? ForEachChunk([](std::string_view) { return absl::OkStatus(); }) : bytes_.Verify();
+}
+
+std::vector<double> Tensor::ToDoubles() const { return Decode<double>(dtype_, Contiguous(), count()); }
+Ints Tensor::ToInts() const { return Decode<int64_t>(dtype_, Contiguous(), count()); }
 
 Tensor Tensor::Cast(DType dtype) const {
   if (dtype == dtype_) return *this;
-  if (IsFloat(dtype_)) return FromDoubles(dtype, shape_, ToDoubles());
-  const Ints values = ToInts();
-  return {dtype, shape_, Encode(dtype, count(), [&](int64_t i) { return values[i]; })};
+  return Derived(dtype, shape_, [source = *this, dtype](ChunkSink sink) {
+    return source.ForEachPart([&](const Tensor& part) {
+      if (IsFloat(part.dtype())) return sink(FromDoubles(dtype, part.shape(), part.ToDoubles()).bytes_.view());
+      const Ints values = part.ToInts();
+      return sink(Encode(dtype, part.count(), [&](int64_t i) { return values[i]; }).view());
+    });
+  });
 }
 
 Tensor Tensor::Affine(double factor, double addend) const {
   if (factor == 1 && addend == 0) return *this;
-  std::vector<double> values = ToDoubles();
-  for (double& value : values) value = value * factor + addend;
-  return FromDoubles(dtype_, shape_, values);
+  return Derived(dtype_, shape_, [source = *this, factor, addend](ChunkSink sink) {
+    return source.ForEachPart([&](const Tensor& part) {
+      std::vector<double> values = part.ToDoubles();
+      for (double& value : values) value = value * factor + addend;
+      return sink(FromDoubles(part.dtype(), part.shape(), values).bytes_.view());
+    });
+  });
 }
 
-Tensor Tensor::Owned() const {
-  if (!bytes_.is_borrowed()) return *this;
-  std::string copy(byte_size(), '\0');
-  CopyTo(copy.data());
-  return {dtype_, shape_, Bytes(std::move(copy))};
+Tensor Tensor::Owned() const { return bytes_.is_borrowed() ? Copied() : *this; }
+
+Tensor Tensor::Reshaped(Shape shape) const {
+  if (!producer_ && strides_.empty()) return {dtype_, std::move(shape), bytes_};
+  return Derived(dtype_, std::move(shape), [source = *this](ChunkSink sink) { return source.ForEachChunk(sink); });
+}
+
+Tensor Tensor::Flat() const {
+  constexpr size_t kLargestCopied = size_t{32} << 20;
+  if ((!producer_ && strides_.empty()) || byte_size() <= kLargestCopied)
+    return {dtype_, {count()}, producer_ || !strides_.empty() ? Copied().bytes_ : bytes_};
+  return {dtype_, {count()}, OrRefuse(Bytes::Spill([&](ChunkSink sink) { return ForEachChunk(sink); }))};
+}
+
+Tensor Tensor::Rows(int64_t begin, int64_t end) const {
+  Shape shape = shape_;
+  shape.at(0) = end - begin;
+  if (ElementCount(shape) == 0) return {dtype_, shape, Bytes()};
+  const Ints strides = strides_.empty() ? RowMajorStrides(shape_) : strides_;
+  const size_t offset = begin * strides[0] * SizeOf(dtype_);
+  if (!producer_) return OrRefuse(View(dtype_, shape, OrRefuse(bytes_.Slice(offset, bytes_.size() - offset)), strides));
+  return Derived(dtype_, shape, [source = *this, offset, last = end * strides[0] * SizeOf(dtype_)](ChunkSink sink) {
+    size_t at = 0;
+    return source.ForEachChunk([&](std::string_view chunk) {
+      const size_t first = std::exchange(at, at + chunk.size());
+      if (at <= offset || first >= last) return absl::OkStatus();
+      return sink(chunk.substr(0, last - first).substr(std::max(offset, first) - first));
+    });
+  });
 }
 
 Tensor Tensor::Transposed(const Ints& permutation) const {
+  if (producer_) return std::ranges::is_sorted(permutation) ? *this : Copied().Transposed(permutation);
   const Ints own = strides_.empty() ? RowMajorStrides(shape_) : strides_;
   Shape shape;
   Ints strides;
@@ -265,14 +325,20 @@ bool Tensor::IsSameView(const Tensor& other) const {
   return address() == other.address() && dtype_ == other.dtype_ && shape_ == other.shape_ && strides_ == other.strides_;
 }
 
+std::string Tensor::Glimpse() const {
+  if (producer_) return "";
+  std::string first(bytes_.view().substr(0, SizeOf(dtype_)));
+  bytes_.Release(bytes_.view().substr(0, first.size()));
+  return first;
+}
+
 uint64_t Tensor::Checksum() const {
-  XXH3_state_t state;
-  XXH3_64bits_reset(&state);
-  ForEachChunk([&](std::string_view chunk) {
-    XXH3_64bits_update(&state, chunk.data(), chunk.size());
+  const RunningChecksum checksum = Xxh3();
+  OrRefuse(ForEachChunk([&](std::string_view chunk) {
+    checksum(chunk);
     return absl::OkStatus();
-  }).IgnoreError();
-  return XXH3_64bits_digest(&state);
+  }));
+  return checksum({});
 }
 
 }  // namespace onnx_resume

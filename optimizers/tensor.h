@@ -3,6 +3,7 @@
 #include <absl/status/statusor.h>
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -47,12 +48,16 @@ Ints RowMajorStrides(const Shape& shape);
 std::string ShapeText(const Shape& shape);
 
 // A type, a shape, strides and a place. Copies share the bytes, which are little-endian and read on demand.
+// Reading verifies any checksum that the place has; what cannot return a Status refuses instead.
 class Tensor {
  public:
   Tensor() = default;
 
   // Checks that the bytes hold the shape. Strides count elements; without them the order is row-major.
   static absl::StatusOr<Tensor> View(DType dtype, Shape shape, Bytes bytes, Ints strides = {});
+  // The elements come from `produce`, in row-major order and in chunks of whole elements, each time they are read.
+  using Producer = std::function<absl::Status(ChunkSink)>;
+  static Tensor Streamed(DType dtype, Shape shape, Producer produce);
   static Tensor FromDoubles(DType dtype, Shape shape, std::span<const double> values);
   static Tensor FromInts(Shape shape, std::span<const int64_t> values);
   static Tensor Filled(DType dtype, Shape shape, double value);
@@ -65,14 +70,22 @@ class Tensor {
 
   // Streams the elements in row-major order.
   absl::Status ForEachChunk(ChunkSink sink) const;
+  // The same, as flat tensors that last for the call.
+  absl::Status ForEachPart(absl::FunctionRef<absl::Status(const Tensor&)> sink) const;
   void CopyTo(void* destination) const;
-  // The row-major bytes. They are shared, not copied, unless the tensor has strides.
+  // The row-major bytes. They are shared, not copied, if they exist already.
   Bytes Contiguous() const;
+  // Row-major, and at an address that suits the type.
+  Tensor InMemory() const;
+  // The same tensor, which must have this Checksum().
+  Tensor Expecting(uint64_t checksum, absl::Status mismatch) const;
+  absl::Status Verify() const;
 
   std::vector<double> ToDoubles() const;
   Ints ToInts() const;
   // The value of a tensor of one element.
   double Item() const { return ToDoubles().at(0); }
+  // A large result of these two is computed as it is read.
   Tensor Cast(DType dtype) const;
   // Each element times `factor`, plus `addend`.
   Tensor Affine(double factor, double addend) const;
@@ -81,21 +94,30 @@ class Tensor {
   // A view with the axes in another order.
   Tensor Transposed(const Ints& permutation) const;
   // The same elements in row-major order. The shape must have as many.
-  Tensor Reshaped(Shape shape) const { return {dtype_, std::move(shape), Contiguous()}; }
+  Tensor Reshaped(Shape shape) const;
+  // With one axis, and at rest, so that any range of it is quick to read. It may go through a temporary file.
+  Tensor Flat() const;
+  // A range of the first axis.
+  Tensor Rows(int64_t begin, int64_t end) const;
   // Whether both show the same elements of the same memory.
   bool IsSameView(const Tensor& other) const;
-  const void* address() const { return bytes_.view().data(); }
+  const void* address() const { return producer_ ? static_cast<const void*>(producer_.get()) : bytes_.view().data(); }
 
+  // The first element, unverified. Tensors that differ in it need not be read to be told apart.
+  std::string Glimpse() const;
   // XXH3, 64 bits, of the row-major bytes.
   uint64_t Checksum() const;
 
  private:
   Tensor(DType dtype, Shape shape, Bytes bytes);
+  Tensor Derived(DType dtype, Shape shape, Producer produce) const;
+  Tensor Copied() const;
 
   DType dtype_ = DType::kUnknown;
   Shape shape_;
   Ints strides_;
-  Bytes bytes_;
+  Bytes bytes_;  // With a producer, they only tell whether that reads borrowed memory.
+  std::shared_ptr<const Producer> producer_;
 };
 
 struct NamedTensor {

@@ -1,4 +1,4 @@
-// Zip and tar archives in memory. Nothing is ever extracted to disk.
+// Zip and tar archives. A member's name never becomes the name of a file.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -17,8 +17,17 @@ using Members = std::map<std::string, Bytes>;
 bool LooksLikeZip(std::string_view bytes);
 bool LooksLikeTar(std::string_view bytes);
 
-// Verifies the checksums of the wanted members. One that is not compressed is a view of `bytes`.
-absl::StatusOr<Members> ReadZip(const Bytes& bytes, absl::FunctionRef<bool(std::string_view name)> wanted);
+enum class Take : uint8_t {
+  kNot,
+  kVerified,
+  kLazily,  // Its checksum is verified when its tensors are read.
+};
+
+// A member that is not compressed is a view of `bytes`.
+absl::StatusOr<Members> ReadZip(const Bytes& bytes, absl::FunctionRef<Take(std::string_view name, uint64_t size)> take);
+
+// As zip computes it.
+RunningChecksum Crc32();
 absl::StatusOr<Members> ReadTar(const Bytes& bytes);
 
 }  // namespace onnx_resume

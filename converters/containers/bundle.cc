@@ -8,6 +8,7 @@
 #include <cstring>
 #include <map>
 
+#include "optimizers/support/limits.h"
 #include "optimizers/support/refusal.h"
 #include "tensorflow.pb.h"
 
@@ -19,12 +20,24 @@ using Table = std::map<std::string, std::string>;
 constexpr size_t kFooterBytes = 48;
 constexpr std::string_view kTableMagic = "\x57\xfb\x80\x8b\x24\x75\x47\xdb";
 constexpr size_t kMaxBlockBytes = size_t{64} << 20;
+constexpr size_t kMaxKeyBytes = 4096;
 
-[[noreturn]] void RefuseDamaged(std::string_view what) {
-  Refuse(Corrupt(what, " is cut short or damaged. Copy or save the checkpoint again."));
+absl::Status Damaged(std::string_view what) {
+  return Corrupt(what, " is cut short or damaged. Copy or save the checkpoint again.");
 }
 
+[[noreturn]] void RefuseDamaged(std::string_view what) { Refuse(Damaged(what)); }
+
 uint32_t Masked(uint32_t crc) { return std::rotr(crc, 15) + 0xa282ead8U; }
+
+// A fuzzer would never get past a checksum.
+bool Matches([[maybe_unused]] uint32_t crc, [[maybe_unused]] uint32_t stored) {
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+  return true;
+#else
+  return Masked(crc) == stored;
+#endif
+}
 
 class Cursor {
  public:
@@ -58,12 +71,12 @@ class Cursor {
 };
 
 // The index is a LevelDB table: blocks of keys that share prefixes, each followed by a compression byte and a checksum.
-void ReadBlock(std::string_view file, Cursor& handle, Table& entries) {
+void ReadBlock(std::string_view file, Cursor& handle, Table& entries, size_t& bytes_read) {
   Cursor cursor(file);
   cursor.Take(handle.Varint());
   std::string block(cursor.Take(handle.Varint()));
   const std::string_view compression = cursor.Take(1);
-  if (cursor.Fixed32() != Masked(crc32c::Crc32c(absl::StrCat(block, compression)))) RefuseDamaged("the bundle's index");
+  if (!Matches(crc32c::Crc32c(absl::StrCat(block, compression)), cursor.Fixed32())) RefuseDamaged("the bundle's index");
   if (compression[0] != 0) {
     const std::string compressed = std::exchange(block, "");
     size_t size = 0;
@@ -72,6 +85,7 @@ void ReadBlock(std::string_view file, Cursor& handle, Table& entries) {
       RefuseDamaged("the bundle's index");
     }
   }
+  if (block.size() < 4 || (bytes_read += block.size()) > kMaxBlockBytes) RefuseDamaged("the bundle's index");
   const uint64_t trailer = 4 + 4 * uint64_t{Cursor(std::string_view(block).substr(block.size() - 4)).Fixed32()};
   if (trailer > block.size()) RefuseDamaged("the bundle's index");
   std::string key;
@@ -81,6 +95,9 @@ void ReadBlock(std::string_view file, Cursor& handle, Table& entries) {
     const uint64_t value_size = records.Varint();
     key += records.Take(added);
     entries[key] = records.Take(value_size);
+    if (key.size() > kMaxKeyBytes || (bytes_read += key.size()) > kMaxBlockBytes) RefuseDamaged("the bundle's index");
+    if (entries.size() > limits::kEntries)
+      Refuse(Invalid("the bundle has more than ", limits::kEntries, " entries, which is the limit."));
   }
 }
 
@@ -90,11 +107,12 @@ Table ReadTable(std::string_view file) {
   footer.Varint();  // The block of metadata, which is empty.
   footer.Varint();
   Table blocks;
-  ReadBlock(file, footer, blocks);
+  size_t bytes_read = 0;
+  ReadBlock(file, footer, blocks, bytes_read);
   Table entries;
   for (const auto& [last_key, place] : blocks) {
     Cursor handle(place);
-    ReadBlock(file, handle, entries);
+    ReadBlock(file, handle, entries, bytes_read);
   }
   return entries;
 }
@@ -131,11 +149,17 @@ class Bundle {
           Unsupported("this is a TensorFlow 1 Saver checkpoint, which we do not read. Restore it into a Keras model "
                       "and save that."));
     }
-    const Bytes data = Data(Entry(key));
+    const tensorflow::BundleEntry entry = Entry(key);
+    const Bytes data = Data(entry);
     Cursor cursor(data.view());
     const uint64_t size = cursor.Varint();
-    cursor.Fixed32();  // A checksum of the length.
-    return Parse<tensorflow::ObjectGraph>(cursor.Take(size), "the bundle's object graph");
+    // The checksum covers the length as four bytes, a checksum of that, and the text.
+    const std::array<uint32_t, 2> prefix = {static_cast<uint32_t>(size), cursor.Fixed32()};
+    const std::string_view text = cursor.Take(size);
+    const uint32_t crc = crc32c::Extend(crc32c::Crc32c(reinterpret_cast<const char*>(prefix.data()), sizeof(prefix)),
+                                        reinterpret_cast<const uint8_t*>(text.data()), text.size());
+    if (size > kMaxBlockBytes || !Matches(crc, entry.masked_crc32c())) RefuseDamaged("the bundle's object graph");
+    return Parse<tensorflow::ObjectGraph>(text, "the bundle's object graph");
   }
 
   std::optional<Tensor> Read(const std::string& key) {
@@ -145,13 +169,10 @@ class Bundle {
     if (DTypeOf(entry.dtype()) == DType::kUnknown) return std::nullopt;
     Shape shape;
     for (const auto& dimension : entry.shape().dimensions()) shape.push_back(dimension.size());
-    const Bytes data = Data(entry);
-    uint32_t crc = 0;
-    OrRefuse(data.ForEachChunk([&](std::string_view chunk) {
-      crc = crc32c::Extend(crc, reinterpret_cast<const uint8_t*>(chunk.data()), chunk.size());
-      return absl::OkStatus();
-    }));
-    if (Masked(crc) != entry.masked_crc32c()) RefuseDamaged("the tensor " + key);
+    const auto checksum = [crc = uint32_t{0}](std::string_view part) mutable {
+      return Masked(crc = crc32c::Extend(crc, reinterpret_cast<const uint8_t*>(part.data()), part.size()));
+    };
+    const Bytes data = Data(entry).Expecting(entry.masked_crc32c(), checksum, Damaged("the tensor " + key));
     return OrRefuse(Within(key, Tensor::View(DTypeOf(entry.dtype()), shape, data)));
   }
 

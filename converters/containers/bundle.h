@@ -27,7 +27,8 @@ struct TrackedObject {
   std::string full_name;
 };
 
-// `open` gives the file with a suffix after the bundle's prefix, such as ".index". Checksums are verified.
+// `open` gives the file with a suffix after the bundle's prefix, such as ".index". A tensor's checksum is
+// verified when it is read.
 absl::StatusOr<std::vector<TrackedObject>> ReadBundle(
     const std::function<absl::StatusOr<Bytes>(const std::string& suffix)>& open);
 

@@ -6,16 +6,13 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 
 #include "converters/containers/hdf5_handle.h"
+#include "optimizers/support/limits.h"
 
 namespace onnx_resume {
 namespace {
-
-constexpr int kMaxDepth = 64;
-constexpr int kMaxNodes = 1'000'000;
-// Deflate's own limit is about 1000.
-constexpr double kMaxCompression = 2000;
 
 DType DTypeOf(hid_t type) {
   const size_t bits = 8 * H5Tget_size(type);
@@ -31,13 +28,12 @@ DType DTypeOf(hid_t type) {
 
 class Reader {
  public:
-  explicit Reader(const Bytes& bytes) : bytes_(bytes) {}
+  explicit Reader(const Bytes& bytes) : bytes_(bytes), expansion_(bytes.size()) {}
 
   Hdf5Node Read(hid_t parent, const std::string& name, int depth) {
-    if (depth > kMaxDepth || ++nodes_ > kMaxNodes) {
-      Refuse(
-          Invalid("the HDF5 file is nested more than ", kMaxDepth, " deep or has more than ", kMaxNodes, " entries"));
-    }
+    if (depth > limits::kHdf5Depth)
+      Refuse(Invalid("the HDF5 file is nested more than ", limits::kHdf5Depth, " deep, which is the limit."));
+    if (++opened_ % 32 == 0) bytes_.Release(bytes_.view());
     const Hdf5Handle object(H5Oopen(parent, name.c_str(), H5P_DEFAULT));
     Hdf5Node node{name};
     H5O_info2_t object_facts;
@@ -46,6 +42,13 @@ class Reader {
     if (object_facts.type == H5O_TYPE_DATASET)
       node.tensor = At("the dataset " + name, [&] { return ReadDataset(object); });
     if (object_facts.type != H5O_TYPE_GROUP) return node;
+
+    if (!groups_.emplace(reinterpret_cast<const char*>(&object_facts.token), sizeof(object_facts.token)).second)
+      Refuse(Unsupported("the group '", name, "' is linked in two places. Save a file that is a plain tree."));
+    H5G_info_t group_facts;
+    CheckedHdf5(H5Gget_info(object, &group_facts));
+    if ((entries_ += std::min<uint64_t>(group_facts.nlinks, INT32_MAX)) > limits::kEntries)
+      Refuse(Invalid("the HDF5 file has more than ", limits::kEntries, " entries, which is the limit."));
 
     std::vector<std::pair<std::string, H5L_type_t>> links;
     const auto collect = [](hid_t, const char* link, const H5L_info2_t* facts, void* found) {
@@ -87,7 +90,7 @@ class Reader {
     }
   }
 
-  std::optional<Tensor> ReadDataset(hid_t dataset) const {
+  std::optional<Tensor> ReadDataset(hid_t dataset) {
     const Hdf5Handle type(H5Dget_type(dataset));
     const Hdf5Handle space(H5Dget_space(dataset));
     const Hdf5Handle properties(H5Dget_create_plist(dataset));
@@ -101,12 +104,18 @@ class Reader {
     const Shape shape(extents.begin(), extents.end());
     auto size = static_cast<double>(SizeOf(dtype));
     for (const hsize_t extent : extents) size *= static_cast<double>(extent);
-    if (size > kMaxCompression * static_cast<double>(bytes_.size())) RefuseDamagedHdf5();
+    OrRefuse(expansion_.Take(size));
 
     const bool big_endian = H5Tget_order(type) == H5T_ORDER_BE;
     if (const haddr_t offset = H5Dget_offset(dataset); offset != HADDR_UNDEF && !big_endian) {
-      return OrRefuse(Tensor::View(dtype, shape, OrRefuse(bytes_.Slice(offset, static_cast<uint64_t>(size)))));
+      const Bytes data = OrRefuse(bytes_.Slice(offset, static_cast<uint64_t>(size)));
+      // Looking at a counter should not read the whole file for its checksum. Any weight will.
+      return OrRefuse(Tensor::View(dtype, shape, shape.empty() ? Bytes(std::string(data.view())) : data));
     }
+    // What has no storage would read as zeros, which nobody saved.
+    H5D_space_status_t stored = H5D_SPACE_STATUS_ERROR;
+    CheckedHdf5(H5Dget_space_status(dataset, &stored));
+    if (size > 0 && stored != H5D_SPACE_STATUS_ALLOCATED) RefuseDamagedHdf5();
     const Hdf5Handle little_endian(H5Tcopy(type));
     if (big_endian) H5Tset_order(little_endian, H5T_ORDER_LE);
     std::string data(static_cast<size_t>(size), '\0');
@@ -115,7 +124,10 @@ class Reader {
   }
 
   const Bytes& bytes_;
-  int nodes_ = 0;
+  limits::Expansion expansion_;
+  std::set<std::string> groups_;
+  uint64_t entries_ = 0;
+  uint64_t opened_ = 0;
 };
 
 }  // namespace
@@ -138,9 +150,7 @@ std::string Hdf5Node::Text(const std::string& attribute) const {
 bool LooksLikeHdf5(std::string_view bytes) { return bytes.starts_with("\x89HDF\r\n\x1a\n"); }
 
 absl::StatusOr<Hdf5Node> ReadHdf5(const Bytes& bytes) {
-  H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
-  // A filter plugin would be code that the file chooses.
-  H5PLset_loading_state(0);
+  const std::scoped_lock lock(Hdf5Library());
   return Catching([&] {
     const Hdf5Handle file(H5LTopen_file_image(const_cast<char*>(bytes.view().data()), bytes.size(),
                                               H5LT_FILE_IMAGE_DONT_COPY | H5LT_FILE_IMAGE_DONT_RELEASE));

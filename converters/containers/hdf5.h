@@ -29,7 +29,4 @@ bool LooksLikeHdf5(std::string_view bytes);
 // Links and storage that lead to other files are refused.
 absl::StatusOr<Hdf5Node> ReadHdf5(const Bytes& bytes);
 
-// A file in memory, with a dataset at each path. Integers become int64, and bfloat16 becomes float32.
-absl::StatusOr<Bytes> WriteHdf5(const std::vector<NamedTensor>& datasets);
-
 }  // namespace onnx_resume

@@ -3,9 +3,24 @@
 
 #include <hdf5.h>
 
+#include <mutex>
+
 #include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
+
+// The library is not built for threads, so whoever calls it holds this.
+inline std::mutex& Hdf5Library() {
+  static std::mutex mutex;
+  [[maybe_unused]] static const bool prepared = [] {
+    // A damaged file can leave it in a state that its cleanup would complain about.
+    H5dont_atexit();
+    H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
+    // A filter plugin would be code that the file chooses.
+    return H5PLset_loading_state(0) >= 0;
+  }();
+  return mutex;
+}
 
 [[noreturn]] inline void RefuseDamagedHdf5() {
   Refuse(Corrupt("the HDF5 data is cut short or damaged. Copy or save the file again."));

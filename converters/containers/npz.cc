@@ -7,7 +7,7 @@
 #include <cstring>
 
 #include "converters/containers/archive.h"
-#include "optimizers/support/status.h"
+#include "optimizers/support/limits.h"
 
 namespace onnx_resume {
 namespace {
@@ -41,11 +41,13 @@ absl::StatusOr<Tensor> ReadNpy(const Bytes& bytes) {
 
   const std::string_view descr = Between(header.view(), "'descr': '", '\'');
   const DType dtype = DTypeOf(descr);
-  if (dtype == DType::kUnknown) return Invalid("its type '", descr, "' is not a plain number. Convert it with astype.");
+  if (dtype == DType::kUnknown)
+    return Invalid("its type '", descr.substr(0, 40), "' is not a plain number. Convert it with astype.");
   Shape shape;
   for (const std::string_view extent :
        absl::StrSplit(Between(header.view(), "'shape': (", ')'), ',', absl::SkipWhitespace())) {
-    if (!absl::SimpleAtoi(extent, &shape.emplace_back())) return Corrupt("its shape is damaged");
+    if (shape.size() > limits::kTensorRank || !absl::SimpleAtoi(extent, &shape.emplace_back()))
+      return Corrupt("its shape is damaged");
   }
   const size_t start = 8 + count_width + header_size;
   ASSIGN_OR_RETURN(Bytes data, bytes.Slice(start, bytes.size() - start));
@@ -71,8 +73,9 @@ absl::StatusOr<Arrays> ReadNpz(const std::filesystem::path& path) {
     return Invalid(path.string(), bytes.size() == 0 ? " is empty" : " is not an .npz archive",
                    ". Write it with numpy.savez(path, x=..., y=...).");
   }
-  ASSIGN_OR_RETURN(const Members members,
-                   Within(path.string(), ReadZip(bytes, [](std::string_view name) { return name.ends_with(".npy"); })));
+  ASSIGN_OR_RETURN(const Members members, Within(path.string(), ReadZip(bytes, [](std::string_view name, uint64_t) {
+                                                   return name.ends_with(".npy") ? Take::kVerified : Take::kNot;
+                                                 })));
   Arrays arrays;
   for (const auto& [name, member] : members) arrays[name.substr(0, name.size() - 4)] = ReadNpy(member);
   return arrays;

@@ -15,9 +15,7 @@ namespace {
 
 using Kind = Pickled::Kind;
 
-constexpr size_t kMaxObjects = 4'000'000;
 constexpr int kMaxJsonDepth = 16;
-constexpr size_t kMaxJsonValues = 1'000'000;
 constexpr size_t kMaxJsonKeys = 2000;
 
 const Pickled& None() {
@@ -41,8 +39,8 @@ std::string Latin1FromUtf8(std::string_view text) {
 // The opcodes are those of Python's pickletools.
 class Machine {
  public:
-  Machine(PickleStore& store, std::string_view bytes, size_t& position)
-      : store_(store), bytes_(bytes), position_(position) {}
+  Machine(PickleStore& store, std::string_view bytes, size_t& position, size_t most_objects)
+      : store_(store), bytes_(bytes), position_(position), most_objects_(most_objects) {}
 
   Pickled& Run() {
     for (char opcode = 0; (opcode = Take(1)[0]) != '.';) {
@@ -70,24 +68,37 @@ class Machine {
     return absl::StripSuffix(Take(std::min(bytes_.find('\n', position_), bytes_.size()) - position_ + 1), "\n");
   }
 
+  void Limit(size_t count) const {
+    if (count > most_objects_) {
+      Refuse(Invalid("the pickle has more than ", most_objects_,
+                     " objects, which is the limit. Save only the states of the model and the optimizer."));
+    }
+  }
+
+  Pickled* New(Pickled object) {
+    Limit(++objects_);
+    return &store_.Add(std::move(object));
+  }
+
   void Push(Pickled* object) {
-    if (stack_.size() + marks_.size() > kMaxObjects) RefuseDamaged("nested without end");
+    Limit(stack_.size());
+    Limit(++references_ / 4);
     stack_.push_back(object);
   }
-  void Push(Pickled object) { Push(&store_.Add(std::move(object))); }
+  void Push(Pickled object) { Push(New(std::move(object))); }
   void PushText(Kind kind, size_t width) { Push({.kind = kind, .text = Take(Unsigned(width))}); }
 
   // Shapes and strides repeat a few numbers many times.
   void PushInt(int64_t number) {
     Pickled*& shared = integers_[number];
-    if (!shared) shared = &store_.Add({.kind = Kind::kInt, .integer = number});
+    if (!shared) shared = New({.kind = Kind::kInt, .integer = number});
     Push(shared);
   }
 
   // A wider number, such as a seed, keeps its low bytes.
   void PushLong(std::string_view digits) {
     int64_t number = !digits.empty() && (digits.back() & 0x80) != 0 ? -1 : 0;
-    std::memcpy(&number, digits.data(), std::min(digits.size(), sizeof(number)));
+    digits.copy(reinterpret_cast<char*>(&number), sizeof(number));
     PushInt(number);
   }
 
@@ -125,6 +136,7 @@ class Machine {
 
   void PushGlobal(std::string_view module, std::string_view name) {
     constexpr size_t kLongestName = 256;
+    objects_ += (std::min(module.size(), kLongestName) + std::min(name.size(), kLongestName)) / 32;
     Push({.kind = Kind::kGlobal,
           .text = store_.Keep(absl::StrCat(module.substr(0, kLongestName), ".", name.substr(0, kLongestName)))});
   }
@@ -133,6 +145,7 @@ class Machine {
     constexpr size_t kMostArguments = 32;
     const std::vector<const Pickled*> parts = PopItems(2);
     std::vector<const Pickled*> arguments = parts[1]->items.size() <= kMostArguments ? parts[1]->items : None().items;
+    objects_ += arguments.size() / 8;
     Push({.kind = Kind::kCall, .text = parts[0]->text, .items = std::move(arguments)});
   }
 
@@ -142,7 +155,7 @@ class Machine {
   }
 
   void Remember(uint64_t key) {
-    if (memo_.size() > kMaxObjects) RefuseDamaged("damaged");
+    Limit(memo_.size());
     memo_[key] = &Top();
   }
 
@@ -202,7 +215,7 @@ class Machine {
       case '\x80': Take(1); break;
       case '\x95': Take(8); break;
       case '\x98': break;
-      case '(': if (marks_.size() > kMaxObjects) RefuseDamaged("nested without end"); marks_.push_back(stack_.size()); break;
+      case '(': Limit(marks_.size()); marks_.push_back(stack_.size()); break;
       case '0': Pop(); break;
       case '1': PopToMark(); break;
       case '2': Push(&Top()); break;
@@ -220,15 +233,24 @@ class Machine {
   PickleStore& store_;
   std::string_view bytes_;
   size_t& position_;
+  size_t most_objects_;
+  size_t objects_ = 0;  // A large one counts as several.
+  size_t references_ = 0;
   std::vector<Pickled*> stack_;
   std::vector<size_t> marks_;
   absl::flat_hash_map<uint64_t, Pickled*> memo_;
   absl::flat_hash_map<int64_t, Pickled*> integers_;
 };
 
-// The standard library's own ways of writing bytes and dicts.
-void ReviseStandard(Pickled& object, PickleStore& store) {
+// The standard library's own ways of writing bytes and dicts. They copy their argument, which a real pickle uses once.
+void ReviseStandard(Pickled& object, PickleStore& store, size_t& may_copy) {
   if (!object.is(Kind::kCall)) return;
+  if (!object.items.empty() && (object.text == "_codecs.encode" || object.text.starts_with("collections."))) {
+    const Pickled& argument = *object.items[0];
+    const size_t size = argument.text.size() + argument.items.size() + argument.entries.size();
+    if (size > may_copy) RefuseDamaged("damaged");
+    may_copy -= size;
+  }
   if (object.text == "_codecs.encode" && !object.items.empty()) {
     object = {.kind = Kind::kBytes, .text = store.Keep(Latin1FromUtf8(object.items[0]->text))};
   } else if (object.text.starts_with("collections.") && object.text != "collections.deque") {
@@ -236,33 +258,6 @@ void ReviseStandard(Pickled& object, PickleStore& store) {
     if (object.items.empty()) return;
     if (object.entries.empty()) object.entries = object.items[0]->entries;
     for (const Pickled* pair : object.items[0]->items) object.entries.emplace_back(&pair->Item(0), &pair->Item(1));
-  }
-}
-
-Json ToJson(const Pickled& object, int depth, size_t& values) {
-  values += 1 + object.text.size() / 64;
-  if (values > kMaxJsonValues) Refuse(Invalid("a setting in the pickle has more than ", kMaxJsonValues, " values"));
-  if (depth > kMaxJsonDepth) return nullptr;
-  Json json;
-  switch (object.kind) {
-    case Kind::kBool: return object.integer != 0;
-    case Kind::kInt: return object.integer;
-    case Kind::kFloat: return object.number;
-    case Kind::kText: return object.text;
-    case Kind::kTensor: return object.tensor->count() == 1 ? Json(object.tensor->Item()) : Json();
-    case Kind::kList:
-      json = Json::array();
-      for (const Pickled* item : object.items) json.push_back(ToJson(*item, depth + 1, values));
-      return json;
-    case Kind::kDict:
-      if (object.entries.size() > kMaxJsonKeys) return nullptr;
-      json = Json::object();
-      for (const auto& [key, value] : object.entries) json[key->KeyText()] = ToJson(*value, depth + 1, values);
-      return json;
-    case Kind::kCall:
-      if (object.state) return ToJson(*object.state, depth + 4, values);
-      return !object.items.empty() && object.items.back()->is(Kind::kText) ? Json(object.items.back()->text) : Json();
-    default: return nullptr;
   }
 }
 
@@ -281,6 +276,9 @@ const Pickled& Pickled::Item(size_t index) const {
 }
 
 Ints Pickled::Integers() const {
+  if (items.size() > limits::kTensorRank)
+    Refuse(Corrupt("a tensor has ", items.size(), " axes, and the limit is ", limits::kTensorRank,
+                   "; the file is damaged"));
   Ints integers;
   for (const Pickled* item : items) integers.push_back(item->integer);
   return integers;
@@ -290,18 +288,14 @@ std::string Pickled::KeyText() const {
   return is(Kind::kInt) ? absl::StrCat(integer) : is(Kind::kFloat) ? absl::StrCat(number) : std::string(text);
 }
 
-Pickled& PickleStore::Add(Pickled object) {
-  if (objects_.size() >= kMaxObjects)
-    Refuse(Invalid("the pickle has more than ", kMaxObjects,
-                   " objects. Save only the states of the model and the optimizer."));
-  return objects_.emplace_back(std::move(object));
-}
-
-Pickled& PickleStore::Read(const Bytes& bytes, size_t& position, absl::FunctionRef<void(Pickled&)> revise) {
+Pickled& PickleStore::Read(const Bytes& bytes, size_t& position, absl::FunctionRef<void(Pickled&)> revise,
+                           size_t most_objects) {
+  const size_t start = position;
   const size_t first = objects_.size();
-  Pickled& root = Machine(*this, sources_.emplace_back(bytes).view(), position).Run();
+  Pickled& root = Machine(*this, sources_.emplace_back(bytes).view(), position, most_objects).Run();
+  size_t may_copy = 2 * (position - start);
   for (size_t i = first, end = objects_.size(); i < end; ++i) {
-    ReviseStandard(objects_[i], *this);
+    ReviseStandard(objects_[i], *this, may_copy);
     revise(objects_[i]);
   }
   return root;
@@ -326,9 +320,41 @@ absl::StatusOr<std::vector<Bytes>> ByteStringsOfPickle(const Bytes& bytes) {
   });
 }
 
-Json ToJson(const Pickled& object) {
-  size_t values = 0;
-  return ToJson(object, 0, values);
+void CopyBudget::Take(std::string_view text) {
+  if ((values_ += 1 + text.size() / 64) > limits::kPickleObjects)
+    Refuse(Invalid("the pickle repeats its parts into more than ", limits::kPickleObjects,
+                   " objects, which is the limit."));
 }
+
+Json CopyBudget::Copy(const Pickled& object, int depth) {
+  Take(object.text);
+  if (depth > kMaxJsonDepth) return nullptr;
+  Json json;
+  switch (object.kind) {
+    case Kind::kBool: return object.integer != 0;
+    case Kind::kInt: return object.integer;
+    case Kind::kFloat: return object.number;
+    case Kind::kText: return object.text;
+    case Kind::kTensor: return object.tensor->count() == 1 ? Json(object.tensor->Item()) : Json();
+    case Kind::kList:
+      json = Json::array();
+      for (const Pickled* item : object.items) json.push_back(Copy(*item, depth + 1));
+      return json;
+    case Kind::kDict:
+      if (object.entries.size() > kMaxJsonKeys) return nullptr;
+      json = Json::object();
+      for (const auto& [key, value] : object.entries) {
+        Take(key->text);
+        json[key->KeyText()] = Copy(*value, depth + 1);
+      }
+      return json;
+    case Kind::kCall:
+      if (object.state) return Copy(*object.state, depth + 4);
+      return !object.items.empty() && object.items.back()->is(Kind::kText) ? Copy(*object.items.back(), depth) : Json();
+    default: return nullptr;
+  }
+}
+
+Json ToJson(const Pickled& object) { return CopyBudget().ToJson(object); }
 
 }  // namespace onnx_resume

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "optimizers/support/json.h"
+#include "optimizers/support/limits.h"
 #include "optimizers/tensor.h"
 
 namespace onnx_resume {
@@ -41,6 +42,7 @@ struct Pickled {
   const Pickled& operator[](std::string_view key) const;
   // Refuses an index out of range.
   const Pickled& Item(size_t index) const;
+  // A shape or strides.
   Ints Integers() const;
   // A key, whether it is text or a number.
   std::string KeyText() const;
@@ -51,9 +53,11 @@ struct Pickled {
 class PickleStore {
  public:
   // Reads the pickle at `position`, and moves that past it. `revise` may rewrite each record, after those inside it.
-  Pickled& Read(const Bytes& bytes, size_t& position, absl::FunctionRef<void(Pickled&)> revise = [](Pickled&) {});
+  Pickled& Read(
+      const Bytes& bytes, size_t& position, absl::FunctionRef<void(Pickled&)> revise = [](Pickled&) {},
+      size_t most_objects = limits::kPickleObjects);
 
-  Pickled& Add(Pickled object);
+  Pickled& Add(Pickled object) { return objects_.emplace_back(std::move(object)); }
   Pickled& AddText(std::string text) { return Add({.kind = Pickled::Kind::kText, .text = Keep(std::move(text))}); }
   Pickled& AddTensor(const Tensor& tensor) {
     return Add({.kind = Pickled::Kind::kTensor, .tensor = std::make_shared<Tensor>(tensor)});
@@ -75,5 +79,17 @@ absl::StatusOr<std::vector<Bytes>> ByteStringsOfPickle(const Bytes& bytes);
 // Plain data as it is, an object as its attributes, an enum as its value, a tensor of one element as its number,
 // and anything else as null.
 Json ToJson(const Pickled& object);
+
+// A pickle can name one object many times, so whoever copies from it counts the copies.
+class CopyBudget {
+ public:
+  void Take(std::string_view text);
+  Json ToJson(const Pickled& object) { return Copy(object, 0); }
+
+ private:
+  Json Copy(const Pickled& object, int depth);
+
+  size_t values_ = 0;
+};
 
 }  // namespace onnx_resume

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "optimizers/support/json.h"
+#include "optimizers/support/limits.h"
 #include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
@@ -37,11 +38,8 @@ absl::StatusOr<Safetensors> ReadSafetensors(const Bytes& bytes) {
     if (!LooksLikeSafetensors(bytes.view())) Refuse(Corrupt("this is not a safetensors file. Copy or save it again."));
     const Bytes header = OrRefuse(bytes.Slice(8, HeaderSize(bytes.view())));
     const Bytes data = OrRefuse(bytes.Slice(8 + header.size(), bytes.size() - 8 - header.size()));
-    // An object that keeps its order would take quadratic time to fill.
-    const auto entries = nlohmann::json::parse(header.view(), [](int depth, auto /*event*/, const auto& /*parsed*/) {
-      if (depth > 3) Refuse(Corrupt("its header is nested too deep. Copy or save it again."));
-      return true;
-    });
+    const auto entries = OrRefuse(Within("its header", ParseListing(header.view())));
+    limits::Expansion expansion(bytes.size());
     Safetensors file;
     for (const auto& [name, entry] : entries.items()) {
       if (name == "__metadata__") {
@@ -51,8 +49,9 @@ absl::StatusOr<Safetensors> ReadSafetensors(const Bytes& bytes) {
       const DType dtype = DTypeFromName(
           absl::StrReplaceAll(entry.at("dtype").get<std::string>(),
                               {{"BF", "bfloat"}, {"F", "float"}, {"U", "uint"}, {"I", "int"}, {"BOOL", "bool"}}));
-      if (dtype != DType::kUnknown)
-        file.tensors.push_back({name, At("the tensor '" + name + "'", [&] { return TensorAt(entry, dtype, data); })});
+      if (dtype == DType::kUnknown) continue;
+      file.tensors.push_back({name, At("the tensor '" + name + "'", [&] { return TensorAt(entry, dtype, data); })});
+      OrRefuse(expansion.Take(static_cast<double>(file.tensors.back().tensor.byte_size())));
     }
     return file;
   });

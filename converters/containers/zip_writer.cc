@@ -1,7 +1,6 @@
 #include "converters/containers/zip_writer.h"
 
-#include <zlib-ng.h>
-
+#include "converters/containers/archive.h"
 #include "optimizers/support/status.h"
 
 namespace onnx_resume {
@@ -29,19 +28,19 @@ std::string Description(uint32_t checksum, const std::string& name, size_t extra
 
 }  // namespace
 
-absl::Status ZipWriter::Add(const std::string& name, uint64_t size,
-                            absl::FunctionRef<absl::Status(ChunkSink)> produce) {
+absl::Status ZipWriter::Add(const std::string& name, uint64_t size, ChunkSource produce) {
   constexpr size_t kHeaderAndExtras = 30 + 20 + 4;
   const uint64_t offset = file_.size();
   const size_t padding = (kAlignment - (offset + kHeaderAndExtras + name.size()) % kAlignment) % kAlignment;
   const std::string extra =
       absl::StrCat(Packed(Short(1), Short(16), size, size), "FB", Packed(Short(padding)), std::string(padding, '\0'));
   RETURN_IF_ERROR(file_.Write(absl::StrCat("PK\x03\x04", Description(0, name, extra.size()), name, extra)));
-  uint32_t checksum = 0;
+  const RunningChecksum crc = Crc32();
   RETURN_IF_ERROR(produce([&](std::string_view chunk) {
-    if (!chunk.empty()) checksum = zng_crc32_z(checksum, reinterpret_cast<const uint8_t*>(chunk.data()), chunk.size());
+    crc(chunk);
     return file_.Write(chunk);
   }));
+  const auto checksum = static_cast<uint32_t>(crc({}));
   const std::string place = Packed(Short(1), Short(24), size, size, offset);
   absl::StrAppend(&directory_, "PK\x01\x02", Packed(kVersion), Description(checksum, name, place.size()),
                   Packed(Short(0), Short(0), Short(0), uint32_t{0}, kSeeZip64), name, place);

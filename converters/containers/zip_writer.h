@@ -13,7 +13,7 @@ class ZipWriter {
   explicit ZipWriter(OutputFile& file) : file_(file) {}
 
   // The content begins at a multiple of 64 bytes, so that a reader can map it.
-  absl::Status Add(const std::string& name, uint64_t size, absl::FunctionRef<absl::Status(ChunkSink)> produce);
+  absl::Status Add(const std::string& name, uint64_t size, ChunkSource produce);
   absl::Status Add(const std::string& name, std::string_view content) {
     return Add(name, content.size(), [&](ChunkSink sink) { return sink(content); });
   }

@@ -87,7 +87,7 @@ class Binder {
       if (const auto transposed = given.find(names[i] + kTransposed); transposed != given.end()) {
         BindTransposed(i, transposed->second);
       } else if (const auto weight = given.contains(names[i]) ? given.at(names[i]) : matches[i]) {
-        BindByName(i, *weight);
+        At("the tensor '" + names[i] + "'", [&] { BindByName(i, *weight); });
       }
     }
     BindByValue();

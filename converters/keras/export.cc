@@ -40,7 +40,8 @@ class Exporter {
       if (!checkpoint_.loss_weights.is_null()) run_.source["loss_weights"] = DumpJson(checkpoint_.loss_weights);
     }
     if (!options_.weights_only) ReadState();
-    return {std::move(run_), std::move(network)};
+    const bool has_optimizer = !checkpoint_.optimizer_config.is_null() || !checkpoint_.optimizers.empty();
+    return {std::move(run_), std::move(network), options_.weights_only && has_optimizer};
   }
 
  private:

@@ -8,8 +8,8 @@
 #include <algorithm>
 #include <set>
 
-#include "converters/containers/folder.h"
 #include "converters/options.h"
+#include "optimizers/support/folder.h"
 #include "optimizers/support/refusal.h"
 
 namespace onnx_resume::torch {
@@ -19,7 +19,6 @@ using Kind = Pickled::Kind;
 
 constexpr int kSearchDepth = 5;
 constexpr int kModuleDepth = 64;
-constexpr size_t kMaxModules = 1'000'000;
 
 bool Has(const Pickled& object, std::string_view key) { return !object[key].is(Kind::kNone); }
 
@@ -90,9 +89,9 @@ class Finder {
     if (Has(object, "param_groups") || IsFlatOptimizer(object)) {
       optimizers_.emplace_back(path, &object);
     } else if (Has(object, "last_epoch") || Has(object, "_schedulers")) {
-      schedulers_.push_back(ToJson(object));
+      schedulers_.push_back(budget_.ToJson(object));
     } else if (Has(object, "_growth_tracker")) {
-      checkpoint_.scaler = ToJson(object);
+      checkpoint_.scaler = budget_.ToJson(object);
     } else if (Has(object, "_modules")) {
       AddModule(object, "", 0, dicts_.emplace_back(path, std::vector<NamedTensor>(), false, true));
     } else if (object.is(Kind::kDict)) {
@@ -104,6 +103,7 @@ class Finder {
 
   void VisitChild(const std::string& key, const Pickled& child, const std::string& parent, int depth) {
     const std::string path = parent.empty() ? key : absl::StrCat(parent, ".", key);
+    budget_.Take(path);
     unused_.erase(path);
     if (!ignored_.contains(path)) Visit(child, path, depth + 1);
   }
@@ -130,6 +130,7 @@ class Finder {
         VisitChild(name, *value, path, depth);
         continue;
       }
+      budget_.Take(name);
       found.tensors.push_back({name, *value->tensor});
       has_weight |= IsWeight(value) && value->tensor->count() > 1;
       found.certain |= IsWeight(value) && (name.find('.') != std::string::npos || name == "weight" || dict.state);
@@ -139,13 +140,13 @@ class Finder {
 
   // The state dict of a module that was pickled whole.
   void AddModule(const Pickled& module, const std::string& prefix, int depth, StateDict& dict) {
-    if (depth > kModuleDepth || ++modules_ > kMaxModules)
-      Refuse(
-          Invalid("the module is nested more than ", kModuleDepth, " deep, or has more than ", kMaxModules, " parts"));
+    if (depth > kModuleDepth) Refuse(Invalid("the module is nested more than ", kModuleDepth, " deep"));
+    budget_.Take(prefix);
     const Pickled& unsaved = module["_non_persistent_buffers_set"];
-    const Json unsaved_names = ToJson(unsaved.is(Kind::kCall) ? unsaved.Item(0) : unsaved);
+    const Json unsaved_names = budget_.ToJson(unsaved.is(Kind::kCall) ? unsaved.Item(0) : unsaved);
     for (const char* kind : {"_parameters", "_buffers"}) {
       for (const auto& [name, value] : module[kind].entries) {
+        budget_.Take(prefix + name->KeyText());
         if (value->tensor && std::count(unsaved_names.begin(), unsaved_names.end(), Json(name->KeyText())) == 0)
           dict.tensors.push_back({prefix + name->KeyText(), *value->tensor});
       }
@@ -196,8 +197,8 @@ class Finder {
   }
 
   // A pickled optimizer refers to the parameters themselves.
-  Json IdOf(const Pickled& id) const {
-    if (!id.tensor) return ToJson(id);
+  Json IdOf(const Pickled& id) {
+    if (!id.tensor) return budget_.ToJson(id);
     const std::optional<size_t> weight = WeightOf(*id.tensor);
     if (!weight)
       Refuse(
@@ -210,9 +211,10 @@ class Finder {
   }
 
   // Keys such as "state.layer.weight.exp_avg" and "param_groups.layer.weight.lr".
-  static void ReadFlat(const Pickled& object, StoredOptimizer& optimizer) {
+  void ReadFlat(const Pickled& object, StoredOptimizer& optimizer) {
     std::vector<std::pair<std::string, Json>> options;
     for (const auto& [key, value] : object.entries) {
+      budget_.Take(key->text);
       const size_t first = key->text.find('.');
       const size_t last = key->text.rfind('.');
       const std::string name(key->text.substr(first + 1, last - first - 1));
@@ -222,7 +224,7 @@ class Finder {
       }
       if (options.empty() || options.back().first != name) options.emplace_back(name, Json::object());
       if (!key->text.ends_with(".param_names"))
-        options.back().second[std::string(key->text.substr(last + 1))] = ToJson(*value);
+        options.back().second[std::string(key->text.substr(last + 1))] = budget_.ToJson(*value);
     }
     for (size_t i = 0; i < options.size(); ++i) {
       if (i == 0 || options[i].second != options[i - 1].second) optimizer.groups.push_back(options[i].second);
@@ -230,17 +232,20 @@ class Finder {
     }
   }
 
-  StoredOptimizer ReadOptimizer(const std::string& path, const Pickled& object) const {
+  StoredOptimizer ReadOptimizer(const std::string& path, const Pickled& object) {
     StoredOptimizer optimizer{path, object.is(Kind::kCall) ? std::string(object.text) : ""};
     if (IsFlatOptimizer(object)) ReadFlat(object, optimizer);
     for (const Pickled* group : object["param_groups"].items) {
-      Json& options = optimizer.groups.emplace_back(ToJson(*group));
+      Json& options = optimizer.groups.emplace_back(budget_.ToJson(*group));
       options["params"] = Json::array();
       for (const Pickled* id : (*group)["params"].items) options["params"].push_back(IdOf(*id));
     }
     for (const auto& [id, slots] : object["state"].entries) {
       Slots& own = optimizer.state[IdText(IdOf(*id))];
-      for (const auto& [name, value] : slots->entries) AddSlot(own, name->text, *value);
+      for (const auto& [name, value] : slots->entries) {
+        budget_.Take(name->text);
+        AddSlot(own, name->text, *value);
+      }
     }
     if (optimizer.groups.empty())
       Refuse(Corrupt("the optimizer under '", path, "' has no parameter groups. Save it again."));
@@ -262,7 +267,7 @@ class Finder {
   std::set<std::string> ignored_;
   std::set<std::string> unused_;
   std::set<const Pickled*> seen_;
-  size_t modules_ = 0;
+  CopyBudget budget_;
   std::vector<StateDict> dicts_;
   std::vector<std::pair<std::string, const Pickled*>> optimizers_;
   std::vector<Json> schedulers_;

@@ -49,7 +49,8 @@ class Exporter {
       run_.parameters.push_back({weights_[i].names[0], weights_[i].value});
       for (const std::string& name : weights_[i].names) index_of_[name] = i;
     }
-    if (options_.weights_only) return {run_, std::make_unique<Network>(run_.parameters)};
+    if (options_.weights_only)
+      return {run_, std::make_unique<Network>(run_.parameters), !checkpoint_.optimizers.empty()};
     const bool starts_new = CheckForOptimizer();
     TakeTrainerArguments(checkpoint_, options_, run_);
     const Strings listed = BindGraph();

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "optimizers/support/refusal.h"
+
 namespace onnx_resume::torch {
 namespace {
 
@@ -19,29 +21,50 @@ Role RoleOf(const Node& node, size_t input) {
   return layers.contains(node.op) && input > 0 ? Role::kWeight : Role::kOperand;
 }
 
-bool IsFinite(const Tensor& tensor) {
-  // Only masks are not.
+bool IsNoMask(const Tensor& tensor) {
+  // Masks hold infinity, or the lowest float.
   constexpr int64_t kLargestMask = int64_t{1} << 24;
-  return tensor.count() > kLargestMask ||
-         std::ranges::all_of(tensor.ToDoubles(), [](double value) { return std::abs(value) < 1e30; });
+  bool finite = true;
+  if (tensor.count() > kLargestMask) return finite;
+  OrRefuse(tensor.ForEachPart([&](const Tensor& part) {
+    finite = finite && std::ranges::all_of(part.ToDoubles(), [](double value) { return std::abs(value) < 1e30; });
+    return absl::OkStatus();
+  }));
+  return finite;
 }
 
 bool LooksTrainable(const NamedTensor& initializer, Role role, bool from_torch) {
   const auto& [name, tensor] = initializer;
   if (!IsFloat(tensor.dtype()) || tensor.count() == 0 || role == Role::kSetting) return false;
   if (role == Role::kWeight) return true;
-  if (!from_torch) return !tensor.shape().empty() && IsFinite(tensor);
+  if (!from_torch) return !tensor.shape().empty() && IsNoMask(tensor);
   // The TorchScript exporter names what it computes from parameters "onnx::".
-  return (!IsGeneratedName(name) || name.starts_with("onnx::")) && !name.ends_with("inv_freq") && IsFinite(tensor);
+  return (!IsGeneratedName(name) || name.starts_with("onnx::")) && !name.ends_with("inv_freq") && IsNoMask(tensor);
 }
 
 bool IsZero(std::string_view bytes) { return bytes.find_first_not_of('\0') == std::string_view::npos; }
 
 bool IsZeroRow(const Tensor& table, int64_t row) {
+  return std::ranges::all_of(table.Rows(row, row + 1).ToDoubles(), [](double value) { return value == 0; });
+}
+
+// The first two of them.
+Ints RowsOfZeroBytes(const Tensor& table) {
   const size_t width = table.byte_size() / table.shape()[0];
-  const Tensor values = *Tensor::View(table.dtype(), {table.shape()[1]}, *table.Contiguous().Slice(row * width, width));
-  return IsZero(values.Contiguous().view()) ||
-         std::ranges::all_of(values.ToDoubles(), [](double value) { return value == 0; });
+  Ints rows;
+  size_t done = 0;
+  bool zero = true;
+  OrRefuse(table.ForEachChunk([&](std::string_view chunk) {
+    while (!chunk.empty() && rows.size() < 2) {
+      const std::string_view part = chunk.substr(0, width - done % width);
+      chunk.remove_prefix(part.size());
+      zero = zero && IsZero(part);
+      if ((done += part.size()) % width == 0 && std::exchange(zero, true))
+        rows.push_back(static_cast<int64_t>(done / width) - 1);
+    }
+    return absl::OkStatus();
+  }));
+  return rows;
 }
 
 }  // namespace
@@ -63,13 +86,15 @@ void TieEqualCopies(Checkpoint& checkpoint) {
       std::ranges::any_of(checkpoint.optimizers, [](const StoredOptimizer& each) { return !each.state.empty(); }) ||
       checkpoint.batches > 0;
   if (!stepped || numbered >= std::ranges::count_if(weights, MayBeParameter)) return;
-  std::map<Shape, int> alike;
-  for (const NamedWeight& weight : weights) ++alike[weight.value.shape()];
+  // Most weights differ in their first bytes, and need not be read.
+  std::map<std::pair<Shape, std::string>, int> alike;
+  const auto likeness = [](const Tensor& value) { return std::pair(value.shape(), value.Glimpse()); };
+  for (const NamedWeight& weight : weights) ++alike[likeness(weight.value)];
   std::map<std::tuple<Shape, DType, uint64_t>, size_t> first_with;
   std::vector<NamedWeight> tied;
   for (const NamedWeight& weight : weights) {
     const Tensor& value = weight.value;
-    const bool comparable = MayBeParameter(weight) && alike[value.shape()] > 1 && !SignatureOf(value).uniform;
+    const bool comparable = MayBeParameter(weight) && alike[likeness(value)] > 1 && !SignatureOf(value).uniform;
     const size_t first =
         comparable ? first_with.try_emplace({value.shape(), value.dtype(), value.Checksum()}, tied.size()).first->second
                    : tied.size();
@@ -145,12 +170,7 @@ std::optional<int64_t> FindPaddingRow(const Parameter& table, std::optional<int6
   };
   if (table.value.count() == 0) return std::nullopt;
   if (suggested && *suggested >= 0 && *suggested < shape[0] && untouched(*suggested) && has_history) return suggested;
-  const Bytes bytes = table.value.Contiguous();
-  const size_t width = bytes.size() / shape[0];
-  std::vector<int64_t> rows;
-  for (int64_t row = 0; row < shape[0] && rows.size() < 2; ++row) {
-    if (IsZero(bytes.view().substr(row * width, width))) rows.push_back(row);
-  }
+  const Ints rows = RowsOfZeroBytes(table.value);
   return rows.size() == 1 && shape[0] > 1 && untouched(rows[0]) ? std::optional(rows[0]) : std::nullopt;
 }
 

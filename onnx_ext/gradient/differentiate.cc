@@ -86,7 +86,8 @@ Values Differentiate(const Values& outputs, const Values& seeds, const Values& i
   const auto accumulate = [&](Value value, Value gradient) {
     builder.SetType(gradient, {value.dtype(), value.shape()});
     Value& total = gradient_of[value.id()];
-    total = total ? total + gradient : gradient;
+    total = total ? total + Unexpanded(gradient) : gradient;
+    builder.SetType(total, {value.dtype(), value.shape()});
   };
   for (size_t i = 0; i < outputs.size(); ++i) accumulate(outputs[i], seeds[i]);
 

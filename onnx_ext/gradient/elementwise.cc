@@ -24,6 +24,11 @@ Value Power(B b) {
   return Back(b, Where(Equal(exponent, 0), 0, b.g * exponent * Pow(base, exponent - 1)));
 }
 
+Value Multiply(B b) {
+  const Value other = b.In(1 - b.input);
+  return Back(b, (b.builder().TypeOf(other).shape == b.y.shape() ? Unexpanded(b.g) : b.g) * other);
+}
+
 // The first input that equals the result gets the gradient, as in TensorFlow.
 Value Extremum(B b) {
   Value chosen = Equal(b.x, b.y);
@@ -81,7 +86,7 @@ std::vector<GradientRule> ElementwiseGradients() {
       {"Mean", [](B b) { return Back(b, b.g / static_cast<double>(b.node.inputs.size())); }},
       {"Min", Extremum},
       {"Mod", [](B b) { return Back(b, b.input == 0 ? b.g : -b.g * Emit("Round", {(b.In(0) - b.y) / b.x})); }},
-      {"Mul", [](B b) { return Back(b, b.g * b.In(1 - b.input)); }},
+      {"Mul", Multiply},
       {"Neg", [](B b) { return -b.g; }},
       {"Pow", Power},
       {"PRelu", [](B b) { return b.input == 0 ? IfPositive(b, b.g, b.g * b.In(1)) : Back(b, b.g * Min(b.In(0), 0)); }},

@@ -16,6 +16,15 @@ Value Untranspose(B b) {
   const Ints permutation = b.node.Get("perm", reversed);
   Ints inverse(permutation.size());
   for (int64_t i = 0; i < std::ssize(permutation); ++i) inverse.at(permutation[i]) = i;
+  // A product can give its result transposed for nothing.
+  if (const int producer = b.builder().ProducerOf(b.g); producer >= 0 && inverse == Ints{1, 0}) {
+    if (const BuiltNode& product = b.builder().node(producer); product.Is("", "Gemm") && product.in.size() == 2) {
+      return Emit("Gemm", {product.in[1], product.in[0]},
+                  {{"alpha", product.Get("alpha", 1.0F)},
+                   {"transA", 1 - product.Int("transB")},
+                   {"transB", 1 - product.Int("transA")}});
+    }
+  }
   return Transpose(b.g, inverse);
 }
 

@@ -32,7 +32,7 @@ Value MatMulGradient(B b) {
   Value gradient;
   if (b.input == 1 && right.rank() == 2) {
     // One product over all the rows, where a sum of a product for each batch would do the same.
-    gradient = MatMul(Swapped(AsRows(left)), AsRows(g));
+    gradient = Emit("Gemm", {AsRows(left), AsRows(g)}, {{"transA", 1}});
   } else {
     const Value operand = b.input == 0 ? left : right;
     Shape batched = g.shape();

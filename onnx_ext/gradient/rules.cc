@@ -32,10 +32,14 @@ const GradientRule* FindGradientRule(const Node& node) {
   return node.domain.empty() || node.Is(kOwnDomain, "StopGradient") ? FindEntry(GradientRules(), node.op) : nullptr;
 }
 
+Value Unexpanded(Value x) {
+  const int producer = BuilderOf(x).ProducerOf(x);
+  return producer >= 0 && BuilderOf(x).node(producer).Is("", "Expand") ? BuilderOf(x).node(producer).in[0] : x;
+}
+
 Value Unbroadcast(Value gradient, Value x, const Shape& result) {
   const Shape shape = x.shape();
   const int64_t lead = std::ssize(result) - std::ssize(shape);
-  gradient = Sum(gradient, AxisRange(0, lead));
   Ints axes;
   bool decided_at_run_time = false;
   for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
@@ -43,7 +47,13 @@ Value Unbroadcast(Value gradient, Value x, const Shape& result) {
     if (shape[axis] == 1) axes.push_back(axis);
     decided_at_run_time |= shape[axis] < 0;
   }
-  if (!decided_at_run_time) return Sum(gradient, axes, /*keep_axes=*/true);
+  if (!decided_at_run_time && !axes.empty()) {
+    Ints all = AxisRange(0, lead);
+    for (const int64_t axis : axes) all.push_back(lead + axis);
+    return Squeeze(Sum(gradient, all, /*keep_axes=*/true), AxisRange(0, lead));
+  }
+  gradient = Sum(gradient, AxisRange(0, lead));
+  if (!decided_at_run_time) return gradient;
   const Value ones = Squeeze(Emit("NonZero", {Equal(Emit("Shape", {x}), 1)}), {0});
   return ReshapeTo(Emit("ReduceSum", {gradient, ones}, {{"noop_with_empty_axes", 1}}), DimsOf(x));
 }

@@ -43,6 +43,9 @@ std::vector<GradientRule> ProductGradients();
 std::vector<GradientRule> WindowGradients();
 std::vector<GradientRule> ScanGradients();
 
+// What an Expand made it from, or else itself. Beside an operand of the full shape, broadcasting does the same.
+Value Unexpanded(Value x);
+
 // Sums `gradient` over the axes along which `x` was broadcast. `result` is the shape that it was broadcast to.
 Value Unbroadcast(Value gradient, Value x, const Shape& result);
 

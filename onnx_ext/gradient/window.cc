@@ -42,24 +42,72 @@ Window WindowOf(B b, Value wide) {
   return window;
 }
 
-// A convolution too: the batch takes the place of the channels, and `narrow` that of the kernel.
+// For each of the `taps` and then each place of the window, the position in the flattened spatial axes of `padded`.
+Value Positions(GraphBuilder& builder, const Dims& padded, const Dims& places, const Window& window, const Ints& taps) {
+  const auto rank = std::ssize(padded);
+  Value positions = builder.Constant(0, DType::kInt64);
+  for (const bool over_taps : {true, false}) {
+    for (int64_t axis = 0; axis < rank; ++axis) {
+      const Dim step =
+          Product({padded.begin() + axis + 1, padded.end()}) * (over_taps ? window.dilations : window.strides)[axis];
+      positions = Unsqueeze(positions, {-1}) + Iota(builder, over_taps ? taps[axis] : places[axis]) * step.In(builder);
+    }
+  }
+  return ReshapeTo(positions, {Product(places) * ElementCount(taps)});
+}
+
+// One matrix product of `narrow` with what each tap of the kernel saw. With the batch as the last axis, gathering that
+// copies whole rows. A convolution over swapped axes would say the same, and takes three times as long.
 Value KernelGradient(Value wide, Value narrow, const Window& window) {
-  Window swapped = window;
-  std::swap(swapped.strides, swapped.dilations);
-  // Trim what no window reached, so that the result has the kernel's size.
-  for (size_t axis = 0; axis < window.size.size(); ++axis) {
-    const auto spatial = static_cast<int64_t>(axis) + 2;
-    const Dim covered = (DimOf(narrow, spatial) - 1) * window.strides[axis] + window.Reach(axis);
-    swapped.after[axis] = covered - window.before[axis] - DimOf(wide, spatial);
+  // Beyond this many elements for each sample, the taps are gathered one slice of the kernel at a time.
+  constexpr int64_t kMostGathered = int64_t{1} << 20;
+  GraphBuilder& builder = BuilderOf(wide);
+  const Dims places = Spatial(narrow);
+  Dims padded;
+  Dims after;
+  for (size_t axis = 0; axis < places.size(); ++axis) {
+    padded.push_back((places[axis] - 1) * window.strides[axis] + window.Reach(axis));
+    after.push_back(padded[axis] - window.before[axis] - Spatial(wide)[axis]);
   }
   const Dim batch = DimOf(wide, 0);
-  const Dim per_group = DimOf(wide, 1) / window.groups;
-  Value images = MoveAxis(wide, 1, 0);
-  if (window.groups > 1) {
-    const Value grouped = ReshapeTo(wide, {batch, window.groups, per_group, Product(Spatial(wide))});
-    images = ReshapeTo(Transpose(grouped, {2, 1, 0, 3}), Join({per_group, batch * window.groups}, Spatial(wide)));
+  const Dim channels = DimOf(wide, 1);
+  const Dim length = Product(places) * batch;
+  const auto batch_last = [&](Value x) {
+    return Transpose(ReshapeTo(x, {batch, Product(DimsOf(x, 1, x.rank()))}), {1, 0});
+  };
+  const Value images = ReshapeTo(batch_last(Pad(wide, 2, window.before, after)), {channels, Product(padded), batch});
+  const Value rows = ReshapeTo(batch_last(narrow), {window.groups, DimOf(narrow, 1) / window.groups, length});
+
+  const Dim gathered = Product(places) * channels * ElementCount(window.size);
+  Ints taps = window.size;
+  if (!gathered.known() || gathered.number() > kMostGathered) taps[0] = 1;
+  const Value positions = Positions(builder, padded, places, window, taps);
+  Values slices;
+  for (int64_t first = 0; first < window.size[0]; first += taps[0]) {
+    const Dim shift = Product({padded.begin() + 1, padded.end()}) * (first * window.dilations[0]);
+    const Value seen = ReshapeTo(Emit("Gather", {images, positions + shift.In(builder)}, {{"axis", 1}}),
+                                 {window.groups, channels / window.groups * ElementCount(taps), length});
+    const Value product = window.groups > 1 ? MatMul(rows, Transpose(seen, {0, 2, 1}))
+                                            : Emit("Gemm", {Squeeze(rows, {0}), Squeeze(seen, {0})}, {{"transB", 1}});
+    slices.push_back(
+        ReshapeTo(product, Join({DimOf(narrow, 1), channels / window.groups}, {taps.begin(), taps.end()})));
   }
-  return MoveAxis(Convolve(images, MoveAxis(narrow, 1, 0), swapped), 1, 0);
+  return Concat(slices, 2);
+}
+
+// On large images, runtimes do a convolution with the mirrored kernel faster than a transposed one.
+Value InputGradient(Value narrow, Value kernel, const Window& window, const Dims& extents) {
+  constexpr int64_t kLeastPlaces = 400;
+  if (window.groups > 1 || ElementCount(window.strides) > 1 || !AllKnown(extents) || !IsStatic(kernel.shape()) ||
+      Product(extents).number() < kLeastPlaces)
+    return ConvolveTransposed(narrow, kernel, window, extents);
+  Window back = window;
+  for (size_t axis = 0; axis < extents.size(); ++axis) {
+    back.before[axis] = Dim(window.Reach(axis) - 1) - window.before[axis];
+    back.after[axis] = extents[axis] + window.before[axis] - Spatial(narrow)[axis];
+    if (window.size[axis] > 1) kernel = Reverse(kernel, static_cast<int64_t>(axis) + 2);
+  }
+  return Convolve(narrow, MoveAxis(kernel, 1, 0), back);
 }
 
 Value BiasGradient(B b) {
@@ -71,7 +119,7 @@ Value BiasGradient(B b) {
 Value ConvGradient(B b) {
   if (b.input == 2) return BiasGradient(b);
   const Window window = WindowOf(b, b.In(0));
-  return b.input == 0 ? ConvolveTransposed(b.g, b.In(1), window, Spatial(b.x)) : KernelGradient(b.In(0), b.g, window);
+  return b.input == 0 ? InputGradient(b.g, b.In(1), window, Spatial(b.x)) : KernelGradient(b.In(0), b.g, window);
 }
 
 Value ConvTransposeGradient(B b) {

@@ -154,7 +154,8 @@ Value Pad(Value x, int64_t first_axis, const Dims& before, const Dims& after, do
 Value ScatterAdd(Value updates, int64_t axis, Value indices, Dim extent) {
   Dims dims = DimsOf(updates);
   // Not ScatterND: ONNX Runtime runs that on several threads, which lose updates when an index repeats.
-  const Value spread = ExpandTo(Unsqueeze(indices, AxisRange(1, updates.rank() - axis)), dims);
+  const Value spread =
+      dims.size() == 1 ? indices : ExpandTo(Unsqueeze(indices, AxisRange(1, updates.rank() - axis)), dims);
   dims[axis] = extent;
   return Emit("ScatterElements", {Full(BuilderOf(updates), dims, 0, updates.dtype()), spread, updates},
               {{"axis", axis}, {"reduction", "add"}});

@@ -164,6 +164,14 @@ Values Importer::ImportPlain(const Node& node, const Values& inputs) {
     if (const Expansion* expansion = node.domain.empty() ? FindEntry(Expansions(), node.op) : nullptr) {
       return At(node.Label(), [&] { return expansion->expand(node, inputs); });
     }
+    // ONNX's own function moves the classes to a middle axis, where a softmax is several times slower.
+    if (node.Is("", "SoftmaxCrossEntropyLoss")) {
+      Values operands = inputs;
+      operands[0] = LogSoftmax(inputs[0], 1);
+      differentiated_.insert(operands[0].id());
+      const Node likelihood{"NegativeLogLikelihoodLoss", "", node.inputs, {node.outputs[0]}, node.attributes};
+      return {ImportPlain(likelihood, operands)[0], operands[0]};
+    }
     Node typed = node;
     for (size_t i = 0; i < inputs.size(); ++i) typed.inputs[i] = inputs[i] ? builder_.NameOf(inputs[i]) : "";
     if (const auto function = builder_.schemas().Expand(typed)) return ImportFunction(*function, node, inputs);

@@ -1,6 +1,7 @@
 #include "onnx_ext/lower/lower.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 #include "onnx_ext/graph/noise.h"
@@ -90,6 +91,29 @@ TrainingStep BuildStep(const Model& model, const LowerOptions& options) {
   return step;
 }
 
+// An output that only copies a value gives its name to that value, which spares a runtime the copy.
+void MergeOutputCopies(const GraphBuilder& builder, const Values& outputs, Graph& graph) {
+  std::set<std::string> pinned;
+  for (const int index : builder.Ancestors(outputs)) {
+    const BuiltNode& node = builder.node(index);
+    for (size_t i = node.inputs.size(); i < node.in.size(); ++i) pinned.insert(builder.NameOf(node.in[i]));
+  }
+  absl::flat_hash_map<std::string, std::string> renamed;
+  for (const Value output : outputs) {
+    const Value source = builder.node(builder.ProducerOf(output)).in.at(0);
+    if (builder.ProducerOf(source) >= 0 && !builder.ConstantOf(source) && !pinned.contains(builder.NameOf(source)))
+      renamed.try_emplace(builder.NameOf(source), builder.NameOf(output));
+  }
+  const auto rename = [&](std::string& name) {
+    if (const auto found = renamed.find(name); found != renamed.end()) name = found->second;
+  };
+  for (Node& node : graph.nodes) {
+    std::ranges::for_each(node.inputs, rename);
+    std::ranges::for_each(node.outputs, rename);
+  }
+  std::erase_if(graph.nodes, [](const Node& node) { return node.Is("", "Identity") && node.inputs == node.outputs; });
+}
+
 Model BuildInPlace(const Model& model, const LowerOptions& options) {
   if (std::ranges::count(model.graph.nodes, kTrainingDomain, &Node::domain) == 0) {
     Refuse(
@@ -157,6 +181,34 @@ absl::StatusOr<TrainingStep> LowerStep(const Model& model, const LowerOptions& o
   return Catching([&] { return BuildStep(model, options); });
 }
 
+absl::Status CheckLowers(Model model) {
+  // The update repeats itself for each weight, and would take most of the time and memory.
+  constexpr size_t kMostUpdates = 512;
+  auto& [algorithm, bindings, rest] = model.training.at(0);
+  if (bindings.size() <= kMostUpdates) return LowerStep(model, {}).status();
+  std::vector<std::pair<std::string, std::string>> sample;
+  absl::flat_hash_set<std::string> needed;
+  for (size_t i = 0; i < kMostUpdates; ++i)
+    needed.insert(sample.emplace_back(bindings[i * bindings.size() / kMostUpdates]).second);
+  bindings = std::move(sample);
+  std::erase_if(algorithm.outputs, [&](const ValueInfo& output) { return !needed.contains(output.name); });
+  std::vector<Node> kept;
+  bool before_gradients = false;
+  for (Node& node : std::views::reverse(algorithm.nodes)) {
+    before_gradients |= node.Is(kTrainingDomain, "Gradient");
+    if (!before_gradients &&
+        std::ranges::none_of(node.outputs, [&](const std::string& name) { return needed.contains(name); }))
+      continue;
+    needed.insert(node.inputs.begin(), node.inputs.end());
+    kept.push_back(std::move(node));
+  }
+  std::ranges::reverse(algorithm.nodes = std::move(kept));
+  std::erase_if(algorithm.initializers,
+                [&](const NamedTensor& initializer) { return !needed.contains(initializer.name); });
+  model.metadata.clear();
+  return LowerStep(model, {}).status();
+}
+
 absl::StatusOr<Model> StepModel(TrainingStep& step) {
   return Catching([&] {
     GraphBuilder& builder = *step.builder;
@@ -168,7 +220,9 @@ absl::StatusOr<Model> StepModel(TrainingStep& step) {
       outputs.push_back(builder.Distinct(state.next, kNextPrefix + state.name));
       builder.SetType(outputs.back(), builder.TypeOf(state.now));
     }
-    return ModelOf(builder, step.opsets, inputs, step.fixed, outputs);
+    Model model = ModelOf(builder, step.opsets, inputs, step.fixed, outputs);
+    MergeOutputCopies(builder, outputs, model.graph);
+    return model;
   });
 }
 

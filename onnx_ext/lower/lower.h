@@ -37,6 +37,9 @@ struct TrainingStep {
 // The model must have passed ValidateTraining.
 absl::StatusOr<TrainingStep> LowerStep(const Model& model, const LowerOptions& options);
 
+// Whether LowerStep would succeed on a run that we have just built.
+absl::Status CheckLowers(Model model);
+
 // The step as an ordinary model, from data and state to `loss` and `next/<name>`.
 absl::StatusOr<Model> StepModel(TrainingStep& step);
 

@@ -10,6 +10,22 @@
 namespace onnx_resume {
 namespace {
 
+// Moves each Shape, and each copy that makes an output, to just after the node that it reads.
+std::vector<Node> WithEarlyShapes(std::vector<Node> nodes) {
+  absl::flat_hash_map<std::string, size_t> place_of;
+  std::vector<std::pair<size_t, size_t>> order;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    const size_t place = nodes[i].Is("", "Shape") || nodes[i].Is("", "Identity") ? place_of[nodes[i].inputs[0]] : i;
+    for (const std::string& output : nodes[i].outputs) place_of[output] = place;
+    order.emplace_back(place, i);
+  }
+  std::ranges::sort(order);
+  std::vector<Node> moved;
+  moved.reserve(nodes.size());
+  for (const auto& [place, index] : order) moved.push_back(std::move(nodes[index]));
+  return moved;
+}
+
 class Splitter {
  public:
   explicit Splitter(TrainingStep& step) : step_(step), builder_(*step.builder) {}
@@ -47,7 +63,14 @@ class Splitter {
         split_.constants.push_back(tensor);
       }
     }
+    // ONNX Runtime runs first what the last node without a reader needs. Turned around, the nodes run in our order, in
+    // which each layer's activations die with its gradients. A Shape that is an output does not keep its tensor
+    // waiting.
+    for (const int index : builder_.Ancestors(outputs_)) {
+      if (const BuiltNode& node = builder_.node(index); node.Is("", "Shape") && node.depth == 0) AddOutput(node.out[0]);
+    }
     split_.front = ModelOf(builder_, step_.opsets, inputs, small, outputs_);
+    std::ranges::reverse(split_.front.graph.nodes = WithEarlyShapes(std::move(split_.front.graph.nodes)));
     return std::move(split_);
   }
 

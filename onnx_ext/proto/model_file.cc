@@ -1,14 +1,12 @@
 #include "onnx_ext/proto/model_file.h"
 
 #include <absl/strings/numbers.h>
-#define XXH_STATIC_LINKING_ONLY
-#include <xxhash.h>
 
-#include <algorithm>
-#include <climits>
+#include <set>
 
 #include "onnx_ext/proto/convert.h"
-#include "optimizers/support/output_file.h"
+#include "onnx_ext/proto/hollow.h"
+#include "optimizers/support/folder.h"
 #include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
@@ -20,70 +18,119 @@ constexpr uint64_t kPageBytes = 4096;
 constexpr size_t kHashDigits = 16;
 constexpr std::string_view kDataSuffix = ".data";
 
-Bytes ReadExternal(const fs::path& folder, std::map<std::string, Bytes>& files, const onnx::TensorProto& proto,
+Bytes ReadExternal(const fs::path& model, std::map<std::string, Bytes>& files, const onnx::TensorProto& proto,
                    uint64_t size) {
-  std::map<std::string, std::string> entries = {{"offset", "0"}};
+  std::map<std::string, std::string> entries = {{"offset", "0"}, {"length", absl::StrCat(size)}};
   for (const auto& entry : proto.external_data()) entries[entry.key()] = entry.value();
   const std::string& location = entries["location"];
-  const fs::path relative = fs::path(location).lexically_normal();
-  if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") {
-    Refuse(Invalid("its data is at '", location,
-                   "', outside the model's folder. Save the model with its data beside it."));
-  }
   uint64_t offset = 0;
-  if (!absl::SimpleAtoi(entries["offset"], &offset)) Refuse(Corrupt("the offset of its data is not a number"));
+  uint64_t length = 0;
+  if (!absl::SimpleAtoi(entries["offset"], &offset) || !absl::SimpleAtoi(entries["length"], &length))
+    Refuse(Corrupt("the place of its data is not a number. Copy or export the file again."));
   if (!files.contains(location)) {
-    const absl::StatusOr<Bytes> file = Bytes::MapFile(folder / relative);
-    if (!file.ok()) Refuse(Invalid(file.status().message(), ". Keep the data file beside the model, under that name."));
-    files[location] = *file;
+    const absl::StatusOr<Bytes> file = MapBeside(model, location);
+    if (absl::IsNotFound(file.status()))
+      Refuse(Invalid(file.status().message(), ". Keep the data file beside the model, under that name."));
+    files[location] = OrRefuse(file);
   }
-  return OrRefuse(files[location].Slice(offset, size));
+  return OrRefuse(files[location].Slice(offset, length == 0 ? size : length));
 }
 
-void AddEntry(onnx::TensorProto& proto, const char* key, const std::string& value) {
-  onnx::StringStringEntryProto& entry = *proto.add_external_data();
+void AddEntry(onnx::StringStringEntryProto& entry, const std::string& key, const std::string& value) {
   entry.set_key(key);
   entry.set_value(value);
 }
 
-// Returns the name of the data file.
-std::string WriteExternalData(const Model& model, const fs::path& path, onnx::ModelProto& proto) {
-  OutputFile data = OrRefuse(OutputFile::Create(path.string() + std::string(kDataSuffix)));
-  XXH3_state_t hash;
-  XXH3_64bits_reset(&hash);
-  const auto write = [&](std::string_view chunk) {
-    XXH3_64bits_update(&hash, chunk.data(), chunk.size());
-    return data.Write(chunk);
-  };
-  std::vector<onnx::TensorProto*> placed;
-  // Moving a message keeps its repeated fields where they are, so the pointers stay valid.
-  proto = ToProto(model, [&](const Tensor& tensor, onnx::TensorProto& initializer) {
-    if (tensor.byte_size() < kPageBytes) return false;
-    OrRefuse(write(std::string((kPageBytes - data.size() % kPageBytes) % kPageBytes, '\0')));
-    initializer.set_data_location(onnx::TensorProto::EXTERNAL);
-    AddEntry(initializer, "offset", absl::StrCat(data.size()));
-    AddEntry(initializer, "length", absl::StrCat(tensor.byte_size()));
-    OrRefuse(tensor.ForEachChunk(write));
-    placed.push_back(&initializer);
-    return true;
-  });
-  std::string name =
-      absl::StrCat(path.filename().string(), ".", absl::Hex(XXH3_64bits_digest(&hash), absl::kZeroPad16), kDataSuffix);
-  for (onnx::TensorProto* initializer : placed) AddEntry(*initializer, "location", name);
-  OrRefuse(data.CommitAs(path.parent_path() / name));
-  return name;
-}
+// Each tensor passes once: into its checksum and, if it is large, into the data file.
+class TensorWriter {
+ public:
+  TensorWriter(const fs::path& path, bool external) : model_name_(path.filename()) {
+    if (external) data_.emplace(OrRefuse(OutputFile::Create(path.string() + std::string(kDataSuffix))));
+  }
 
-void RemoveEarlierData(const fs::path& path, const std::string& current) {
-  const std::string prefix = path.filename().string() + ".";
+  bool Write(const Tensor& tensor, onnx::TensorProto& proto) {
+    OutputFile* file = data_ && tensor.byte_size() >= kPageBytes ? &*data_ : nullptr;
+    if (file) {
+      OrRefuse(file->Write(std::string((kPageBytes - file->size() % kPageBytes) % kPageBytes, '\0')));
+      proto.set_data_location(onnx::TensorProto::EXTERNAL);
+      AddEntry(*proto.add_external_data(), "offset", absl::StrCat(file->size()));
+      AddEntry(*proto.add_external_data(), "length", absl::StrCat(tensor.byte_size()));
+      placed_.push_back(&proto);
+    }
+    const RunningChecksum checksum = Xxh3();
+    const absl::Status status = tensor.ForEachChunk([&](std::string_view chunk) {
+      checksum(chunk);
+      return file ? file->Write(chunk) : absl::OkStatus();
+    });
+    OrRefuse(absl::IsDataLoss(status) ? Within("the tensor '" + proto.name() + "'", status) : status);
+    checksums_[proto.name()] = checksum({});
+    if (file) content_(absl::StrCat(file->size(), " ", checksum({}), " "));
+    return file != nullptr;
+  }
+
+  const Checksums& checksums() const { return checksums_; }
+
+  // Moving a message keeps its repeated fields where they are, so the pointers are still valid.
+  void Finish() {
+    if (!data_) return;
+    name_ = absl::StrCat(model_name_, ".", absl::Hex(content_({}), absl::kZeroPad16), kDataSuffix);
+    for (onnx::TensorProto* proto : placed_) AddEntry(*proto->add_external_data(), "location", name_);
+    OrRefuse(data_->Sync());
+  }
+
+  absl::Status Rename(const FolderLock& lock) { return data_ ? data_->Rename(lock, name_) : absl::OkStatus(); }
+  const std::string& name() const { return name_; }
+
+ private:
+  std::string model_name_;
+  std::optional<OutputFile> data_;
+  std::string name_;
+  std::vector<onnx::TensorProto*> placed_;
+  Checksums checksums_;
+  RunningChecksum content_ = Xxh3();
+};
+
+// The data files of earlier or interrupted saves. One stays if a model in the folder names it, as a renamed run does.
+void RemoveUnusedData(const FolderLock& lock, const std::string& model_name, const std::string& current) {
+  const std::string prefix = model_name + ".";
+  std::set<std::string> unused;
+  std::vector<fs::path> others;
   std::error_code ignored;
-  for (const fs::directory_entry& entry : fs::directory_iterator(fs::absolute(path).parent_path(), ignored)) {
-    const std::string name = entry.path().filename().string();
+  for (const fs::directory_entry& entry : fs::directory_iterator(lock.folder(), ignored)) {
+    const std::string name = entry.path().filename();
     const bool ours = name.size() == prefix.size() + kHashDigits + kDataSuffix.size() && name.starts_with(prefix) &&
                       name.ends_with(kDataSuffix) &&
                       name.find_first_not_of("0123456789abcdef", prefix.size()) == prefix.size() + kHashDigits;
-    if (ours && name != current) fs::remove(entry.path(), ignored);
+    if (ours && name != current) unused.insert(name);
+    if (!ours && IsFile(entry)) others.push_back(entry);
   }
+  for (auto other = others.begin(); other != others.end() && !unused.empty(); ++other) {
+    const Bytes bytes = Bytes::MapFile(*other).value_or(Bytes());
+    if (!LooksLikeOnnx(bytes.view())) continue;
+    const std::string model = Catching([&] { return Hollowed(bytes.view()); }).value_or("");
+    std::erase_if(unused, [&](const std::string& name) { return model.find(name) != std::string::npos; });
+  }
+  for (const std::string& name : unused) fs::remove(lock.folder() / name, ignored);
+}
+
+Model ParseFile(const Bytes& bytes, const fs::path& path, bool copy_inline) {
+  if (bytes.size() == 0) Refuse(Corrupt("the file is empty. Copy or export it again."));
+  absl::StatusOr<std::string> hollow = Catching([&] { return Hollowed(bytes.view()); });
+  if (absl::IsInvalidArgument(hollow.status())) Refuse(hollow.status());
+  bytes.Release(bytes.view());
+  onnx::ModelProto proto;
+  if (!hollow.ok() || !proto.ParseFromString(std::exchange(*hollow, {})) || !proto.has_graph() ||
+      proto.opset_import().empty()) {
+    Refuse(LooksLikeOnnx(bytes.view())
+               ? Corrupt("the ONNX file is cut short or damaged. Copy or export it again.")
+               : Invalid("this is not an ONNX file. If it is a checkpoint, make a run from it with "
+                         "`onnx-resume export`."));
+  }
+  std::map<std::string, Bytes> files = {
+      {std::string(kOwnFile), copy_inline ? Bytes(std::string(bytes.view())) : bytes}};
+  return FromProto(std::move(proto), [&](const onnx::TensorProto& tensor, uint64_t size) {
+    return ReadExternal(path, files, tensor, size);
+  });
 }
 
 }  // namespace
@@ -93,43 +140,36 @@ bool LooksLikeOnnx(std::string_view bytes) {
   return bytes.size() > 2 && bytes[0] == '\x08' && bytes[1] > 0 && bytes[1] < 64;
 }
 
-absl::StatusOr<Model> ReadModel(const fs::path& path) {
+absl::StatusOr<Model> ReadModel(const fs::path& path, bool copy_inline) {
   ASSIGN_OR_RETURN(const Bytes bytes, Bytes::MapFile(path));
-  return Within(path.string(), Catching([&] {
-                  if (bytes.size() == 0) Refuse(Corrupt("the file is empty. Copy or export it again."));
-                  onnx::ModelProto proto;
-                  if (bytes.size() > INT_MAX || !proto.ParseFromString(bytes.view()) || !proto.has_graph() ||
-                      proto.opset_import().empty()) {
-                    Refuse(LooksLikeOnnx(bytes.view())
-                               ? Corrupt("the ONNX file is cut short or damaged. Copy or export it again.")
-                               : Invalid("this is not an ONNX file. If it is a checkpoint, make a run from it with "
-                                         "`onnx-resume export`."));
-                  }
-                  std::map<std::string, Bytes> files;
-                  return FromProto(std::move(proto), [&](const onnx::TensorProto& tensor, uint64_t size) {
-                    return ReadExternal(path.parent_path(), files, tensor, size);
-                  });
-                }));
+  return Within(path.string(), Catching([&] { return ParseFile(bytes, path, copy_inline); }));
 }
 
-absl::Status WriteModel(const Model& model, const fs::path& path, uint64_t inline_limit) {
+absl::Status WriteModel(const Model& model, const fs::path& path, const WriteOptions& options) {
   return Catching([&] {
     OutputFile file = OrRefuse(OutputFile::Create(path));
     uint64_t total = 0;
     for (const auto& [name, tensor] : InitializersOf(model)) total += tensor->byte_size();
-    onnx::ModelProto proto;
-    std::string data_name;
-    if (total > inline_limit) {
-      data_name = WriteExternalData(model, path, proto);
-    } else {
-      proto = ToProto(model);
+    TensorWriter tensors(path, total > options.inline_limit);
+    onnx::ModelProto proto =
+        ToProto(model, [&](const Tensor& tensor, onnx::TensorProto& place) { return tensors.Write(tensor, place); });
+    tensors.Finish();
+    if (options.metadata) {
+      proto.clear_metadata_props();
+      for (const auto& [key, value] : options.metadata(tensors.checksums()))
+        AddEntry(*proto.add_metadata_props(), key, value);
     }
     std::string bytes;
     if (!proto.SerializeToString(&bytes))
       Refuse(Unsupported("the graph, without its tensors, exceeds ONNX's limit of 2 GB"));
     OrRefuse(file.Write(bytes));
-    OrRefuse(file.Commit());
-    RemoveEarlierData(path, data_name);
+    OrRefuse(file.Sync());
+
+    const FolderLock lock(path);
+    OrRefuse(tensors.Rename(lock));
+    if (options.before_rename) OrRefuse(options.before_rename(lock, bytes));
+    OrRefuse(file.Rename(lock, path.filename()));
+    RemoveUnusedData(lock, path.filename(), tensors.name());
   });
 }
 

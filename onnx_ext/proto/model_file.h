@@ -4,21 +4,35 @@
 #include <absl/status/statusor.h>
 
 #include <filesystem>
+#include <functional>
 
 #include "onnx_ext/model.h"
+#include "optimizers/support/output_file.h"
 
 namespace onnx_resume {
 
 // A quick look at the first bytes.
 bool LooksLikeOnnx(std::string_view bytes);
 
-// External data is mapped, not read, and must lie in the model's own folder.
-absl::StatusOr<Model> ReadModel(const std::filesystem::path& path);
+// Large initializers are mapped, not read. External data must lie in the model's own folder.
+// With `copy_inline`, the model no longer depends on the file itself, which its user may then overwrite.
+absl::StatusOr<Model> ReadModel(const std::filesystem::path& path, bool copy_inline = false);
 
 inline constexpr uint64_t kInlineLimit = uint64_t{64} << 20;
 
-// Initializers that total more than `inline_limit` bytes go to `<name>.<hash of the data>.data` beside the file.
-// The data's name is new whenever its content is, so renaming the model file replaces the pair at one stroke.
-absl::Status WriteModel(const Model& model, const std::filesystem::path& path, uint64_t inline_limit = kInlineLimit);
+// XXH3 of each initializer, by name.
+using Checksums = std::map<std::string, uint64_t>;
+
+struct WriteOptions {
+  // Initializers that total more go to `<name>.<hash of the data>.data` beside the file. That name is new whenever
+  // the content is, so renaming the model file replaces the pair at one stroke.
+  uint64_t inline_limit = kInlineLimit;
+  // Gives the metadata, once the tensors have passed.
+  std::function<std::map<std::string, std::string>(const Checksums&)> metadata = {};
+  // Runs when all is on disk, just before the file gets its name. Its argument is the content of the file.
+  std::function<absl::Status(const FolderLock&, std::string_view)> before_rename = {};
+};
+
+absl::Status WriteModel(const Model& model, const std::filesystem::path& path, const WriteOptions& options = {});
 
 }  // namespace onnx_resume

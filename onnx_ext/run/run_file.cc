@@ -1,5 +1,6 @@
 #include "onnx_ext/run/run_file.h"
 
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_join.h>
 
 #include <set>
@@ -7,12 +8,42 @@
 #include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/manifest.h"
-#include "optimizers/support/status.h"
+#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {
 
-std::string ChecksumText(const Tensor& tensor) { return absl::StrCat(absl::Hex(tensor.Checksum(), absl::kZeroPad16)); }
+// Nothing for a file without a manifest.
+absl::StatusOr<std::optional<Checksums>> RecordedChecksums(const Model& model) {
+  ASSIGN_OR_RETURN(const Json manifest, ReadManifest(model));
+  if (manifest.is_null()) return std::nullopt;
+  Checksums recorded;
+  for (const Json& pair : Member(manifest, "checksums")) {
+    if (uint64_t checksum = 0; absl::SimpleHexAtoi(TextMember(pair, "xxh3"), &checksum))
+      recorded[TextMember(pair, "name")] = checksum;
+  }
+  return recorded;
+}
+
+std::map<std::string, std::string> SealedMetadata(const Model& model, const Checksums& checksums) {
+  std::map<std::string, std::string> metadata = model.metadata;
+  Json manifest = OrRefuse(ReadManifest(model));
+  if (manifest.is_null()) return metadata;
+  Json& pairs = manifest["checksums"] = Json::array();
+  for (const auto& [name, checksum] : checksums) {
+    Json& pair = pairs.emplace_back();
+    pair["name"] = name;
+    pair["xxh3"] = absl::StrCat(absl::Hex(checksum, absl::kZeroPad16));
+  }
+  metadata[kManifestKey] = DumpJson(manifest);
+  return metadata;
+}
+
+absl::Status WrongChecksum(std::string_view names) {
+  return Corrupt("the checksum is wrong for ", names,
+                 ". Either the file is damaged, its data file is from another save, or another program has trained or "
+                 "edited it. If it has, accept the new values with `onnx-resume check --reseal`.");
+}
 
 absl::Status ValidateBindings(const Training& training, const Model& joined) {
   const auto initializers = InitializersOf(joined);
@@ -51,21 +82,34 @@ absl::Status ValidateTraining(const Model& model) {
 }
 
 absl::StatusOr<Strings> StaleTensors(const Model& model) {
-  ASSIGN_OR_RETURN(const Json manifest, ReadManifest(model));
+  ASSIGN_OR_RETURN(const std::optional<Checksums> recorded, RecordedChecksums(model));
   Strings stale;
-  if (manifest.is_null()) return stale;
-  std::map<std::string, Json> recorded;
-  for (const Json& pair : Member(manifest, "checksums")) recorded[TextMember(pair, "name")] = Member(pair, "xxh3");
+  if (!recorded) return stale;
   for (const auto& [name, tensor] : InitializersOf(model)) {
-    if (recorded[name] != ChecksumText(*tensor)) stale.push_back(name);
+    if (!recorded->contains(name) || recorded->at(name) != tensor->Checksum()) stale.push_back(name);
   }
   return stale;
 }
 
 absl::StatusOr<Model> LoadVerified(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(Model model, ReadModel(path));
+  ASSIGN_OR_RETURN(Model model, ReadModel(path, /*copy_inline=*/true));
   if (!model.training.empty()) RETURN_IF_ERROR(Within(path.string(), ValidateTraining(model)));
   RETURN_IF_ERROR(Within(path.string(), VerifyChecksums(model)));
+  return model;
+}
+
+absl::StatusOr<Model> LoadLazily(const std::filesystem::path& path) {
+  constexpr size_t kLargestReadAtOnce = size_t{1} << 20;
+  ASSIGN_OR_RETURN(Model model, ReadModel(path));
+  if (!model.training.empty()) RETURN_IF_ERROR(Within(path.string(), ValidateTraining(model)));
+  ASSIGN_OR_RETURN(const std::optional<Checksums> recorded, Within(path.string(), RecordedChecksums(model)));
+  if (!recorded) return model;
+  for (const auto& [name, tensor] : InitializersOf(model)) {
+    if (!recorded->contains(name) ||
+        (tensor->byte_size() <= kLargestReadAtOnce && recorded->at(name) != tensor->Checksum()))
+      return Within(path.string(), VerifyChecksums(model));
+    if (tensor->byte_size() > kLargestReadAtOnce) *tensor = tensor->Expecting(recorded->at(name), WrongChecksum(name));
+  }
   return model;
 }
 
@@ -77,40 +121,21 @@ absl::Status VerifyChecksums(const Model& model) {
     stale[kNamesShown] = absl::StrCat("and ", stale.size() - kNamesShown, " more");
     stale.resize(kNamesShown + 1);
   }
-  return Corrupt("the checksum is wrong for ", absl::StrJoin(stale, ", "),
-                 ". Either the file is damaged, or another program has trained or edited it. If it has, accept the new "
-                 "values with `onnx-resume check --reseal`.");
-}
-
-absl::StatusOr<Model> WithState(Model model, const std::vector<NamedTensor>& state) {
-  const auto initializers = InitializersOf(model);
-  for (const auto& [name, tensor] : state) {
-    if (!initializers.contains(name))
-      return Invalid("the run has no tensor '", name, "'. `onnx-resume inspect` lists its weights and slots.");
-    Tensor& old = *initializers.at(name);
-    if (tensor.shape() != old.shape() || IsFloat(tensor.dtype()) != IsFloat(old.dtype())) {
-      return Invalid("'", name, "' is ", NameOf(old.dtype()), ShapeText(old.shape()), " in the run, but was given as ",
-                     NameOf(tensor.dtype()), ShapeText(tensor.shape()), ".");
-    }
-    old = tensor.Cast(old.dtype());
-  }
-  return model;
+  return WrongChecksum(absl::StrJoin(stale, ", "));
 }
 
 absl::StatusOr<Model> Sealed(Model model) {
-  ASSIGN_OR_RETURN(Json manifest, ReadManifest(model));
-  if (!manifest.is_null()) {
-    Json& checksums = manifest["checksums"] = Json::array();
-    for (const auto& [name, tensor] : InitializersOf(model))
-      checksums.push_back({{"name", name}, {"xxh3", ChecksumText(*tensor)}});
-    model.metadata[kManifestKey] = DumpJson(manifest);
-  }
-  return model;
+  return Catching([&] {
+    Checksums checksums;
+    for (const auto& [name, tensor] : InitializersOf(model)) checksums[name] = tensor->Checksum();
+    model.metadata = SealedMetadata(model, checksums);
+    return std::move(model);
+  });
 }
 
-absl::Status SaveRun(Model model, const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(model, Sealed(std::move(model)));
-  return WriteModel(model, path);
+absl::Status SaveRun(const Model& model, const std::filesystem::path& path) {
+  return WriteModel(model, path,
+                    {.metadata = [&](const Checksums& checksums) { return SealedMetadata(model, checksums); }});
 }
 
 }  // namespace onnx_resume

@@ -19,16 +19,16 @@ absl::StatusOr<Strings> StaleTensors(const Model& model);
 // Reads a model and verifies its checksums and, if it has training_info, that too.
 absl::StatusOr<Model> LoadVerified(const std::filesystem::path& path);
 
+// The same, but a large tensor is verified only as it is read, so that a copy passes over it once.
+absl::StatusOr<Model> LoadLazily(const std::filesystem::path& path);
+
 absl::Status VerifyChecksums(const Model& model);
 
 // With fresh checksums, if it has a manifest.
 absl::StatusOr<Model> Sealed(Model model);
 
-// With other values for some of its weights, slots and counters. Their names and shapes are checked, and they are cast.
-absl::StatusOr<Model> WithState(Model model, const std::vector<NamedTensor>& state);
-
 // Seals the model and writes it.
-absl::Status SaveRun(Model model, const std::filesystem::path& path);
+absl::Status SaveRun(const Model& model, const std::filesystem::path& path);
 
 // From the manifest, with the graph's numbers wherever they differ; or from the standard operators of a foreign file.
 absl::StatusOr<Run> DescribeRun(const Model& model);

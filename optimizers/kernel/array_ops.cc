@@ -14,26 +14,6 @@ using Array = Eigen::Map<Eigen::ArrayXf>;
 using ConstArray = Eigen::Map<const Eigen::ArrayXf>;
 using Matrix = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
 
-template <typename Formula>
-void Binary(Array& result, ArrayOperand a, ArrayOperand b, Formula formula) {
-  const int64_t count = result.size();
-  if (a.data && b.data) {
-    result = formula(ConstArray(a.data, count), ConstArray(b.data, count));
-  } else if (a.data) {
-    result = formula(ConstArray(a.data, count), Eigen::ArrayXf::Constant(count, b.scalar));
-  } else {
-    result = formula(Eigen::ArrayXf::Constant(count, a.scalar), ConstArray(b.data, count));
-  }
-}
-
-void Copy(Array& result, ArrayOperand source) {
-  if (!source.data) {
-    result.setConstant(source.scalar);
-  } else if (source.data != result.data()) {
-    result = ConstArray(source.data, result.size());
-  }
-}
-
 // Strides over `full` for a tensor of the shape `part`, which has 1 or nothing where it is repeated.
 Ints RepeatingStrides(Shape part, const Shape& full) {
   part.insert(part.begin(), full.size() - part.size(), 1);
@@ -85,38 +65,20 @@ void ThreadPool::ParallelFor(int64_t count, absl::FunctionRef<void(int64_t)> tas
   done.Wait();
 }
 
-void ApplyElementwise(Op op, float* result, int64_t count, ArrayOperand a, ArrayOperand b, ArrayOperand c) {
+void ApplyElementwise(Op op, float* result, int64_t count, const float* a, const float* b, const float* c) {
   Array out(result, count);
-  const ConstArray x(a.data, count);
-  // NOLINTBEGIN(bugprone-branch-clone)
+  const ConstArray x(a, count);
+  const ConstArray y(b, count);
   switch (op) {
-    case Op::kAdd: return Binary(out, a, b, [](const auto& p, const auto& q) { return p + q; });
-    case Op::kSub: return Binary(out, a, b, [](const auto& p, const auto& q) { return p - q; });
-    case Op::kMul: return Binary(out, a, b, [](const auto& p, const auto& q) { return p * q; });
-    case Op::kDiv: return Binary(out, a, b, [](const auto& p, const auto& q) { return p / q; });
-    case Op::kMax:
-      return Binary(out, a, b, [](const auto& p, const auto& q) { return p.template max<Eigen::PropagateNaN>(q); });
-    case Op::kMin:
-      return Binary(out, a, b, [](const auto& p, const auto& q) { return p.template min<Eigen::PropagateNaN>(q); });
-    case Op::kPow: return Binary(out, a, b, [](const auto& p, const auto& q) { return p.pow(q); });
-    case Op::kNeg: out = -x; return;
-    case Op::kAbs: out = x.abs(); return;
+    case Op::kPow: out = x.pow(y); return;
     case Op::kSign: out = x.sign(); return;
-    case Op::kSqrt: out = x.sqrt(); return;
-    case Op::kCast:
-    case Op::kIdentity:
-    case Op::kReshape: return Copy(out, a);
-    case Op::kWhere:
-      if (!a.data) return Copy(out, a.scalar != 0 ? b : c);
-      break;
+    case Op::kLess: out = (x < y).cast<float>(); return;
+    case Op::kWhere: out = (x != 0).select(y, ConstArray(c, count)); return;
     default: break;
   }
-  // NOLINTEND(bugprone-branch-clone)
   // No rule spends its time in the remaining operations.
-  const auto at = [](ArrayOperand operand, int64_t i) { return operand.data ? operand.data[i] : operand.scalar; };
-  for (int64_t i = 0; i < count; ++i) {
-    result[i] = static_cast<float>(EvaluateScalar(op, DType::kFloat64, at(a, i), at(b, i), at(c, i)));
-  }
+  for (int64_t i = 0; i < count; ++i)
+    result[i] = static_cast<float>(EvaluateScalar(op, DType::kFloat64, a[i], b ? b[i] : 0));
 }
 
 double SumElements(const float* data, int64_t count) { return ConstArray(data, count).sum(); }

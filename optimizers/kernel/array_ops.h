@@ -23,14 +23,8 @@ class ThreadPool {
   std::unique_ptr<Workers> workers_;
 };
 
-// Elements in memory or, if `data` is null, one number repeated.
-struct ArrayOperand {
-  const float* data = nullptr;
-  float scalar = 0;
-};
-
-// `result` may be the memory of an operand.
-void ApplyElementwise(Op op, float* result, int64_t count, ArrayOperand a, ArrayOperand b, ArrayOperand c);
+// For the operations that a StripMachine lacks. `result` may be the memory of an operand, and absent ones are null.
+void ApplyElementwise(Op op, float* result, int64_t count, const float* a, const float* b, const float* c);
 double SumElements(const float* data, int64_t count);
 
 void SumAxes(const float* data, const Shape& shape, const Ints& axes, float* result);

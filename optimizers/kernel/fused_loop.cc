@@ -4,20 +4,7 @@
 #include <map>
 #include <set>
 
-#include "optimizers/kernel/array_ops.h"
-
 namespace onnx_resume {
-namespace {
-
-constexpr int64_t kBlock = 256;
-
-// A read-ahead of one block lets memory and arithmetic overlap.
-void Prefetch(const float* block) {
-  constexpr int64_t kCacheLine = 64 / sizeof(float);
-  for (int64_t i = 0; i < kBlock; i += kCacheLine) __builtin_prefetch(block + i);
-}
-
-}  // namespace
 
 bool IsFused(const Program::Instruction& instruction) {
   return instruction.source == Program::Instruction::Source::kOperation && IsElementwise(instruction.op) &&
@@ -41,6 +28,7 @@ FusedLoop::FusedLoop(const Program& program, const std::vector<Store>& stores) {
 FusedLoop FusedLoop::Summing(const Program& program, int value) {
   FusedLoop loop;
   loop.Compile(program, {{value, -1}});
+  loop.sums_ = true;
   return loop;
 }
 
@@ -64,8 +52,8 @@ void FusedLoop::Compile(const Program& program, const std::vector<Store>& stores
   };
   std::vector<int> free_registers;
   const auto take_register = [&] {
-    if (free_registers.empty()) return Place{Kind::kRegister, registers_++};
-    const Place place{Kind::kRegister, free_registers.back()};
+    if (free_registers.empty()) return Place{Kind::kTemporary, registers_++};
+    const Place place{Kind::kTemporary, free_registers.back()};
     free_registers.pop_back();
     return place;
   };
@@ -82,7 +70,7 @@ void FusedLoop::Compile(const Program& program, const std::vector<Store>& stores
     std::ranges::transform(instructions[id].inputs, operation.inputs.begin(), place_of);
     for (const int input : std::set(instructions[id].inputs.begin(), instructions[id].inputs.end())) {
       const bool spent = last_reader[input] == id && std::ranges::count(roots, input) == 0;
-      if (spent && place_of(input).kind == Kind::kRegister) free_registers.push_back(place_of(input).index);
+      if (spent && place_of(input).kind == Kind::kTemporary) free_registers.push_back(place_of(input).index);
     }
     // Write in place once nothing reads the old value any more.
     const auto direct = std::ranges::find_if(stores, [&](const Store& store) {
@@ -94,37 +82,19 @@ void FusedLoop::Compile(const Program& program, const std::vector<Store>& stores
       if (store->value == id && store != direct) late_stores.emplace_back(operation.result, store->destination);
     }
   }
-  for (const auto& [place, destination] : late_stores) {
-    if (destination < 0) {
-      summed_ = place;
-    } else {
-      operations_.push_back({Op::kIdentity, {Kind::kArray, destination}, {place}});
-    }
-  }
+  for (const auto& [place, destination] : late_stores)
+    operations_.push_back({Op::kIdentity, {Kind::kArray, destination}, {place}});
 }
 
 double FusedLoop::Run(const Storage& storage, int64_t begin, int64_t end) const {
-  using Kind = Place::Kind;
-  thread_local std::vector<float> registers;
-  registers.resize(std::max<size_t>(registers.size(), registers_ * kBlock));
-  float* const first_register = registers.data();
-
+  StripMachine machine(operations_, registers_, storage.scalars);
+  constexpr int64_t kSummedAtOnce = 2048;
+  std::vector<float> terms(sums_ ? kSummedAtOnce : 0);
   double sum = 0;
-  for (int64_t offset = begin; offset < end; offset += kBlock) {
-    const int64_t count = std::min(kBlock, end - offset);
-    const auto memory = [&](Place place) {
-      return place.kind == Kind::kArray ? storage.arrays[place.index] + offset : first_register + place.index * kBlock;
-    };
-    const auto operand = [&](Place place) -> ArrayOperand {
-      if (place.kind == Kind::kNone) return {};
-      if (place.kind == Kind::kScalar) return {.scalar = static_cast<float>(storage.scalars[place.index])};
-      if (place.kind == Kind::kArray && offset + 2 * kBlock <= end) Prefetch(memory(place) + kBlock);
-      return {.data = memory(place)};
-    };
-    for (const auto& [op, result, inputs] : operations_) {
-      ApplyElementwise(op, memory(result), count, operand(inputs[0]), operand(inputs[1]), operand(inputs[2]));
-    }
-    if (summed_.kind != Kind::kNone) sum += SumElements(memory(summed_), count);
+  for (int64_t offset = begin, count = 0; offset < end; offset += count) {
+    count = sums_ ? std::min(kSummedAtOnce, end - offset) : end - offset;
+    machine.Run(count, [&](int index) { return index < 0 ? terms.data() : storage.arrays[index] + offset; });
+    if (sums_) sum += SumElements(terms.data(), count);
   }
   return sum;
 }

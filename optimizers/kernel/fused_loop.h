@@ -1,8 +1,8 @@
 #pragma once
 
-#include <array>
 #include <vector>
 
+#include "optimizers/kernel/strip_machine.h"
 #include "optimizers/program.h"
 
 namespace onnx_resume {
@@ -13,13 +13,13 @@ struct Storage {
   std::vector<float*> arrays;  // Inputs, and results that are not elementwise.
 };
 
-// Whether a loop computes the instruction afresh, block by block, so that it never exists in full.
+// Whether a loop computes the instruction afresh, strip by strip, so that it never exists in full.
 bool IsFused(const Program::Instruction& instruction);
 
 // The fused instructions that `roots` need, in program order.
 std::vector<int> FusedAncestors(const Program& program, const std::vector<int>& roots);
 
-// Elementwise instructions of one size that run together on blocks small enough for the first-level cache.
+// Elementwise instructions of one size that run together strip by strip.
 // However long the formula, each tensor passes through memory once.
 class FusedLoop {
  public:
@@ -36,23 +36,15 @@ class FusedLoop {
   double Run(const Storage& storage, int64_t begin, int64_t end) const;
 
  private:
-  struct Place {
-    enum class Kind : uint8_t { kNone, kScalar, kArray, kRegister };
-    Kind kind = Kind::kNone;
-    int index = 0;
-  };
-  struct Operation {
-    Op op;
-    Place result;
-    std::array<Place, 3> inputs;
-  };
+  using Place = StripMachine::Place;
+  using Operation = StripMachine::Operation;
 
   FusedLoop() = default;
-  // Appends the operations that compute the stores. A destination of -1 keeps the value in `summed_`.
+  // Appends the operations that compute the stores. A destination of -1 is the array that is summed.
   void Compile(const Program& program, const std::vector<Store>& stores);
 
   std::vector<Operation> operations_;
-  Place summed_;
+  bool sums_ = false;
   int registers_ = 0;
   int64_t size_ = 0;
 };

@@ -14,7 +14,7 @@ namespace {
 using Instruction = Program::Instruction;
 
 // The work of one task. It is fixed, so that sums are added in the same order at any number of threads.
-constexpr int64_t kTaskElements = int64_t{1} << 16;
+constexpr int64_t kTaskElements = int64_t{1} << 17;
 
 double ReadScalar(const void* memory, DType dtype) {
   if (dtype == DType::kFloat32) return *static_cast<const float*>(memory);

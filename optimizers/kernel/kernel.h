@@ -8,8 +8,8 @@
 
 namespace onnx_resume {
 
-// Runs a Program on Eigen arrays: fused, in place and on several threads.
-// The result is the same, bit for bit, at any number of threads.
+// Runs a Program on arrays: fused, in place and on several threads.
+// The result is the same, bit for bit, at any number of threads and with any vector instructions.
 class Kernel {
  public:
   // After a run the input `target` holds `value`. Every formula sees the inputs as they were before the run.

@@ -9,9 +9,12 @@
 #include <string>
 #include <string_view>
 
+#include "optimizers/support/checksum.h"
+
 namespace onnx_resume {
 
 using ChunkSink = absl::FunctionRef<absl::Status(std::string_view)>;
+using ChunkSource = absl::FunctionRef<absl::Status(ChunkSink)>;
 
 // A shared, read-only range of a file or of memory. A file is mapped, so nothing is read until it is looked at.
 class Bytes {
@@ -22,7 +25,10 @@ class Bytes {
   static absl::StatusOr<Bytes> MapFile(const std::filesystem::path& path);
   // The caller keeps the memory alive.
   static Bytes Borrow(std::string_view memory);
+  // Holds the chunks in a temporary file without a name, so that they take no memory.
+  static absl::StatusOr<Bytes> Spill(ChunkSource produce);
 
+  // It verifies no checksum.
   std::string_view view() const { return view_; }
   size_t size() const { return view_.size(); }
   bool is_borrowed() const { return !owner_; }
@@ -30,13 +36,26 @@ class Bytes {
   // Fails if the range does not lie inside this one.
   absl::StatusOr<Bytes> Slice(uint64_t offset, uint64_t length) const;
 
-  // Streams the range. Pages of a file are let go afterwards, so memory does not grow with the size.
+  // The same range, which must have this checksum. Streaming it computes that on the way, so it is read only once.
+  Bytes Expecting(uint64_t expected, RunningChecksum checksum, absl::Status mismatch) const;
+  // Verifies the checksum of the range that this one is a slice of, if it has one. The answer is kept.
+  absl::Status Verify() const;
+
+  // Streams the range, and then verifies it. Memory does not grow with the size.
   absl::Status ForEachChunk(ChunkSink sink) const;
+  // Lets go of the pages of a file in a part of view() that has been read.
+  void Release(std::string_view part) const;
 
  private:
+  class Mapping;
+  struct Expectation;
+
+  static absl::StatusOr<Bytes> Map(int descriptor, size_t size);
+
   std::shared_ptr<const void> owner_;
+  Mapping* mapping_ = nullptr;  // The owner, if that is a file.
+  std::shared_ptr<Expectation> expectation_;
   std::string_view view_;
-  bool mapped_ = false;
 };
 
 }  // namespace onnx_resume

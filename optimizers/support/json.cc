@@ -4,12 +4,10 @@
 #include <limits>
 
 #include "optimizers/support/bytes.h"
-#include "optimizers/support/status.h"
+#include "optimizers/support/limits.h"
 
 namespace onnx_resume {
 namespace {
-
-constexpr int kMaxDepth = 200;
 
 struct PythonNumber {
   std::string_view word;
@@ -21,31 +19,57 @@ constexpr std::array kPythonNumbers = {
     PythonNumber{"-Infinity", -std::numeric_limits<double>::infinity()},
 };
 
-// The parser knows no NaN, so such words pass through it as strings that begin with a null character.
-absl::StatusOr<std::string> QuotePythonNumbers(std::string_view text) {
-  std::string quoted;
-  bool in_string = false;
-  int depth = 0;
+// Checks the limits, and finds the numbers that only Python writes.
+absl::StatusOr<std::map<size_t, std::string_view>> Scan(std::string_view text, size_t most_keys) {
+  const auto past = [](auto... limit) { return Invalid("the JSON ", limit..., ", which no real one does."); };
+  if (text.size() > limits::kJsonBytes) return past("has more than ", limits::kJsonBytes, " bytes");
+  std::map<size_t, std::string_view> numbers;
+  std::vector<size_t> keys = {0};
+  size_t values = 0;
   for (size_t i = 0; i < text.size(); ++i) {
-    const auto* number = std::ranges::find_if(kPythonNumbers, [&](const PythonNumber& known) {
-      return !in_string && text.substr(i).starts_with(known.word);
-    });
-    if (number != kPythonNumbers.end()) {
-      absl::StrAppend(&quoted, "\"\\u0000", number->word, "\"");
-      i += number->word.size() - 1;
-      continue;
-    }
-    const char letter = text[i];
-    quoted += letter;
-    if (in_string && letter == '\\' && i + 1 < text.size()) quoted += text[++i];
-    if (letter == '"') in_string = !in_string;
-    if (in_string) continue;
-    if (letter == ']' || letter == '}') --depth;
-    if ((letter == '[' || letter == '{') && ++depth > kMaxDepth) {
-      return Invalid("the JSON is nested more than ", kMaxDepth, " deep, which no real config is");
+    switch (text[i]) {
+      case '"':
+        while (++i < text.size() && text[i] != '"') i += text[i] == '\\';
+        break;
+      case '[':
+      case '{':
+        keys.push_back(0);
+        if (keys.size() > limits::kJsonDepth + 1) return past("is nested more than ", limits::kJsonDepth, " deep");
+        [[fallthrough]];
+      case ',':
+        if (++values > limits::kJsonValues) return past("has more than ", limits::kJsonValues, " values");
+        break;
+      case ']':
+      case '}':
+        if (keys.size() > 1) keys.pop_back();
+        break;
+      case ':':
+        if (++keys.back() > most_keys) return past("has an object with more than ", most_keys, " keys");
+        break;
+      case 'N':
+      case 'I':
+      case '-':
+        for (const auto& [word, value] : kPythonNumbers) {
+          if (!text.substr(i).starts_with(word) || numbers.size() > values) continue;
+          numbers[i] = word;
+          i += word.size() - 1;
+        }
+        break;
+      default: break;
     }
   }
-  return quoted;
+  return numbers;
+}
+
+template <typename Result>
+absl::StatusOr<Result> Parse(std::string_view text) {
+  try {
+    return Result::parse(text);
+  } catch (const Json::exception& error) {
+    const std::string_view what = error.what();
+    return Corrupt("not valid JSON in UTF-8 (", what.substr(what.find("] ") + 2, 200),
+                   "). Write it with json.dump, which uses double quotes, true, false and null.");
+  }
 }
 
 void RestorePythonNumbers(Json& json) {
@@ -61,17 +85,24 @@ void RestorePythonNumbers(Json& json) {
 
 }  // namespace
 
+absl::StatusOr<nlohmann::json> ParseListing(std::string_view text) {
+  RETURN_IF_ERROR(Scan(text, limits::kEntries).status());
+  return Parse<nlohmann::json>(text);
+}
+
 absl::StatusOr<Json> ParseJson(std::string_view text) {
-  ASSIGN_OR_RETURN(const std::string quoted, QuotePythonNumbers(text));
-  try {
-    Json json = Json::parse(quoted);
-    RestorePythonNumbers(json);
-    return json;
-  } catch (const Json::exception& error) {
-    const std::string_view what = error.what();
-    return Corrupt("not valid JSON in UTF-8 (", what.substr(what.find("] ") + 2, 200),
-                   "). Write it with json.dump, which uses double quotes, true, false and null.");
+  ASSIGN_OR_RETURN(const auto numbers, Scan(text, limits::kJsonKeys));
+  if (numbers.empty()) return Parse<Json>(text);
+  // The parser knows no NaN, so such words pass through it as strings that begin with a null character.
+  std::string quoted;
+  size_t done = 0;
+  for (const auto& [position, word] : numbers) {
+    absl::StrAppend(&quoted, text.substr(done, position - done), "\"\\u0000", word, "\"");
+    done = position + word.size();
   }
+  ASSIGN_OR_RETURN(Json json, Parse<Json>(absl::StrCat(quoted, text.substr(done))));
+  RestorePythonNumbers(json);
+  return json;
 }
 
 absl::StatusOr<Json> ReadJsonFile(const std::filesystem::path& path) {

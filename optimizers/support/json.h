@@ -11,6 +11,9 @@ namespace onnx_resume {
 
 using Json = nlohmann::ordered_json;
 
+// For an object with an entry for each tensor. It sorts its keys, and fills in less than quadratic time.
+absl::StatusOr<nlohmann::json> ParseListing(std::string_view text);
+
 // Also takes a byte order mark, and NaN and Infinity as Python writes them.
 absl::StatusOr<Json> ParseJson(std::string_view text);
 absl::StatusOr<Json> ReadJsonFile(const std::filesystem::path& path);

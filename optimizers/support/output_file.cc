@@ -1,73 +1,159 @@
 #include "optimizers/support/output_file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
+#include <random>
 
+#include "optimizers/support/checksum.h"
 #include "optimizers/support/status.h"
 
 namespace onnx_resume {
 namespace {
 
-absl::Status CannotWrite(const std::filesystem::path& path) {
+namespace fs = std::filesystem;
+
+constexpr size_t kBufferBytes = size_t{256} << 10;
+constexpr uint64_t kWritebackBytes = uint64_t{16} << 20;
+constexpr std::string_view kAsideSuffix = ".onnx-resume.partial";
+
+absl::Status CannotWrite(const fs::path& path) {
   return absl::ErrnoToStatus(errno, absl::StrCat("cannot write ", path.string()));
 }
 
-// A rename is durable only once its folder is synced. Some file systems cannot sync a folder.
-void SyncFolderOf(const std::filesystem::path& file) {
-  const int folder = open(file.has_parent_path() ? file.parent_path().c_str() : ".", O_RDONLY | O_CLOEXEC);
-  if (folder < 0) return;
-  fsync(folder);
-  close(folder);
+std::string Tag(std::string_view text) { return absl::StrCat(".", absl::Hex(Xxh3()(text) >> 32, absl::kZeroPad8)); }
+
+std::string HostTag() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return Tag(name.data());
+}
+
+// A writer holds a lock on its file, which ends with its process. Another host's lock may not show here, so that
+// host's files are removed only if they were meant for the same destination.
+void RemoveAbandoned(const fs::path& folder, const std::string& destination_tag) {
+  const std::string own_ending = absl::StrCat(HostTag(), kAsideSuffix);
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    const std::string name = entry.path().filename();
+    if (!name.ends_with(own_ending) && !(name.starts_with(destination_tag) && name.ends_with(kAsideSuffix))) continue;
+    const int descriptor = open(entry.path().c_str(), O_WRONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+    if (descriptor < 0) continue;
+    if (flock(descriptor, LOCK_EX | LOCK_NB) == 0 || (errno != EWOULDBLOCK && name.starts_with(destination_tag)))
+      unlink(entry.path().c_str());
+    close(descriptor);
+  }
+}
+
+// The disk then works while we do, and the final sync has little left.
+void StartWriteback([[maybe_unused]] int descriptor) {
+#ifdef __linux__
+  sync_file_range(descriptor, 0, 0, SYNC_FILE_RANGE_WRITE);
+#endif
 }
 
 }  // namespace
 
-OutputFile::OutputFile(std::filesystem::path destination, std::filesystem::path aside, int descriptor)
+bool WriteFully(int descriptor, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = write(descriptor, bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) return false;
+    if (written > 0) bytes.remove_prefix(written);
+  }
+  return true;
+}
+
+// Some file systems can neither lock nor sync a folder.
+FolderLock::FolderLock(const fs::path& file)
+    : folder_(file.has_parent_path() ? file.parent_path() : "."),
+      descriptor_(open(folder_.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECTORY)) {
+  // The lock is held for moments. A longer one is someone else's, as under `flock DIR command`.
+  for (int tries = 0; tries < 2000 && flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; ++tries)
+    usleep(1000);
+}
+
+FolderLock::~FolderLock() {
+  if (descriptor_ < 0) return;
+  flock(descriptor_, LOCK_UN);  // A forked child would keep it past the close.
+  close(descriptor_);
+}
+
+absl::Status FolderLock::Sync() const {
+  if (descriptor_ < 0 || fsync(descriptor_) == 0 || errno == EINVAL || errno == ENOTSUP) return absl::OkStatus();
+  return CannotWrite(folder_);
+}
+
+OutputFile::OutputFile(fs::path destination, fs::path aside, int descriptor)
     : destination_(std::move(destination)), aside_(std::move(aside)), descriptor_(descriptor) {}
 
 OutputFile::OutputFile(OutputFile&& other) noexcept
     : destination_(std::move(other.destination_)),
       aside_(std::move(other.aside_)),
       descriptor_(std::exchange(other.descriptor_, -1)),
+      buffer_(std::move(other.buffer_)),
       size_(other.size_) {}
 
 OutputFile::~OutputFile() {
   if (descriptor_ < 0) return;
-  close(descriptor_);
   unlink(aside_.c_str());
+  close(descriptor_);
 }
 
-absl::StatusOr<OutputFile> OutputFile::Create(const std::filesystem::path& destination) {
+absl::StatusOr<OutputFile> OutputFile::Create(const fs::path& destination) {
   std::error_code ignored;
-  const auto existing = std::filesystem::status(destination, ignored);
+  const auto existing = fs::status(destination, ignored);
   if (!destination.has_filename() || (exists(existing) && !is_regular_file(existing))) {
     return Invalid("cannot write ", destination.string(), ": it is not a regular file. Give the path of a file.");
   }
-  std::filesystem::path aside = destination;
-  aside.replace_filename(absl::StrCat(".", destination.filename().string(), ".", getpid(), ".partial"));
-  const int descriptor = open(aside.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, 0666);
+  const FolderLock lock(destination);
+  const std::string tag = Tag(destination.filename().string());
+  RemoveAbandoned(lock.folder(), tag);
+  const fs::path aside = lock.folder() / absl::StrCat(tag, ".", std::random_device()(), HostTag(), kAsideSuffix);
+  const int descriptor = open(aside.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor < 0) return CannotWrite(destination);
+  flock(descriptor, LOCK_EX | LOCK_NB);
+  if (exists(existing)) fchmod(descriptor, static_cast<mode_t>(existing.permissions() | fs::perms::owner_write));
   return OutputFile(destination, aside, descriptor);
 }
 
-absl::Status OutputFile::Write(std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t written = write(descriptor_, bytes.data(), bytes.size());
-    if (written < 0 && errno == EINTR) continue;
-    if (written < 0) return CannotWrite(destination_);
-    bytes.remove_prefix(written);
-    size_ += written;
+absl::Status OutputFile::WriteThrough(std::string_view bytes) {
+  if (!WriteFully(descriptor_, bytes)) return CannotWrite(destination_);
+  if ((unstarted_ += bytes.size()) >= kWritebackBytes) {
+    unstarted_ = 0;
+    StartWriteback(descriptor_);
   }
   return absl::OkStatus();
 }
 
-absl::Status OutputFile::CommitAs(const std::filesystem::path& destination) {
-  if (fsync(descriptor_) != 0 || rename(aside_.c_str(), destination.c_str()) != 0) return CannotWrite(destination);
-  close(std::exchange(descriptor_, -1));
-  SyncFolderOf(destination);
+absl::Status OutputFile::Write(std::string_view bytes) {
+  size_ += bytes.size();
+  if (buffer_.size() + bytes.size() > kBufferBytes) {
+    RETURN_IF_ERROR(WriteThrough(buffer_));
+    buffer_.clear();
+  }
+  if (bytes.size() > kBufferBytes) return WriteThrough(bytes);
+  buffer_ += bytes;
   return absl::OkStatus();
+}
+
+absl::Status OutputFile::Sync() {
+  RETURN_IF_ERROR(WriteThrough(std::exchange(buffer_, "")));
+  return fsync(descriptor_) == 0 ? absl::OkStatus() : CannotWrite(destination_);
+}
+
+absl::Status OutputFile::Rename(const FolderLock& lock, const fs::path& name) {
+  if (rename(aside_.c_str(), (lock.folder() / name).c_str()) != 0) return CannotWrite(destination_);
+  close(std::exchange(descriptor_, -1));
+  return lock.Sync();
+}
+
+absl::Status OutputFile::Commit() {
+  RETURN_IF_ERROR(Sync());
+  return Rename(FolderLock(destination_), destination_.filename());
 }
 
 }  // namespace onnx_resume

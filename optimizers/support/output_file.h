@@ -4,13 +4,34 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 #include <string_view>
 
 namespace onnx_resume {
 
+// False, with errno set, if it fails.
+bool WriteFully(int descriptor, std::string_view bytes);
+
+// While it lives, no other writer of ours replaces or removes files in the folder of `file`.
+class FolderLock {
+ public:
+  explicit FolderLock(const std::filesystem::path& file);
+  FolderLock(const FolderLock&) = delete;
+  ~FolderLock();
+
+  const std::filesystem::path& folder() const { return folder_; }
+  // Makes the renames so far durable.
+  absl::Status Sync() const;
+
+ private:
+  std::filesystem::path folder_;
+  int descriptor_;
+};
+
 // A file that is written aside, then synced and renamed. Until Commit the destination is untouched.
 class OutputFile {
  public:
+  // Also removes what killed writers have left in the folder.
   static absl::StatusOr<OutputFile> Create(const std::filesystem::path& destination);
 
   OutputFile(OutputFile&& other) noexcept;
@@ -20,17 +41,21 @@ class OutputFile {
   absl::Status Write(std::string_view bytes);
   uint64_t size() const { return size_; }
 
-  absl::Status Commit() { return CommitAs(destination_); }
-  // For a file that is named after its content. The destination must be in the same folder.
-  absl::Status CommitAs(const std::filesystem::path& destination);
+  absl::Status Commit();
+  // Files that belong together are all synced, and only then renamed, under one lock.
+  absl::Status Sync();
+  absl::Status Rename(const FolderLock& lock, const std::filesystem::path& name);
 
  private:
   OutputFile(std::filesystem::path destination, std::filesystem::path aside, int descriptor);
+  absl::Status WriteThrough(std::string_view bytes);
 
   std::filesystem::path destination_;
   std::filesystem::path aside_;
   int descriptor_;
+  std::string buffer_;
   uint64_t size_ = 0;
+  uint64_t unstarted_ = 0;  // Bytes that the disk has not been asked to take yet.
 };
 
 }  // namespace onnx_resume

@@ -10,7 +10,9 @@
 #include "converters/live.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/extensions.h"
+#include "onnx_ext/run/merge.h"
 #include "onnx_ext/run/run_file.h"
+#include "onnx_ext/run/state.h"
 #include "optimizers/support/refusal.h"
 #include "plugin/api/questions.h"
 #include "plugin/api/tensors.h"
@@ -131,8 +133,11 @@ OnnxResumeStatus onnx_resume_builder_finish(const OnnxResumeBuilder* builder, On
 
 OnnxResumeStatus onnx_resume_run_export(const char* checkpoint, const char* options, OnnxResumeRun** run) {
   return Guarded([&] {
-    Give(OrRefuse(TrainableModel(OrRefuse(ExportCheckpoint(Text(checkpoint), OptionsFromJson(JsonOrNull(options)))))),
-         run);
+    Model model =
+        OrRefuse(TrainableModel(OrRefuse(ExportCheckpoint(Text(checkpoint), OptionsFromJson(JsonOrNull(options))))));
+    for (const auto& [name, tensor] : InitializersOf(model))
+      OrRefuse(Within(absl::StrCat(checkpoint, ": the tensor '", name, "'"), tensor->Verify()));
+    Give(std::move(model), run);
   });
 }
 
@@ -160,6 +165,18 @@ OnnxResumeStatus onnx_resume_run_from_bytes(const void* bytes, size_t size, Onnx
 OnnxResumeStatus onnx_resume_run_update(const OnnxResumeRun* run, const OnnxResumeTensor* state, size_t count,
                                         OnnxResumeRun** updated) {
   return Guarded([&] { Give(WithOwnMemory(OrRefuse(WithState(Required(run).model, Borrow(state, count)))), updated); });
+}
+
+OnnxResumeStatus onnx_resume_run_merge(const OnnxResumeRun* const* runs, const double* weights, size_t count,
+                                       OnnxResumeRun** merged) {
+  return Guarded([&] {
+    std::vector<Branch> branches(count);
+    for (size_t i = 0; i < count; ++i)
+      branches[i] = {absl::StrCat("run ", i), Required((&Required(runs))[i]).model, weights ? weights[i] : 1};
+    Model model = OrRefuse(Merge(std::move(branches)));
+    for (const auto& [name, tensor] : InitializersOf(model)) *tensor = tensor->Owned().InMemory();
+    Give(std::move(model), merged);
+  });
 }
 
 void onnx_resume_run_free(OnnxResumeRun* run) { delete run; }
@@ -216,7 +233,7 @@ const OnnxResumeTensor* onnx_resume_answer_tensor(OnnxResumeAnswer* answer, size
   Guarded([&] {
     auto& [name, tensor] = answer->tensors[index];
     if (!answer->lent.contains(index)) {
-      tensor = tensor.Reshaped(tensor.shape());
+      tensor = tensor.InMemory();
       answer->lent[index] = {name.c_str(), Lend(tensor)};
     }
     lent = &answer->lent[index];
@@ -244,9 +261,7 @@ OnnxResumeStatus onnx_resume_trainer_step(OnnxResumeTrainer* trainer, const Onnx
     Trainer& stepper = *Required(trainer).trainer;
     const Trainer::StepResult result =
         OrRefuse(stepper.Step(InOrder(Borrow(batch, count), stepper.data_inputs(), stepper.model_input_count())));
-    if (!result.applied)
-      Refuse(Invalid("the loss is ", result.loss,
-                     ", so the step was not taken. Check the data for NaN and infinity, or lower the rate."));
+    OrRefuse(result.refusal);
     if (loss) *loss = result.loss;
   });
 }

@@ -54,6 +54,10 @@ Json Describe(Q q) {
   json.update({{"inputs", Names(DataInputs(q.model, q.model.graph))},
                {"outputs", Names(q.model.graph.outputs)},
                {"targets", has_graph ? Names(DataInputs(q.model, q.model.training[0].algorithm)) : Json::array()}});
+  for (const Graph* graph : {&q.model.graph, &q.model.training[0].algorithm}) {
+    for (const ValueInfo& input : has_graph ? DataInputs(q.model, *graph) : std::vector<ValueInfo>())
+      json["shapes"][input.name] = input.type.shape ? Json(*input.type.shape) : Json();
+  }
   return json;
 }
 

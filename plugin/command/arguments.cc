@@ -1,5 +1,6 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <csignal>
 #include <iostream>
 
 #include "converters/recipe.h"
@@ -11,6 +12,9 @@ namespace {
 
 constexpr int kRefused = 1;
 constexpr int kWrongUsage = 2;
+// As in diff(1).
+constexpr int kDifferent = 1;
+constexpr int kNotCompared = 2;
 
 using Action = std::function<absl::Status()>;
 
@@ -18,10 +22,15 @@ using Action = std::function<absl::Status()>;
 struct Arguments {
   SourceArguments source;
   TrainArguments train;
+  DiffArguments diff;
+  std::vector<std::string> files;
+  std::vector<double> weights;
   std::string file;
+  std::string state;
   std::string output;
   std::string dialect;
   bool flag = false;
+  bool found_differences = false;
 };
 
 void AddSourceOptions(CLI::App& app, SourceArguments& source) {
@@ -88,10 +97,25 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
   exporting.add_option("-o,--output", a.output, "The run file to write")->required();
   AddSourceOptions(exporting, a.source);
 
-  CLI::App& inspect = add("inspect", "Describe a run or a checkpoint", [&] { return Inspect(a.source, a.flag); });
+  CLI::App& inspect =
+      add("inspect", "Describe a run or a checkpoint", [&] { return Inspect(a.source, a.flag, a.output); });
   inspect.add_option("file", a.source.path, "A run file or a checkpoint")->required();
   inspect.add_flag("--json", a.flag, "Print JSON");
+  inspect.add_option("--html", a.output, "Write a page with the schedule, the groups and each tensor's norm")
+      ->type_name("FILE.html");
   AddSourceOptions(inspect, a.source);
+
+  CLI::App& diff = add("diff", "Say how two runs or checkpoints differ; exits with 0, 1 or 2 as diff(1) does", [&] {
+    const absl::StatusOr<bool> differ = Diff(a.diff, a.source);
+    a.found_differences = differ.value_or(false);
+    return differ.status();
+  });
+  diff.add_option("a", a.diff.a, "A run file or a checkpoint")->required();
+  diff.add_option("b", a.diff.b, "Another")->required();
+  diff.add_option("--tolerance", a.diff.tolerance, "Pass over gaps up to this share of a tensor's largest value")
+      ->check(CLI::Range(0.0, 1e30, "NONNEGATIVE"));
+  diff.add_flag("--json", a.diff.as_json, "Print JSON");
+  AddSourceOptions(diff, a.source);
 
   CLI::App& check =
       add("check", "Validate a run's structure, bindings and checksums", [&] { return Check(a.file, a.flag); });
@@ -105,6 +129,23 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
   lower.add_option("run", a.file, "A run file, or a model with training operators")->required();
   lower.add_option("-o,--output", a.output, "The model to write; the state goes beside it")->required();
   lower.add_flag("--no-dropout", a.flag, "Leave out dropout and noise layers");
+
+  CLI::App& update = add("update", "Take the state back from your own loop over a lowered step",
+                         [&] { return Update(a.file, a.state, a.output); });
+  update.add_option("run", a.file, "The run that the step was lowered from")->required();
+  update.add_option("--state", a.state, "Every state tensor, by name")
+      ->type_name("FILE.safetensors|FILE.npz")
+      ->required();
+  update.add_option("-o,--output", a.output, "Where to write the run; may be the input")->required();
+
+  CLI::App& merge = add("merge", "Average runs that went on from the same one",
+                        [&] { return MergeRuns(a.files, a.weights, a.output); });
+  merge.add_option("runs", a.files, "The run files")->required();
+  merge.add_option("--weights", a.weights, "One for each run, such as its number of rows; by default all are equal")
+      ->type_name("W,W,...")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  merge.add_option("-o,--output", a.output, "Where to write the run; may be an input")->required();
 
   CLI::App& importing =
       add("import", "Write a run as a framework's own checkpoint", [&] { return Import(a.file, a.dialect, a.output); });
@@ -143,16 +184,18 @@ int Main(int argc, char** argv, const std::function<absl::Status(const std::stri
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kWrongUsage;
   }
+  // A limit on the size of files then fails a write, as a full disk does.
+  std::signal(SIGXFSZ, SIG_IGN);
   absl::Status status = Catching([&] {
     for (const std::string& plugin : plugins) OrRefuse(load_plugin(plugin));
     OrRefuse(actions.at(app.get_subcommands()[0])());
   });
   if (!std::cout.flush()) status.Update(Invalid("cannot write to standard output"));
-  if (status.ok()) return 0;
+  if (status.ok()) return arguments.found_differences ? kDifferent : 0;
   std::string message(status.message());
   std::ranges::replace(message, '\n', ' ');
   Note("onnx-resume: " + message);
-  return kRefused;
+  return app.got_subcommand("diff") ? kNotCompared : kRefused;
 }
 
 }  // namespace onnx_resume::command

@@ -2,7 +2,7 @@
 // error.
 #pragma once
 
-#include <absl/status/status.h>
+#include <absl/status/statusor.h>
 
 #include <functional>
 #include <optional>
@@ -47,13 +47,26 @@ struct TrainArguments {
   bool no_dropout = false;
 };
 
+struct DiffArguments {
+  std::string a;
+  std::string b;
+  double tolerance = 0;
+  bool as_json = false;
+};
+
 // Parses the arguments and runs the command. Returns the exit status.
 int Main(int argc, char** argv, const std::function<absl::Status(const std::string& path)>& load_plugin);
 
 absl::Status Export(const SourceArguments& source, const std::string& output);
-absl::Status Inspect(const SourceArguments& source, bool as_json);
+absl::Status Inspect(const SourceArguments& source, bool as_json, const std::string& page);
+// Whether they differ. The options apply to each that is a checkpoint.
+absl::StatusOr<bool> Diff(const DiffArguments& arguments, const SourceArguments& options);
 absl::Status Check(const std::string& path, bool reseal);
 absl::Status Lower(const std::string& path, const std::string& output, bool no_dropout);
+absl::Status Update(const std::string& path, const std::string& state_path, const std::string& output);
+// Without weights, all count the same.
+absl::Status MergeRuns(const std::vector<std::string>& paths, const std::vector<double>& weights,
+                       const std::string& output);
 absl::Status Import(const std::string& path, const std::string& target, const std::string& output);
 absl::Status Train(const TrainArguments& arguments);
 absl::Status Convert(const std::string& config, const std::string& dialect, bool approximate);

@@ -5,44 +5,17 @@
 
 #include "onnx_ext/run/manifest.h"
 #include "optimizers/schedules.h"
+#include "optimizers/spec_text.h"
 #include "plugin/command/terminal.h"
 
 namespace onnx_resume::command {
 namespace {
 
-struct SettingText {
-  std::string operator()(bool value) const { return value ? "true" : "false"; }
-  std::string operator()(const std::vector<double>& values) const {
-    return absl::StrCat("[", absl::StrJoin(values, ", "), "]");
-  }
-  std::string operator()(const auto& value) const { return absl::StrCat(value); }
-};
-
-std::string Text(const Spec& spec) {
-  std::vector<std::string> settings;
-  for (const auto& [key, setting] : spec.settings) settings.push_back(key + "=" + std::visit(SettingText{}, setting));
-  return settings.empty() ? spec.kind : absl::StrCat(spec.kind, "(", absl::StrJoin(settings, ", "), ")");
-}
-
 std::string Text(const Scheduled& scheduled, int64_t count) {
-  std::string text = absl::StrCat(ValueAt(scheduled, count));
-  if (!scheduled.schedules.empty()) absl::StrAppend(&text, " now, from ", scheduled.base);
-  for (const Spec& schedule : scheduled.schedules) absl::StrAppend(&text, " by ", Text(schedule));
-  return text;
+  return absl::StrCat(ValueAt(scheduled, count), scheduled.schedules.empty() ? "" : " now, from " + TextOf(scheduled));
 }
 
 void Field(std::string_view label, std::string_view value) { Say(absl::StrFormat("%-14s%s", label, value)); }
-
-// The group of each parameter, or an empty name.
-std::vector<std::string> GroupNames(const Run& run) {
-  std::vector<std::string> names(run.parameters.size());
-  for (const Optimizer& optimizer : run.optimizers) {
-    for (const Group& group : optimizer.groups) {
-      for (const size_t index : group.parameters) names[index] = group.name;
-    }
-  }
-  return names;
-}
 
 void PrintTable(const Run& run) {
   const std::vector<std::string> groups = GroupNames(run);
@@ -67,30 +40,54 @@ void PrintTable(const Run& run) {
 
 }  // namespace
 
-void PrintRun(const Run& run, bool with_table) {
+std::vector<std::string> GroupNames(const Run& run) {
+  std::vector<std::string> names(run.parameters.size());
+  for (const Optimizer& optimizer : run.optimizers) {
+    for (const Group& group : optimizer.groups) {
+      for (const size_t index : group.parameters) names[index] = group.name;
+    }
+  }
+  return names;
+}
+
+Fields RunFields(const Run& run) {
   std::vector<std::string> source;
   for (const char* key : {"format", "version", "written_by", "backend", "optimizer"}) {
     if (run.source.contains(key) && !run.source.at(key).empty()) source.push_back(run.source.at(key));
   }
-  Field("source", absl::StrJoin(source, ", "));
-  Field("step", absl::StrCat(run.step));
+  Fields fields = {{"source", absl::StrJoin(source, ", ")}, {"step", absl::StrCat(run.step)}};
   if (const auto& scale = run.loss_scale) {
-    Field("loss scale",
-          absl::StrCat(scale->scale, scale->growth_steps > 0
-                                         ? absl::StrCat(", raised after ", scale->growth_steps, " good steps")
-                                         : ""));
+    fields.emplace_back("loss scale", absl::StrCat(scale->scale, scale->growth_steps > 0
+                                                                     ? absl::StrCat(", raised after ",
+                                                                                    scale->growth_steps, " good steps")
+                                                                     : ""));
   }
+  return fields;
+}
+
+std::string GroupHeading(const Run& run, const Optimizer& optimizer, const Group& group) {
+  return absl::StrCat(group.name, ": ", group.parameters.size(), " of ", run.parameters.size(), " weights, count ",
+                      optimizer.count);
+}
+
+Fields GroupFields(const Run& run, const Optimizer& optimizer, const Group& group) {
+  const int64_t now = ScheduleCount(run, optimizer, group);
+  Fields fields = {{"rule", TextOf(group.rule) + (group.maximize ? ", maximizing" : "")},
+                   {"rate", Text(group.rate, now)}};
+  for (const auto& [key, scheduled] : group.scheduled_settings) fields.emplace_back(key, Text(scheduled, now));
+  if (group.clock.period > 1) fields.emplace_back("scheduled", absl::StrCat("once in ", group.clock.period, " steps"));
+  if (const auto& decay = group.decay)
+    fields.emplace_back("decay", absl::StrCat(decay->kind, " ", Text(decay->amount, now)));
+  for (const Spec& step : optimizer.steps) fields.emplace_back("with", TextOf(step));
+  return fields;
+}
+
+void PrintRun(const Run& run, bool with_table) {
+  for (const auto& [label, value] : RunFields(run)) Field(label, value);
   for (const Optimizer& optimizer : run.optimizers) {
     for (const Group& group : optimizer.groups) {
-      Field("group", absl::StrCat(group.name, ": ", group.parameters.size(), " of ", run.parameters.size(),
-                                  " weights, count ", optimizer.count));
-      Field("  rule", Text(group.rule) + (group.maximize ? ", maximizing" : ""));
-      const int64_t now = ScheduleCount(run, optimizer, group);
-      Field("  rate", Text(group.rate, now));
-      for (const auto& [key, scheduled] : group.scheduled_settings) Field("  " + key, Text(scheduled, now));
-      if (group.clock.period > 1) Field("  scheduled", absl::StrCat("once in ", group.clock.period, " steps"));
-      if (const auto& decay = group.decay) Field("  decay", absl::StrCat(decay->kind, " ", Text(decay->amount, now)));
-      for (const Spec& step : optimizer.steps) Field("  with", Text(step));
+      Field("group", GroupHeading(run, optimizer, group));
+      for (const auto& [label, value] : GroupFields(run, optimizer, group)) Field("  " + label, value);
     }
   }
   for (const std::string& assumption : run.assumptions) Field("assumed", assumption);

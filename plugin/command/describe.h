@@ -5,6 +5,15 @@
 
 namespace onnx_resume::command {
 
+// Labels with their values.
+using Fields = std::vector<std::pair<std::string, std::string>>;
+Fields RunFields(const Run& run);
+Fields GroupFields(const Run& run, const Optimizer& optimizer, const Group& group);
+std::string GroupHeading(const Run& run, const Optimizer& optimizer, const Group& group);
+
+// The group of each parameter, or an empty name.
+std::vector<std::string> GroupNames(const Run& run);
+
 // To standard output. The table has a row for each weight, with its slots.
 void PrintRun(const Run& run, bool with_table);
 

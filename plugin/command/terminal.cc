@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <iostream>
 
+#include "optimizers/support/output_file.h"
 #include "optimizers/support/status.h"
 
 namespace onnx_resume::command {
@@ -24,6 +25,15 @@ std::string Printable(std::string_view text) {
 
 void Say(std::string_view line) { std::cout << Printable(line) << '\n'; }
 void Note(std::string_view line) { std::cerr << Printable(line) << '\n'; }
+void SayJson(const Json& json) {
+  std::cout << json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) << '\n';
+}
+
+absl::Status WriteFile(const std::string& path, std::string_view content) {
+  ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(path));
+  RETURN_IF_ERROR(file.Write(content));
+  return file.Commit();
+}
 
 absl::Status CheckDistinct(const std::string& output, const std::vector<std::string>& inputs) {
   std::error_code ignored;

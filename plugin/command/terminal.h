@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "optimizers/support/json.h"
+
 namespace onnx_resume::command {
 
 // Names come from files, so control characters are spelled out and never reach the terminal.
@@ -14,6 +16,10 @@ std::string Printable(std::string_view text);
 // One line to standard output, and one to standard error.
 void Say(std::string_view line);
 void Note(std::string_view line);
+// In ASCII.
+void SayJson(const Json& json);
+
+absl::Status WriteFile(const std::string& path, std::string_view content);
 
 // Refuses an output that is the same file as an input which must survive.
 absl::Status CheckDistinct(const std::string& output, const std::vector<std::string>& inputs);

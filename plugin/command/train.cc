@@ -26,10 +26,10 @@ constexpr const char* kPositionKey = "onnx_resume.data_position";
 
 volatile std::sig_atomic_t stop_requested = 0;
 
-// A second signal ends the process at once.
+// A second Ctrl-C ends the process at once. Schedulers and `timeout` may send the other signals more than once.
 void RequestStop(int signal) {
   stop_requested = 1;
-  std::signal(signal, SIG_DFL);
+  if (signal == SIGINT) std::signal(signal, SIG_DFL);
 }
 
 // A bar on standard error, if that is a terminal.
@@ -73,22 +73,22 @@ class Loop {
   Loop(const TrainArguments& arguments, Trainer& trainer, const Dataset& data, BatchOrder order, int64_t first_step)
       : arguments_(arguments), trainer_(trainer), data_(data), order_(std::move(order)), first_step_(first_step) {}
 
-  absl::Status Run(OutputFile* log) {
+  absl::Status Run() {
     const int64_t by_epochs = arguments_.epochs.value_or(1) * order_.batches_per_epoch();
     const int64_t total = !arguments_.steps   ? by_epochs
                           : arguments_.epochs ? std::min(*arguments_.steps, by_epochs)
                                               : *arguments_.steps;
     if (order_.batch_in_epoch() > 0)
       Note(absl::StrCat("the data goes on at batch ", order_.batch_in_epoch() + 1, " of ", order_.batches_per_epoch()));
-    if (log) RETURN_IF_ERROR(log->Write("step,loss,learning_rate\n"));
     std::signal(SIGINT, RequestStop);
     std::signal(SIGTERM, RequestStop);
-    const absl::Status stopped = TakeSteps(total, log);
+    // Under nohup it stays ignored.
+    if (std::signal(SIGHUP, RequestStop) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);
+    const absl::Status stopped = TakeSteps(total);
     const bool keeps_progress = absl::IsOutOfRange(stopped) && done_ > 0;
     if (!stopped.ok() && !keeps_progress) return stopped;
 
     RETURN_IF_ERROR(Save());
-    if (log) RETURN_IF_ERROR(log->Commit());
     if (done_ < total && stopped.ok()) Note("interrupted");
     Say(absl::StrCat("trained ", done_, " steps", done_ > 0 ? absl::StrCat(", last loss ", loss_) : "", "; wrote ",
                      arguments_.output, " at step ", first_step_ + done_));
@@ -96,26 +96,25 @@ class Loop {
   }
 
  private:
-  absl::Status TakeSteps(int64_t total, OutputFile* log) {
+  absl::Status TakeSteps(int64_t total) {
     Progress progress(total);
     while (done_ < total && stop_requested == 0) {
       const int64_t step = first_step_ + done_ + 1;
       const absl::StatusOr<Trainer::StepResult> result = trainer_.Step(data_.Batch(order_.Rows()));
       if (!result.ok()) {
-        return Invalid("step ", step, " failed on its batch. Check that the labels and ids in ", arguments_.data,
-                       " are in range and that its arrays fit each other. The cause: ", result.status().message());
-      }
-      if (!result->applied) {
         return absl::OutOfRangeError(
-            absl::StrCat("the loss at step ", step, " is ", result->loss,
-                         ", so that step was not taken. Check the data for NaN and infinity, or lower the rate."));
+            absl::StrCat("step ", step, " failed on its batch. Check that the labels and ids in ", arguments_.data,
+                         " are in range and that its arrays fit each other. The cause: ", result.status().message()));
       }
+      if (!result->refusal.ok())
+        return absl::OutOfRangeError(absl::StrCat("at step ", step, " ", result->refusal.message()));
       ++done_;
       order_.Advance();
       loss_ = result->loss;
-      if (log)
-        RETURN_IF_ERROR(log->Write(absl::StrFormat(
-            "%d,%.9g,%s\n", step, loss_, std::isnan(result->rate) ? "" : absl::StrFormat("%.9g", result->rate))));
+      if (!arguments_.log.empty()) {
+        absl::StrAppendFormat(&log_, "%d,%.9g,%s\n", step, loss_,
+                              std::isnan(result->rate) ? "" : absl::StrFormat("%.9g", result->rate));
+      }
       progress.Show(done_, step, loss_);
       if (arguments_.save_every > 0 && done_ % arguments_.save_every == 0 && done_ < total) RETURN_IF_ERROR(Save());
     }
@@ -125,7 +124,9 @@ class Loop {
   absl::Status Save() const {
     Model model = trainer_.Snapshot();
     model.metadata[kPositionKey] = DumpJson(order_.Position());
-    return SaveRun(std::move(model), arguments_.output);
+    RETURN_IF_ERROR(SaveRun(model, arguments_.output));
+    // The log follows the run, so it never shows a step that was lost.
+    return arguments_.log.empty() ? absl::OkStatus() : WriteFile(arguments_.log, log_);
   }
 
   const TrainArguments& arguments_;
@@ -135,6 +136,7 @@ class Loop {
   int64_t first_step_;
   int64_t done_ = 0;
   double loss_ = 0;
+  std::string log_ = "step,loss,learning_rate\n";
 };
 
 }  // namespace
@@ -161,14 +163,10 @@ absl::Status Train(const TrainArguments& arguments) {
 
   // Find out now, and not after the work, whether the results can be written.
   RETURN_IF_ERROR(OutputFile::Create(arguments.output).status());
-  std::optional<OutputFile> log;
-  if (!arguments.log.empty()) {
-    ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(arguments.log));
-    log.emplace(std::move(file));
-  }
+  if (!arguments.log.empty()) RETURN_IF_ERROR(OutputFile::Create(arguments.log).status());
   const BatchOrder order({data.Checksum(), data.rows(), arguments.batch_size, !arguments.no_shuffle, seed}, step,
                          position);
-  return Loop(arguments, *trainer, data, order, step).Run(log ? &*log : nullptr);
+  return Loop(arguments, *trainer, data, order, step).Run();
 }
 
 }  // namespace onnx_resume::command

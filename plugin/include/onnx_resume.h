@@ -80,6 +80,9 @@ OnnxResumeStatus onnx_resume_run_from_bytes(const void* bytes, size_t size, Onnx
 /* The same run with other values for the named weights, slots and counters. It copies all that is borrowed. */
 OnnxResumeStatus onnx_resume_run_update(const OnnxResumeRun* run, const OnnxResumeTensor* state, size_t count,
                                         OnnxResumeRun** updated);
+/* As the command `merge`. `weights` may be NULL, and then all count the same. The result has its own memory. */
+OnnxResumeStatus onnx_resume_run_merge(const OnnxResumeRun* const* runs, const double* weights, size_t count,
+                                       OnnxResumeRun** merged);
 void onnx_resume_run_free(OnnxResumeRun* run);
 
 /* Using a run. */
@@ -105,7 +108,8 @@ OnnxResumeStatus onnx_resume_trainer_create(const OnnxResumeRun* run, int thread
                                             OnnxResumeTrainer** trainer);
 void onnx_resume_trainer_free(OnnxResumeTrainer* trainer);
 /* `batch` has the inputs and targets by name, or "gradient/<weight>" for each weight of a run without a graph.
- * It is borrowed only during the call. `loss` may be NULL. A loss that is not finite fails, and changes nothing. */
+ * It is borrowed only during the call. `loss` may be NULL. A loss or an update that is not finite fails, and
+ * changes nothing. */
 OnnxResumeStatus onnx_resume_trainer_step(OnnxResumeTrainer* trainer, const OnnxResumeTensor* batch, size_t count,
                                           double* loss);
 /* A copy of the present state. */

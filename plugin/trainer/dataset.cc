@@ -44,10 +44,7 @@ absl::StatusOr<Tensor> Fitted(const Tensor& array, const ValueInfo& input) {
 
 absl::Status CheckWholeNumbers(const Tensor& array, DType dtype) {
   if (IsFloat(dtype) || array.dtype() == dtype) return absl::OkStatus();
-  return array.ForEachChunk([&](std::string_view chunk) -> absl::Status {
-    ASSIGN_OR_RETURN(const Tensor part,
-                     Tensor::View(array.dtype(), {static_cast<int64_t>(chunk.size() / SizeOf(array.dtype()))},
-                                  Bytes::Borrow(chunk)));
+  return array.ForEachPart([&](const Tensor& part) {
     const std::vector<double> values = part.ToDoubles();
     const std::vector<double> cast = part.Cast(dtype).ToDoubles();
     const auto changed = std::ranges::mismatch(values, cast).in1;

@@ -11,8 +11,8 @@ namespace {
 // Images of any size must still be large enough for the model's windows.
 constexpr std::array<int64_t, 3> kExtentsToTry = {8, 64, 224};
 
-absl::StatusOr<double> LossOf(const Model& model, int64_t extent) {
-  ASSIGN_OR_RETURN(const auto trainer, Trainer::Create(model, {.dropout = false}));
+absl::StatusOr<double> LossOf(const Model& model, int64_t extent, bool dropout) {
+  ASSIGN_OR_RETURN(const auto trainer, Trainer::Create(model, {.dropout = dropout}));
   ASSIGN_OR_RETURN(const Trainer::StepResult result, trainer->Step(MadeUpData(trainer->data_inputs(), extent)));
   return result.loss;
 }
@@ -61,18 +61,26 @@ absl::StatusOr<Prediction> Predict(Model model, const std::vector<Tensor>& input
   return failure;
 }
 
-absl::Status RequireSameLoss(const Model& run, const Model& other, std::string_view other_name) {
+bool Losses::agree() const {
+  return std::abs(second - first) <= 2e-5 * std::abs(first) + 1e-7 || (std::isnan(first) && std::isnan(second));
+}
+
+absl::StatusOr<Losses> LossesOnMadeUpData(const Model& first, const Model& second, bool dropout) {
   absl::StatusOr<double> own;
   for (const int64_t extent : kExtentsToTry) {
-    if (own = LossOf(run, extent); !own.ok()) continue;
-    ASSIGN_OR_RETURN(const double theirs, LossOf(other, extent));
-    if (std::abs(theirs - *own) <= 2e-5 * std::abs(*own) + 1e-7 || (std::isnan(theirs) && std::isnan(*own)))
-      return absl::OkStatus();
-    return Unsupported(other_name, " computes this model in another way: on the same batch its loss is ", theirs,
-                       ", and the run's is ", *own,
-                       ". Continue with `train`, or with onnx_resume.load(path).to_torch().");
+    if (own = LossOf(first, extent, dropout); !own.ok()) continue;
+    ASSIGN_OR_RETURN(const double theirs, LossOf(second, extent, dropout));
+    return Losses{*own, theirs};
   }
   return Within("trying the model on made-up data", own.status());
+}
+
+absl::Status RequireSameLoss(const Model& run, const Model& other, std::string_view other_name) {
+  ASSIGN_OR_RETURN(const Losses losses, LossesOnMadeUpData(run, other, /*dropout=*/false));
+  if (losses.agree()) return absl::OkStatus();
+  return Unsupported(other_name, " computes this model in another way: on the same batch its loss is ", losses.second,
+                     ", and the run's is ", losses.first,
+                     ". Continue with `train`, or with onnx_resume.load(path).to_torch().");
 }
 
 }  // namespace onnx_resume

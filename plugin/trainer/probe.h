@@ -16,7 +16,16 @@ struct Prediction {
 // The inference model's outputs. Without `inputs`, it makes some up.
 absl::StatusOr<Prediction> Predict(Model model, const std::vector<Tensor>& inputs);
 
-// Fails unless both runs have the same loss without dropout. Their inputs are matched by position.
+struct Losses {
+  double first;
+  double second;
+
+  bool agree() const;
+};
+// Of two runs on the same batch. Their inputs are matched by position.
+absl::StatusOr<Losses> LossesOnMadeUpData(const Model& first, const Model& second, bool dropout);
+
+// Fails unless those agree without dropout.
 absl::Status RequireSameLoss(const Model& run, const Model& other, std::string_view other_name);
 
 }  // namespace onnx_resume

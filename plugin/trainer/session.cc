@@ -36,6 +36,8 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Create(const Model& model, int
     options.SetIntraOpNumThreads(threads);
     // Between runs the cores belong to the kernel's threads.
     options.AddConfigEntry("session.force_spinning_stop", "1");
+    // The pattern is a second block beside the arena that the first run has filled.
+    options.DisableMemPattern();
     runtime->session = Ort::Session(Environment(), bytes.data(), bytes.size(), options);
   } catch (const Ort::Exception& error) {
     return Unsupported("ONNX Runtime cannot run the step: ", error.what());
@@ -52,10 +54,10 @@ absl::StatusOr<std::vector<Tensor>> Session::Run(std::span<const Tensor> inputs)
   runtime_->results.clear();
   try {
     const Ort::MemoryInfo memory = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
-    std::vector<Bytes> buffers;
+    std::vector<Tensor> buffers;
     std::vector<Ort::Value> values;
     for (const Tensor& input : inputs) {
-      const std::string_view bytes = buffers.emplace_back(input.Contiguous()).view();
+      const std::string_view bytes = buffers.emplace_back(input.InMemory()).Contiguous().view();
       values.push_back(Ort::Value::CreateTensor(memory, const_cast<char*>(bytes.data()), bytes.size(),
                                                 input.shape().data(), input.shape().size(),
                                                 static_cast<ONNXTensorElementDataType>(input.dtype())));

@@ -1,17 +1,12 @@
 #include "plugin/trainer/trainer.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "optimizers/run.h"
 #include "optimizers/support/status.h"
 
 namespace onnx_resume {
-
-Tensor Trainer::Own(const Tensor& tensor) {
-  std::vector<char>& buffer = buffers_.emplace_back(tensor.byte_size());
-  tensor.CopyTo(buffer.data());
-  return *Tensor::View(tensor.dtype(), tensor.shape(), Bytes::Borrow({buffer.data(), buffer.size()}));
-}
 
 absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(Model model, const Options& options) {
   ASSIGN_OR_RETURN(TrainingStep step, LowerStep(model, {.dropout = options.dropout}));
@@ -25,7 +20,8 @@ absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(Model model, const Opti
   for (const Value input : step.data) trainer->data_inputs_.push_back(step.builder->InfoOf(input));
   trainer->model_input_count_ = step.model_input_count;
   ASSIGN_OR_RETURN(trainer->split_, Split(step));
-  ASSIGN_OR_RETURN(trainer->session_, Session::Create(trainer->split_.front, options.threads));
+  step.builder.reset();
+  ASSIGN_OR_RETURN(trainer->session_, Session::Create(std::exchange(trainer->split_.front, {}), options.threads));
   trainer->kernel_ = std::make_unique<Kernel>(*trainer->split_.update, trainer->split_.assignments, options.threads);
 
   const auto initializers = InitializersOf(model);
@@ -39,13 +35,38 @@ absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(Model model, const Opti
   return trainer;
 }
 
+bool Trainer::MayOverflow(const std::vector<Tensor>& outputs) const {
+  // No product of a rate and two gradients below this overflows.
+  constexpr int kSafeExponent = 40;
+  return std::abs(outputs[1].Item()) > std::ldexp(1, kSafeExponent) ||
+         std::ranges::any_of(outputs.begin() + 2, outputs.end(),
+                             [](const Tensor& output) { return !IsBelow(output, kSafeExponent); });
+}
+
 absl::StatusOr<Trainer::StepResult> Trainer::Step(std::span<const Tensor> batch) {
+  constexpr const char* kRemedy =
+      ", so that step was not taken. Check the data for NaN and infinity, or lower the rate.";
   std::vector<Tensor> inputs(batch.begin(), batch.end());
   inputs.insert(inputs.end(), tensors_.begin(), tensors_.end());
   ASSIGN_OR_RETURN(const std::vector<Tensor> outputs, session_->Run(inputs));
-  StepResult result{outputs[0].Item(), outputs[1].Item(), false};
-  if (!std::isfinite(result.loss) && !skips_bad_steps_) return result;
+  StepResult result{outputs[0].Item(), outputs[1].Item()};
+  if (!skips_bad_steps_ && !std::isfinite(result.loss)) {
+    result.refusal = Invalid("the loss is ", result.loss, kRemedy);
+    return result;
+  }
+  // Only a run that is about to diverge pays for a copy of its state.
+  std::vector<Tensor> before(!skips_bad_steps_ && MayOverflow(outputs) ? state_names_.size() : 0);
+  for (size_t i = 0; i < before.size(); ++i) before[i] = tensors_[i].Owned();
+  RETURN_IF_ERROR(Update(outputs));
+  for (size_t i = 0; i < before.size() && result.refusal.ok(); ++i) {
+    if (!IsFinite(tensors_[i]) && IsFinite(before[i]))
+      result.refusal = Invalid("the update would put NaN or infinity into '", state_names_[i], "'", kRemedy);
+  }
+  for (size_t i = 0; i < before.size() && !result.refusal.ok(); ++i) before[i].CopyTo(buffers_[i].data());
+  return result;
+}
 
+absl::Status Trainer::Update(const std::vector<Tensor>& outputs) {
   for (const auto& [state, output] : split_.copies) {
     if (outputs[output].shape() != tensors_[state].shape() || outputs[output].dtype() != tensors_[state].dtype()) {
       return Invalid("update_binding assigns ", ShapeText(outputs[output].shape()), " to '", state_names_[state],
@@ -60,8 +81,7 @@ absl::StatusOr<Trainer::StepResult> Trainer::Step(std::span<const Tensor> batch)
   }
   kernel_->Run(memory);
   for (const auto& [state, output] : split_.copies) outputs[output].CopyTo(buffers_[state].data());
-  result.applied = true;
-  return result;
+  return absl::OkStatus();
 }
 
 Model Trainer::Snapshot() const { return model_; }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "onnx_ext/lower/split_step.h"
+#include "optimizers/kernel/buffer.h"
 #include "plugin/trainer/session.h"
 
 namespace onnx_resume {
@@ -20,9 +21,9 @@ class Trainer {
     bool takes_gradients = false;  // Allows a run without a forward graph, whose loss is then 0.
   };
   struct StepResult {
-    double loss;  // Before the update.
-    double rate;  // NaN if the graph does not show it.
-    bool applied;
+    double loss;                // Before the update.
+    double rate;                // NaN if the graph does not show it.
+    absl::Status refusal = {};  // Why the step was not taken.
   };
 
   // The model must have passed ValidateTraining.
@@ -32,7 +33,8 @@ class Trainer {
   const std::vector<ValueInfo>& data_inputs() const { return data_inputs_; }
   size_t model_input_count() const { return model_input_count_; }
 
-  // A loss that is not finite leaves the state as it was, unless a dynamic loss scale is there to skip the step.
+  // A loss or an update that is not finite leaves the state as it was, unless a dynamic loss scale is there to skip
+  // the step.
   absl::StatusOr<StepResult> Step(std::span<const Tensor> batch);
 
   // The model with the present state. Its tensors are views of the trainer's, so write it before the next step.
@@ -40,8 +42,9 @@ class Trainer {
 
  private:
   Trainer() = default;
-  // A copy that is aligned for the runtime and that the kernel may write to.
-  Tensor Own(const Tensor& tensor);
+  Tensor Own(const Tensor& tensor) { return buffers_.emplace_back(tensor).tensor(); }
+  bool MayOverflow(const std::vector<Tensor>& outputs) const;
+  absl::Status Update(const std::vector<Tensor>& outputs);
 
   Model model_;
   SplitStep split_;
@@ -52,7 +55,7 @@ class Trainer {
   bool skips_bad_steps_ = false;
   Strings state_names_;
   // The state, then the constants.
-  std::vector<std::vector<char>> buffers_;
+  std::vector<Buffer> buffers_;
   std::vector<Tensor> tensors_;
 };
 

@@ -1,5 +1,6 @@
 """Stop a Keras run on scikit-learn's digits, resume it on ONNX Runtime, and compare the loss curves."""
 
+import argparse
 import csv
 import os
 import subprocess
@@ -12,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.datasets import load_digits
 
-BATCH_SIZE, STEPS_BEFORE, STEPS_AFTER = 32, 40, 15
+BATCH_SIZE, STEPS_BEFORE, STEPS_AFTER = 32, 30, 25
 
 
 def train_in_keras(checkpoint: Path, x: NDArray[np.float32], y: NDArray[np.int64]) -> list[float]:
-    """Saves part way and trains on. Returns the losses after the save."""
+    """Saves part way and trains on. Returns all the losses."""
     os.environ.update(KERAS_BACKEND="jax", JAX_PLATFORMS="cpu")
     import keras
 
@@ -38,7 +39,7 @@ def train_in_keras(checkpoint: Path, x: NDArray[np.float32], y: NDArray[np.int64
         rows = slice(step * BATCH_SIZE, (step + 1) * BATCH_SIZE)
         model.reset_metrics()
         losses.append(float(model.train_on_batch(x[rows], y[rows])))
-    return losses[STEPS_BEFORE:]
+    return losses
 
 
 def onnx_resume(folder: Path, arguments: str, *, show: bool) -> None:
@@ -58,15 +59,34 @@ def resume(folder: Path, *, cold: bool) -> list[float]:
         return [float(row["loss"]) for row in csv.DictReader(log)]
 
 
-def main() -> int:
+def plot(path: Path, keras: list[float], resumed: list[float], cold: list[float]) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 3.2), layout="constrained")
+    axes, first = figure.subplots(), STEPS_BEFORE - 10
+    before, after = range(first + 1, len(keras) + 1), range(STEPS_BEFORE + 1, len(keras) + 1)
+    axes.plot(before, keras[first:], color="#9ec5ee", linewidth=5, label="Keras, uninterrupted")
+    axes.plot(after, resumed, ".-", color="#0b3d73", linewidth=1, label="Resumed on ONNX Runtime")
+    axes.plot(after, cold, "--", color="#e07b00", label="The same weights, with a cold optimizer")
+    axes.axvline(STEPS_BEFORE + 0.5, color="gray", linestyle=":", linewidth=1)
+    axes.annotate(" checkpoint", (STEPS_BEFORE + 0.5, 0.03), xycoords=("data", "axes fraction"), color="gray")
+    axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    with matplotlib.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def main(folder: Path) -> int:
     digits = load_digits()
     x, y = (digits.images[..., None] / 16).astype(np.float32), digits.target
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        print(f"Training in Keras, with a checkpoint after step {STEPS_BEFORE}.", flush=True)
-        uninterrupted = np.array(train_in_keras(folder / "digits.keras", x, y))
-        np.savez(folder / "rest.npz", x=x[STEPS_BEFORE * BATCH_SIZE :], y=y[STEPS_BEFORE * BATCH_SIZE :])
-        resumed, cold = resume(folder, cold=False), resume(folder, cold=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    print(f"Training in Keras, with a checkpoint after step {STEPS_BEFORE}.", flush=True)
+    keras = train_in_keras(folder / "digits.keras", x, y)
+    np.savez(folder / "rest.npz", x=x[STEPS_BEFORE * BATCH_SIZE :], y=y[STEPS_BEFORE * BATCH_SIZE :])
+    uninterrupted, cold, resumed = np.array(keras[STEPS_BEFORE:]), resume(folder, cold=True), resume(folder, cold=False)
+    plot(folder / "curves.svg", keras, resumed, cold)
 
     print("\nstep  uninterrupted    resumed  cold restart")
     for step, losses in enumerate(zip(uninterrupted, resumed, cold, strict=True), STEPS_BEFORE + 1):
@@ -77,4 +97,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", help="keep the files there, with the plot curves.svg")
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(main(Path(parser.parse_args().folder or scratch)))

@@ -1,4 +1,4 @@
-// Prints the median milliseconds of one update of 25 million parameters. compare.py sets that beside PyTorch's.
+// bench_kernel AdamW|momentum THREADS prints the median seconds of one update of 25 million parameters.
 #include <algorithm>
 #include <chrono>
 #include <iostream>
@@ -8,14 +8,17 @@
 namespace onnx_resume {
 namespace {
 
-double Milliseconds(const Group& group, int threads) {
-  testing::KernelRun kernel(
-      testing::FreshRun(std::vector(25, Tensor::Filled(DType::kFloat32, {1000, 1000}, 0.5)), group), threads);
+double Seconds(std::string_view rule, int threads) {
+  const Group adamw{
+      "", {"adam", {{"beta1", 0.9}, {"beta2", 0.999}, {"epsilon", 1e-8}}}, {1e-3}, {{"rate_scaled", {1e-2}}}};
+  const Group momentum{"", {"momentum", {{"momentum", 0.9}}}, {1e-3}};
+  const std::vector weights(25, Tensor::Filled(DType::kFloat32, {1000, 1000}, 0.5));
+  testing::KernelRun kernel(testing::FreshRun(weights, rule == "AdamW" ? adamw : momentum), threads);
   std::vector<double> times;
-  for (int i = 0; i < 31; ++i) {
+  for (int i = 0; i < 61; ++i) {
     const auto start = std::chrono::steady_clock::now();
     kernel.Step();
-    times.push_back(std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count());
+    times.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   std::ranges::sort(times);
   return times[times.size() / 2];
@@ -24,14 +27,7 @@ double Milliseconds(const Group& group, int threads) {
 }  // namespace
 }  // namespace onnx_resume
 
-int main() {
-  using onnx_resume::Milliseconds;
-  constexpr int kThreads = 2;
-  std::cout << Milliseconds({"",
-                             {"adam", {{"beta1", 0.9}, {"beta2", 0.999}, {"epsilon", 1e-8}}},
-                             {1e-3},
-                             {{"rate_scaled", {1e-2}}}},
-                            kThreads)
-            << '\n'
-            << Milliseconds({"", {"momentum", {{"momentum", 0.9}}}, {1e-3}}, kThreads) << '\n';
+int main(int argc, char** argv) {
+  if (argc != 3) return 2;
+  std::cout << onnx_resume::Seconds(argv[1], std::stoi(argv[2])) << '\n';
 }

@@ -113,6 +113,10 @@ const std::vector<Case>& Cases() {
       {"y = Conv <strides = [2, 1], dilations = [1, 2], pads = [1, 0, 2, 1], group = 2> (a, b, c)",
        {images, {6, 2, 2, 3}, {6}}},
       {"y = Conv <strides = [3, 2], auto_pad = \"SAME_LOWER\"> (a, b)", {any_images, {3, 2, 3, 3}}},
+      // Large enough for the mirrored kernel.
+      {"y = Conv <dilations = [1, 2], pads = [3, 0, 0, 1]> (a, b)", {{-1, 1, 20, 21}, {2, 1, 2, 3}}},
+      {"y = Conv <group = 4> (a, b)", {{-2, 4, -4, -4}, {4, 1, 3, 2}}},
+      {"t = Transpose (b) y = MatMul (a, t)", {{-2, 2, 3}, {4, 3}}},
       {"y = Conv <strides = [3]> (a, b)", {{-2, 2, 7}, {3, 2, 2}}},
       {"y = Conv (a, b)", {{-1, 1, 3, 3, 3}, {2, 1, 2, 2, 2}}},
       {"y = ConvTranspose <strides = [2, 1], dilations = [1, 2], pads = [1, 0, 0, 1], output_padding = [1, 0], group = "

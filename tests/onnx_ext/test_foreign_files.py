@@ -175,4 +175,4 @@ def test_external_data_stays_in_the_models_folder(tmp_path):
     (tmp_path / "weights.bin").write_bytes(bytes(8))
     (tmp_path / "inner").mkdir()
     (tmp_path / "inner/run.onnx").write_bytes(model.SerializeToString())
-    assert "outside the model's folder" in run("check", tmp_path / "inner/run.onnx", status=1).stderr
+    assert "outside its own folder" in run("check", tmp_path / "inner/run.onnx", status=1).stderr

@@ -154,7 +154,7 @@ TEST_CASE("A Run comes back from its file, with its tensors inside or beside it"
     const Run run = FreshRun({RandomTensor({40, 50}, dice.random)},
                              {"", dice.AnySpec("rmsprop"), {0.1, {dice.AnySpec("cosine")}}}, {dice.AnySpec("ema")});
     Network network(run.parameters);
-    REQUIRE(WriteModel(Must(BuildRunModel(run, network)), folder / "run.onnx", inline_limit).ok());
+    REQUIRE(WriteModel(Must(BuildRunModel(run, network)), folder / "run.onnx", {inline_limit}).ok());
     const Run read = Must(DescribeRun(Must(ReadModel(folder / "run.onnx"))));
     CHECK(read.optimizers[0].groups == run.optimizers[0].groups);
     CHECK(read.optimizers[0].steps == run.optimizers[0].steps);

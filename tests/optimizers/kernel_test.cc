@@ -51,6 +51,37 @@ TEST_CASE("The number of threads does not change a bit") {
   CHECK(Gap(one.Get("w0"), run.parameters[0].value) > 0.01);
 }
 
+TEST_CASE("Every operation agrees with its scalar form, at any length") {
+  std::mt19937 random(1);
+  for (const int64_t count : {2, 31, 32, 64, 129, 1000}) {
+    for (int op = 0; op <= static_cast<int>(Op::kIdentity); ++op) {
+      std::vector<double> numbers = RandomTensor({count}, random).ToDoubles();
+      numbers[1] = NAN;
+      const Buffer a(Floats(numbers)), b(RandomTensor({count}, random, 0.5, 2)), first(b.tensor()), second(b.tensor());
+      Program program;
+      std::array<Value, 4> in;
+      for (Value& value : in) value = program.Input(DType::kFloat32, {count});
+      const auto apply = [&](Value x, Value y) {
+        return program.Apply(static_cast<Op>(op), std::array{x, y, in[1]}, {.dtype = DType::kFloat32});
+      };
+      // Each time the other operand is the latest result.
+      Kernel(program, {{in[2], apply(in[0] * 2, in[1])}, {in[3], apply(in[0], in[1] * 2)}}, 1)
+          .Run(std::array{a.data(), b.data(), first.data(), second.data()});
+      for (int64_t i = 0; i < count; ++i) {
+        const double y = b.tensor().Rows(i, i + 1).Item();
+        for (const auto& [result, expected] :
+             {std::pair{&first, EvaluateScalar(static_cast<Op>(op), DType::kFloat32, 2 * numbers[i], y, y)},
+              {&second, EvaluateScalar(static_cast<Op>(op), DType::kFloat32, numbers[i], 2 * y, y)}}) {
+          const double actual = result->tensor().Rows(i, i + 1).Item();
+          INFO(NameOf(static_cast<Op>(op)) << " at " << i << " of " << count);
+          REQUIRE(
+              (std::isnan(expected) ? std::isnan(actual) : std::abs(actual - expected) <= 1e-6 * std::abs(expected)));
+        }
+      }
+    }
+  }
+}
+
 TEST_CASE("Schedules compose in order") {
   const Scheduled rate{8,
                        {{"piecewise", {{"boundaries", std::vector{2.0}}, {"values", std::vector{4.0}}}},

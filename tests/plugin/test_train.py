@@ -110,6 +110,14 @@ def test_a_large_run_keeps_its_tensors_beside_it(record, tmp_path):
     assert "beside the model" in run("check", path, status=1).stderr
 
 
+def test_the_vector_instructions_do_not_change_a_bit(record, tmp_path, monkeypatch):
+    recording, results = record("keras3", "dropout_mlp"), set()
+    for lanes in (4, 8, 16):
+        monkeypatch.setenv("ONNX_RESUME_LANES", str(lanes))
+        results.add(train(recording.export(tmp_path / "run.onnx"), recording.data, BATCH)[2].read_bytes())
+    assert len(results) == 1
+
+
 def test_inputs_are_not_overwritten_by_mistake(start, record, tmp_path):
     assert "would replace" in refusal(*start, "--log", start[1], output=tmp_path / "next.onnx")
     assert "cannot write" in run(*start, "-o", tmp_path / "absent/next.onnx", status=1).stderr

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "optimizers/kernel/buffer.h"
 #include "optimizers/kernel/kernel.h"
 #include "optimizers/update.h"
 
@@ -26,22 +27,19 @@ class KernelRun {
   }
 
   void Set(const std::string& name, const Tensor& value) { value.CopyTo(buffers_.at(name).data()); }
-  Tensor Get(const std::string& name) const { return views_.at(name); }
+  Tensor Get(const std::string& name) const { return buffers_.at(name).tensor(); }
   void Step() { kernel_->Run(memory_); }
 
  private:
   Value Add(const NamedTensor& named) {
     const auto& [name, tensor] = named;
-    std::vector<char>& buffer = buffers_[name] = std::vector<char>(tensor.byte_size());
-    tensor.CopyTo(memory_.emplace_back(buffer.data()));
-    views_[name] = *Tensor::View(tensor.dtype(), tensor.shape(), Bytes::Borrow({buffer.data(), buffer.size()}));
+    memory_.push_back(buffers_.try_emplace(name, tensor).first->second.data());
     return program_.Input(tensor.dtype(), tensor.shape());
   }
 
   Program program_;
   std::unique_ptr<Kernel> kernel_;
-  std::map<std::string, std::vector<char>> buffers_;
-  std::map<std::string, Tensor> views_;
+  std::map<std::string, Buffer> buffers_;
   std::vector<void*> memory_;
 };
 

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
-#include "converters/containers/folder.h"
 #include "converters/containers/hdf5.h"
 #include "converters/containers/pickle.h"
 #include "converters/keras/formats/readers.h"
+#include "optimizers/support/folder.h"
 #include "optimizers/support/refusal.h"
 #include "optimizers/support/registry.h"
 
@@ -23,7 +23,14 @@ bool Begins(const Source& source) {
 
 Bytes BytesOf(const Source& source) { return source.bytes.value_or(Bytes()); }
 
-Checkpoint ReadZipBytes(const Bytes& bytes) { return ReadKerasMembers(OrRefuse(ReadZip(bytes, IsKerasMember))); }
+Checkpoint ReadZipBytes(const Bytes& bytes) {
+  constexpr uint64_t kLargestReadAtOnce = uint64_t{32} << 20;
+  const Members members = OrRefuse(ReadZip(bytes, [](std::string_view name, uint64_t size) {
+    if (!IsKerasMember(name)) return Take::kNot;
+    return name.ends_with(".h5") && size > kLargestReadAtOnce ? Take::kLazily : Take::kVerified;
+  }));
+  return ReadKerasMembers(members);
+}
 
 Checkpoint ReadUnzipped(const Source& source) {
   Members members;

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "converters/containers/hdf5.h"
+#include "converters/containers/hdf5_writer.h"
 #include "converters/containers/zip_writer.h"
 #include "converters/keras/import/optimizer.h"
 #include "converters/keras/import/upgrade.h"
@@ -39,12 +39,12 @@ std::string GroupOf(const Json& model, const WeightSpec& weight) {
 }
 
 void WriteArchive(const Json& config, const std::vector<NamedTensor>& variables, const std::filesystem::path& path) {
-  const Bytes weights = OrRefuse(WriteHdf5(variables));
+  const Hdf5Image weights(variables);
   OutputFile file = OrRefuse(OutputFile::Create(path));
   ZipWriter zip(file);
   OrRefuse(zip.Add("metadata.json", DumpJson({{"keras_version", kWrittenVersion}})));
   OrRefuse(zip.Add("config.json", DumpJson(config)));
-  OrRefuse(zip.Add("model.weights.h5", weights.view()));
+  OrRefuse(zip.Add("model.weights.h5", weights.size(), [&](ChunkSink sink) { return weights.ForEachChunk(sink); }));
   OrRefuse(zip.Finish());
   OrRefuse(file.Commit());
 }

@@ -3,8 +3,8 @@
 #include <cstring>
 #include <map>
 
-#include "converters/containers/folder.h"
 #include "converters/torch/formats/formats.h"
+#include "optimizers/support/folder.h"
 #include "optimizers/support/refusal.h"
 
 namespace onnx_resume::torch {
@@ -26,10 +26,20 @@ struct Piece {
   Refuse(Corrupt("its pieces do not add up to it. Copy the files of all ranks, from one save."));
 }
 
+bool Overlap(const Piece& a, const Piece& b) {
+  for (size_t axis = 0; axis < a.offsets.size(); ++axis) {
+    if (a.offsets[axis] >= b.offsets[axis] + b.tensor.shape()[axis] ||
+        b.offsets[axis] >= a.offsets[axis] + a.tensor.shape()[axis])
+      return false;
+  }
+  return true;
+}
+
 void CopyInto(std::string& whole, const Shape& shape, const Piece& piece) {
   const Shape& extents = piece.tensor.shape();
   const size_t width = onnx_resume::SizeOf(piece.tensor.dtype());
-  const Bytes bytes = piece.tensor.Contiguous();
+  std::string bytes(piece.tensor.byte_size(), '\0');
+  piece.tensor.CopyTo(bytes.data());
   for (int64_t row = 0; row * extents.back() < piece.tensor.count(); ++row) {
     int64_t target = piece.offsets.back();
     int64_t stride = shape.back();
@@ -37,12 +47,40 @@ void CopyInto(std::string& whole, const Shape& shape, const Piece& piece) {
     for (size_t axis = shape.size() - 1; axis-- > 0; rest /= extents[axis], stride *= shape[axis]) {
       target += (piece.offsets[axis] + rest % extents[axis]) * stride;
     }
-    std::memcpy(&whole[target * width], &bytes.view()[row * extents.back() * width], extents.back() * width);
+    std::memcpy(&whole[target * width], &bytes[row * extents.back() * width], extents.back() * width);
   }
 }
 
-Tensor Assemble(const Shape& shape, const std::vector<Piece>& pieces) {
-  if (pieces.empty()) RefuseGaps();
+// The pieces are sorted by their offsets. Those that are whole rows simply follow each other.
+absl::Status Stream(const Shape& shape, const std::vector<Piece>& pieces, ChunkSink sink) {
+  constexpr int64_t kBandBytes = int64_t{16} << 20;
+  const auto row_bytes =
+      static_cast<int64_t>(ElementCount(shape) / shape[0] * onnx_resume::SizeOf(pieces[0].tensor.dtype()));
+  if (std::ranges::all_of(pieces, [&](const Piece& piece) {
+        return std::equal(shape.begin() + 1, shape.end(), piece.tensor.shape().begin() + 1);
+      })) {
+    for (const Piece& piece : pieces) RETURN_IF_ERROR(piece.tensor.ForEachChunk(sink));
+    return absl::OkStatus();
+  }
+  std::string band;
+  for (int64_t first = 0, last = 0; first < shape[0]; first = last) {
+    last = std::min(shape[0], first + std::max<int64_t>(kBandBytes / row_bytes, 1));
+    band.resize((last - first) * row_bytes);
+    for (Piece piece : pieces) {
+      const int64_t begin = std::max(first, piece.offsets[0]);
+      const int64_t end = std::min(last, piece.offsets[0] + piece.tensor.shape()[0]);
+      if (begin >= end) continue;
+      piece.tensor = piece.tensor.Rows(begin - piece.offsets[0], end - piece.offsets[0]);
+      piece.offsets[0] = begin - first;
+      RETURN_IF_ERROR(Catching([&] { CopyInto(band, shape, piece); }));
+    }
+    RETURN_IF_ERROR(sink(band));
+  }
+  return absl::OkStatus();
+}
+
+Tensor Assemble(const Shape& shape, std::vector<Piece> pieces) {
+  if (pieces.empty() || !IsStatic(shape)) RefuseGaps();
   const DType dtype = pieces[0].tensor.dtype();
   double missing = 1;
   for (const int64_t extent : shape) missing *= static_cast<double>(extent);
@@ -55,11 +93,16 @@ Tensor Assemble(const Shape& shape, const std::vector<Piece>& pieces) {
     missing -= static_cast<double>(tensor.count());
   }
   if (missing != 0) RefuseGaps();
+  if (ElementCount(shape) == 0) return OrRefuse(Tensor::View(dtype, shape, Bytes()));
+  std::erase_if(pieces, [](const Piece& piece) { return piece.tensor.count() == 0; });
   if (pieces.size() == 1) return pieces[0].tensor;
-  if (shape.empty()) RefuseGaps();
-  std::string whole(ElementCount(shape) * onnx_resume::SizeOf(dtype), '\0');
-  for (const Piece& piece : pieces) CopyInto(whole, shape, piece);
-  return OrRefuse(Tensor::View(dtype, shape, Bytes(std::move(whole))));
+  std::ranges::sort(pieces, {}, &Piece::offsets);
+  for (auto a = pieces.begin(); a != pieces.end(); ++a) {
+    for (auto b = a + 1; b != pieces.end() && b->offsets[0] < a->offsets[0] + a->tensor.shape()[0]; ++b) {
+      if (Overlap(*a, *b)) RefuseGaps();
+    }
+  }
+  return Tensor::Streamed(dtype, shape, [shape, pieces](ChunkSink sink) { return Stream(shape, pieces, sink); });
 }
 
 class Reader {
@@ -69,7 +112,8 @@ class Reader {
 
   const Pickled& Read() {
     size_t position = 0;
-    const Pickled& metadata = store_.Read(OrRefuse(MapInFolder(folder_, ".metadata")), position);
+    const Pickled& metadata = store_.Read(
+        OrRefuse(Bytes::MapFile(folder_ / ".metadata")), position, [](Pickled&) {}, limits::kShardMetadataObjects);
     for (const auto& [index, place] : metadata["storage_data"].entries)
       places_[{(*index)["fqn"].text, SizeOf((*index)["offset"])}] = place;
     std::map<std::string_view, const Pickled*> described;
@@ -92,7 +136,7 @@ class Reader {
     if (!place["transform_descriptors"].items.empty())
       Refuse(Unsupported("it is compressed by an extension. Save it without one."));
     const std::string name(place["relative_path"].text);
-    if (!files_.contains(name)) files_[name] = OrRefuse(MapInFolder(folder_, name));
+    if (!files_.contains(name)) files_[name] = OrRefuse(MapBeside(folder_ / ".metadata", name));
     return ReadTorchSave(OrRefuse(files_[name].Slice(place["offset"].integer, place["length"].integer)), store_);
   }
 

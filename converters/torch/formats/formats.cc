@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <set>
 
-#include "converters/containers/folder.h"
 #include "converters/containers/safetensors.h"
+#include "optimizers/support/folder.h"
 #include "optimizers/support/refusal.h"
 
 namespace onnx_resume::torch {
@@ -26,8 +26,8 @@ bool IsDistributed(const fs::path& path) {
   return IsFile(path / ".metadata") || (path.filename() == ".metadata" && IsFile(path));
 }
 
-const Pickled& ReadSafetensorsFile(const fs::path& path, PickleStore& store) {
-  const Safetensors file = OrRefuse(ReadSafetensors(BytesOf(path)));
+const Pickled& ReadSafetensorsFile(const Bytes& bytes, PickleStore& store) {
+  const Safetensors file = OrRefuse(ReadSafetensors(bytes));
   Pickled& dict = store.Add({.kind = Kind::kDict, .text = kSortedKeys});
   std::map<std::string, const Pickled*> by_name;
   for (const auto& [name, tensor] : file.tensors)
@@ -40,23 +40,26 @@ const Pickled& ReadSafetensorsFile(const fs::path& path, PickleStore& store) {
   return dict;
 }
 
+const Pickled& ReadBytes(const Bytes& bytes, PickleStore& store) {
+  return LooksLikeSafetensors(bytes.view()) ? ReadSafetensorsFile(bytes, store) : ReadTorchSave(bytes, store);
+}
+
 const Pickled& ReadFile(const fs::path& path, PickleStore& store) {
-  const Bytes bytes = OrRefuse(Bytes::MapFile(path));
-  return LooksLikeSafetensors(bytes.view()) ? ReadSafetensorsFile(path, store) : ReadTorchSave(bytes, store);
+  return ReadBytes(OrRefuse(Bytes::MapFile(path)), store);
 }
 
 std::set<std::string> ShardsOf(const fs::path& index) {
-  const Json json = OrRefuse(ReadJsonFile(index));
+  const nlohmann::json json = OrRefuse(Within(index.string(), ParseListing(OrRefuse(Bytes::MapFile(index)).view())));
   std::set<std::string> shards;
-  for (const Json& shard : Member(json, "weight_map")) shards.insert(shard.get<std::string>());
+  for (const nlohmann::json& shard : json.at("weight_map")) shards.insert(shard.get<std::string>());
   return shards;
 }
 
 const Pickled& ReadShards(const fs::path& index, PickleStore& store) {
   Pickled& all = store.Add({.kind = Kind::kDict, .text = kSortedKeys});
   for (const std::string& shard : ShardsOf(index)) {
-    OrRefuse(MapInFolder(index.parent_path(), shard));
-    const auto* part = At(shard, [&] { return &ReadFile(index.parent_path() / shard, store); });
+    const Bytes bytes = OrRefuse(MapBeside(index, shard));
+    const auto* part = At(shard, [&] { return &ReadBytes(bytes, store); });
     all.entries.insert(all.entries.end(), part->entries.begin(), part->entries.end());
   }
   return all;

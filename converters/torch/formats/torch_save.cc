@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <set>
 
 #include "converters/containers/archive.h"
 #include "converters/torch/formats/formats.h"
@@ -12,7 +13,15 @@ namespace onnx_resume::torch {
 namespace {
 
 using Kind = Pickled::Kind;
-using Storages = std::map<std::string, Bytes>;
+
+struct Storages {
+  explicit Storages(const Bytes& file) : expansion(file.size()) {}
+
+  std::map<std::string, Bytes> by_key;
+  // Views may repeat an element or overlap, and a run holds each in full. Equal ones are one tied tensor.
+  limits::Expansion expansion;
+  std::set<std::pair<const void*, Shape>> views;
+};
 
 constexpr std::array<std::pair<std::string_view, DType>, 10> kStorageClasses = {{
     {"torch.FloatStorage", DType::kFloat32},
@@ -39,18 +48,22 @@ DType StorageType(const Pickled& id) {
 std::string StorageKey(const Pickled& id) { return id.Item(0).Item(2).KeyText(); }
 
 // The arguments are the storage, the offset, the shape and the strides; and in the third version, later, the type.
-std::optional<Tensor> RebuildTensor(const Pickled& call, const Storages& storages) {
+std::optional<Tensor> RebuildTensor(const Pickled& call, Storages& storages) {
   const DType dtype = call.text.ends_with("v3") ? DTypeFromName(absl::StripPrefix(call.Item(6).text, "torch."))
                                                 : StorageType(call.Item(0));
   if (dtype == DType::kUnknown) return std::nullopt;
-  const auto storage = storages.find(StorageKey(call.Item(0)));
-  if (storage == storages.end()) Refuse(Corrupt("the data of a tensor is missing. Copy or save the file again."));
+  const auto storage = storages.by_key.find(StorageKey(call.Item(0)));
+  if (storage == storages.by_key.end())
+    Refuse(Corrupt("the data of a tensor is missing. Copy or save the file again."));
   const Bytes& bytes = storage->second;
   const auto offset = std::min<uint64_t>(call.Item(1).integer, bytes.size()) * SizeOf(dtype);
   const Shape shape = call.Item(2).Integers();
   const Bytes rest =
       OrRefuse(bytes.Slice(offset, shape.empty() ? SizeOf(dtype) : bytes.size() - std::min(offset, bytes.size())));
-  return OrRefuse(Tensor::View(dtype, shape, rest, call.Item(3).Integers()));
+  Tensor tensor = OrRefuse(Tensor::View(dtype, shape, rest, call.Item(3).Integers()));
+  if (storages.views.emplace(tensor.address(), shape).second)
+    OrRefuse(storages.expansion.Take(static_cast<double>(tensor.byte_size())));
+  return tensor;
 }
 
 // The arguments are a type, such as dtype("f8"), and the bytes.
@@ -69,7 +82,7 @@ void ReviseNumPyScalar(Pickled& call) {
             .number = scalar->Item()};
 }
 
-void Revise(Pickled& object, const Storages& storages) {
+void Revise(Pickled& object, Storages& storages) {
   if (!object.is(Kind::kCall)) return;
   const std::string_view name = object.text;
   if (name == "torch._utils._rebuild_tensor" || name.starts_with("torch._utils._rebuild_tensor_v")) {
@@ -84,33 +97,38 @@ void Revise(Pickled& object, const Storages& storages) {
 }
 
 // Zipping an unzipped file again may add folders around it.
-std::optional<std::string> TopFolder(const Bytes& bytes) {
-  std::optional<std::string> top;
-  const auto note = [&](std::string_view name) {
-    if (!top && absl::ConsumeSuffix(&name, "data.pkl") && (name.empty() || name.ends_with('/'))) top = name;
-    return false;
-  };
-  return LooksLikeZip(bytes.view()) && ReadZip(bytes, note).ok() ? top : std::nullopt;
+std::optional<std::string_view> FolderOfPickle(std::string_view name) {
+  if (absl::ConsumeSuffix(&name, "data.pkl") && (name.empty() || name.ends_with('/'))) return name;
+  return std::nullopt;
+}
+
+[[noreturn]] void RefuseForeign() {
+  Refuse(Corrupt("it is cut short, or torch.save did not write it. Copy or save the file again."));
 }
 
 [[noreturn]] void RefuseBigEndian() {
   Refuse(Unsupported("a big-endian machine wrote it. Load and save it on a little-endian one."));
 }
 
-const Pickled& ReadZipFormat(const Bytes& bytes, const std::string& top, PickleStore& store) {
-  Members members = OrRefuse(ReadZip(bytes, [&](std::string_view name) { return name.starts_with(top); }));
+const Pickled& ReadZipFormat(const Bytes& bytes, PickleStore& store) {
+  Members members = OrRefuse(ReadZip(bytes, [](std::string_view, uint64_t) { return Take::kLazily; }));
+  const auto pickle =
+      std::ranges::find_if(members, [](const auto& each) { return FolderOfPickle(each.first).has_value(); });
+  if (pickle == members.end()) RefuseForeign();
+  OrRefuse(pickle->second.Verify());
+  const std::string top(FolderOfPickle(pickle->first).value_or(""));
   if (members.contains(top + "constants.pkl")) {
     Refuse(
         Invalid("this is a TorchScript archive, which has no optimizer. Save the state_dict of the model and of the "
                 "optimizer with torch.save."));
   }
   if (members[top + "byteorder"].view() == "big") RefuseBigEndian();
-  Storages storages;
+  Storages storages(bytes);
   for (const auto& [name, content] : members) {
-    if (name.starts_with(top + "data/")) storages[name.substr(name.rfind('/') + 1)] = content;
+    if (name.starts_with(top + "data/")) storages.by_key[name.substr(name.rfind('/') + 1)] = content;
   }
   size_t position = 0;
-  return store.Read(members[top + "data.pkl"], position, [&](Pickled& object) { Revise(object, storages); });
+  return store.Read(pickle->second, position, [&](Pickled& object) { Revise(object, storages); });
 }
 
 // Pickles of a magic number, a version, facts of the system, the object and the keys of the storages; then those.
@@ -126,14 +144,14 @@ const Pickled& ReadOldFormat(const Bytes& bytes, PickleStore& store) {
     if (object.is(Kind::kPersistentId) && object.Item(0).Item(0).text == "storage")
       types[StorageKey(object)] = StorageType(object);
   });
-  Storages storages;
+  Storages storages(bytes);
   for (const Pickled* key : store.Read(bytes, position).items) {
     const size_t width = SizeOf(types[key->KeyText()]);
     if (width == 0)
       Refuse(Unsupported("it has a tensor that is not of plain numbers. Save it again in torch's zip format."));
     uint64_t count = 0;
     std::memcpy(&count, OrRefuse(bytes.Slice(position, sizeof(count))).view().data(), sizeof(count));
-    const Bytes& content = storages[key->KeyText()] =
+    const Bytes& content = storages.by_key[key->KeyText()] =
         OrRefuse(bytes.Slice(position + sizeof(count), std::min<uint64_t>(count, bytes.size()) * width));
     position += sizeof(count) + content.size();
   }
@@ -148,7 +166,18 @@ std::string_view StorageClassOf(DType dtype) {
   return found == kStorageClasses.end() ? "" : found->first;
 }
 
-bool LooksLikeTorchZip(const Bytes& bytes) { return TopFolder(bytes).has_value(); }
+bool LooksLikeTorchZip(const Bytes& bytes) {
+  // torch.save writes the pickle first, which spares a look at the directory.
+  constexpr size_t kFirstName = 30;
+  if (!LooksLikeZip(bytes.view())) return false;
+  if (bytes.view().substr(0, kFirstName + 64).find("/data.pkl") != std::string_view::npos) return true;
+  bool found = false;
+  const auto note = [&](std::string_view name, uint64_t) {
+    found |= FolderOfPickle(name).has_value();
+    return Take::kNot;
+  };
+  return ReadZip(bytes, note).ok() && found;
+}
 
 bool LooksLikeOldTorchFile(std::string_view bytes) {
   return LooksLikePickle(bytes) &&
@@ -157,9 +186,8 @@ bool LooksLikeOldTorchFile(std::string_view bytes) {
 
 const Pickled& ReadTorchSave(const Bytes& bytes, PickleStore& store) {
   if (LooksLikeOldTorchFile(bytes.view())) return ReadOldFormat(bytes, store);
-  const std::optional<std::string> top = TopFolder(bytes);
-  if (!top) Refuse(Corrupt("it is cut short, or torch.save did not write it. Copy or save the file again."));
-  return ReadZipFormat(bytes, *top, store);
+  if (!LooksLikeZip(bytes.view())) RefuseForeign();
+  return ReadZipFormat(bytes, store);
 }
 
 }  // namespace onnx_resume::torch

@@ -3,7 +3,8 @@
 from onnx_resume._export import export
 from onnx_resume._native import Error, load_plugin
 from onnx_resume._native import version as _version
-from onnx_resume._run import Run, Trainer, load
+from onnx_resume._run import Run, Trainer, load, merge
+from onnx_resume._verify import Verification, verify
 
-__all__ = ["Error", "Run", "Trainer", "export", "load", "load_plugin"]
+__all__ = ["Error", "Run", "Trainer", "Verification", "export", "load", "load_plugin", "merge", "verify"]
 __version__ = _version()

@@ -12,15 +12,18 @@ from onnx_resume._native import Error, Handle, PathLike
 from onnx_resume._run import Run
 
 
-def _exporter_of(source: Any, options: dict[str, Any]) -> str:
+_EXPORTERS = {"keras": "onnx_resume.keras._export", "torch": "onnx_resume.torch._export", "optax": "onnx_resume.optax"}
+
+
+def framework_of(source: Any, options: dict[str, Any]) -> str:
     packages = {kind.__module__.split(".")[0] for kind in type(source).__mro__}
     # On its torch backend, a Keras model is also a torch module.
     if packages & {"keras", "tf_keras"}:
-        return "onnx_resume.keras._export"
+        return "keras"
     if "torch" in packages:
-        return "onnx_resume.torch._export"
+        return "torch"
     if "state" in options:
-        return "onnx_resume.optax"
+        return "optax"
     raise Error(
         f"cannot export a {type(source).__name__}. Give a Keras model, a torch module, a checkpoint's path, or "
         "JAX parameters with `state`."
@@ -40,13 +43,13 @@ def export(source: Any, path: PathLike | None = None, **options: Any) -> Run | N
     Optax:      export(params, path, optimizer=transformation, state=..., recipe=..., graph=None, loss=None)
     Checkpoint: export("checkpoint.pt", path, **the command's options, with underscores)
 
-    `graph` may also be False, or the path of an ONNX model. Whatever `to_torch`, `to_keras` or `to_optax` returned
-    needs only its optimizer, and its state in Optax.
+    `graph` may also be False, the path of an ONNX model, or what `onnx_resume.torch.trace` returned.
+    Whatever `to_torch`, `to_keras` or `to_optax` returned needs only its optimizer, and its state in Optax.
     """
     if isinstance(source, (str, os.PathLike)):
         run = Run(Handle("run", "run_export", source, json.dumps(plain(options))))
     else:
-        run = import_module(_exporter_of(source, options)).gather(source, **options)
+        run = import_module(_EXPORTERS[framework_of(source, options)]).gather(source, **options)
     if path is None:
         return run.updated({})
     run.save(path)

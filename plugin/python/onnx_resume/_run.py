@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -49,7 +49,7 @@ class Run:
 
     @cached_property
     def description(self) -> dict[str, Any]:
-        """What `onnx-resume inspect --json` prints, and the names of the inputs, outputs and targets."""
+        """What `onnx-resume inspect --json` prints, the names of the inputs, outputs and targets, and `shapes`."""
         return dict(self._ask("describe"))
 
     @property
@@ -152,3 +152,12 @@ class Trainer:
 def load(path: PathLike) -> Run:
     """Opens a run file, and verifies its checksums."""
     return Run(Handle("run", "run_load", path))
+
+
+def merge(runs: Sequence[Run], weights: Sequence[float] | None = None) -> Run:
+    """The weighted average of runs that went on from the same one, with the counters of the one furthest along."""
+    if weights is not None and len(weights) != len(runs):
+        raise _native.Error(f"there are {len(runs)} runs and {len(weights)} weights. Give one for each.")
+    handles = (ctypes.c_void_p * len(runs))(*(run._handle._as_parameter_ for run in runs))
+    shares = None if weights is None else (ctypes.c_double * len(runs))(*weights)
+    return Run(Handle("run", "run_merge", handles, shares, ctypes.c_size_t(len(runs))))

@@ -102,7 +102,8 @@ def _fill(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any,
     links = _find_links(run, model, mapping, example)
     optimizer, objective, values = _optimizer_for(run, model, links, keeps_loss=loss is None)
     if loss is not None or not objective:
-        objective = {"loss": loss or getattr(model, "loss", None)}
+        # The model's own loss stands in only where the run has none that it could differ from.
+        objective = {"loss": loss or (None if run.outputs else getattr(model, "loss", None))}
         if objective["loss"] is None:
             raise Error("Keras has nothing like the run's loss, or the run has none. Pass one as `loss`.")
     else:

@@ -3,5 +3,6 @@
 from onnx_resume.torch._module import GraphModule
 from onnx_resume.torch._optimizers import ExactOptimizer, Schedule
 from onnx_resume.torch._resume import Resumed
+from onnx_resume.torch._trace import Trace, trace
 
-__all__ = ["ExactOptimizer", "GraphModule", "Resumed", "Schedule"]
+__all__ = ["ExactOptimizer", "GraphModule", "Resumed", "Schedule", "Trace", "trace"]

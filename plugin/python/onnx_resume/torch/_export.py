@@ -4,61 +4,30 @@ from __future__ import annotations
 
 import collections
 import copy
-import tempfile
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.optim import Optimizer
 
 from onnx_resume._gather import PROOF_RATE, TABLE_STEPS, Tensors, plain, prove, tabulated
 from onnx_resume._native import Array, Error, PathLike
 from onnx_resume._run import ORIGIN, Run
-from onnx_resume.torch._graph import export_graph, idle_statistics
+from onnx_resume.torch._graph import idle_statistics
 from onnx_resume.torch._schedulers import named_schedule, states_of
 from onnx_resume.torch._tensors import to_array
-
-# Other frameworks have these too, so the run keeps their names.
-_NAMED_LOSSES: list[tuple[str, Any, Any]] = [
-    ("mse", functional.mse_loss, nn.MSELoss),
-    ("mae", functional.l1_loss, nn.L1Loss),
-    ("huber", functional.huber_loss, nn.HuberLoss),
-    ("binary_cross_entropy_with_logits", functional.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss),
-    ("cross_entropy", functional.cross_entropy, nn.CrossEntropyLoss),
-]
+from onnx_resume.torch._trace import Trace, bare
 
 
-def _name_of(loss: Any, example: Any) -> Any:
-    for name, function, kind in _NAMED_LOSSES:
-        is_default = (
-            type(loss) is kind
-            and not list(loss.buffers())
-            and all(getattr(loss, key) == getattr(kind(), key) for key in kind.__constants__)
-        )
-        has_classes_last = name != "cross_entropy" or (example[1].ndim == 1 and not example[1].is_floating_point())
-        if (loss is function or is_default) and has_classes_last:
-            return name
-    return loss
-
-
-def _inner(wrapped: Any, *keys: str) -> Any:
+def unwrapped(wrapped: Any, *keys: str) -> Any:
     """Looks through the wrappers of Accelerate and Lightning."""
     for key in keys:
         if type(wrapped).__module__.startswith(("accelerate", "lightning", "pytorch_lightning")) and hasattr(
             wrapped, key
         ):
-            return _inner(getattr(wrapped, key), *keys)
+            return unwrapped(getattr(wrapped, key), *keys)
     return wrapped
-
-
-def _bare(module: nn.Module) -> nn.Module:
-    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-        return _bare(module.module)
-    return _bare(module._modules["_orig_mod"]) if "_orig_mod" in module._modules else module  # type: ignore[arg-type]
 
 
 def _stock_name(optimizer: Optimizer) -> str:
@@ -114,17 +83,17 @@ def _gather(
             else tensors.add(value)
         )
 
-    listed: dict[int, dict[str, Any]] = {}
+    entries: dict[int, dict[str, Any]] = {}
     for name, tensor in weights.items():
-        if id(tensor) not in listed:
-            listed[id(tensor)] = {"names": [], "tensor": add(tensor)}
-        listed[id(tensor)]["names"].append(name)
+        if id(tensor) not in entries:
+            entries[id(tensor)] = {"names": [], "tensor": add(tensor)}
+        entries[id(tensor)]["names"].append(name)
     described = []
     for optimizer, states in zip(optimizers, schedulers):
         groups: list[Any] = []
         slots: list[dict[str, int]] = []
         for group in optimizer.param_groups:
-            if any(id(weight) not in listed for weight in group["params"]):
+            if any(id(weight) not in entries for weight in group["params"]):
                 raise Error("the optimizer has a parameter that the module lacks. Export a module that holds them all.")
             numbers = list(range(len(slots), len(slots) + len(group["params"])))
             groups.append(
@@ -132,7 +101,7 @@ def _gather(
                     {
                         **group,
                         "params": numbers,
-                        "param_names": [listed[id(weight)]["names"][0] for weight in group["params"]],
+                        "param_names": [entries[id(weight)]["names"][0] for weight in group["params"]],
                     }
                 )
             )
@@ -145,7 +114,7 @@ def _gather(
         {
             "framework": "torch",
             "version": str(torch.__version__),
-            "weights": list(listed.values()),
+            "weights": list(entries.values()),
             "optimizers": described,
             **extras,
         },
@@ -177,7 +146,7 @@ def _prove(optimizer: Optimizer) -> None:
     prove(type(optimizer).__name__, run, list(weights), step, 0.1 if _stock_name(optimizer).endswith("Muon") else 1e-3)
 
 
-def _listed(given: Any) -> list[Any]:
+def listed(given: Any) -> list[Any]:
     return list(given) if isinstance(given, (list, tuple)) else [] if given is None else [given]
 
 
@@ -189,7 +158,7 @@ def gather(
     loss: Any = None,
     example: Any = None,
     forward: Callable[..., Any] | None = None,
-    graph: bool | PathLike = True,
+    graph: bool | PathLike | Trace = True,
     scaler: Any = None,
     step: int | None = None,
     schedule_steps: int = TABLE_STEPS,
@@ -197,14 +166,14 @@ def gather(
 ) -> Run:
     if hasattr(optimizer, ORIGIN):
         return getattr(optimizer, ORIGIN)()  # type: ignore[no-any-return]
-    module, optimizers = _bare(module), [_inner(each, "optimizer") for each in _listed(optimizer)]
-    schedulers = [_inner(each, "scheduler") for each in _listed(scheduler)]
+    module, optimizers = bare(module), [unwrapped(each, "optimizer") for each in listed(optimizer)]
+    schedulers = [unwrapped(each, "scheduler") for each in listed(scheduler)]
     if not optimizers:
         raise Error("a module does not know its optimizer. Pass that as `optimizer`.")
     states, assumptions = [], []
     for each in optimizers:
         _prove(each)
-        own = [scheduler for scheduler in schedulers if _inner(scheduler.optimizer, "optimizer") is each]
+        own = [scheduler for scheduler in schedulers if unwrapped(scheduler.optimizer, "optimizer") is each]
         schedulers = [scheduler for scheduler in schedulers if scheduler not in own]
         if len(optimizers) == 1 and (named := named_schedule(own)):
             options.setdefault("schedule", named)
@@ -220,25 +189,13 @@ def gather(
     frozen = [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
     options["freeze"] = [*options.get("freeze", ()), *frozen, *idle_statistics(module)]
     extras = {"scaler": scaler.state_dict() or None if scaler else None, "step": step, "assumptions": assumptions}
-    if graph is not True:
-        return _gather(
-            weights,
-            optimizers,
-            states,
-            extras,
-            options | ({"graph": graph, "loss": loss} if graph else {"no_graph": True}),
-        )
-    if example is None:
-        raise Error("tracing the model needs a batch. Pass example=(x, y) and `loss`; or graph=False.")
-    loss = _name_of(loss, example) if callable(loss) else loss
-    with tempfile.TemporaryDirectory() as folder:
-        for assumption in export_graph(module, example, loss, forward, path := Path(folder, "graph.onnx")):
-            warnings.warn(assumption, stacklevel=3)
-            assumptions.append(assumption)
-        return _gather(
-            weights,
-            optimizers,
-            states,
-            extras,
-            options | {"graph": path, "loss": loss if isinstance(loss, str) else "loss"},
-        )
+    if isinstance(graph, Trace) and (loss is not None or example is not None or forward is not None):
+        raise Error("a traced graph has its own example, loss and forward. Pass them to `trace` only.")
+    if graph is True:
+        graph = Trace(module, example, loss, forward)
+    if isinstance(graph, Trace):
+        options |= graph.options_for(module)
+        assumptions += graph.assumptions
+    else:
+        options |= {"graph": graph, "loss": loss} if graph else {"no_graph": True}
+    return _gather(weights, optimizers, states, extras, options)

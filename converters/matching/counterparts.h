@@ -1,0 +1,24 @@
+#pragma once
+
+#include "onnx_ext/model.h"
+#include "optimizers/run.h"
+
+namespace onnx_resume {
+
+struct DescribedRun {
+  Run run;
+  Model model = {};  // Its graph is empty where none is known.
+};
+
+struct Counterpart {
+  const Parameter* original;
+  // The original, with its slots, in the other run's layout.
+  Parameter moved;
+  const Parameter* other;  // Null if the original has been added to the pair before.
+};
+
+// Pairs the weights of two runs by name, or else as `to_torch` would match a model of one to the other. Of several
+// ways it takes the one in which the weights are closest. Failures are refusals.
+std::vector<Counterpart> Counterparts(const DescribedRun& from, const DescribedRun& to);
+
+}  // namespace onnx_resume

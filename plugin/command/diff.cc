@@ -1,0 +1,90 @@
+#include <absl/strings/str_format.h>
+
+#include "converters/matching/differences.h"
+#include "onnx_ext/proto/model_file.h"
+#include "onnx_ext/run/build_model.h"
+#include "onnx_ext/run/manifest.h"
+#include "onnx_ext/run/run_file.h"
+#include "onnx_ext/run/state.h"
+#include "optimizers/support/refusal.h"
+#include "plugin/command/source.h"
+#include "plugin/command/terminal.h"
+#include "plugin/trainer/probe.h"
+
+namespace onnx_resume::command {
+namespace {
+
+DescribedRun ReadSide(SourceArguments source, const std::string& path) {
+  source.path = path;
+  if (IsOnnxFile(path)) {
+    Model model = OrRefuse(LoadLazily(path));
+    Run run = OrRefuse(Within(path, DescribeRun(model)));
+    return {std::move(run), std::move(model)};
+  }
+  Reading reading = OrRefuse(ReadWhatCanBe(source));
+  // To call two files the same, all that they hold must have been read.
+  if (reading.exported.omits_optimizer) Refuse(reading.optimizer_obstacle);
+  if (!source.graph.empty() || !source.model_config.empty()) OrRefuse(reading.obstacle);
+  DescribedRun side{std::move(reading.exported.run)};
+  if (reading.obstacle.ok() && !source.no_graph)
+    side.model = OrRefuse(BuildRunModel(side.run, *reading.exported.network));
+  return side;
+}
+
+// Equal weights may still be in different models. Graphs that are written differently are told apart by their losses.
+void CompareGraphs(const DescribedRun& a, const DescribedRun& b, std::vector<Difference>& differences) {
+  for (const DescribedRun* side : {&a, &b}) {
+    if (side->model.graph.outputs.empty() || side->model.training.empty()) return;
+  }
+  if (OrRefuse(HaveSameGraphs(a.model, b.model))) return;
+  if (!a.model.metadata.contains(kManifestKey) || !b.model.metadata.contains(kManifestKey)) {
+    differences.push_back({"graph", "one graph", "another"});
+    return;
+  }
+  // Across frameworks, the same model has its channels and its random numbers in other places.
+  const auto framework = [](const Run& run) {
+    return run.source.contains("framework") ? run.source.at("framework") : "";
+  };
+  if (framework(a.run) != framework(b.run)) return;
+  const Losses losses = OrRefuse(LossesOnMadeUpData(a.model, b.model, /*dropout=*/true));
+  if (!losses.agree())
+    differences.push_back({"loss on a made-up batch", absl::StrCat(losses.first), absl::StrCat(losses.second)});
+}
+
+Json ToJson(const Difference& difference) {
+  if (!difference.gap) return {{"subject", difference.subject}, {"a", difference.a}, {"b", difference.b}};
+  return {{"subject", difference.subject},
+          {"elements", difference.elements},
+          {"unequal", difference.gap->unequal},
+          {"largest_gap", difference.gap->largest},
+          {"relative_gap", difference.gap->relative()}};
+}
+
+std::string Line(const Difference& difference) {
+  if (!difference.gap) return absl::StrCat(difference.subject, ": ", difference.a, " | ", difference.b);
+  return absl::StrFormat("%s: %d of %d values differ, by up to %.3g (relative %.2g)", difference.subject,
+                         difference.gap->unequal, difference.elements, difference.gap->largest,
+                         difference.gap->relative());
+}
+
+}  // namespace
+
+absl::StatusOr<bool> Diff(const DiffArguments& arguments, const SourceArguments& options) {
+  return Catching([&] {
+    const DescribedRun a = ReadSide(options, arguments.a);
+    const DescribedRun b = ReadSide(options, arguments.b);
+    std::vector<Difference> differences = Differences(a, b, arguments.tolerance);
+    if (differences.empty() && arguments.tolerance == 0) CompareGraphs(a, b, differences);
+    if (arguments.as_json) {
+      Json all = Json::array();
+      for (const Difference& difference : differences) all.push_back(ToJson(difference));
+      SayJson(all);
+    } else if (!differences.empty()) {
+      Say(absl::StrCat(arguments.a, " | ", arguments.b));
+      for (const Difference& difference : differences) Say(Line(difference));
+    }
+    return !differences.empty();
+  });
+}
+
+}  // namespace onnx_resume::command

@@ -1,0 +1,75 @@
+#include "plugin/command/source.h"
+
+#include <absl/strings/match.h>
+#include <absl/strings/str_split.h>
+#include <absl/strings/strip.h>
+
+#include "converters/options.h"
+#include "optimizers/support/refusal.h"
+
+namespace onnx_resume::command {
+namespace {
+
+// A JSON list, or one name a line.
+absl::StatusOr<Strings> ReadNames(const std::string& path) {
+  ASSIGN_OR_RETURN(const Bytes bytes, Bytes::MapFile(path));
+  const std::string_view text = absl::StripAsciiWhitespace(absl::StripPrefix(bytes.view(), "\xef\xbb\xbf"));
+  if (text.empty()) return Invalid(path, " is empty. List one weight a line.");
+  if (text.starts_with('[')) return Within(path, Catching([&] { return OrRefuse(ParseJson(text)).get<Strings>(); }));
+  Strings names;
+  for (const std::string_view line : absl::StrSplit(text, absl::ByAnyChar("\r\n"), absl::SkipWhitespace()))
+    names.emplace_back(absl::StripAsciiWhitespace(line));
+  return names;
+}
+
+}  // namespace
+
+absl::StatusOr<Json> NameOrFile(const std::string& given, bool may_be_output) {
+  if (given.empty()) return Json();
+  const std::string name = given.substr(0, given.find(':'));
+  const bool is_name = !absl::EndsWithIgnoreCase(given, ".json") &&
+                       (name.find('/') == std::string::npos || may_be_output) &&
+                       !std::filesystem::is_regular_file(given);
+  return is_name ? Json(given) : ReadJsonFile(given);
+}
+
+absl::StatusOr<ExportOptions> OptionsFrom(const SourceArguments& source) {
+  ExportOptions options{.no_decay = source.no_decay,
+                        .keras_backend = source.keras_backend,
+                        .graph = source.graph,
+                        .steps_per_epoch = source.steps_per_epoch,
+                        .clip_global_norm = source.clip_global_norm,
+                        .freeze = source.freeze,
+                        .train = source.train,
+                        .padding_rows = source.padding_rows,
+                        .ignore_keys = source.ignore_keys,
+                        .fresh_optimizer = source.fresh_optimizer,
+                        .no_graph = source.no_graph};
+  if (!source.schedule.empty()) {
+    ASSIGN_OR_RETURN(options.schedule, Within("--schedule", Catching([&] { return ParseCall(source.schedule); })));
+  }
+  if (!source.model_config.empty()) {
+    ASSIGN_OR_RETURN(options.model_config, ReadJsonFile(source.model_config));
+  }
+  if (!source.param_names.empty()) {
+    ASSIGN_OR_RETURN(options.param_names, ReadNames(source.param_names));
+  }
+  ASSIGN_OR_RETURN(options.loss, NameOrFile(source.loss, /*may_be_output=*/true));
+  ASSIGN_OR_RETURN(options.optimizer, NameOrFile(source.optimizer));
+  return options;
+}
+
+absl::StatusOr<Reading> ReadWhatCanBe(const SourceArguments& source) {
+  ASSIGN_OR_RETURN(ExportOptions options, OptionsFrom(source));
+  absl::StatusOr<Exported> exported = ExportCheckpoint(source.path, options);
+  Reading reading{.obstacle = exported.status()};
+  options.no_graph = true;
+  if (!exported.ok()) exported = ExportCheckpoint(source.path, options);
+  reading.optimizer_obstacle = exported.status();
+  options.weights_only = true;
+  if (!exported.ok()) exported = ExportCheckpoint(source.path, options);
+  ASSIGN_OR_RETURN(reading.exported, std::move(exported));
+  return reading;
+}
+
+}  // namespace onnx_resume::command

@@ -1,0 +1,22 @@
+// From the command line's account of a checkpoint to what it holds.
+#pragma once
+
+#include "converters/export.h"
+#include "plugin/command/commands.h"
+
+namespace onnx_resume::command {
+
+// A name as JSON text, or the content of a JSON file. An output of a graph may have slashes in its name.
+absl::StatusOr<Json> NameOrFile(const std::string& given, bool may_be_output = false);
+
+absl::StatusOr<ExportOptions> OptionsFrom(const SourceArguments& source);
+
+// As much as can be read: without the graph if need be, and then without the optimizer.
+struct Reading {
+  Exported exported;
+  absl::Status obstacle;            // What `export` would say.
+  absl::Status optimizer_obstacle;  // Why the optimizer is left out.
+};
+absl::StatusOr<Reading> ReadWhatCanBe(const SourceArguments& source);
+
+}  // namespace onnx_resume::command

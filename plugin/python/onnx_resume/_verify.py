@@ -1,0 +1,109 @@
+"""Trains the source and the target on the same batches, and compares their losses."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from onnx_resume._export import export, framework_of
+from onnx_resume._native import Error
+from onnx_resume._run import Run
+from onnx_resume._trial import Target, arrays_for
+
+_TRIALS = {"torch": "onnx_resume.torch._trial", "keras": "onnx_resume.keras._trial", "optax": "onnx_resume._optax_trial"}
+_RUNTIME = "onnxruntime"
+# A loss near 0 is compared as if it were this large.
+_LEAST_LOSS = 1e-2
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The loss before each update. It is true if the target stays within `tolerance` of the source."""
+
+    source: list[float]
+    target: list[float]
+    # In the target, with a new optimizer. Empty where the source has been resumed from a run itself.
+    cold: list[float]
+    tolerance: float
+    assumptions: list[str]
+
+    def _gap_of(self, losses: Sequence[float]) -> float:
+        gaps = np.abs(np.subtract(losses, self.source)) / np.maximum(np.abs(self.source), _LEAST_LOSS)
+        return float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max())
+
+    @property
+    def gap(self) -> float:
+        """The largest relative difference."""
+        return self._gap_of(self.target)
+
+    @property
+    def cold_gap(self) -> float | None:
+        """What losing the optimizer's state would have cost. Unless this is larger, the batches show little."""
+        return self._gap_of(self.cold) if self.cold else None
+
+    def __bool__(self) -> bool:
+        return self.gap <= self.tolerance
+
+    def __str__(self) -> str:
+        verdict = "on the same curve" if self else "NOT on the same curve"
+        lines = [f"{verdict}: the largest gap in {len(self.source)} losses is {self.gap:.1e}, relative"]
+        if self.cold_gap is not None:
+            weak = ", so these batches would not show a lost state" if self.cold_gap <= self.tolerance else ""
+            lines.append(f"with a new optimizer it is {self.cold_gap:.1e}{weak}")
+        return "\n".join([*lines, *(f"assumed: {assumption}" for assumption in self.assumptions)])
+
+
+def _in_runtime(run: Run, batches: Sequence[Any], target: Target) -> list[float]:
+    if target.build or target.mapping or target.loss:
+        raise Error("`build`, `mapping` and `target_loss` go with to='torch', 'keras' or 'optax'.")
+    if not run.outputs:
+        raise Error("the run has no forward graph, so it cannot go on in ONNX Runtime. Give `to` and `build`.")
+    trainer = run.trainer()
+    return [trainer.step(arrays_for(run, batch)) for batch in batches]
+
+
+def verify(
+    source: Any,
+    batches: Iterable[Any],
+    *,
+    to: str = _RUNTIME,
+    build: Callable[[], Any] | None = None,
+    mapping: Mapping[str, str] | None = None,
+    adapt: Callable[[Any], Any] | None = None,
+    target_loss: Any = None,
+    tolerance: float = 1e-4,
+    **options: Any,
+) -> Verification:
+    """Tries a move on a few batches, with dropout off on both sides. The source is left as it was.
+
+    `source` and `options` are those of `export`, and each batch is `(x, y)`, or what a model takes that returns its
+    own loss. An Optax source also needs `objective(params, x, y)`.
+    `to` is "onnxruntime", "torch", "keras" or "optax". `build()` makes your own model or parameters there, and
+    `adapt(batch)` a batch for it. `target_loss` replaces the run's loss; for Optax it is an objective, and is needed.
+    """
+    if to != _RUNTIME and to not in _TRIALS:
+        raise Error(f"`to` is '{to}', and must be one of {_RUNTIME}, {', '.join(_TRIALS)}.")
+    steps = list(batches)
+    if len(steps) < 3:
+        raise Error("the optimizer shows only from the second loss on. Give at least 3 batches; 10 are better.")
+    trial = import_module(_TRIALS[framework_of(source, options)])
+    target = Target(build, mapping, target_loss or (options.get("objective") if to == "optax" else None))
+    go_on = _in_runtime if to == _RUNTIME else import_module(_TRIALS[to]).train_target
+    adapted = [adapt(batch) for batch in steps] if adapt else steps
+
+    def curve(run: Run) -> list[float]:
+        return go_on(run.updated({"dropout/active": False}) if "dropout/active" in run.state() else run, adapted, target)
+
+    warm, cold = trial.export_options(source, steps[0], options)
+    run = export(source, **warm)
+    losses, cold_losses = curve(run), []
+    if cold is not None:
+        # A new optimizer may well diverge.
+        with contextlib.suppress(Error):
+            cold_losses = curve(export(source, **cold))
+    return Verification(trial.train_source(source, steps, options), losses, cold_losses, tolerance, run.assumptions)

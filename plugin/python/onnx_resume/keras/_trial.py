@@ -1,0 +1,80 @@
+"""Keras's part of `verify`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnx_resume._native import Error
+from onnx_resume._run import ORIGIN, Run
+from onnx_resume._trial import Target, as_arrays
+from onnx_resume.keras import _live_optimizer as live
+
+_NOISE = ("rate", "stddev", "dropout", "_dropout", "recurrent_dropout")
+
+
+@contextlib.contextmanager
+def _eager_and_quiet(model: Any) -> Iterator[None]:
+    """Nothing is traced meanwhile, so no compiled step without dropout can outlive this."""
+    eagerly = {"_run_eagerly": True, "_jit_compile": False, "train_function": None, "train_tf_function": None}
+    changes = [(vars(model), key, value) for key, value in eagerly.items() if key in vars(model)]
+    for layer in model._flatten_layers():
+        if any(live.is_stock(kind) and kind.__name__ not in ("Layer", "Model") and "call" in vars(kind) for kind in type(layer).__mro__):
+            changes += [(vars(layer), key, 0.0) for key in _NOISE if isinstance(vars(layer).get(key), float)]
+    before = [(holder, key, holder[key]) for holder, key, _ in changes]
+    try:
+        for holder, key, value in changes:
+            holder[key] = value
+        yield
+    finally:
+        for holder, key, value in before:
+            holder[key] = value
+
+
+def _train(model: Any, batches: Sequence[Any]) -> list[float]:
+    losses = []
+    with _eager_and_quiet(model):
+        for batch in batches:
+            model.reset_metrics()
+            losses.append(float(model.train_on_batch(*batch, return_dict=True)["loss"]))
+    return losses
+
+
+def _variables(model: Any) -> list[Any]:
+    found = [*model.variables, *(variable for metric in model.metrics for variable in metric.variables)]
+
+    def keep(variable: Any) -> int:
+        found.append(variable)
+        return 0
+
+    live.state_of(model.optimizer, list(enumerate(model.weights)), keep, keras3=hasattr(model, "_compile_loss"))
+    return [variable for variable in found if hasattr(variable, "assign")]
+
+
+def export_options(model: Any, batch: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
+    optimizer = getattr(model, "optimizer", None)
+    if optimizer is not None and not live.has_stepped(optimizer):
+        raise Error("the optimizer has no state to move yet. Train the model for a step first.")
+    if not isinstance(batch, (tuple, list)) or len(batch) != 2:
+        raise Error("give each batch as (x, y). A run takes no sample weights.")
+    warm = {"example": as_arrays(batch[0]), **options}
+    return warm, None if hasattr(optimizer, ORIGIN) else warm | {"fresh_optimizer": True}
+
+
+def train_source(model: Any, batches: Sequence[Any], _options: Mapping[str, Any]) -> list[float]:
+    """A copy would go through the configs, and lose just what a move can lose. So the model itself is put back."""
+    before = [(variable, np.array(variable.numpy())) for variable in _variables(model)]
+    try:
+        return _train(model, as_arrays(batches))
+    finally:
+        model.reset_metrics()
+        for variable, value in before:
+            variable.assign(value)
+
+
+def train_target(run: Run, batches: Sequence[Any], target: Target) -> list[float]:
+    model = run.to_keras(target.build() if target.build else None, mapping=target.mapping, loss=target.loss)
+    return _train(model, as_arrays(batches))

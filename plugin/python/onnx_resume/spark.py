@@ -1,0 +1,176 @@
+"""Goes on with a run on each partition of a Spark DataFrame, and merges the results."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from pyspark import Broadcast
+from pyspark.sql import DataFrame
+
+from onnx_resume._native import Array, Error
+from onnx_resume._run import Run, merge
+
+__all__ = ["Trained", "train"]
+
+Batch = dict[str, Array]
+Loop = Callable[[Run, Iterator[Batch]], tuple[Run, Sequence[float]]]
+
+_SEED = "dropout/seed"
+# No process holds more runs than this at once.
+_MERGED_AT_ONCE = 8
+
+
+class Trained(NamedTuple):
+    run: Run
+    # For each partition that had rows, by its index.
+    rows: dict[int, int]
+    losses: dict[int, list[float]]
+
+
+@dataclass
+class _Outcome:
+    """Of one or more partitions. A refusal travels as a value, since Spark would try an exception again and wrap it."""
+
+    run: Run | None = None
+    rows: dict[int, int] = field(default_factory=dict)
+    losses: dict[int, list[float]] = field(default_factory=dict)
+    refusal: str = ""
+
+
+def _merged(outcomes: Iterable[_Outcome]) -> _Outcome:
+    ordered = sorted(outcomes, key=lambda outcome: min(outcome.rows))
+    if refused := [outcome for outcome in ordered if outcome.refusal]:
+        return refused[0]
+    return _Outcome(
+        merge([each.run for each in ordered if each.run], [sum(each.rows.values()) for each in ordered]),
+        {index: rows for each in ordered for index, rows in each.rows.items()},
+        {index: losses for each in ordered for index, losses in each.losses.items()},
+    )
+
+
+def _column_array(column: str, cells: Sequence[Any], shape: Sequence[int] | None) -> Array:
+    try:
+        array = np.array([cell.toArray() if hasattr(cell, "toArray") else cell for cell in cells])
+    except ValueError:
+        raise Error(f"the arrays in the column '{column}' differ in length. Pad them.") from None
+    if array.dtype.kind not in "biuf":
+        raise Error(f"the column '{column}' holds nulls, or something other than numbers. Fill or cast it.")
+    # Spark's vectors are flat.
+    if shape and array.ndim == 2 and min(shape[1:], default=-1) > 0 and array.shape[1] == np.prod(shape[1:]):
+        return array.reshape(-1, *shape[1:])
+    return array
+
+
+@dataclass(frozen=True)
+class _Worker:
+    run: Broadcast[bytes]
+    columns: dict[str, str]
+    batch_size: int
+    epochs: int
+    loop: Loop
+
+    def _batches(self, run: Run, rows: Iterator[Any], sizes: list[int]) -> Iterator[Batch]:
+        kept, shapes = [], run.description["shapes"]
+        while chunk := list(itertools.islice(rows, self.batch_size)):
+            sizes.append(len(chunk))
+            batch = {
+                name: _column_array(column, cells, shapes[name])
+                for (name, column), cells in zip(self.columns.items(), zip(*chunk))
+            }
+            kept += [batch] if self.epochs > 1 else []
+            yield batch
+        for _ in range(self.epochs - 1):
+            yield from kept
+
+    def __call__(self, index: int, partition: Iterable[Any]) -> Iterator[tuple[int, _Outcome]]:
+        rows = iter(partition)
+        if (first := next(rows, None)) is None:
+            return
+        sizes: list[int] = []
+        try:
+            run = Run.from_bytes(self.run.value)
+            if (seed := run.state().get(_SEED)) is not None:  # Or every partition would drop the same units.
+                run = run.updated({_SEED: seed + index})
+            run, losses = self.loop(run, self._batches(run, itertools.chain([first], rows), sizes))
+            run = run if seed is None else run.updated({_SEED: seed})
+            yield index, _Outcome(run, {index: sum(sizes)}, {index: list(map(float, losses))})
+        except Error as error:
+            yield index, _Outcome(rows={index: 0}, refusal=f"partition {index}: {error}")
+
+
+def _on_runtime(threads: int, dropout: bool) -> Loop:
+    def loop(run: Run, batches: Iterator[Batch]) -> tuple[Run, Sequence[float]]:
+        trainer = run.trainer(threads=threads, dropout=dropout)
+        losses = [trainer.step(batch) for batch in batches]
+        return trainer.to_run(), losses
+
+    return loop
+
+
+def _columns_for(run: Run, present: Sequence[str], given: Mapping[str, str]) -> dict[str, str]:
+    columns = {}
+    unused = set(given)
+    for names, alias in ((run.inputs, "x"), (run.targets, "y")):
+        for name in names:
+            keys = [name, alias] if len(names) == 1 else [name]
+            unused -= set(keys)
+            wanted = [given[key] for key in keys if key in given] or keys
+            if not (found := [column for column in wanted if column in present]):
+                raise Error(
+                    f"the run needs a column '{wanted[0]}', and the DataFrame has {list(present)}. Name it with "
+                    f"columns={{'{name}': ...}}."
+                )
+            columns[name] = found[0]
+    if unused:
+        raise Error(f"`columns` names '{min(unused)}', but the run takes {run.inputs + run.targets}.")
+    return columns
+
+
+def train(
+    run: Run,
+    frame: DataFrame,
+    *,
+    batch_size: int,
+    epochs: int = 1,
+    columns: Mapping[str, str] | None = None,
+    dropout: bool = True,
+    loop: Loop | None = None,
+) -> Trained:
+    """Each partition goes on from `run` through its rows in order. The results are merged, weighted by their rows.
+
+    `columns` goes from the run's inputs and targets to the DataFrame's columns, where the names differ.
+    `loop(run, batches)` replaces ONNX Runtime on the workers, and returns the later run and the losses.
+    """
+    if batch_size < 1 or epochs < 1:
+        raise Error("batch_size and epochs must be at least 1.")
+    if not run.outputs:
+        raise Error("the run has no forward graph, so there is no loss to train on. Export it with its graph.")
+    if type(frame).__module__.startswith("pyspark.sql.connect"):
+        raise Error("Spark Connect cannot broadcast. Use a classic session, as under spark-submit.")
+    found = _columns_for(run, frame.columns, columns or {})
+    context = frame.sparkSession.sparkContext
+    threads = int(context.getConf().get("spark.task.cpus", "1"))
+    shared = context.broadcast(run.to_bytes())
+    try:
+        rows = frame.select(*("`{}`".format(column.replace("`", "``")) for column in found.values())).rdd
+        worker = _Worker(shared, found, batch_size, epochs, loop or _on_runtime(threads, dropout))
+        outcomes = rows.mapPartitionsWithIndex(worker)
+        while (count := outcomes.getNumPartitions()) > _MERGED_AT_ONCE:
+            outcomes = (
+                outcomes.map(lambda pair: (pair[0] // _MERGED_AT_ONCE, pair[1]))
+                .groupByKey(-(-count // _MERGED_AT_ONCE), lambda group: group)
+                .mapValues(_merged)
+            )
+        collected = outcomes.values().collect()
+    finally:
+        shared.destroy()
+    if not collected:
+        raise Error("the DataFrame has no rows.")
+    whole = _merged(collected)
+    if not whole.run or whole.refusal:
+        raise Error(whole.refusal)
+    return Trained(whole.run, whole.rows, whole.losses)

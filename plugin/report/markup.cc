@@ -1,0 +1,14 @@
+#include "plugin/report/markup.h"
+
+#include <absl/strings/str_replace.h>
+
+#include "plugin/command/terminal.h"
+
+namespace onnx_resume::report {
+
+std::string Escaped(std::string_view text) {
+  return absl::StrReplaceAll(command::Printable(text),
+                             {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&quot;"}, {"'", "&#39;"}});
+}
+
+}  // namespace onnx_resume::report

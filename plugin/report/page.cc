@@ -1,0 +1,102 @@
+#include "plugin/report/page.h"
+
+#include <absl/strings/str_format.h>
+
+#include "optimizers/bands.h"
+#include "optimizers/support/refusal.h"
+#include "plugin/command/describe.h"
+#include "plugin/report/markup.h"
+#include "plugin/report/schedule_chart.h"
+
+namespace onnx_resume::report {
+namespace {
+
+constexpr std::string_view kHead = R"(<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<style>
+:root { color-scheme: light dark; --faint: #8883; --quiet: color-mix(in srgb, currentColor 65%, transparent) }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 58rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+h1 { font-size: 1.6rem; margin-bottom: .5rem }
+h2 { font-size: 1.2rem; margin: 2rem 0 .5rem; border-bottom: 1px solid var(--faint) }
+h3 { font-size: 1rem; margin: 1rem 0 .3rem }
+dl { display: grid; grid-template-columns: 7rem 1fr; gap: .15rem 1rem; margin: 0 }
+dt, th, .slot td:first-child { color: var(--quiet) }
+dd, figure { margin: 0 }
+figure ul { list-style: none; display: flex; flex-wrap: wrap; gap: 0 1.5rem; margin: 0; padding: 0 }
+figure i { display: inline-block; width: 1rem; margin-right: .4rem; vertical-align: middle; border-top: 3px solid }
+svg text { font-size: 12px; fill: var(--quiet) }
+polyline { fill: none; stroke: currentColor; stroke-width: 2; stroke-linejoin: round }
+circle { fill: currentColor }
+.grid { stroke: var(--faint) }
+.now { stroke: var(--quiet); stroke-dasharray: 4 3 }
+.c0 { color: #2f7ed8 } .c1 { color: #e07b00 } .c2 { color: #1a9c6b }
+.c3 { color: #c9509b } .c4 { color: #8064d6 } .c5 { color: #8c8c2a }
+table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .1rem .6rem .1rem 0; text-align: left; vertical-align: top }
+td + td { overflow-wrap: normal }
+th:nth-child(n+4), td:nth-child(n+4) { text-align: right }
+tbody { border-top: 1px solid var(--faint) }
+.slot td:first-child { padding-left: 1.2rem }
+.alarm { color: #e03131; font-weight: 600 }
+</style>
+)";
+
+std::string Definitions(const command::Fields& fields) {
+  std::string list = "<dl>\n";
+  for (const auto& [label, value] : fields)
+    absl::StrAppend(&list, "<dt>", Escaped(label), "</dt><dd>", Escaped(value), "</dd>\n");
+  return list + "</dl>\n";
+}
+
+std::string Row(std::string_view kind, const std::string& name, const Tensor& tensor, const std::string& group) {
+  const Magnitude magnitude = MagnitudeOf(tensor);
+  const std::string alarm = magnitude.not_finite > 0
+                                ? absl::StrCat(R"( <span class="alarm">)", magnitude.not_finite, " not finite</span>")
+                                : "";
+  return absl::StrFormat("<tr class=\"%s\"><td>%s%s</td><td>%s%s</td><td>%s</td><td>%.4g</td><td>%.4g</td></tr>\n",
+                         kind, Escaped(name), alarm, NameOf(tensor.dtype()), ShapeText(tensor.shape()), Escaped(group),
+                         magnitude.norm, magnitude.largest);
+}
+
+std::string SlotTable(const Run& run) {
+  std::string table =
+      "<table>\n<thead><tr><th>Weight and slots</th><th>Type</th><th>Group</th><th>L2 norm</th><th>Largest</th></tr>"
+      "</thead>\n";
+  const std::vector<std::string> groups = command::GroupNames(run);
+  for (size_t i = 0; i < run.parameters.size(); ++i) {
+    const Parameter& parameter = run.parameters[i];
+    At(parameter.name, [&] {
+      table +=
+          "<tbody>" + Row("weight", parameter.name, parameter.value, groups[i].empty() ? "not trained" : groups[i]);
+      for (const auto& [slot, tensor] : parameter.slots) table += Row("slot", slot, tensor, "");
+      table += "</tbody>\n";
+    });
+  }
+  return table + "</table>\n";
+}
+
+}  // namespace
+
+std::string Page(const Run& run, const std::string& title, const std::string& obstacle) {
+  std::string page = absl::StrCat(kHead, "<title>", Escaped(title), "</title>\n<h1>", Escaped(title), "</h1>\n");
+  if (!obstacle.empty())
+    absl::StrAppend(&page, R"(<p class="alarm">It cannot be resumed as it is: )", Escaped(obstacle), "</p>\n");
+  page += Definitions(command::RunFields(run));
+  if (!run.optimizers.empty()) absl::StrAppend(&page, "<h2>Schedule</h2>\n", ScheduleCharts(run), "<h2>Groups</h2>\n");
+  for (const Optimizer& optimizer : run.optimizers) {
+    for (const Group& group : optimizer.groups) {
+      absl::StrAppend(&page, "<h3>", Escaped(command::GroupHeading(run, optimizer, group)), "</h3>\n",
+                      Definitions(command::GroupFields(run, optimizer, group)));
+    }
+  }
+  page +=
+      run.assumptions.empty() ? "<h2>Assumptions</h2>\n<p>Nothing was assumed.</p>\n" : "<h2>Assumptions</h2>\n<ul>\n";
+  for (const std::string& assumption : run.assumptions) absl::StrAppend(&page, "<li>", Escaped(assumption), "</li>\n");
+  return absl::StrCat(page, run.assumptions.empty() ? "" : "</ul>\n", "<h2>Weights and slots</h2>\n", SlotTable(run),
+                      "</html>\n");
+}
+
+}  // namespace onnx_resume::report

@@ -1,0 +1,52 @@
+// The fuzz targets on their corpus, and on the same mutations of it in every run. `./dev fuzz` searches further.
+#include <filesystem>
+#include <set>
+
+#include "tests/fuzz/targets.h"
+#include "tests/support/tensors.h"
+
+namespace onnx_resume::testing {
+namespace {
+
+std::string Mutated(std::string input, std::mt19937& random) {
+  for (auto edits = 1 + random() % 3; edits > 0 && !input.empty(); --edits) {
+    const size_t at = random() % input.size();
+    const size_t digit = input.find_first_of("0123456789", at);
+    switch (random() % 6) {
+      case 0: input[at] = static_cast<char>(input[at] ^ (1 << random() % 8)); break;
+      case 1: input[at] = "\x00\x01\x7f\xff"[random() % 4]; break;
+      case 2: input.erase(at, 1 + random() % 8); break;
+      case 3: input.insert(at, input.substr(random() % input.size(), 1 + random() % 24)); break;
+      default:
+        if (digit != std::string::npos)
+          input.replace(digit, 1, std::array{"0", "-1", "7", "99999999999"}[random() % 4]);
+    }
+  }
+  return input;
+}
+
+TEST_CASE("Every parser takes or refuses each mutation of its corpus") {
+  constexpr size_t kMutations = 3000;
+  for (const FuzzTarget& target : FuzzTargets()) {
+    INFO(target.name);
+    const std::filesystem::directory_iterator folder(std::filesystem::path(ONNX_RESUME_CORPUS) / target.name);
+    std::vector<std::string> seeds;
+    for (const std::filesystem::path& path : std::set<std::filesystem::path>(begin(folder), end(folder))) {
+      const std::string input(Must(Bytes::MapFile(path)).view());
+      const absl::Status status = Fuzz(target, input);
+      INFO(path << ": " << status);
+      // The others once made a parser crash.
+      if (path.filename().string().starts_with("found-")) continue;
+      CHECK(status.ok());
+      seeds.push_back(input);
+    }
+    std::mt19937 random(1);
+    size_t refused = 0;
+    for (size_t i = 0; i < kMutations; ++i) refused += !Fuzz(target, Mutated(seeds.at(i % seeds.size()), random)).ok();
+    CHECK(refused > 0);
+    CHECK(refused < kMutations);
+  }
+}
+
+}  // namespace
+}  // namespace onnx_resume::testing

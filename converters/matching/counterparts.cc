@@ -74,6 +74,8 @@ std::vector<Counterpart> ByLinks(const Run& from, const Run& to, const Json& lin
   for (const Json& link : links) {
     const Parameter& other = to.parameters.at(link.at("target").get<size_t>());
     const size_t first = pairs.size();
+    if (link.at("terms").empty())
+      pairs.push_back({nullptr, {other.name, Tensor::Filled(other.value.dtype(), other.value.shape(), 0)}, &other});
     for (const Json& term : link.at("terms")) {
       const Parameter& original = *originals.at(term.at("parameter"));
       Parameter moved = original;

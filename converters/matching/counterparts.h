@@ -11,7 +11,7 @@ struct DescribedRun {
 };
 
 struct Counterpart {
-  const Parameter* original;
+  const Parameter* original;  // Null for a second recurrent bias that the first run lacks, and so has as zeros.
   // The original, with its slots, in the other run's layout.
   Parameter moved;
   const Parameter* other;  // Null if the original has been added to the pair before.

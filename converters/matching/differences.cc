@@ -66,7 +66,7 @@ class Comparison {
 
   std::vector<Difference> Compare() && {
     const std::vector<Counterpart> pairs = Counterparts(a_, b_);
-    Counters();
+    if (BothHaveOptimizers()) Counters();
     Optimizers(pairs);
     std::set<const Parameter*> paired;
     for (const Counterpart& pair : pairs) {
@@ -192,7 +192,7 @@ class Comparison {
       const Place a = first[pair.original];
       const Place b = second[pair.other];
       if (pair.other)
-        Same(Both(pair.original->name, pair.other->name), a.group ? "trained" : "not trained",
+        Same(Both(pair.moved.name, pair.other->name), a.group ? "trained" : "not trained",
              b.group ? "trained" : "not trained");
       if (!a.group || !b.group) continue;
       if (compared.emplace(a.optimizer, b.optimizer).second) {

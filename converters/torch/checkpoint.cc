@@ -283,6 +283,10 @@ Checkpoint ReadCheckpoint(const std::filesystem::path& path, const FormatEntry& 
   const Pickled& root = format.read(path, store);
   Checkpoint checkpoint{std::string(format.name)};
   Finder(checkpoint, ignored_keys).Find(root);
+  if (IsFile(path / ".metadata") && IsFile(path / "__1_0.distcp")) {
+    checkpoint.assumptions.emplace_back(
+        "The ranks averaged their gradients. A step here is one update, so give it the rows of all ranks at once.");
+  }
   if (IsFile(path / "trainer_state.json")) {
     const Json config = IsFile(path / "config.json") ? OrRefuse(ReadJsonFile(path / "config.json")) : Json();
     checkpoint.trainer = {ToJson(root["training_args"]), OrRefuse(ReadJsonFile(path / "trainer_state.json")), config};

@@ -10,7 +10,9 @@
 
 namespace onnx_resume::command {
 
-std::string Printable(std::string_view text) {
+std::string Printable(std::string_view bytes) {
+  // The way through JSON replaces what is not UTF-8.
+  const std::string text = Json::parse(DumpJson(bytes));
   std::string printable;
   for (size_t i = 0; i < text.size(); ++i) {
     auto code = static_cast<unsigned char>(text[i]);

@@ -11,7 +11,7 @@
 namespace onnx_resume::command {
 
 // Names come from files, so control characters are spelled out and never reach the terminal.
-std::string Printable(std::string_view text);
+std::string Printable(std::string_view bytes);
 
 // One line to standard output, and one to standard error.
 void Say(std::string_view line);

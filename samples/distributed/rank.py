@@ -44,7 +44,8 @@ def main(folder: Path, rank: int, source: str = "", cold: str = "") -> None:
     distributed.init_process_group("gloo", (folder / "rendezvous").as_uri(), rank=rank, world_size=RANKS)
     model, mesh = make_model(), init_device_mesh("cpu", (RANKS,))
     for part in (*model[::2], model):
-        fully_shard(part, mesh=mesh)
+        # Asked for the mean of the ranks' gradients, gloo in PyTorch 2.8 gives their sum.
+        fully_shard(part, mesh=mesh).set_force_sum_reduction_for_comms(True)
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2 * STEPS)
     if source:

@@ -13,7 +13,7 @@ from sklearn.datasets import load_digits
 BATCH_SIZE, ROUNDS, TEST_ROWS = 32, 4, 297
 
 
-def main() -> int:
+def main() -> None:
     images, labels = load_digits(return_X_y=True)
     x, y = torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels)
     torch.manual_seed(0)
@@ -25,22 +25,20 @@ def main() -> int:
         optimizer.step()
     run = onnx_resume.export(model, optimizer=optimizer, loss=loss, example=(x[:2], y[:2]))
 
-    def accuracy() -> float:
+    def report() -> None:
         share = float(np.mean(run.predict(x[-TEST_ROWS:].numpy())[0].argmax(1) == labels[-TEST_ROWS:]))
         print(f"step {run.step:3}: {share:.0%} of the held-out digits are right", flush=True)
-        return share
 
     os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
     with SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false").getOrCreate() as spark:
         rows = zip(x[:-TEST_ROWS].tolist(), y[:-TEST_ROWS].tolist(), strict=True)
         frame = spark.createDataFrame(list(rows), "features array<float>, label long").repartition(2).cache()
-        accuracies = [accuracy()]
+        report()
         for _ in range(ROUNDS):
             run = onnx_resume.spark.train(run, frame, batch_size=BATCH_SIZE, columns={"x": "features", "y": "label"}).run
-            accuracies.append(accuracy())
-    return 0 if accuracies[0] < 0.85 < accuracies[-1] else 1
+            report()
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

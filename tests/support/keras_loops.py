@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx_resume
 from scenarios import BATCH, SCENARIOS
-from scenarios.base import chain, mlp
+from scenarios.base import chain, mlp, values
 
 
 def losses_of(model, data, first=0, last=None):
@@ -138,3 +138,36 @@ def save_with_graph(k, folder):
         convert = importlib.import_module("tf2onnx").convert.from_function
         convert(k.ops.function(model), signature, output_path=str(Path(folder, "graph.onnx")))
     return {"checkpoint": checkpoint, "losses": losses_of(model, Path(folder, "data.npz"))}
+
+
+def save_small(k, kind, path):
+    shape, layers = {
+        "conv": ((5, 4, 2), [k.layers.Conv2D(3, 3), k.layers.Flatten()]),
+        "gru": ((5, 3), [k.layers.GRU(4)]),
+        "lstm": ((5, 3), [k.layers.LSTM(4)]),
+    }[kind]
+    model = chain(k, shape, *layers, k.layers.Dense(2))
+    model.compile(k.optimizers.SGD(0.05, 0.9), "mse")
+    random = np.random.default_rng(0)
+    model.fit(values(random, (3 * BATCH, *shape)), values(random, (3 * BATCH, 2)), batch_size=BATCH, verbose=0)
+    model.save(path)
+
+
+def verify(k, to):
+    def objective(params, x, y):
+        hidden = importlib.import_module("jax").numpy.tanh(x @ params["a/kernel"] + params["a/bias"])
+        return ((hidden @ params["b/kernel"] + params["b/bias"] - y) ** 2).mean()
+
+    noise = [k.layers.Dropout(0.5), k.layers.GaussianNoise(1.0)]
+    model = chain(k, (4,), k.layers.Dense(4, "tanh", name="a"), *noise, k.layers.Dense(3, name="b"))
+    model.compile(k.optimizers.Adam(0.02, epsilon=1e-3), "mse")
+    random = np.random.default_rng(0)
+    steps = [(values(random, (BATCH, 4)), values(random, (BATCH, 3))) for _ in range(12)]
+    for batch in steps[:4]:
+        model.train_on_batch(*batch)
+    before = onnx_resume.export(model).to_bytes()
+    result = onnx_resume.verify(model, steps[4:], to=to, target_loss=objective if to == "optax" else None)
+    unchanged = onnx_resume.export(model).to_bytes() == before
+    model.reset_metrics()
+    still_drops = abs(float(model.train_on_batch(*steps[4])) - result.source[0]) > 1e-3
+    return {"gap": result.gap, "cold_gap": result.cold_gap, "unchanged": unchanged, "still_drops": still_drops}

@@ -9,6 +9,7 @@ import onnx_resume
 import optax
 from onnx_resume.optax import call
 from scenarios import BATCH
+from scenarios.base import mlp
 
 
 def initial_params():
@@ -86,3 +87,24 @@ def resume(_, path, data, first=0, last=None, output=None):
     if output:
         onnx_resume.export(params, output, optimizer=optimizer, state=state)
     return {"losses": losses}
+
+
+def verify(k, to, folder):
+    x, y = np.split(np.float32(np.random.default_rng(0).normal(size=(12 * BATCH, 7))), [4], 1)
+    optimizer, params = optax.adam(0.02, eps=1e-3), initial_params()
+    params, state, _ = _train(params, optimizer, optimizer.init(params), x, y, last=4)
+    _write_graph(params, graph := Path(folder, "graph.onnx"))
+    result = onnx_resume.verify(
+        params,
+        list(zip(np.split(x, 12), np.split(y, 12), strict=True))[4:],
+        optimizer=optimizer,
+        state=state,
+        recipe=call("adam", learning_rate=0.02, eps=1e-3),
+        objective=lambda params, x, y: ((apply(params, x) - y) ** 2).mean(),
+        graph=graph,
+        loss="mse",
+        to=to,
+        build={"optax": initial_params, "keras": lambda: mlp(k)}.get(to),
+    )
+    losses = _train(params, optimizer, state, x, y, first=4)[2]
+    return {"gap": result.gap, "cold_gap": result.cold_gap, "source": result.source, "losses": losses}

@@ -1,0 +1,30 @@
+"""The demos, as a user starts them. Those that compare curves fail by themselves if the curves part."""
+
+import re
+import subprocess
+import sys
+
+from support.command import ROOT
+
+
+def demo(name, *arguments):
+    command = [sys.executable, ROOT / "samples" / name / "demo.py", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_distributed():
+    printed = demo("distributed")
+    assert "back in two ranks: resumed" in printed and "The ranks averaged their gradients" in printed
+
+
+def test_spark():
+    steps, shares = zip(*re.findall(r"step +(\d+): (\d+)%", demo("spark")), strict=True)
+    assert steps == ("5", "29", "53", "77", "101") and int(shares[0]) < int(shares[1]) < int(shares[-1])
+
+
+def test_digits_draws_the_plot_of_the_readme(tmp_path):
+    assert "cold restart" in demo("digits", tmp_path)
+    for plot in (tmp_path / "curves.svg", ROOT / "docs/curves.svg"):
+        assert all(label in plot.read_text() for label in ("uninterrupted", "Resumed", "cold optimizer"))

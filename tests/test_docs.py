@@ -1,5 +1,52 @@
+"""The manual, followed as it is written."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
 from support.command import ROOT, run
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def test_the_support_page_is_current():
     assert (ROOT / "docs/support.md").read_text() == run("support").stdout, "onnx-resume support > docs/support.md"
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page, target)
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_examples_of_extending_are_in_the_source():
+    source = "".join(
+        path.read_text() for name in ("optimizers", "onnx_ext", "converters") for path in (ROOT / name).rglob("*.cc")
+    )
+    examples = blocks(ROOT / "docs/extending.md")
+    assert len(examples) == 3 and all(code in source for _, code in examples)
+
+
+@pytest.mark.parametrize("guide", ["old-keras", "keras-to-pytorch", "pytorch-to-onnx-runtime", "your-runtime"])
+def test_a_guide(record, tmp_path, guide):
+    if guide in ("old-keras", "your-runtime"):
+        recording = record("legacy", "rmsprop")
+        shutil.copy(recording.checkpoint, tmp_path / "model.h5")
+        np.savez(tmp_path / "data.npz", **recording.data)
+        recording.export(tmp_path / "run.onnx")
+    script = "import subprocess\n"
+    for language, code in blocks(ROOT / f"docs/guides/{guide}.md"):
+        if not code.startswith("./dev"):  # The samples have tests of their own.
+            script += code if language == "python" else f"subprocess.run(['bash', '-ec', {code!r}], check=True)\n"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and (tmp_path / "next.onnx").exists(), done.stdout[-2000:] + done.stderr[-2000:]

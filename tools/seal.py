@@ -25,7 +25,7 @@ def _binutil(name: str, tools: Path) -> str:
     return _output(tools / "bin/g++", f"-print-prog-name={name}").strip()
 
 
-def _dependencies(library: Path, tools: Path) -> dict[str, Path]:
+def dependencies(library: Path, tools: Path) -> dict[str, Path]:
     found = {name: Path(path).resolve() for name, path in re.findall(r"(\S+) => (/.*) \(0x", _output("ldd", library))}
     return {
         name: path
@@ -46,7 +46,7 @@ def _defined_symbols(files: list[Path], tools: Path) -> set[str]:
 
 def _copy_sealed(build: Path, tools: Path, folder: Path) -> str:
     """Returns the wheel's platform tag."""
-    patchelf, bundled = tools / "bin/patchelf", _dependencies(build / "lib" / LIBRARY, tools)
+    patchelf, bundled = tools / "bin/patchelf", dependencies(build / "lib" / LIBRARY, tools)
     private = {name: name.replace(".so", f"{PRIVATE}.so", 1) for name in bundled}
     sources = {private[name]: path for name, path in bundled.items()} | {
         LIBRARY: build / "lib" / LIBRARY,

@@ -2,10 +2,32 @@
 
 #include <absl/status/statusor.h>
 
+#include <cmath>
+#include <concepts>
 #include <filesystem>
+#include <limits>
 #include <nlohmann/json.hpp>
+#include <stdexcept>
 #include <string>
 #include <string_view>
+
+// The library casts any number to the integer that is asked for, which is undefined for one that is too large.
+template <std::integral Integer>
+  requires(!std::same_as<Integer, bool>)
+struct nlohmann::adl_serializer<Integer, void> {
+  // NOLINTBEGIN(readability-identifier-naming): the library calls these.
+  static void to_json(auto& json, Integer value) { nlohmann::to_json(json, value); }
+  static void from_json(const auto& json, Integer& value) {
+    using Limits = std::numeric_limits<Integer>;
+    if (json.is_number_float()) {
+      const double number = json.template get<double>();
+      if (!(number >= static_cast<double>(Limits::min()) && number < std::ldexp(1, Limits::digits)))
+        throw std::out_of_range("a count is out of range");
+    }
+    nlohmann::from_json(json, value);
+  }
+  // NOLINTEND(readability-identifier-naming)
+};
 
 namespace onnx_resume {
 

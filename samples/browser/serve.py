@@ -37,7 +37,9 @@ def build_site(run: Path, data: Path, site: Path) -> None:
     subprocess.run(["onnx-resume", "lower", run, "-o", site / "step.onnx"], check=True)
     (site / "external-data.json").write_text(json.dumps([file.name for file in site.glob("step.onnx.*.data")]))
     write_data(data, site)
-    subprocess.run(["npm", "install", "--loglevel=error", "--no-audit", "--no-fund", "--ignore-scripts"], cwd=site, check=True)
+    subprocess.run(
+        ["npm", "install", "--loglevel=error", "--no-audit", "--no-fund", "--ignore-scripts"], cwd=site, check=True
+    )
 
 
 def main() -> None:

@@ -43,7 +43,7 @@ def main(folder: Path, rank: int, source: str = "", cold: str = "") -> None:
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", (folder / "rendezvous").as_uri(), rank=rank, world_size=RANKS)
     model, mesh = make_model(), init_device_mesh("cpu", (RANKS,))
-    for part in (*model[::2], model):
+    for part in (model[0], model[2], model[4], model):
         # Asked for the mean of the ranks' gradients, gloo in PyTorch 2.8 gives their sum.
         fully_shard(part, mesh=mesh).set_force_sum_reduction_for_comms(True)
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
@@ -56,7 +56,7 @@ def main(folder: Path, rank: int, source: str = "", cold: str = "") -> None:
         optimizer.state.clear()
 
     data, losses = np.load(folder / "data.npz"), []
-    x, y = (torch.tensor(data[name]).split(BATCH_SIZE) for name in "xy")  # type: ignore[no-untyped-call]
+    x, y = (torch.tensor(data[name]).split(BATCH_SIZE) for name in "xy")
     for step in range(scheduler.last_epoch, STEPS):
         if step == SAVED_AT and not source:
             weights, slots = state_dict.get_state_dict(model, optimizer)
@@ -64,7 +64,7 @@ def main(folder: Path, rank: int, source: str = "", cold: str = "") -> None:
             checkpoint.save(everything, checkpoint_id=folder / "shards")  # type: ignore[attr-defined]
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(model(x[step][rank::RANKS]), y[step][rank::RANKS])
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         scheduler.step()
         distributed.all_reduce(total := loss.detach())

@@ -19,7 +19,7 @@ def main() -> None:
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.ReLU(), torch.nn.Linear(32, 10))
     optimizer, loss = torch.optim.Adam(model.parameters(), 0.01), torch.nn.CrossEntropyLoss()
-    for batch in torch.arange(5 * BATCH_SIZE).split(BATCH_SIZE):  # type: ignore[no-untyped-call]
+    for batch in torch.arange(5 * BATCH_SIZE).split(BATCH_SIZE):
         optimizer.zero_grad()
         loss(model(x[batch]), y[batch]).backward()
         optimizer.step()
@@ -36,7 +36,9 @@ def main() -> None:
         frame = spark.createDataFrame(list(rows), "features array<float>, label long").repartition(2).cache()
         report()
         for _ in range(ROUNDS):
-            run = onnx_resume.spark.train(run, frame, batch_size=BATCH_SIZE, columns={"x": "features", "y": "label"}).run
+            run = onnx_resume.spark.train(
+                run, frame, batch_size=BATCH_SIZE, columns={"x": "features", "y": "label"}
+            ).run
             report()
 
 

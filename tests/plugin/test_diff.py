@@ -21,7 +21,9 @@ def differences(*arguments):
     return found
 
 
-FORMATS = [(each.frameworks[0], name) for name, each in SCENARIOS.items() if name.startswith("format_") and not each.args]
+FORMATS = [
+    (each.frameworks[0], name) for name, each in SCENARIOS.items() if name.startswith("format_") and not each.args
+]
 
 
 @pytest.mark.parametrize(("framework", "scenario"), [*FORMATS, ("keras3", "dropout_mlp"), ("legacy", "adam")])
@@ -79,7 +81,10 @@ def adam(model, **settings):
 
 
 def decaying(optimizer, **settings):
-    return {"optimizer": optimizer, "scheduler": lr_scheduler.MultiStepLR(optimizer, **{"milestones": [5, 9]} | settings)}
+    return {
+        "optimizer": optimizer,
+        "scheduler": lr_scheduler.MultiStepLR(optimizer, **{"milestones": [5, 9]} | settings),
+    }
 
 
 CHANGES = {
@@ -87,7 +92,11 @@ CHANGES = {
     "optimizer: rule adam beta2": (lambda model: decaying(adam(model, betas=(0.9, 0.99))), "0.999", "0.99"),
     "optimizer: weight decay": (lambda model: decaying(adam(model, weight_decay=0.1)), "none", "coupled 0.1"),
     "optimizer: direction": (lambda model: decaying(adam(model, maximize=True)), "minimize", "maximize"),
-    "optimizer: rate schedule stairs boundaries[1]": (lambda model: decaying(adam(model), milestones=[5, 10]), "8", "9"),
+    "optimizer: rate schedule stairs boundaries[1]": (
+        lambda model: decaying(adam(model), milestones=[5, 10]),
+        "8",
+        "9",
+    ),
     "0.weight/v_max": (lambda model: decaying(adam(model, amsgrad=True)), "none", "float32[4, 4]"),
     "optimizer: with": (lambda model: decaying(adam(model)) | {"clip_global_norm": 2}, "none", "clip_global_norm("),
     "optimizer: rule": (lambda model: decaying(torch.optim.SGD(model.parameters(), 0.02)), "adam(", "sgd"),
@@ -139,7 +148,9 @@ def test_slots_are_compared_across_layouts(recorder, tmp_path):
     resumed = onnx_resume.export(tmp_path / "a.keras").to_torch(OWN_MODULES["conv"]())
     for state in resumed.optimizer.state.values():
         state["momentum_buffer"] *= -resumed.optimizer.param_groups[0]["lr"]  # Keras has the rate in it.
-    torch.save({"model": resumed.model.state_dict(), "optimizer": resumed.optimizer.state_dict(), "step": 3}, tmp_path / "b.pt")
+    torch.save(
+        {"model": resumed.model.state_dict(), "optimizer": resumed.optimizer.state_dict(), "step": 3}, tmp_path / "b.pt"
+    )
     found = differences(tmp_path / "a.keras", tmp_path / "b.pt", "--tolerance", 1e-6)
     assert found == {"optimizer: rule momentum rate_in_buffer": {"a": "true", "b": "none"}}
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 from scenarios import BATCH
 from support.command import ROOT, initializers, inspect, refusal, run, train
-from support.torch_runs import Setup, Stopped
+from support.torch_runs import CLASSIFY, Setup, Stopped
 
 
 def wide():
@@ -108,7 +108,7 @@ def test_a_run_with_a_data_file_that_overwrites_its_input(large, folder, kills):
 
 
 @pytest.mark.parametrize("kills", [True, False])
-@pytest.mark.parametrize("command", ["export", "torch", "keras", "reseal", "lower"])
+@pytest.mark.parametrize("command", ["export", "torch", "keras", "reseal", "lower", "update", "merge", "html"])
 def test_each_other_command(record, large, folder, command, kills):
     recording, path = record("keras3", "momentum"), folder / "out.onnx"
     source = recording.export(folder.with_name("source.onnx"))
@@ -127,6 +127,13 @@ def test_each_other_command(record, large, folder, command, kills):
         survives_each_fault(
             ("lower", source, "-o", path), pair, kills, lambda old, new: (old, [None, old[1]], [None, new[1]], new)
         )
+    elif command in ("update", "merge"):
+        later = train(copy_run(source, folder), recording.data, BATCH, output=folder.with_name("later.onnx"))[2]
+        np.savez(state := folder.with_name("state.npz"), **initializers(later))
+        path, other = folder / source.name, ("--state", state) if command == "update" else (later,)
+        survives_each_fault((command, path, *other, "-o", path), [path], kills)
+    elif command == "html":
+        survives_each_fault(("inspect", source, "--html", path), [path], kills)
     else:
         (path := folder / "out.keras").write_text("earlier")
         survives_each_fault(("import", source, "--to", command, "-o", path), [path], kills)
@@ -229,4 +236,15 @@ def test_a_gradient_that_is_not_finite_keeps_the_last_good_state(tmp_path):
     good = initializers(train(path, data, BATCH, "--steps", 3)[2])
     arguments = ("--data", tmp_path / "run_next.npz", "--batch-size", BATCH, "--no-shuffle")
     assert "at step 4 the update would put NaN" in run("train", path, *arguments, "-o", path, status=1).stderr
+    np.testing.assert_equal(initializers(path), good)
+
+
+def test_a_batch_that_fails_keeps_the_steps_before_it(tmp_path):
+    stopped = Stopped(Setup(**CLASSIFY), tmp_path)
+    path = stopped.export()
+    good = initializers(train(path, stopped.data, BATCH, "--steps", 3)[2])
+    stopped.data["y"][3 * BATCH] = 99
+    np.savez(tmp_path / "bad.npz", **stopped.data)
+    arguments = ("--data", tmp_path / "bad.npz", "--batch-size", BATCH, "--no-shuffle")
+    assert "step 11 failed on its batch" in run("train", path, *arguments, "-o", path, status=1).stderr
     np.testing.assert_equal(initializers(path), good)

@@ -18,7 +18,13 @@ def branches(path, data, *spans):
 
 @pytest.mark.parametrize(
     ("scenario", "with_the_counters"),
-    [("dropout_mlp", ()), ("batch_norm", ()), ("nadam", "/momentum_product"), ("dynamic_scale", "/scale"), ("accumulate", ("/gradient_sum", "/momentum_product"))],
+    [
+        ("dropout_mlp", ()),
+        ("batch_norm", ()),
+        ("nadam", "/momentum_product"),
+        ("dynamic_scale", "/scale"),
+        ("accumulate", ("/gradient_sum", "/momentum_product")),
+    ],
 )
 def test_floats_are_averaged_and_counters_follow_the_furthest(record, tmp_path, scenario, with_the_counters):
     recording = record("keras3", scenario)

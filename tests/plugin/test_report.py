@@ -67,4 +67,6 @@ def test_a_file_that_cannot_be_resumed_still_gets_a_page(tmp_path):
     run("inspect", tmp_path / "weights.pt", "--html", tmp_path / "report.html")
     html = (tmp_path / "report.html").read_text()
     assert "cannot be resumed" in html and "1 not finite" in html and "<td>5</td>" in html
-    assert "would replace" in run("inspect", tmp_path / "weights.pt", "--html", tmp_path / "weights.pt", status=1).stderr
+    assert (
+        "would replace" in run("inspect", tmp_path / "weights.pt", "--html", tmp_path / "weights.pt", status=1).stderr
+    )

@@ -1,13 +1,12 @@
 """`update`: the state from someone's own loop goes back into a run."""
 
 import numpy as np
+import onnx_resume
 import pytest
 import safetensors.numpy
 from scenarios import BATCH
 from support.command import CURVE, initializers, lowered_loop, refusal, run, train
 from support.torch_runs import rows
-
-import onnx_resume
 
 
 @pytest.fixture
@@ -21,8 +20,12 @@ def stepped(record, tmp_path):
 def test_the_curve_goes_on(record, stepped, tmp_path):
     (path, state), recording = stepped, record("keras3", "adam")
     safetensors.numpy.save_file(state, tmp_path / "state.safetensors")
-    assert "at step 11" in run("update", path, "--state", tmp_path / "state.safetensors", "-o", tmp_path / "a.onnx").stdout
-    weights_alone = onnx_resume.load(path).updated({name: state[name] for name in state if name.endswith(("kernel", "bias"))})
+    assert (
+        "at step 11" in run("update", path, "--state", tmp_path / "state.safetensors", "-o", tmp_path / "a.onnx").stdout
+    )
+    weights_alone = onnx_resume.load(path).updated(
+        {name: state[name] for name in state if name.endswith(("kernel", "bias"))}
+    )
     weights_alone.save(tmp_path / "cold.onnx")
     warm, cold = (train(tmp_path / name, rows(recording.data, 4), BATCH)[0] for name in ("a.onnx", "cold.onnx"))
     np.testing.assert_allclose(warm, recording.expected["losses"][4:], **CURVE)

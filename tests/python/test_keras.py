@@ -7,7 +7,8 @@ import onnx_resume
 import pytest
 from scenarios import BATCH
 from support.command import CURVE, run, train
-from support.resuming import assert_only_warm_continues, in_runtime, in_torch
+from support.resuming import assert_only_warm_continues, in_runtime, in_torch, leave_torch
+from support.torch_runs import Setup
 from torch import nn
 
 
@@ -140,3 +141,11 @@ def test_a_model_must_have_the_same_regularizers(recorder, tmp_path):
         recorder.call("keras3", "keras_loops.resume", **paths)
     losses = recorder.call("keras3", "keras_loops.resume", scenario="penalized", **paths)["losses"]
     np.testing.assert_allclose(losses, recording.expected["losses"], **CURVE)
+
+
+def test_the_models_own_loss_does_not_stand_in_for_one_that_keras_lacks(recorder, tmp_path):
+    run, _, _, _ = leave_torch(Setup(criterion=lambda output, y: (output - y).pow(4).mean()), steps=1)
+    run.save(tmp_path / "run.onnx")
+    assert "Pass one as `loss`" in recorder.call(
+        "keras3", "keras_loops.refusal_of_compiled", path=tmp_path / "run.onnx"
+    )

@@ -1,5 +1,6 @@
 """onnx_resume.spark, on a real Spark with two worker processes."""
 
+import itertools
 import os
 import sys
 import time
@@ -69,7 +70,7 @@ def test_one_partition_equals_local_training_exactly(spark):
 @pytest.mark.parametrize("ends", [(0, 14, 50), (0, 6, 6, 20, 23, 30, 36, 42, 48, 90, 100)])
 def test_partitions_are_merged_by_their_rows(spark, ends):
     run, _, data, _ = leave_torch(Setup(model=with_dropout))
-    parts = [between(data, first, last) for first, last in zip(ends, ends[1:], strict=False)]
+    parts = [between(data, first, last) for first, last in itertools.pairwise(ends)]
     trained, states = onnx_resume.spark.train(run, frame_of(spark, *parts), batch_size=BATCH), []
     assert trained.rows == {index: len(part["x"]) for index, part in enumerate(parts) if len(part["x"])}
     for index in trained.rows:

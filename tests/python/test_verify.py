@@ -18,7 +18,12 @@ def stopped(setup):
     loop = Loop(setup)
     data = make_data(setup, loop.model)
     loop.train(rows(data, 0, STEPS_BEFORE))
-    options = {"optimizer": loop.optimizers, "scheduler": loop.scheduler, "scaler": loop.scaler, "loss": setup.criterion}
+    options = {
+        "optimizer": loop.optimizers,
+        "scheduler": loop.scheduler,
+        "scaler": loop.scaler,
+        "loss": setup.criterion,
+    }
     options |= {"clip_global_norm": setup.clip, "steps_per_epoch": setup.epoch}
     return loop, [tuple(batch.values()) for batch in batches(rows(data, STEPS_BEFORE), BATCH)], options
 
@@ -41,7 +46,9 @@ def test_it_repeats_the_real_loop_and_leaves_that_alone(name, to):
     before, random = copy.deepcopy(loop.state()), torch.get_rng_state()
     result = onnx_resume.verify(loop.model, iter(steps), to=to, **options)
     assert_confirms(result)
-    torch.testing.assert_close([loop.state()["model"], torch.get_rng_state()], [before["model"], random], rtol=0, atol=0)
+    torch.testing.assert_close(
+        [loop.state()["model"], torch.get_rng_state()], [before["model"], random], rtol=0, atol=0
+    )
     assert result.source == [loop.step({"x": x, "y": y}) for x, y in steps]
 
 
@@ -63,7 +70,9 @@ def test_dropout_is_off_on_both_sides():
 
 def test_it_catches_what_an_export_cannot_see():
     loop, steps, options = stopped(Setup())
-    loop.optimizer.register_step_post_hook(lambda each, *_: each.param_groups[0]["params"][0].data.mul_(0.9) is None or None)
+    loop.optimizer.register_step_post_hook(
+        lambda each, *_: each.param_groups[0]["params"][0].data.mul_(0.9) is None or None
+    )
     result = onnx_resume.verify(loop.model, steps, **options)
     assert not result and result.gap > 1e-3 and "NOT on the same curve" in str(result) and "step hooks" in str(result)
 

@@ -40,6 +40,11 @@ def test_the_wheel(tmp_path):
     assert_works_in_a_plain_venv(wheel, tmp_path)
 
     succeed("venv/bin/pip", "install", "--no-deps", "--target", "alone", wheel, folder=tmp_path)
+    assert "Apache License" in next(tmp_path.glob("alone/*.dist-info/licenses/LICENSE")).read_text()
+    notices = (tmp_path / "alone/onnx_resume/NOTICES.txt").read_text()
+    for package in ("libabseil", "hdf5", "libonnx", "onnxruntime-cpp", "libprotobuf", "libstdcxx", "libzip", "eigen"):
+        assert re.search(rf"^--- \S+ of {package}$", notices, re.MULTILINE), package
+    assert "Provides-Extra: spark" in next(tmp_path.glob("alone/*.dist-info/METADATA")).read_text()
     today = f"""import torch, tensorflow, onnx, onnxruntime, h5py
 onnxruntime.InferenceSession({str(RUN)!r})
 onnx.checker.check_model({str(RUN)!r})"""

@@ -24,7 +24,12 @@ def test_spark():
     assert steps == ("5", "29", "53", "77", "101") and int(shares[0]) < int(shares[1]) < int(shares[-1])
 
 
-def test_digits_draws_the_plot_of_the_readme(tmp_path):
-    assert "cold restart" in demo("digits", tmp_path)
-    for plot in (tmp_path / "curves.svg", ROOT / "docs/curves.svg"):
+def test_digits_and_what_the_readme_does_with_it(tmp_path):
+    assert "cold restart" in demo("digits", tmp_path / "out")
+    for plot in (tmp_path / "out/curves.svg", ROOT / "docs/curves.svg"):
         assert all(label in plot.read_text() for label in ("uninterrupted", "Resumed", "cold optimizer"))
+    commands = re.findall(r"```sh\n(export PATH.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+    done = subprocess.run(["bash", "-ec", commands], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "wrote         next.keras" in done.stdout.splitlines()[-1], (
+        done.stdout + done.stderr
+    )

@@ -171,3 +171,12 @@ def verify(k, to):
     model.reset_metrics()
     still_drops = abs(float(model.train_on_batch(*steps[4])) - result.source[0]) > 1e-3
     return {"gap": result.gap, "cold_gap": result.cold_gap, "unchanged": unchanged, "still_drops": still_drops}
+
+
+def refusal_of_compiled(k, path):
+    model = mlp(k)
+    model.compile("sgd", "mse")
+    try:
+        onnx_resume.load(path).to_keras(model)
+    except onnx_resume.Error as error:
+        return str(error)

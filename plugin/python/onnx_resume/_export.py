@@ -11,7 +11,6 @@ from onnx_resume._gather import plain
 from onnx_resume._native import Error, Handle, PathLike
 from onnx_resume._run import Run
 
-
 _EXPORTERS = {"keras": "onnx_resume.keras._export", "torch": "onnx_resume.torch._export", "optax": "onnx_resume.optax"}
 
 

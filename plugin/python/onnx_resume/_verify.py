@@ -15,7 +15,11 @@ from onnx_resume._native import Error
 from onnx_resume._run import Run
 from onnx_resume._trial import Target, arrays_for
 
-_TRIALS = {"torch": "onnx_resume.torch._trial", "keras": "onnx_resume.keras._trial", "optax": "onnx_resume._optax_trial"}
+_TRIALS = {
+    "torch": "onnx_resume.torch._trial",
+    "keras": "onnx_resume.keras._trial",
+    "optax": "onnx_resume._optax_trial",
+}
 _RUNTIME = "onnxruntime"
 # A loss near 0 is compared as if it were this large.
 _LEAST_LOSS = 1e-2
@@ -97,7 +101,9 @@ def verify(
     adapted = [adapt(batch) for batch in steps] if adapt else steps
 
     def curve(run: Run) -> list[float]:
-        return go_on(run.updated({"dropout/active": False}) if "dropout/active" in run.state() else run, adapted, target)
+        return go_on(
+            run.updated({"dropout/active": False}) if "dropout/active" in run.state() else run, adapted, target
+        )
 
     warm, cold = trial.export_options(source, steps[0], options)
     run = export(source, **warm)

@@ -16,13 +16,22 @@ from onnx_resume.keras import _live_optimizer as live
 _NOISE = ("rate", "stddev", "dropout", "_dropout", "recurrent_dropout")
 
 
+def _is_built_in_layer(kind: type) -> bool:
+    return live.is_stock(kind) and kind.__name__ not in ("Layer", "Model") and "call" in vars(kind)
+
+
 @contextlib.contextmanager
 def _eager_and_quiet(model: Any) -> Iterator[None]:
     """Nothing is traced meanwhile, so no compiled step without dropout can outlive this."""
-    eagerly = {"_run_eagerly": True, "_jit_compile": False, "train_function": None, "train_tf_function": None}
+    eagerly: dict[str, Any] = {
+        "_run_eagerly": True,
+        "_jit_compile": False,
+        "train_function": None,
+        "train_tf_function": None,
+    }
     changes = [(vars(model), key, value) for key, value in eagerly.items() if key in vars(model)]
     for layer in model._flatten_layers():
-        if any(live.is_stock(kind) and kind.__name__ not in ("Layer", "Model") and "call" in vars(kind) for kind in type(layer).__mro__):
+        if any(map(_is_built_in_layer, type(layer).__mro__)):
             changes += [(vars(layer), key, 0.0) for key in _NOISE if isinstance(vars(layer).get(key), float)]
     before = [(holder, key, holder[key]) for holder, key, _ in changes]
     try:

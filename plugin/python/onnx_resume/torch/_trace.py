@@ -59,7 +59,7 @@ def _settings(module: Any, *, with_state: bool) -> list[Any]:
         shapes = {
             key: (each.shape, each.dtype, each.requires_grad) for key, each in tensors.items() if each is not None
         }
-        hooks = [list(layer._forward_hooks), list(layer._forward_pre_hooks), list(layer._backward_hooks)]
+        hooks: list[Any] = [list(layer._forward_hooks), list(layer._forward_pre_hooks), list(layer._backward_hooks)]
         hooks += [bool(each._backward_hooks) for each in layer.parameters(recurse=False)]
         settings.append((name, type(layer), values, shapes, hooks))
     return settings

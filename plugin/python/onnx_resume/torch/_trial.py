@@ -57,16 +57,21 @@ def _loss_of(model: nn.Module, batch: Any, loss: Any, forward: Callable[..., Any
     args, kwargs = ((), x) if isinstance(x, Mapping) else (x if isinstance(x, tuple) else (x,), {})
     output = forward(model, *args, **kwargs) if forward else model(*args, **kwargs)
     if loss is None:
-        return output["loss"] if isinstance(output, Mapping) and "loss" in output else flattened(output)[0]  # type: ignore[no-any-return]
+        return output["loss"] if isinstance(output, Mapping) and "loss" in output else flattened(output)[0]
     return loss(output, *targets)  # type: ignore[no-any-return]
 
 
-def _train(model: nn.Module, batches: Sequence[Any], loss: Any, forward: Any, update: Callable[[Tensor], None]) -> list[float]:
+def _train(
+    model: nn.Module, batches: Sequence[Any], loss: Any, forward: Any, update: Callable[[Tensor], None]
+) -> list[float]:
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase):
             layer.dropout = 0.0
     model, like, losses = model if model.training else model.train(), next(model.parameters()), []
-    with torch.random.fork_rng([like.device] if like.device.type != "cpu" else [], device_type=like.device.type), torch.enable_grad():
+    with (
+        torch.random.fork_rng([like.device] if like.device.type != "cpu" else [], device_type=like.device.type),
+        torch.enable_grad(),
+    ):
         random = torch.get_rng_state()
         for batch in batches:
             model.zero_grad()
@@ -155,7 +160,7 @@ def train_target(run: Run, batches: Sequence[Any], target: Target) -> list[float
         loss = None
 
     def update(value: Tensor) -> None:
-        value.backward()  # type: ignore[no-untyped-call]
+        value.backward()
         resumed.optimizer.step()
         resumed.scheduler.step()
 

@@ -1,6 +1,7 @@
 #include "converters/export.h"
 
 #include "converters/keras/export.h"
+#include "converters/reading.h"
 #include "converters/torch/export.h"
 #include "onnx_ext/lower/lower.h"
 #include "onnx_ext/proto/model_file.h"
@@ -16,6 +17,45 @@ void RefuseGiven(std::initializer_list<std::pair<const char*, bool>> options, st
   for (const auto& [name, given] : options) {
     if (given) Refuse(Invalid(name, " does not apply to ", reason));
   }
+}
+
+// Exports a file that has been read already. The last attempt may use it up.
+using Attempt = std::function<Exported(const ExportOptions&, bool is_last)>;
+
+template <typename Checkpoint, typename Export>
+Attempt Trying(const std::filesystem::path& path, Checkpoint checkpoint, Export export_it) {
+  return [path, export_it, read = std::move(checkpoint)](const ExportOptions& options, bool is_last) mutable {
+    return At(path.string(), [&] { return export_it(is_last ? std::move(read) : Checkpoint(read), options); });
+  };
+}
+
+Attempt Open(const std::filesystem::path& path, const ExportOptions& options) {
+  const bool has_graph = !options.graph.empty() && !options.no_graph;
+  const auto keras_only = {std::pair{"--model-config", !options.model_config.is_null()},
+                           {"--keras-backend", !options.keras_backend.empty()}};
+  if (IsOnnxFile(path)) {
+    RefuseGiven(keras_only, "an ONNX model.");
+    RefuseGiven({{"--graph", has_graph},
+                 {"--param-names", !options.param_names.empty()},
+                 {"--ignore-key", !options.ignore_keys.empty()}},
+                "an ONNX model.");
+    return [path](const ExportOptions& given, bool) { return torch::StartOnGraph(path, given); };
+  }
+  RefuseGiven({{"--train", !options.train.empty()}}, "a checkpoint, whose optimizer says what is trained.");
+  if (const torch::FormatEntry* format = keras::IsSeveralFiles(path) ? nullptr : torch::FindFormat(path)) {
+    RefuseGiven(keras_only, "a PyTorch checkpoint. Give its model with --graph.");
+    return Trying(path, At(path.string(), [&] { return torch::ReadCheckpoint(path, *format, options.ignore_keys); }),
+                  torch::Export);
+  }
+  keras::Checkpoint checkpoint = OrRefuse(keras::ReadCheckpoint(path));
+  RefuseGiven({{"--schedule", !options.schedule.is_null()},
+               {"--steps-per-epoch", options.steps_per_epoch.has_value()},
+               {"--clip-global-norm", options.clip_global_norm.has_value()},
+               {"--freeze", !options.freeze.empty()},
+               {"--padding-idx", !options.padding_rows.empty()},
+               {"--ignore-key", !options.ignore_keys.empty()}},
+              "a Keras checkpoint. Put it in the configs of --optimizer or --model-config.");
+  return Trying(path, std::move(checkpoint), keras::Export);
 }
 
 }  // namespace
@@ -38,34 +78,21 @@ bool IsOnnxFile(const std::filesystem::path& path) {
 }
 
 absl::StatusOr<Exported> ExportCheckpoint(const std::filesystem::path& path, const ExportOptions& options) {
-  return Catching([&] {
-    const bool has_graph = !options.graph.empty() && !options.no_graph;
-    const auto keras_only = {std::pair{"--model-config", !options.model_config.is_null()},
-                             {"--keras-backend", !options.keras_backend.empty()}};
-    if (IsOnnxFile(path)) {
-      RefuseGiven(keras_only, "an ONNX model.");
-      RefuseGiven({{"--graph", has_graph},
-                   {"--param-names", !options.param_names.empty()},
-                   {"--ignore-key", !options.ignore_keys.empty()}},
-                  "an ONNX model.");
-      return torch::StartOnGraph(path, options);
-    }
-    RefuseGiven({{"--train", !options.train.empty()}}, "a checkpoint, whose optimizer says what is trained.");
-    if (const torch::FormatEntry* format = keras::IsSeveralFiles(path) ? nullptr : torch::FindFormat(path)) {
-      RefuseGiven(keras_only, "a PyTorch checkpoint. Give its model with --graph.");
-      return At(path.string(),
-                [&] { return torch::Export(torch::ReadCheckpoint(path, *format, options.ignore_keys), options); });
-    }
-    keras::Checkpoint checkpoint = OrRefuse(keras::ReadCheckpoint(path));
-    RefuseGiven({{"--schedule", !options.schedule.is_null()},
-                 {"--steps-per-epoch", options.steps_per_epoch.has_value()},
-                 {"--clip-global-norm", options.clip_global_norm.has_value()},
-                 {"--freeze", !options.freeze.empty()},
-                 {"--padding-idx", !options.padding_rows.empty()},
-                 {"--ignore-key", !options.ignore_keys.empty()}},
-                "a Keras checkpoint. Put it in the configs of --optimizer or --model-config.");
-    return At(path.string(), [&] { return keras::Export(std::move(checkpoint), options); });
-  });
+  return Catching([&] { return Open(path, options)(options, /*is_last=*/true); });
+}
+
+absl::StatusOr<Reading> ReadWhatCanBe(const std::filesystem::path& path, ExportOptions options) {
+  ASSIGN_OR_RETURN(const Attempt attempt, Catching([&] { return Open(path, options); }));
+  const auto again = [&] { return Catching([&] { return attempt(options, /*is_last=*/false); }); };
+  absl::StatusOr<Exported> exported = again();
+  Reading reading{.obstacle = exported.status()};
+  options.no_graph = true;
+  if (!exported.ok()) exported = again();
+  reading.optimizer_obstacle = exported.status();
+  options.weights_only = true;
+  if (!exported.ok()) exported = again();
+  ASSIGN_OR_RETURN(reading.exported, std::move(exported));
+  return reading;
 }
 
 }  // namespace onnx_resume

@@ -149,7 +149,12 @@ class Comparison {
 
   void Groups(const Group& a, const Group& b) {
     const std::string name = Both(a.name, b.name) + ": ";
-    Specs(name + "rule", a.rule, b.rule);
+    std::array rules = {a.rule, b.rule};
+    // A setting that has a schedule is in the rule with the value that it had at the export.
+    for (const std::string& key : KeysOf(a.scheduled_settings, b.scheduled_settings)) {
+      for (Spec& rule : rules) rule.settings.erase(key);
+    }
+    Specs(name + "rule", rules[0], rules[1]);
     Same(name + "direction", a.maximize ? "maximize" : "minimize", b.maximize ? "maximize" : "minimize");
     Numbers(name + "rate", a.rate, b.rate);
     const auto decay = [](const Group& group) {

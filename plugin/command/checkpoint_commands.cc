@@ -31,7 +31,10 @@ absl::Status Inspect(const SourceArguments& source, bool as_json, const std::str
   if (IsOnnxFile(source.path)) {
     ASSIGN_OR_RETURN(const Model model, ReadModel(source.path));
     ASSIGN_OR_RETURN(run, Within(source.path, DescribeRun(model)));
-    absl::Status valid = ValidateTraining(model);
+    // Validating a huge graph would take longer than all the rest, and `check` does it.
+    constexpr size_t kMostNodesValidated = 10'000;
+    const bool is_huge = !model.training.empty() && model.training[0].algorithm.nodes.size() > kMostNodesValidated;
+    absl::Status valid = is_huge ? absl::OkStatus() : ValidateTraining(model);
     if (!page.empty()) valid.Update(VerifyChecksums(model));
     obstacle = valid.message();
   } else {

@@ -60,16 +60,8 @@ absl::StatusOr<ExportOptions> OptionsFrom(const SourceArguments& source) {
 }
 
 absl::StatusOr<Reading> ReadWhatCanBe(const SourceArguments& source) {
-  ASSIGN_OR_RETURN(ExportOptions options, OptionsFrom(source));
-  absl::StatusOr<Exported> exported = ExportCheckpoint(source.path, options);
-  Reading reading{.obstacle = exported.status()};
-  options.no_graph = true;
-  if (!exported.ok()) exported = ExportCheckpoint(source.path, options);
-  reading.optimizer_obstacle = exported.status();
-  options.weights_only = true;
-  if (!exported.ok()) exported = ExportCheckpoint(source.path, options);
-  ASSIGN_OR_RETURN(reading.exported, std::move(exported));
-  return reading;
+  ASSIGN_OR_RETURN(const ExportOptions options, OptionsFrom(source));
+  return ReadWhatCanBe(source.path, options);
 }
 
 }  // namespace onnx_resume::command

@@ -1,7 +1,7 @@
 // From the command line's account of a checkpoint to what it holds.
 #pragma once
 
-#include "converters/export.h"
+#include "converters/reading.h"
 #include "plugin/command/commands.h"
 
 namespace onnx_resume::command {
@@ -11,12 +11,6 @@ absl::StatusOr<Json> NameOrFile(const std::string& given, bool may_be_output = f
 
 absl::StatusOr<ExportOptions> OptionsFrom(const SourceArguments& source);
 
-// As much as can be read: without the graph if need be, and then without the optimizer.
-struct Reading {
-  Exported exported;
-  absl::Status obstacle;            // What `export` would say.
-  absl::Status optimizer_obstacle;  // Why the optimizer is left out.
-};
 absl::StatusOr<Reading> ReadWhatCanBe(const SourceArguments& source);
 
 }  // namespace onnx_resume::command

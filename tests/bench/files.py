@@ -63,7 +63,7 @@ def _writing(output, *arguments):
     return side
 
 
-def _there_and_back(label, checkpoint, *options, rounds=5):
+def _there_and_back(label, checkpoint, *options, rounds=9):
     folder, target = checkpoint.parent, "keras" if checkpoint.suffix == ".keras" else "torch"
     inspecting = partial(command, "onnx-resume", "inspect")
 
@@ -89,7 +89,7 @@ def _there_and_back(label, checkpoint, *options, rounds=5):
     report(f"`import`, {label}", ours, Cost(peer.seconds), "cp")
 
 
-def _through_torch(folder, label, widths, with_values=False, rounds=5):
+def _through_torch(folder, label, widths, with_values=False, rounds=9):
     folder.mkdir()
     in_process("files:write_torch", folder, with_values, *widths)
     _there_and_back(label, folder / "checkpoint.pt", "--graph", folder / "graph.onnx", "--loss", "mse", rounds=rounds)
@@ -137,7 +137,7 @@ def save_live(folder):
         return Cost(seconds_of(work), peak_megabytes() - before)
 
     ours = partial(onnx_resume.export, model, Path(folder, "out.onnx"), optimizer=optimizer, graph=graph)
-    costs = zip(*((cost(ours), cost(theirs)) for _ in range(5)), strict=True)
+    costs = zip(*((cost(ours), cost(theirs)) for _ in range(9)), strict=True)
     return [(statistics.median(each.seconds for each in own), max(each.megabytes for each in own)) for own in costs]
 
 

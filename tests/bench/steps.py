@@ -50,12 +50,18 @@ def prepare_peers(name, folder):
     Path("trained.txt").write_text("\n".join(name for name, _ in WithLoss(model).named_parameters()))
     graph = export(y)
     for node in graph.graph.node:
-        if node.op_type == "SoftmaxCrossEntropyLoss":
-            node.output.append("log_probabilities")
+        # Its gradients read the optional outputs.
+        wanted = {"SoftmaxCrossEntropyLoss": 2, "Dropout": 2, "LayerNormalization": 3}.get(node.op_type, 0)
+        node.output.extend([f"{node.output[0]}/{i}" for i in range(len(node.output), wanted)])
     onnx.save(graph, "onnxruntime_training.onnx")
     one_hot = torch.nn.functional.one_hot(y, model(x).shape[-1]).float()
     np.savez("one_hot.npz", x=x, y=one_hot)
-    onnx.save(onnxsim.simplify(export(one_hot), perform_optimization=False)[0], "onnxsim.onnx")
+    graph = export(one_hot)
+    graph.graph.initializer.append(onnx.numpy_helper.from_array(np.array([len(x), -1]), "flat"))
+    for node in graph.graph.node:
+        if node.op_type == "Flatten":  # It has no gradient there.
+            node.CopyFrom(onnx.helper.make_node("Reshape", [*node.input, "flat"], node.output))
+    onnx.save(onnxsim.simplify(graph, perform_optimization=False)[0], "onnxsim.onnx")
 
 
 def torch_step(name):
@@ -135,7 +141,11 @@ def onnxsim_step(folder):
     import onnxsim
 
     os.chdir(folder)
-    loop = onnxsim.compile_training_loop(onnx.load("onnxsim.onnx"), "loss", Path("trained.txt").read_text().split())
+    model, trained = onnx.load("onnxsim.onnx"), Path("trained.txt").read_text().split()
+    # Its own simplifier has folded a table of positions away.
+    loop = onnxsim.compile_training_loop(
+        model, "loss", [each.name for each in model.graph.initializer if each.name in trained]
+    )
     return repeated(partial(loop, dict(np.load("one_hot.npz")), 1e-6))
 
 

@@ -44,11 +44,16 @@ def test_a_pytorch_checkpoint_its_run_and_what_comes_back_are_the_same(tmp_path)
     def model():
         return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 3))
 
-    stopped = Stopped(Setup(model=model, scheduler=lambda each: lr_scheduler.StepLR(each, 3), scaler={}), tmp_path)
+    stopped = Stopped(
+        Setup(model=model, scheduler=lambda each: lr_scheduler.OneCycleLR(each, 0.1, 30), scaler={}), tmp_path
+    )
     run("import", stopped.export(), "--to", "torch", "-o", tmp_path / "back.pt")
     assert not differences(stopped.checkpoint, tmp_path / "run.onnx")
     assert not differences(tmp_path / "run.onnx", stopped.checkpoint, *stopped.arguments()[2:])
     assert not differences(stopped.checkpoint, tmp_path / "back.pt")
+    later = train(tmp_path / "run.onnx", stopped.data, BATCH)[2]
+    run("import", later, "--to", "torch", "-o", tmp_path / "back.pt")
+    assert not differences(later, tmp_path / "back.pt")
 
 
 def test_the_gap_of_each_weight_and_slot(record, tmp_path):

@@ -112,7 +112,7 @@ def export_options(module: nn.Module, batch: Any, options: Mapping[str, Any]) ->
         raise Error("verify traces the module itself. Pass `loss`, and no traced graph.")
     warm = dict(options)
     if warm.get("graph", True) is True:
-        example = warm.pop("example", None) or _on(batch, next(module.parameters()))
+        example = warm.pop("example", _on(batch, next(module.parameters())))
         warm["graph"] = Trace(bare(module), example, warm.pop("loss", None), warm.pop("forward", None))
     return warm, warm | {"fresh_optimizer": True}
 

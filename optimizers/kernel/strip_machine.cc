@@ -11,15 +11,17 @@ namespace {
 
 using Kind = StripMachine::Place::Kind;
 
-constexpr int kVectors = 8;
 constexpr int kLineFloats = 16;
 constexpr int kReadAhead = 512;
+
+// A strip of more than four cache lines would ask for memory in bursts, which is slower.
+constexpr int VectorsInStrip(int lanes) { return std::min(8, 4 * kLineFloats / lanes); }
 
 }  // namespace
 
 StripMachine::StripMachine(const std::vector<Operation>& operations, int temporaries,
                            const std::vector<double>& scalars)
-    : strip_(int64_t{kVectors} * VectorLanes()) {
+    : strip_(int64_t{VectorsInStrip(VectorLanes())} * VectorLanes()) {
   for (const Operation& operation : operations) Translate(operation, scalars);
   DropDeadStores();
 
@@ -95,6 +97,7 @@ void StripMachine::RunStrips(int64_t count) {
   const Step* const last = first + steps_.size();
   Vectorized([&]<typename V>(V) {
     using Vector = V::Vector;
+    constexpr int kVectors = VectorsInStrip(V::kCount);
     Vector held[kVectors] = {};  // NOLINT(modernize-avoid-c-arrays): std::array would drop the vector's attributes.
     for (int64_t offset = 0; offset < count; offset += kVectors * V::kCount) {
       for (const float* array : arrays_) {

@@ -7,7 +7,7 @@
 
 namespace onnx_resume {
 
-// Runs a list of elementwise operations on one strip of eight vectors after another. The latest result stays in the
+// Runs a list of elementwise operations on one strip of a few vectors after another. The latest result stays in the
 // processor's registers, so a chain of operations costs little more than if it had been compiled as one formula.
 class StripMachine {
  public:

@@ -25,4 +25,4 @@ def fused(folder):
         ("AdamW", partial(_torch, torch.optim.AdamW)),
         ("momentum", partial(_torch, torch.optim.SGD, momentum=0.9)),
     ]:
-        report(f"{name}, 25M parameters", *in_turns(partial(_ours, name), peer, rounds=21), "torch, fused")
+        report(f"{name}, 25M parameters", *in_turns(partial(_ours, name), peer, rounds=15), "torch, fused")

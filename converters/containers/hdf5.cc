@@ -9,6 +9,7 @@
 #include <set>
 
 #include "converters/containers/hdf5_handle.h"
+#include "converters/containers/hdf5_strings.h"
 #include "optimizers/support/limits.h"
 
 namespace onnx_resume {
@@ -28,7 +29,7 @@ DType DTypeOf(hid_t type) {
 
 class Reader {
  public:
-  explicit Reader(const Bytes& bytes) : bytes_(bytes), expansion_(bytes.size()) {}
+  explicit Reader(const Bytes& bytes) : bytes_(bytes), strings_(bytes), expansion_(bytes.size()) {}
 
   Hdf5Node Read(hid_t parent, const std::string& name, int depth) {
     if (depth > limits::kHdf5Depth)
@@ -66,7 +67,7 @@ class Reader {
   }
 
  private:
-  void ReadAttribute(hid_t object, hsize_t index, Hdf5Node& node) const {
+  void ReadAttribute(hid_t object, hsize_t index, Hdf5Node& node) {
     const Hdf5Handle attribute(
         H5Aopen_by_idx(object, ".", H5_INDEX_NAME, H5_ITER_INC, index, H5P_DEFAULT, H5P_DEFAULT));
     std::string name(CheckedHdf5(H5Aget_name(attribute, 0, nullptr)), '\0');
@@ -79,10 +80,7 @@ class Reader {
     if (H5Tget_class(type) != H5T_STRING || count == 0) return;
     if (width == 0 || count > bytes_.size() / width) RefuseDamagedHdf5();
     if (H5Tis_variable_str(type) > 0) {
-      std::vector<char*> pointers(count);
-      CheckedHdf5(H5Aread(attribute, type, static_cast<void*>(pointers.data())));
-      for (const char* text : pointers) texts.emplace_back(text ? text : "");
-      H5Treclaim(type, space, H5P_DEFAULT, static_cast<void*>(pointers.data()));
+      texts = strings_.Read(attribute, count);
     } else {
       std::string all(count * width, '\0');
       CheckedHdf5(H5Aread(attribute, type, all.data()));
@@ -124,6 +122,7 @@ class Reader {
   }
 
   const Bytes& bytes_;
+  Hdf5Strings strings_;
   limits::Expansion expansion_;
   std::set<std::string> groups_;
   uint64_t entries_ = 0;

@@ -68,6 +68,15 @@ def doubling_groups(file):
         file = inner
 
 
+def damaged_string(old, new):
+    def write(path):
+        in_hdf5(lambda file: file.attrs.create("model_config", "{" * 21))(path)
+        assert path.read_bytes().count(old) == 1
+        path.write_bytes(path.read_bytes().replace(old, new))
+
+    return write
+
+
 PAST_A_LIMIT = {
     "zip bomb": (zip_bomb, "1 GiB plus 100 times"),
     "zip members": (lambda path: zipped(path, dict.fromkeys(map(str, range(200_001)), "")), "200000 members"),
@@ -96,6 +105,8 @@ PAST_A_LIMIT = {
     "hdf5 nesting": (in_hdf5(lambda file: file.create_group("a/" * 70)), "64 deep"),
     "hdf5 doubling": (in_hdf5(doubling_groups), "two places"),
     "hdf5 size": (in_hdf5(lambda file: file.create_dataset("w", (10**6, 10**6), "f4", chunks=(9, 9))), "1 GiB plus"),
+    "hdf5 string length": (damaged_string(struct.pack("<IQ", 21, 2048), struct.pack("<IQ", 2**31, 2048)), "damaged"),
+    "hdf5 heap object": (damaged_string(struct.pack("<Q", 21) + b"{", struct.pack("<Q", 277) + b"{"), "damaged"),
     "hdf5 holes": (
         in_hdf5(lambda file: file.create_dataset("w", (99,), "f4", chunks=(9,)).__setitem__(0, 1)),
         "damaged",

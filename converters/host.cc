@@ -7,6 +7,7 @@
 #include "converters/torch/losses.h"
 #include "optimizers/support/refusal.h"
 #include "optimizers/update.h"
+#include "optimizers/validate.h"
 
 namespace onnx_resume {
 

@@ -1,5 +1,6 @@
 #include "optimizers/run.h"
 
+#include <absl/numeric/int128.h>
 #include <absl/strings/str_cat.h>
 
 #include <algorithm>
@@ -32,7 +33,8 @@ std::vector<size_t> TrainedParameters(const Run& run) {
 
 int64_t ScheduleCount(const Run& run, const Optimizer& optimizer, const Group& group) {
   const Clock& clock = group.clock;
-  return ((clock.counts_batches ? run.step : optimizer.count) * clock.stride + clock.offset) / clock.period;
+  const absl::int128 counter = clock.counts_batches ? run.step : optimizer.count;
+  return static_cast<int64_t>((counter * clock.stride + clock.offset) / clock.period);
 }
 
 std::string ScheduleName(std::string_view scheduled, size_t position) { return absl::StrCat(scheduled, "/", position); }

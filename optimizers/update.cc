@@ -1,10 +1,7 @@
 #include "optimizers/update.h"
 
-#include <set>
-
 #include "optimizers/schedules.h"
 #include "optimizers/support/registry.h"
-#include "optimizers/support/status.h"
 
 namespace onnx_resume {
 namespace {
@@ -157,38 +154,6 @@ class UpdateBuilder {
   Update update_;
 };
 
-template <typename Entry>
-absl::Status CheckKnown(const std::vector<Entry>& table, std::string_view what, const std::string& kind) {
-  if (FindEntry(table, kind)) return absl::OkStatus();
-  return Unsupported("the ", what, " '", kind, "' is unknown. A newer onnx-resume may have written it; upgrade.");
-}
-
-absl::Status ValidateGroup(const Run& run, const Optimizer& optimizer, const Group& group) {
-  RETURN_IF_ERROR(CheckKnown(Rules(), "rule", group.rule.kind));
-  if (group.clock.period < 1) return Invalid("the clock of ", group.name, " has the period ", group.clock.period);
-  std::vector<const Scheduled*> numbers = {&group.rate};
-  for (const auto& [key, scheduled] : group.scheduled_settings) numbers.push_back(&scheduled);
-  if (group.decay) {
-    RETURN_IF_ERROR(CheckKnown(WeightDecays(), "weight decay", group.decay->kind));
-    numbers.push_back(&group.decay->amount);
-  }
-  for (const Scheduled* number : numbers) {
-    for (const Spec& schedule : number->schedules) RETURN_IF_ERROR(CheckKnown(Schedules(), "schedule", schedule.kind));
-  }
-  for (const size_t index : group.parameters) {
-    const Parameter& parameter = run.parameters[index];
-    if (parameter.constraint) RETURN_IF_ERROR(CheckKnown(Constraints(), "constraint", parameter.constraint->kind));
-    for (const SlotSpec& slot : SlotsOf(optimizer, group, parameter.value.shape())) {
-      const auto found = parameter.slots.find(slot.name);
-      if (found == parameter.slots.end() || found->second.shape() != slot.shape) {
-        return Invalid("the weight ", parameter.name, " has no slot '", slot.name, "' of the shape ",
-                       ShapeText(slot.shape));
-      }
-    }
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 std::vector<SlotSpec> SlotsOf(const Optimizer& optimizer, const Group& group, const Shape& weight) {
@@ -215,21 +180,6 @@ void StartFresh(Optimizer& optimizer, std::vector<Parameter>& parameters) {
       }
     }
   }
-}
-
-absl::Status ValidateRun(const Run& run) {
-  std::set<size_t> grouped;
-  for (const Optimizer& optimizer : run.optimizers) {
-    for (const Spec& step : optimizer.steps) RETURN_IF_ERROR(CheckKnown(Steps(), "step", step.kind));
-    for (const Group& group : optimizer.groups) {
-      RETURN_IF_ERROR(ValidateGroup(run, optimizer, group));
-      for (const size_t index : group.parameters) {
-        if (!grouped.insert(index).second)
-          return Invalid("the weight ", run.parameters[index].name, " is in two groups");
-      }
-    }
-  }
-  return absl::OkStatus();
 }
 
 Update BuildUpdate(const Run& run, const std::map<std::string, Value>& state,

@@ -1,8 +1,6 @@
 // One whole update of a Run: loss scale, steps, schedules, weight decay, rules and constraints, composed.
 #pragma once
 
-#include <absl/status/status.h>
-
 #include <functional>
 #include <map>
 #include <string>
@@ -19,16 +17,13 @@ std::vector<SlotSpec> SlotsOf(const Optimizer& optimizer, const Group& group, co
 // Gives the optimizer's parameters the slots, and the optimizer the count, of a run that has not begun.
 void StartFresh(Optimizer& optimizer, std::vector<Parameter>& parameters);
 
-// Checks that every kind is in its registry, and that each weight is in one group at most and has its slots.
-absl::Status ValidateRun(const Run& run);
-
 struct Update {
   std::map<std::string, Value> next;  // By the name of the state that each replaces.
   std::vector<Value> rates;           // Of each group, in order.
 };
 
 // `state` has the parameters and OptimizerState(run) by name. `gradients` has those of the scaled loss, by parameter.
-// The run must be valid. `apply_rule` lets an algebra stand something else in for a rule's formulas.
+// The run must pass ValidateRun. `apply_rule` lets an algebra stand something else in for a rule's formulas.
 Update BuildUpdate(const Run& run, const std::map<std::string, Value>& state,
                    const std::map<std::string, Gradient>& gradients,
                    const std::function<void(RuleCall&)>& apply_rule = ApplyRule);

@@ -9,6 +9,7 @@
 #include "onnx_ext/run/standard_optimizers.h"
 #include "optimizers/support/refusal.h"
 #include "optimizers/update.h"
+#include "optimizers/validate.h"
 
 namespace onnx_resume {
 namespace {

@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "optimizers/support/refusal.h"
-#include "optimizers/update.h"
+#include "optimizers/validate.h"
 
 namespace onnx_resume {
 namespace {

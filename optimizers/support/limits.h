@@ -1,4 +1,4 @@
-// Limits on input, well above real files. docs/limits.md lists them.
+// Limits on input, well above real files. docs/safety.md lists them.
 #pragma once
 
 #include <cstdint>
@@ -22,6 +22,10 @@ inline constexpr size_t kPickleObjects = 1'200'000;
 // A sharded checkpoint's metadata has some 25 objects for each piece of each tensor.
 inline constexpr size_t kShardMetadataObjects = 16'000'000;
 inline constexpr size_t kGraphEntries = 2'000'000;
+// Of steps and updates. A double holds every integer up to it.
+inline constexpr int64_t kCount = int64_t{1} << 53;
+// Each is written out in the graph.
+inline constexpr int64_t kMuonIterations = 100;
 
 // What the content of a file may grow to, by decompression or by naming the same bytes again.
 class Expansion {

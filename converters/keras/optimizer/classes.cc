@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "optimizers/support/limits.h"
+
 namespace onnx_resume::keras {
 namespace {
 
@@ -62,7 +64,8 @@ void Muon(Config& config, O o) {
   auto& settings = o.group.rule.settings;
   settings["nesterov"] = config.Flag("nesterov", true);
   settings["iterations"] = config.Int("ns_steps", 5);
-  if (o.group.rule.Integer("iterations") > 100) Refuse(Invalid("'ns_steps' is above our limit of 100."));
+  if (o.group.rule.Integer("iterations") > limits::kMuonIterations)
+    Refuse(Invalid("'ns_steps' is above our limit of ", limits::kMuonIterations, "."));
   if (config.Has("rms_rate") || !config.Mentions("rms_rate")) settings["rms_rate"] = config.Number("rms_rate", 0.2);
   DecayBy("rate_scaled", config, o, config.Mentions("weight_decay") ? 0 : 0.004);
 

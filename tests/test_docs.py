@@ -10,10 +10,11 @@ import pytest
 from support.command import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+CODE_BLOCK = re.compile(r"```(\w+)\n(.*?)```", re.DOTALL)
 
 
 def blocks(page):
-    return re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)
+    return CODE_BLOCK.findall(page.read_text())
 
 
 def test_the_support_page_is_current():
@@ -22,7 +23,8 @@ def test_the_support_page_is_current():
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        prose = CODE_BLOCK.sub("", page.read_text())
+        for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
             path = page.parent / target if target else page
             assert path.exists(), (page, target)
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []

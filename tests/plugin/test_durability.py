@@ -208,7 +208,9 @@ def test_a_stopped_train_goes_on_bit_for_bit(record, tmp_path, stop):
     start, parts, whole = recording.export(tmp_path / "run.onnx"), tmp_path / "parts.onnx", tmp_path / "whole.onnx"
     data = ("--data", recording.folder / "data.npz", "--batch-size", "16", "--seed", "3")
     endless = ("--epochs", "100000000", "--save-every", "50", "--log", tmp_path / "log.csv")
-    with subprocess.Popen(["onnx-resume", "train", start, *data, *endless, "-o", parts]) as process:
+    # If the tests run under nohup, the command would inherit it and rightly ignore SIGHUP.
+    command = ["env", "--default-signal=HUP", "onnx-resume", "train", start, *data, *endless, "-o", parts]
+    with subprocess.Popen(command) as process:
         while not (tmp_path / "log.csv").exists() and process.poll() is None:
             time.sleep(0.01)
         process.send_signal(stop)

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "optimizers/support/limits.h"
+
 namespace onnx_resume {
 namespace {
 
@@ -126,6 +128,12 @@ void Config::Finish() {
   }
   if (unread.empty()) return;
   Refuse(Unsupported("the setting ", absl::StrJoin(unread, ", "), " is unknown to us, and might change training."));
+}
+
+int64_t WholeSteps(double steps) {
+  if (!(std::abs(steps) <= static_cast<double>(limits::kCount)))
+    Refuse(Invalid("a schedule counts ", steps, " steps, and the limit is ", limits::kCount, "."));
+  return static_cast<int64_t>(std::floor(steps));
 }
 
 Tensor TensorFromJson(const Json& json, DType dtype) {

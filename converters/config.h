@@ -54,6 +54,9 @@ class Config {
   std::set<std::string, std::less<>> read_;
 };
 
+// Rounds a number of steps down, and refuses one that no run could reach.
+int64_t WholeSteps(double steps);
+
 // The shape and the numbers of a scalar or of nested lists.
 Tensor TensorFromJson(const Json& json, DType dtype);
 

@@ -41,7 +41,7 @@ Json Schedule(double rate, const Spec& spec) {
   for (const double value : spec.Numbers("values"))
     kwargs["schedules"].push_back(Optax("constant_schedule", {{"value", value}}));
   for (const double boundary : spec.Numbers("boundaries"))
-    kwargs["boundaries"].push_back(static_cast<int64_t>(boundary) + 1);
+    kwargs["boundaries"].push_back(WholeSteps(boundary) + 1);
   return Optax("join_schedules", kwargs);
 }
 

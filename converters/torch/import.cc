@@ -54,8 +54,9 @@ void SetPresentValues(const Group& group, int64_t position, Json& options) {
 void AdvanceSchedulers(Json& optimizer, int64_t position) {
   Json rates = Json::array();
   for (const Json& group : optimizer["param_groups"]) rates.push_back(group["lr"]);
-  for (Json& scheduler : optimizer["schedulers"]) {
+  for (Json& scheduler : optimizer.at("schedulers")) {
     const int64_t ticks = scheduler.value("_ticks", int64_t{1});
+    if (ticks < 1) Refuse(Corrupt("the manifest gives a scheduler epochs of ", ticks, " steps."));
     scheduler.erase("_ticks");
     AdvanceScheduler(scheduler, position / ticks, rates);
     if (ticks > 1)

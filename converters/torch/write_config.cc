@@ -19,7 +19,7 @@ Json Milestones(double rate, const Spec& spec) {
   const std::vector<double> boundaries = spec.Numbers("boundaries");
   for (size_t i = 0; const double value : spec.Numbers("values")) {
     if (rate == 0) return Json::array();
-    const Json milestones = Json::array({static_cast<int64_t>(boundaries[i++]) + 1});
+    const Json milestones = Json::array({WholeSteps(boundaries.at(i++)) + 1});
     schedulers.push_back(
         Scheduler("MultiStepLR", {{"milestones", milestones}, {"gamma", value / std::exchange(rate, value)}}));
   }
@@ -30,7 +30,7 @@ Json Milestones(double rate, const Spec& spec) {
 // `peak` is the optimizer's lr, which a scheduler can only scale down.
 Json Schedulers(Recipe& recipe, const Spec& spec, double& peak) {
   const double rate = recipe.group.rate.base;
-  const auto steps = static_cast<int64_t>(spec.Number("steps"));
+  const auto steps = WholeSteps(spec.Number("steps"));
   const auto one = [](std::string_view name, Json kwargs) { return Json::array({Scheduler(name, std::move(kwargs))}); };
   if (spec.kind == "piecewise") return Milestones(rate, spec);
   if (spec.kind == "exponential" && !spec.Flag("staircase"))
@@ -56,7 +56,7 @@ Json Schedulers(Recipe& recipe, const Spec& spec, double& peak) {
   if (spec.kind == "cosine_restarts" && IsWhole(spec.Number("period_factor"))) {
     if (spec.Number("peak_factor") != 1) recipe.Differs("m_mul: torch's restarts all begin at the same rate");
     return one("CosineAnnealingWarmRestarts", {{"T_0", steps},
-                                               {"T_mult", static_cast<int64_t>(spec.Number("period_factor"))},
+                                               {"T_mult", WholeSteps(spec.Number("period_factor"))},
                                                {"eta_min", spec.Number("alpha") * rate}});
   }
   return Json::array();

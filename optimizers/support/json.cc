@@ -120,6 +120,8 @@ const Json& Member(const Json& json, std::string_view key) {
   return found == json.end() ? absent : *found;
 }
 
+void ThrowMissingKey() { throw std::out_of_range("a key is missing"); }
+
 std::string TextMember(const Json& json, std::string_view key) {
   const Json& member = Member(json, key);
   return member.is_string() ? member.get<std::string>() : "";

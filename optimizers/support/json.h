@@ -6,10 +6,16 @@
 #include <concepts>
 #include <filesystem>
 #include <limits>
-#include <nlohmann/json.hpp>
 #include <stdexcept>
 #include <string>
 #include <string_view>
+
+// Without this, a key that a constant object lacks is undefined behaviour, and the keys come from files.
+namespace onnx_resume {
+[[noreturn]] void ThrowMissingKey();
+}  // namespace onnx_resume
+#define JSON_ASSERT(holds) ((holds) ? void() : ::onnx_resume::ThrowMissingKey())
+#include <nlohmann/json.hpp>
 
 // The library casts any number to the integer that is asked for, which is undefined for one that is too large.
 template <std::integral Integer>

@@ -1,5 +1,6 @@
 """What a PyTorch checkpoint and its graph cannot settle is refused, and the remedy that is named works."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -272,3 +273,36 @@ def test_a_damaged_file_never_crashes(tmp_path, zipped):
         for damaged, statuses in ((whole[:position], {1}), (flipped, {0, 1})):
             stopped.checkpoint.write_bytes(damaged)
             assert run(*stopped.arguments(), "-o", tmp_path / "run.onnx", status=None).returncode in statuses
+
+
+@pytest.mark.parametrize("name", ["step", "cosine", "warm_restarts", "one_cycle", "sequential"])
+def test_no_number_in_a_scheduler_crashes_export_or_import(tmp_path, name):
+    stopped = Stopped(SETUPS[f"schedule_{name}"], tmp_path)
+    state, output = stopped.loop.state(), tmp_path / "run.onnx"
+    for key in [key for key, value in state["scheduler"].items() if type(value) in (int, float)]:
+        for value in (0, 0.5, -1, 2**62, 1e300):
+            torch.save(state | {"scheduler": state["scheduler"] | {key: value}}, stopped.checkpoint)
+            done = run(*stopped.arguments(), "-o", output, status=None)
+            if done.returncode == 0:
+                done = run("import", output, "--to", "torch", "-o", tmp_path / "back.pt", status=None)
+            assert done.returncode in (0, 1), (key, value)
+
+
+def test_a_schedule_past_the_limit(tmp_path):
+    stopped = Stopped(SETUPS["schedule_warm_restarts"], tmp_path, edited(lambda s: s["scheduler"].update(T_0=2**62)))
+    assert "the limit is 9007199254740992" in refused(stopped)
+
+
+@pytest.mark.parametrize(
+    "old, new, words",
+    [('"schedulers"', '"schedulerz"', "malformed"), ('"T_0"', '"_ticks":0,"T_0"', "epochs of 0 steps")],
+)
+def test_a_damaged_layout_in_the_manifest(tmp_path, old, new, words):
+    path = Stopped(SETUPS["schedule_warm_restarts"], tmp_path).export()
+    model = onnx.load(path)
+    (entry,) = (entry for entry in model.metadata_props if "torch_layout" in entry.value)
+    manifest = json.loads(entry.value)
+    manifest["source"]["torch_layout"] = manifest["source"]["torch_layout"].replace(old, new)
+    entry.value = json.dumps(manifest)
+    onnx.save(model, path)
+    assert words in refusal("import", path, "--to", "torch", output=tmp_path / "back.pt")

@@ -17,7 +17,7 @@ Json Serialized(std::string_view module, std::string_view name, Json config) {
 }
 
 // Keras takes counts of steps as integers.
-Json Whole(double number) { return number == std::floor(number) ? Json(static_cast<int64_t>(number)) : Json(number); }
+Json Whole(double number) { return number == std::floor(number) ? Json(WholeSteps(number)) : Json(number); }
 
 Json WriteSchedule(double base, const Spec& spec, const ScheduleClass& type) {
   Json config = Json::object();

@@ -119,7 +119,7 @@ std::vector<Spec> NamedSchedule(const Json& call, double peak) {
       Refuse(Invalid("'warmup' must be a number of steps, or a share of 'total' below 1."));
     const double steps =
         warmup > 0 && warmup < 1 ? std::ceil(static_cast<double>(config.Count("total")) * warmup) : warmup;
-    std::vector<Spec> schedules = entry->build({config, peak, static_cast<int64_t>(steps)});
+    std::vector<Spec> schedules = entry->build({config, peak, WholeSteps(steps)});
     config.Finish();
     return schedules;
   });

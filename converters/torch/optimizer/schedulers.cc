@@ -16,7 +16,7 @@ struct SchedulerCall {
   int64_t ticks;
 
   double Number(const char* key) const { return state.at(key).get<double>(); }
-  int64_t Int(const char* key) const { return state.at(key).get<int64_t>(); }
+  int64_t Int(const char* key) const { return WholeSteps(Number(key)); }
   double OfGroup(const char* key) const { return state.at(key).at(index).get<double>(); }
   double Option(const Json& key) const { return options.at(key.get<std::string>()).get<double>(); }
   double base() const { return OfGroup("base_lrs"); }
@@ -77,7 +77,7 @@ Curve WarmRestarts(C c) {
       kSets,
       {c.base(),
        {{"warm_restarts",
-         {{"period", c.Int("T_0") * c.ticks}, {"growth", c.Int("T_mult")}, {"to", c.Share(c.Number("eta_min"))}}}}}};
+         {{"period", WholeSteps(c.Number("T_0") * static_cast<double>(c.ticks))}, {"growth", c.Int("T_mult")}, {"to", c.Share(c.Number("eta_min"))}}}}}};
 }
 
 Curve Cyclic(C c) {
@@ -113,8 +113,8 @@ Scheduled Phases(C c, const std::string& quantity) {
     };
     Spec ramp = Ramp(share("start_"), share("end_"), end - begin, linear ? "line" : "cosine");
     ramp.settings["lead"] = first - begin;
-    const auto stop = &phase == &phases.back() ? std::nullopt : std::optional(static_cast<int64_t>(std::ceil(end)));
-    scheduled.schedules.push_back(Confined(ramp, static_cast<int64_t>(first), stop));
+    const auto stop = &phase == &phases.back() ? std::nullopt : std::optional(WholeSteps(std::ceil(end)));
+    scheduled.schedules.push_back(Confined(ramp, WholeSteps(first), stop));
     begin = end;
   }
   return scheduled;
@@ -141,6 +141,7 @@ Curve WeightAveraging(C c) {
 Curve Tabulated(C c) {
   const auto table = [&](const Json& all) {
     auto values = all.at(c.index).get<std::vector<double>>();
+    if (values.empty()) Refuse(Corrupt("its table of rates is empty."));
     const double peak = std::ranges::max(values);
     for (double& value : values) value = peak == 0 ? 0 : value / peak;
     return Scheduled{peak, {Confined({"table", {{"values", values}}}, c.Int("last_epoch"))}};
@@ -151,11 +152,11 @@ Curve Tabulated(C c) {
 
 Curve Sequential(C c) {
   const Json& children = c.state.at("_schedulers");
-  const auto milestones = c.state.at("_milestones").get<Ints>();
+  const auto milestones = c.state.at("_milestones").get<std::vector<double>>();
   Curve all{kSets, {c.Option("initial_lr")}};
   for (size_t i = 0; i < children.size(); ++i) {
-    const int64_t start = i == 0 ? 0 : milestones.at(i - 1);
-    const std::optional<int64_t> stop = i < milestones.size() ? std::optional(milestones[i]) : std::nullopt;
+    const int64_t start = i == 0 ? 0 : WholeSteps(milestones.at(i - 1));
+    const std::optional<int64_t> stop = i < milestones.size() ? std::optional(WholeSteps(milestones[i])) : std::nullopt;
     const Curve child = ReadScheduler(children[i], c.options, c.index);
     if (child.kind == kUnknown && stop && *stop <= c.Int("last_epoch")) continue;
     if (child.kind == kUnknown || (child.momentum && (stop || start > c.Int("last_epoch")))) return {kUnknown};
@@ -249,7 +250,7 @@ const SchedulerClass* RecognizeScheduler(const Json& state) {
 }
 
 int64_t PositionOf(const Json& state) {
-  if (state.contains("last_epoch")) return state["last_epoch"].get<int64_t>();
+  if (state.contains("last_epoch")) return WholeSteps(state["last_epoch"]);
   const Json& children = state.at("_schedulers");
   const auto counting = std::ranges::find_if(children, [](const Json& child) { return !child.contains("patience"); });
   return PositionOf(counting == children.end() ? children.at(0) : *counting);
@@ -300,14 +301,17 @@ void AdvanceScheduler(Json& state, int64_t position, const Json& rates) {
   if (state.contains("_schedulers")) {
     const Json milestones = Member(state, "_milestones");
     for (size_t i = 0; i < state["_schedulers"].size(); ++i) {
-      const int64_t start = i == 0 || milestones.is_null() ? 0 : milestones.at(i - 1).get<int64_t>();
-      const int64_t last = i < milestones.size() ? std::min(position, milestones[i].get<int64_t>() - 1) : position;
+      const int64_t start = i == 0 || milestones.is_null() ? 0 : WholeSteps(milestones.at(i - 1));
+      const int64_t last = i < milestones.size() ? std::min(position, WholeSteps(milestones[i]) - 1) : position;
       if (last >= start) AdvanceScheduler(state["_schedulers"][i], last - start, rates);
     }
   } else if (state.contains("T_0")) {
     int64_t length = std::max<int64_t>(state["T_0"].get<int64_t>(), 1);
     const int64_t growth = state["T_mult"];
-    for (; growth > 1 && position >= length; length *= growth) position -= length;
+    while (growth > 1 && position >= length) {
+      position -= length;
+      length = WholeSteps(static_cast<double>(length) * static_cast<double>(growth));
+    }
     state.update({{"T_i", length}, {"T_cur", position % length}});
   } else {
     state["_step_count"] = position + 1;

@@ -23,7 +23,7 @@ bool IsAt(const Scheduled& rate, int64_t position, double stored) {
 // torch's cosine falls from wherever the rate is to the minimum, and only then rises to its own peak again.
 void FitCosine(Scheduled& rate, int64_t position, double stored) {
   Spec again = rate.schedules[0];
-  const auto period = static_cast<int64_t>(again.Number("steps"));
+  const int64_t period = std::max<int64_t>(WholeSteps(again.Number("steps")), 1);
   const int64_t trough = (position + period - 1) / (2 * period) * 2 * period + period;
   const double floor = again.Number("to");
   rate.schedules[0].settings["from"] =
@@ -116,7 +116,7 @@ class Scheduling {
       Refuse(Invalid(
           "the scheduler is stepped with fractions of an epoch. Give an epoch's length with --steps-per-epoch."));
     ticks_ = *options_.steps_per_epoch;
-    position_ = std::llround((done + within) * static_cast<double>(ticks_));
+    position_ = WholeSteps(std::round((done + within) * static_cast<double>(ticks_)));
     stored_.schedulers[0]["_ticks"] = ticks_;
   }
 

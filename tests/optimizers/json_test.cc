@@ -1,0 +1,18 @@
+#include "optimizers/support/json.h"
+
+#include "optimizers/support/refusal.h"
+#include "tests/support/tensors.h"
+
+namespace onnx_resume::testing {
+namespace {
+
+TEST_CASE("A key that a file lacks, or a count that no integer holds, is a refusal") {
+  const Json json = Must(ParseJson(R"({"small": 3, "huge": 1e300})"));
+  const auto count = [&](const char* key) { return Catching([&] { return json[key].get<int64_t>(); }); };
+  CHECK(Must(count("small")) == 3);
+  CHECK(count("absent").status().message() == "the content is malformed (a key is missing)");
+  CHECK(count("huge").status().message() == "the content is malformed (a count is out of range)");
+}
+
+}  // namespace
+}  // namespace onnx_resume::testing

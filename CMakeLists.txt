@@ -17,6 +17,8 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
 add_compile_definitions(_GLIBCXX_ASSERTIONS)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
+# Otherwise a later package caches this, and the second configuration adds -pthread and rebuilds everything.
+set(THREADS_HAVE_PTHREAD_ARG OFF)
 find_package(absl CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(Crc32c CONFIG REQUIRED)

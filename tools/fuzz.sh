@@ -28,6 +28,6 @@ printf '%s\n' "$@" | xargs -P "$jobs" -I TARGET bash -c '
   mkdir -p "$folder/corpus/TARGET"
   if ONNX_RESUME_FUZZ=TARGET "$folder/bin/fuzz" -max_total_time="$seconds" -timeout=10 -malloc_limit_mb=512 \
     -artifact_prefix="$folder/found-TARGET-" "$folder/corpus/TARGET" "$root/tests/fuzz/corpus/TARGET" >"$folder/TARGET.log" 2>&1
-  then echo "TARGET: $(tail -1 "$folder/TARGET.log")"
+  then echo "TARGET: $(grep -a ^Done "$folder/TARGET.log")"
   else echo "TARGET: a finding; see $folder/TARGET.log" && false
   fi'

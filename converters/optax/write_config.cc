@@ -40,8 +40,7 @@ Json Schedule(double rate, const Spec& spec) {
                  {"boundaries", Json::array()}};
   for (const double value : spec.Numbers("values"))
     kwargs["schedules"].push_back(Optax("constant_schedule", {{"value", value}}));
-  for (const double boundary : spec.Numbers("boundaries"))
-    kwargs["boundaries"].push_back(WholeSteps(boundary) + 1);
+  for (const double boundary : spec.Numbers("boundaries")) kwargs["boundaries"].push_back(WholeSteps(boundary) + 1);
   return Optax("join_schedules", kwargs);
 }
 

@@ -31,6 +31,19 @@ onnx::ModelProto WithoutWeights(Model model) {
   return ToProto(model);
 }
 
+// The checker skips the operators that ONNX once had on trial, but names them on standard output, which is not ours to
+// write to. In an unknown domain they are skipped in silence.
+constexpr const char* kTrialDomain = "onnx_resume.trial";
+
+void HideTrialOperators(google::protobuf::RepeatedPtrField<onnx::NodeProto>& nodes) {
+  for (onnx::NodeProto& node : nodes) {
+    if (onnx::checker::check_is_experimental_op(node)) node.set_domain(kTrialDomain);
+    for (onnx::AttributeProto& attribute : *node.mutable_attribute()) {
+      if (attribute.has_g()) HideTrialOperators(*attribute.mutable_g()->mutable_node());
+    }
+  }
+}
+
 template <typename Work>
 void WithOnnx(std::string_view failure, Work work) {
   try {
@@ -54,7 +67,13 @@ auto ParseText(const std::string& text) {
 
 absl::Status RunChecker(const Model& model) {
   return Catching([&] {
-    const onnx::ModelProto proto = WithoutWeights(model);
+    onnx::ModelProto proto = WithoutWeights(model);
+    proto.add_opset_import()->set_domain(kTrialDomain);
+    HideTrialOperators(*proto.mutable_graph()->mutable_node());
+    for (onnx::FunctionProto& function : *proto.mutable_functions()) {
+      function.add_opset_import()->set_domain(kTrialDomain);
+      HideTrialOperators(*function.mutable_node());
+    }
     WithOnnx("ONNX's checker rejects the model", [&] { onnx::checker::check_model(proto); });
   });
 }

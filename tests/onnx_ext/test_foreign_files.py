@@ -9,7 +9,7 @@ import pytest
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from scenarios import BATCH
-from support.command import initializers, inspect, lowered_loop, refusal, run, train
+from support.command import ROOT, initializers, inspect, lowered_loop, refusal, run, train
 
 RANDOM = np.random.default_rng(0)
 HEADER = '<ir_version: 7, opset_import: ["": {}, "ai.onnx.preview.training": 1]>'
@@ -176,3 +176,10 @@ def test_external_data_stays_in_the_models_folder(tmp_path):
     (tmp_path / "inner").mkdir()
     (tmp_path / "inner/run.onnx").write_bytes(model.SerializeToString())
     assert "outside its own folder" in run("check", tmp_path / "inner/run.onnx", status=1).stderr
+
+
+def test_an_operator_that_onnx_withdrew_leaves_the_json_whole(tmp_path):
+    model = onnx.load(ROOT / "tests/data/format_1.onnx")
+    model.graph.node.append(helper.make_node("Scale", [model.graph.input[0].name], ["scaled"], scale=2.0))
+    onnx.save(model, tmp_path / "run.onnx")
+    assert inspect(tmp_path / "run.onnx")["step"] == inspect(ROOT / "tests/data/format_1.onnx")["step"]

@@ -73,11 +73,12 @@ Curve Cosine(C c) {
 }
 
 Curve WarmRestarts(C c) {
-  return {
-      kSets,
-      {c.base(),
-       {{"warm_restarts",
-         {{"period", WholeSteps(c.Number("T_0") * static_cast<double>(c.ticks))}, {"growth", c.Int("T_mult")}, {"to", c.Share(c.Number("eta_min"))}}}}}};
+  return {kSets,
+          {c.base(),
+           {{"warm_restarts",
+             {{"period", WholeSteps(c.Number("T_0") * static_cast<double>(c.ticks))},
+              {"growth", c.Int("T_mult")},
+              {"to", c.Share(c.Number("eta_min"))}}}}}};
 }
 
 Curve Cyclic(C c) {

@@ -306,3 +306,24 @@ def test_a_damaged_layout_in_the_manifest(tmp_path, old, new, words):
     entry.value = json.dumps(manifest)
     onnx.save(model, path)
     assert words in refusal("import", path, "--to", "torch", output=tmp_path / "back.pt")
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        lambda o: schedulers.SequentialLR(o, [schedulers.LinearLR(o, 0.1), schedulers.ExponentialLR(o, 0.7)], [9.5]),
+        lambda o: schedulers.StepLR(o, 9.5),
+        lambda o: schedulers.ConstantLR(o, 0.3, 9.5),
+        lambda o: schedulers.LinearLR(o, 0.1, 1, 9.5),
+        lambda o: schedulers.PolynomialLR(o, 9.5),
+    ],
+)
+def test_a_count_between_two_steps(tmp_path, scheduler):
+    stopped = Stopped(Setup(scheduler=scheduler), tmp_path)
+    assert "is 9.5, between two steps" in refused(stopped)
+    stopped.export("--schedule", "hold")
+
+
+@pytest.mark.parametrize("kind", [schedulers.ConstantLR, schedulers.LinearLR])
+def test_a_count_between_two_steps_that_is_past(tmp_path, kind):
+    continues(Stopped(Setup(scheduler=lambda o: kind(o, total_iters=3.5)), tmp_path))

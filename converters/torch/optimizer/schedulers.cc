@@ -1,6 +1,7 @@
 #include "converters/torch/optimizer/schedulers.h"
 
 #include <absl/strings/match.h>
+#include <absl/strings/str_format.h>
 
 #include <algorithm>
 #include <cmath>
@@ -34,6 +35,20 @@ namespace {
 using C = const SchedulerCall&;
 using enum Curve::Kind;
 
+// torch compares its count with these, so a fraction, as from `0.1 * total`, gives a curve that is not the formula's.
+double Whole(std::string_view key, double steps) {
+  if (steps == std::floor(steps)) return steps;
+  Refuse(Unsupported("'", key, "' is ", absl::StrFormat("%.17g", steps),
+                     ", between two steps, where PyTorch leaves the scheduler's formula. Make it a whole number; or "
+                     "keep the present rate with --schedule hold."));
+}
+
+// Once it is over, the present rate shows where it ended.
+double TotalIters(C c) {
+  const double steps = c.Number("total_iters");
+  return c.Number("last_epoch") > steps ? steps : Whole("total_iters", steps);
+}
+
 Curve Exponential(C c, double steps) {
   return c.Multiplies(
       {"exponential",
@@ -55,13 +70,13 @@ Curve MultiStep(C c) {
 }
 
 Curve Constant(C c) {
-  return c.Multiplies({"stairs",
-                       {{"boundaries", std::vector{-1.0, c.Number("total_iters") - 1}},
-                        {"values", std::vector{c.Number("factor"), 1.0}}}});
+  return c.Multiplies(
+      {"stairs",
+       {{"boundaries", std::vector{-1.0, TotalIters(c) - 1}}, {"values", std::vector{c.Number("factor"), 1.0}}}});
 }
 
 Curve Polynomial(C c) {
-  Spec ramp = Ramp(1, 0, c.Number("total_iters"));
+  Spec ramp = Ramp(1, 0, TotalIters(c));
   ramp.settings["power"] = c.Number("power");
   return c.Multiplies(ramp);
 }
@@ -153,11 +168,13 @@ Curve Tabulated(C c) {
 
 Curve Sequential(C c) {
   const Json& children = c.state.at("_schedulers");
-  const auto milestones = c.state.at("_milestones").get<std::vector<double>>();
+  Ints milestones;
+  for (const double milestone : c.state.at("_milestones"))
+    milestones.push_back(WholeSteps(Whole("milestones", milestone)));
   Curve all{kSets, {c.Option("initial_lr")}};
   for (size_t i = 0; i < children.size(); ++i) {
-    const int64_t start = i == 0 ? 0 : WholeSteps(milestones.at(i - 1));
-    const std::optional<int64_t> stop = i < milestones.size() ? std::optional(WholeSteps(milestones[i])) : std::nullopt;
+    const int64_t start = i == 0 ? 0 : milestones.at(i - 1);
+    const std::optional<int64_t> stop = i < milestones.size() ? std::optional(milestones[i]) : std::nullopt;
     const Curve child = ReadScheduler(children[i], c.options, c.index);
     if (child.kind == kUnknown && stop && *stop <= c.Int("last_epoch")) continue;
     if (child.kind == kUnknown || (child.momentum && (stop || start > c.Int("last_epoch")))) return {kUnknown};
@@ -216,15 +233,13 @@ const std::vector<SchedulerClass>& SchedulerClasses() {
       {"CosineAnnealingLR", {"T_max", "eta_min"}, Cosine, R"({"T_max": null, "eta_min": 0.0})"},
       {"StepLR",
        {"step_size", "gamma"},
-       [](C c) { return Exponential(c, c.Number("step_size")); },
+       [](C c) { return Exponential(c, Whole("step_size", c.Number("step_size"))); },
        R"({"step_size": null, "gamma": 0.1})"},
       {"MultiStepLR", {"milestones", "gamma"}, MultiStep, R"({"milestones": null, "gamma": 0.1})"},
       {"ExponentialLR", {"gamma"}, [](C c) { return Exponential(c, 1); }, R"({"gamma": null})"},
       {"LinearLR",
        {"start_factor", "total_iters"},
-       [](C c) {
-         return c.Multiplies(Ramp(c.Number("start_factor"), c.Number("end_factor"), c.Number("total_iters")));
-       },
+       [](C c) { return c.Multiplies(Ramp(c.Number("start_factor"), c.Number("end_factor"), TotalIters(c))); },
        R"({"start_factor": 0.3333333333333333, "end_factor": 1.0, "total_iters": 5})"},
       {"ConstantLR", {"factor", "total_iters"}, Constant, R"({"factor": 0.3333333333333333, "total_iters": 5})"},
       {"PolynomialLR", {"power", "total_iters"}, Polynomial, R"({"total_iters": 5, "power": 1.0})"},

@@ -22,7 +22,8 @@ uint64_t HeaderSize(std::string_view bytes) {
 }
 
 Tensor TensorAt(const nlohmann::json& entry, DType dtype, const Bytes& data) {
-  const std::array<uint64_t, 2> range = entry.at("data_offsets");
+  const std::vector<uint64_t> range = entry.at("data_offsets");
+  if (range.size() != 2) Refuse(Corrupt("its data_offsets are not a start and an end. Copy or save the file again."));
   return OrRefuse(
       Tensor::View(dtype, entry.at("shape").get<Shape>(), OrRefuse(data.Slice(range[0], range[1] - range[0]))));
 }

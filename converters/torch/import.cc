@@ -68,11 +68,19 @@ void AdvanceSchedulers(Json& optimizer, int64_t position) {
 Json KeptLayout(const Run& run) {
   Json layout = OrRefuse(ParseJson(run.source.at(kLayoutKey)));
   if (layout.at("fingerprint") != Fingerprint(run)) RefuseInexact("its hyperparameters were edited after the export");
-  const Optimizer& own = run.optimizers.at(0);
   size_t index = 0;
+  const auto group = [&]() -> const Group& {
+    if (run.optimizers.empty() || index >= run.optimizers[0].groups.size())
+      Refuse(Corrupt("the manifest lists more parameter groups for PyTorch than the run has."));
+    return run.optimizers[0].groups[index];
+  };
   for (Json& optimizer : layout.at("optimizers")) {
-    const int64_t position = ScheduleCount(run, own, own.groups.at(index));
-    for (Json& options : optimizer.at("param_groups")) SetPresentValues(own.groups.at(index++), position, options);
+    const Group& first = group();
+    const int64_t position = ScheduleCount(run, run.optimizers[0], first);
+    for (Json& options : optimizer.at("param_groups")) {
+      SetPresentValues(group(), position, options);
+      ++index;
+    }
     AdvanceSchedulers(optimizer, position);
   }
   return layout;
@@ -283,6 +291,7 @@ void KeepLayout(const std::vector<Strings>& names, const Json& optimizers, Run& 
 }
 
 Json KeptOptimizers(const Run& run) {
+  if (!run.source.contains(kLayoutKey)) return Json::array();
   const auto layout = Catching([&] { return KeptLayout(run); });
   return layout.ok() ? Member(*layout, "optimizers") : Json::array();
 }

@@ -127,7 +127,12 @@ Run RunFrom(const Json& manifest, const std::map<std::string, const Tensor*>& in
         group.clock = {clock.at("counts_batches"), clock.at("offset"), clock.at("period"), clock.at("stride")};
       }
       group.maximize = entry.value("maximize", false);
-      for (const Json& name : entry.at("parameters")) group.parameters.push_back(index_of.at(name.get<std::string>()));
+      for (const Json& name : entry.at("parameters")) {
+        const auto found = index_of.find(name.get<std::string>());
+        if (found == index_of.end())
+          Refuse(Corrupt("the group '", group.name, "' names ", DumpJson(name), ", which is not a weight of the run."));
+        group.parameters.push_back(found->second);
+      }
     }
   }
   if (const Json& json = Member(manifest, "loss_scale"); !json.is_null()) {

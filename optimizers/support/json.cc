@@ -5,6 +5,7 @@
 
 #include "optimizers/support/bytes.h"
 #include "optimizers/support/limits.h"
+#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {
@@ -120,7 +121,7 @@ const Json& Member(const Json& json, std::string_view key) {
   return found == json.end() ? absent : *found;
 }
 
-void ThrowMissingKey() { throw std::out_of_range("a key is missing"); }
+void RefuseMalformed(std::string_view cause) { Refuse(Malformed(cause)); }
 
 std::string TextMember(const Json& json, std::string_view key) {
   const Json& member = Member(json, key);

@@ -6,15 +6,14 @@
 #include <concepts>
 #include <filesystem>
 #include <limits>
-#include <stdexcept>
 #include <string>
 #include <string_view>
 
 // Without this, a key that a constant object lacks is undefined behaviour, and the keys come from files.
 namespace onnx_resume {
-[[noreturn]] void ThrowMissingKey();
+[[noreturn]] void RefuseMalformed(std::string_view cause);
 }  // namespace onnx_resume
-#define JSON_ASSERT(holds) ((holds) ? void() : ::onnx_resume::ThrowMissingKey())
+#define JSON_ASSERT(holds) ((holds) ? void() : ::onnx_resume::RefuseMalformed("a key is missing"))
 #include <nlohmann/json.hpp>
 
 // The library casts any number to the integer that is asked for, which is undefined for one that is too large.
@@ -28,7 +27,7 @@ struct nlohmann::adl_serializer<Integer, void> {
     if (json.is_number_float()) {
       const double number = json.template get<double>();
       if (!(number >= static_cast<double>(Limits::min()) && number < std::ldexp(1, Limits::digits)))
-        throw std::out_of_range("a count is out of range");
+        onnx_resume::RefuseMalformed("a count is out of range");
     }
     nlohmann::from_json(json, value);
   }

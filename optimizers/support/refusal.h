@@ -2,8 +2,8 @@
 // calls Refuse instead, and the public function around it turns that back into a Status with Catching.
 #pragma once
 
+#include <cstdint>
 #include <exception>
-#include <new>
 #include <type_traits>
 
 #include "optimizers/support/status.h"
@@ -26,7 +26,13 @@ T OrRefuse(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-// Also stops the exceptions of libraries, which mean that the input did not have the expected structure.
+// A library's own exception means that the input did not have the expected structure. One from the standard library,
+// such as an index out of range, means that we failed to check something, and is reported as our bug.
+absl::Status StatusOf(const std::exception& error);
+
+// How many such bugs there have been. A caller that tries another way after a failure would hide one from the fuzzers.
+int64_t InternalErrorCount();
+
 template <typename Work, typename Result = std::invoke_result_t<Work>>
 auto Catching(Work work) -> std::conditional_t<std::is_void_v<Result>, absl::Status, absl::StatusOr<Result>> {
   try {
@@ -38,10 +44,8 @@ auto Catching(Work work) -> std::conditional_t<std::is_void_v<Result>, absl::Sta
     }
   } catch (const Refusal& refusal) {
     return refusal.status;
-  } catch (const std::bad_alloc&) {
-    return absl::ResourceExhaustedError("out of memory");
   } catch (const std::exception& error) {
-    return Corrupt("the content is malformed (", error.what(), ")");
+    return StatusOf(error);
   }
 }
 

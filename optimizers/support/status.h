@@ -31,6 +31,8 @@ absl::Status Corrupt(const Parts&... parts) {
   return absl::DataLossError(absl::StrCat(parts...));
 }
 
+inline absl::Status Malformed(std::string_view cause) { return Corrupt("the content is malformed (", cause, ")"); }
+
 // The input is whole, but wrong or not enough for what was asked.
 template <typename... Parts>
 absl::Status Invalid(const Parts&... parts) {

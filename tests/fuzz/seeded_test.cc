@@ -2,6 +2,8 @@
 #include <filesystem>
 #include <set>
 
+#include "optimizers/support/json.h"
+#include "optimizers/support/refusal.h"
 #include "tests/fuzz/targets.h"
 #include "tests/support/tensors.h"
 
@@ -35,6 +37,7 @@ TEST_CASE("Every parser takes or refuses each mutation of its corpus") {
       const std::string input(Must(Bytes::MapFile(path)).view());
       const absl::Status status = Fuzz(target, input);
       INFO(path << ": " << status);
+      CHECK(!absl::IsInternal(status));
       // The others once made a parser crash.
       if (path.filename().string().starts_with("found-")) continue;
       CHECK(status.ok());
@@ -42,10 +45,22 @@ TEST_CASE("Every parser takes or refuses each mutation of its corpus") {
     }
     std::mt19937 random(1);
     size_t refused = 0;
-    for (size_t i = 0; i < kMutations; ++i) refused += !Fuzz(target, Mutated(seeds.at(i % seeds.size()), random)).ok();
+    for (size_t i = 0; i < kMutations; ++i) {
+      const absl::Status status = Fuzz(target, Mutated(seeds.at(i % seeds.size()), random));
+      if (absl::IsInternal(status)) FAIL_CHECK("mutation " << i << ": " << status);
+      refused += !status.ok();
+    }
     CHECK(refused > 0);
     CHECK(refused < kMutations);
   }
+}
+
+TEST_CASE("An index out of range in a parser is our bug, even if the parser goes on") {
+  static constexpr auto kOverrun = [](std::string_view input) { static_cast<void>(input.at(input.size())); };
+  CHECK(absl::IsInternal(Fuzz({"stops", kOverrun}, "input")));
+  const FuzzTarget goes_on{"goes on", [](std::string_view input) { Catching([&] { kOverrun(input); }).IgnoreError(); }};
+  CHECK(absl::IsInternal(Fuzz(goes_on, "input")));
+  CHECK(absl::IsDataLoss(Fuzz({"refuses", [](std::string_view) { RefuseMalformed("cut short"); }}, "input")));
 }
 
 }  // namespace

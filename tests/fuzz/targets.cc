@@ -148,7 +148,10 @@ const std::vector<FuzzTarget>& FuzzTargets() {
 }
 
 absl::Status Fuzz(const FuzzTarget& target, std::string_view input) {
-  return Catching([&] { target.parse(input); });
+  const int64_t bugs = InternalErrorCount();
+  absl::Status status = Catching([&] { target.parse(input); });
+  if (InternalErrorCount() == bugs || absl::IsInternal(status)) return status;
+  return absl::InternalError(absl::StrCat("an internal error was passed over, and the result was ", status.ToString()));
 }
 
 }  // namespace onnx_resume::testing

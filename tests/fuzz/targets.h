@@ -14,6 +14,7 @@ struct FuzzTarget {
 };
 
 const std::vector<FuzzTarget>& FuzzTargets();
+// The status is kInternal if the input met a bug of ours, which is no clean refusal.
 absl::Status Fuzz(const FuzzTarget& target, std::string_view input);
 
 }  // namespace onnx_resume::testing

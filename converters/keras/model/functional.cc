@@ -46,7 +46,7 @@ class FunctionalCall {
     }
     Flows outputs;
     for (const Endpoint& exit : Endpoints(model_, "output_layers")) {
-      outputs.push_back(Result(exit.layer, exit.call - FirstCall(exit.layer, /*as_output=*/true)).at(exit.output));
+      outputs.push_back(Output(exit.layer, exit.call - FirstCall(exit.layer, /*as_output=*/true), exit.output));
     }
     return outputs;
   }
@@ -79,6 +79,15 @@ class FunctionalCall {
                tracer_.Call(layers_[layer], PlaceOfLayer(model_, place_, layer), std::move(arguments), training_);
   }
 
+  const Flow& Output(size_t layer, int64_t call, size_t index) {
+    const Flows& outputs = Result(layer, call);
+    if (index >= outputs.size()) {
+      Refuse(Corrupt("the model's config refers to output ", index, " of the layer '", LayerName(layers_[layer]),
+                     "', which has ", outputs.size()));
+    }
+    return outputs[index];
+  }
+
   Json Resolve(const Json& json, Arguments& arguments) {
     if (IsKeras3Tensor(json)) return Resolve(json.at("config").at("keras_history"), arguments);
     if (IsReference(json)) {
@@ -86,7 +95,7 @@ class FunctionalCall {
       if (json[0] == "_CONSTANT_VALUE") return json[2];
       const size_t layer = index_of_.contains(json[0]) ? index_of_[json[0]] : IndexOfLayer(model_, json[0]);
       return arguments.Refer(
-          Result(layer, json[1].get<int64_t>() - FirstCall(layer, /*as_output=*/false)).at(json[2].get<size_t>()));
+          Output(layer, json[1].get<int64_t>() - FirstCall(layer, /*as_output=*/false), json[2].get<size_t>()));
     }
     Json resolved = json;
     if (json.is_structured()) {

@@ -1,5 +1,7 @@
 #include "converters/torch/formats/writer.h"
 
+#include <absl/strings/numbers.h>
+
 #include <bit>
 
 #include "converters/containers/zip_writer.h"
@@ -62,7 +64,11 @@ void SaveWriter::Member(const std::string& key, const Json& value) {
 
 void SaveWriter::Value(const Json& value) {
   if (value.is_string()) return Text(value.get_ref<const std::string&>());
-  if (value.contains(kFloatTag)) return Value(Json(std::stod(TextMember(value, kFloatTag))));
+  if (value.contains(kFloatTag)) {
+    double number = 0;
+    if (!absl::SimpleAtod(TextMember(value, kFloatTag), &number)) RefuseMalformed(DumpJson(value) + " is no number");
+    return Value(Json(number));
+  }
   if (value.is_object()) {
     Dict([&] {
       for (const auto& [key, member] : value.items()) Member(key, member);

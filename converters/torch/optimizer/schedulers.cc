@@ -1,6 +1,7 @@
 #include "converters/torch/optimizer/schedulers.h"
 
 #include <absl/strings/match.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_format.h>
 
 #include <algorithm>
@@ -57,8 +58,12 @@ Curve Exponential(C c, double steps) {
 
 Curve MultiStep(C c) {
   std::map<double, double> repeats;
-  for (const auto& [milestone, count] : c.state.at("milestones").items())
-    repeats[std::stod(milestone)] = count.get<double>();
+  for (const auto& [text, count] : c.state.at("milestones").items()) {
+    double milestone = 0;
+    if (!absl::SimpleAtod(text, &milestone) || std::isnan(milestone))
+      Refuse(Corrupt("MultiStepLR has the milestone '", text, "', which is not a number."));
+    repeats[milestone] = count.get<double>();
+  }
   std::vector<double> boundaries;
   std::vector<double> values;
   for (const auto& [milestone, count] : repeats) {

@@ -1,21 +1,23 @@
 cmake_minimum_required(VERSION 3.28)
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  # project() would add -O3, which could not be told from the user's own choice.
+  set(CMAKE_CXX_FLAGS_RELEASE -DNDEBUG CACHE STRING "Flags for a Release build. Without -O, each file gets its own.")
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+endif()
 project(onnx_resume VERSION 0.1.0 LANGUAGES C CXX)
 
-option(ONNX_RESUME_TESTS "Build the unit tests and benchmarks" ON)
+option(ONNX_RESUME_TESTS "Build the unit tests, benchmarks and samples" ${PROJECT_IS_TOP_LEVEL})
 option(ONNX_RESUME_FUZZ "Build the fuzzer in place of the plugin; see tools/fuzz.sh" OFF)
+set(ONNX_RESUME_SANITIZE "" CACHE STRING "What -fsanitize= takes, such as address,undefined or thread")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-# Most of the code describes graphs and is not hot. The files that are ask for -O3 themselves.
-set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
-# The assertions turn an index out of range into a stop, where it would otherwise become a wrong number.
-add_compile_definitions(_GLIBCXX_ASSERTIONS)
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+include(cmake/flags.cmake)
+include(cmake/sources.cmake)
 
 # Otherwise a later package caches this, and the second configuration adds -pthread and rebuilds everything.
 set(THREADS_HAVE_PTHREAD_ARG OFF)
@@ -38,24 +40,17 @@ find_library(ZLIB_NG_LIBRARY z-ng REQUIRED)
 
 include_directories(SYSTEM ${DLPACK_HEADERS})
 
-# A static library of the sources in this folder and below it.
-function(onnx_resume_library name)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
-  list(FILTER sources EXCLUDE REGEX "/(main|api)\\.cc$")
-  add_library(${name} STATIC ${sources})
-  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
-endfunction()
-
 add_subdirectory(optimizers)
 add_subdirectory(onnx_ext)
 add_subdirectory(converters)
 if(ONNX_RESUME_FUZZ)
   add_executable(fuzz tests/fuzz/libfuzzer.cc tests/fuzz/targets.cc)
-  target_link_libraries(fuzz PRIVATE converters -fsanitize=fuzzer)
+  target_link_libraries(fuzz PRIVATE onnx_resume_converters -fsanitize=fuzzer)
   return()
 endif()
 add_subdirectory(plugin)
 if(ONNX_RESUME_TESTS)
+  enable_testing()
   add_subdirectory(tests)
   add_subdirectory(samples/eigen_trainer)
 endif()

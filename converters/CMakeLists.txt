@@ -1,6 +1,6 @@
 onnx_resume_library(converters)
-protobuf_generate(TARGET converters PROTOS containers/tensorflow.proto APPEND_PATH)
-target_include_directories(converters SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(converters
-  PUBLIC onnx_ext
+protobuf_generate(TARGET onnx_resume_converters PROTOS containers/tensorflow.proto APPEND_PATH)
+target_include_directories(onnx_resume_converters SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(onnx_resume_converters
+  PUBLIC onnx_resume_onnx_ext
   PRIVATE HDF5::HDF5 hdf5::hdf5_hl ${ZIP_LIBRARY} ${ZLIB_NG_LIBRARY} Crc32c::crc32c Snappy::snappy protobuf::libprotobuf)

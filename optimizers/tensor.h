@@ -11,6 +11,10 @@
 
 #include "optimizers/support/bytes.h"
 
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__)
+#error "-Ofast, -ffast-math and their parts change results and remove the checks for NaN. Build without them."
+#endif
+
 namespace onnx_resume {
 
 // The numbers are those of ONNX's TensorProto.DataType.

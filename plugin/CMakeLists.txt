@@ -1,13 +1,13 @@
 onnx_resume_library(plugin)
-target_link_libraries(plugin PUBLIC converters PRIVATE onnxruntime::onnxruntime indicators::indicators CLI11::CLI11)
+target_link_libraries(onnx_resume_plugin PUBLIC onnx_resume_converters PRIVATE onnxruntime::onnxruntime indicators::indicators CLI11::CLI11)
 # ONNX Runtime's target leaves out the folder that its headers are in.
 find_path(ONNXRUNTIME_HEADERS onnxruntime_cxx_api.h PATH_SUFFIXES onnxruntime onnxruntime/core/session REQUIRED)
-target_include_directories(plugin SYSTEM PRIVATE ${ONNXRUNTIME_HEADERS})
-set_source_files_properties(command/arguments.cc api/api.cc PROPERTIES COMPILE_DEFINITIONS ONNX_RESUME_VERSION="${PROJECT_VERSION}")
+target_include_directories(onnx_resume_plugin SYSTEM PRIVATE ${ONNXRUNTIME_HEADERS})
+target_compile_definitions(onnx_resume_plugin PUBLIC ONNX_RESUME_VERSION="${PROJECT_VERSION}")
 
 # Only the C interface is visible, so a host's own protobuf or Abseil stays apart from ours.
 add_library(onnx_resume SHARED api/api.cc)
-target_link_libraries(onnx_resume PRIVATE plugin ${CMAKE_DL_LIBS})
+target_link_libraries(onnx_resume PRIVATE onnx_resume_plugin ${CMAKE_DL_LIBS})
 target_link_options(onnx_resume PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exported.map LINKER:--as-needed)
 target_include_directories(onnx_resume INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 add_library(onnx_resume::onnx_resume ALIAS onnx_resume)

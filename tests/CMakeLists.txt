@@ -1,12 +1,15 @@
 find_package(Catch2 CONFIG REQUIRED)
+include(Catch)
 
-file(GLOB sources CONFIGURE_DEPENDS optimizers/*.cc onnx_ext/*.cc converters/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} optimizers/*.cc onnx_ext/*.cc converters/*.cc)
 add_executable(unit_tests ${sources} fuzz/targets.cc fuzz/seeded_test.cc)
-set_source_files_properties(fuzz/seeded_test.cc PROPERTIES COMPILE_DEFINITIONS ONNX_RESUME_CORPUS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/corpus")
-target_link_libraries(unit_tests PRIVATE plugin Catch2::Catch2WithMain)
+onnx_resume_unite_folders(unit_tests)
+target_compile_definitions(unit_tests PRIVATE ONNX_RESUME_CORPUS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/corpus")
+target_link_libraries(unit_tests PRIVATE onnx_resume_plugin Catch2::Catch2WithMain)
+catch_discover_tests(unit_tests)
 
 add_library(faults MODULE support/faults.cc)
 target_link_libraries(faults PRIVATE ${CMAKE_DL_LIBS})
 
 add_executable(bench_kernel bench/kernel.cc)
-target_link_libraries(bench_kernel PRIVATE optimizers)
+target_link_libraries(bench_kernel PRIVATE onnx_resume_optimizers)

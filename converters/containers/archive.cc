@@ -106,7 +106,7 @@ RunningChecksum Crc32() {
   };
 }
 
-absl::StatusOr<Members> ReadZip(const Bytes& bytes, absl::FunctionRef<Take(std::string_view, uint64_t)> take) {
+absl::StatusOr<Members> ReadZip(const Bytes& bytes, absl::FunctionRef<MemberUse(std::string_view, uint64_t)> take) {
   ZipSource source{bytes};
   zip_source_t* handle = zip_source_function_create(ZipSource::Serve, &source, &source.error);
   const std::unique_ptr<zip_t, decltype(&zip_discard)> archive(zip_open_from_source(handle, ZIP_RDONLY, &source.error),
@@ -120,14 +120,14 @@ absl::StatusOr<Members> ReadZip(const Bytes& bytes, absl::FunctionRef<Take(std::
   source.allowance = UINT64_MAX;
   const auto count = static_cast<size_t>(zip_get_num_entries(archive.get(), 0));
   if (count > limits::kEntries) return TooManyMembers();
-  std::vector<std::pair<zip_stat_t, Take>> taken;
+  std::vector<std::pair<zip_stat_t, MemberUse>> taken;
   limits::Expansion expansion(bytes.size());
   for (size_t index = 0; index < count; ++index) {
     zip_stat_t facts;
     if (zip_stat_index(archive.get(), index, 0, &facts) != 0)
       return Damaged("the zip archive", zip_strerror(archive.get()));
-    const Take how = take(facts.name, facts.size);
-    if (how == Take::kNot) continue;
+    const MemberUse how = take(facts.name, facts.size);
+    if (how == MemberUse::kNot) continue;
     if (facts.comp_size > bytes.size())
       return Damaged(absl::StrCat("the zip member ", facts.name), "it is larger than the file");
     RETURN_IF_ERROR(expansion.Take(static_cast<double>(facts.size)));
@@ -140,7 +140,7 @@ absl::StatusOr<Members> ReadZip(const Bytes& bytes, absl::FunctionRef<Take(std::
     // A process may have only some 65,000 mappings.
     const bool spills = inflated > kMostInflatedInMemory && facts.size > (uint64_t{256} << 10);
     ASSIGN_OR_RETURN(const Bytes member, ReadMember(archive.get(), facts, source, spills));
-    if (how == Take::kVerified) RETURN_IF_ERROR(member.Verify());
+    if (how == MemberUse::kVerified) RETURN_IF_ERROR(member.Verify());
     members[facts.name] = member;
   }
   return members;

@@ -17,14 +17,15 @@ using Members = std::map<std::string, Bytes>;
 bool LooksLikeZip(std::string_view bytes);
 bool LooksLikeTar(std::string_view bytes);
 
-enum class Take : uint8_t {
+enum class MemberUse : uint8_t {
   kNot,
   kVerified,
   kLazily,  // Its checksum is verified when its tensors are read.
 };
 
 // A member that is not compressed is a view of `bytes`.
-absl::StatusOr<Members> ReadZip(const Bytes& bytes, absl::FunctionRef<Take(std::string_view name, uint64_t size)> take);
+absl::StatusOr<Members> ReadZip(const Bytes& bytes,
+                                absl::FunctionRef<MemberUse(std::string_view name, uint64_t size)> take);
 
 // As zip computes it.
 RunningChecksum Crc32();

@@ -22,11 +22,11 @@ constexpr std::string_view kTableMagic = "\x57\xfb\x80\x8b\x24\x75\x47\xdb";
 constexpr size_t kMaxBlockBytes = size_t{64} << 20;
 constexpr size_t kMaxKeyBytes = 4096;
 
-absl::Status Damaged(std::string_view what) {
+absl::Status DamagedBundle(std::string_view what) {
   return Corrupt(what, " is cut short or damaged. Copy or save the checkpoint again.");
 }
 
-[[noreturn]] void RefuseDamaged(std::string_view what) { Refuse(Damaged(what)); }
+[[noreturn]] void RefuseDamaged(std::string_view what) { Refuse(DamagedBundle(what)); }
 
 uint32_t Masked(uint32_t crc) { return std::rotr(crc, 15) + 0xa282ead8U; }
 
@@ -124,7 +124,7 @@ Message Parse(std::string_view bytes, std::string_view what) {
   return message;
 }
 
-DType DTypeOf(int tensorflow_type) {
+DType DTypeFromTensorFlow(int tensorflow_type) {
   static const std::map<int, DType> types = {{1, DType::kFloat32},  {2, DType::kFloat64}, {3, DType::kInt32},
                                              {4, DType::kUint8},    {5, DType::kInt16},   {6, DType::kInt8},
                                              {9, DType::kInt64},    {10, DType::kBool},   {14, DType::kBFloat16},
@@ -166,14 +166,14 @@ class Bundle {
     const tensorflow::BundleEntry entry = Entry(key);
     if (entry.slices_size() > 0)
       Refuse(Unsupported(key, " is stored in slices. Save the checkpoint without a sharding policy."));
-    if (DTypeOf(entry.dtype()) == DType::kUnknown) return std::nullopt;
+    if (DTypeFromTensorFlow(entry.dtype()) == DType::kUnknown) return std::nullopt;
     Shape shape;
     for (const auto& dimension : entry.shape().dimensions()) shape.push_back(dimension.size());
     const auto checksum = [crc = uint32_t{0}](std::string_view part) mutable {
       return Masked(crc = crc32c::Extend(crc, reinterpret_cast<const uint8_t*>(part.data()), part.size()));
     };
-    const Bytes data = Data(entry).Expecting(entry.masked_crc32c(), checksum, Damaged("the tensor " + key));
-    return OrRefuse(Within(key, Tensor::View(DTypeOf(entry.dtype()), shape, data)));
+    const Bytes data = Data(entry).Expecting(entry.masked_crc32c(), checksum, DamagedBundle("the tensor " + key));
+    return OrRefuse(Within(key, Tensor::View(DTypeFromTensorFlow(entry.dtype()), shape, data)));
   }
 
  private:

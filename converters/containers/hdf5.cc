@@ -15,7 +15,7 @@
 namespace onnx_resume {
 namespace {
 
-DType DTypeOf(hid_t type) {
+DType DTypeFromHdf5(hid_t type) {
   const size_t bits = 8 * H5Tget_size(type);
   switch (H5Tget_class(type)) {
     case H5T_FLOAT: return DTypeFromName(absl::StrCat("float", bits));
@@ -95,7 +95,7 @@ class Reader {
     if (H5Pget_external_count(properties) != 0 || H5Pget_layout(properties) == H5D_VIRTUAL) {
       Refuse(Unsupported("its data is in another file. Save a self-contained file."));
     }
-    const DType dtype = DTypeOf(type);
+    const DType dtype = DTypeFromHdf5(type);
     if (dtype == DType::kUnknown) return std::nullopt;
     std::vector<hsize_t> extents(CheckedHdf5(H5Sget_simple_extent_ndims(space)));
     H5Sget_simple_extent_dims(space, extents.data(), nullptr);

@@ -22,7 +22,7 @@ std::string_view Between(std::string_view header, std::string_view opening, char
   return header.substr(0, header.find(closing));
 }
 
-DType DTypeOf(std::string_view descr) {
+DType DTypeFromDescr(std::string_view descr) {
   static const std::map<char, std::string> kinds = {{'f', "float"}, {'i', "int"}, {'u', "uint"}};
   int size = 0;
   if (descr == "|b1") return DType::kBool;
@@ -40,7 +40,7 @@ absl::StatusOr<Tensor> ReadNpy(const Bytes& bytes) {
   ASSIGN_OR_RETURN(const Bytes header, bytes.Slice(8 + count_width, header_size));
 
   const std::string_view descr = Between(header.view(), "'descr': '", '\'');
-  const DType dtype = DTypeOf(descr);
+  const DType dtype = DTypeFromDescr(descr);
   if (dtype == DType::kUnknown)
     return Invalid("its type '", descr.substr(0, 40), "' is not a plain number. Convert it with astype.");
   Shape shape;
@@ -74,7 +74,8 @@ absl::StatusOr<Arrays> ReadNpz(const std::filesystem::path& path) {
                    ". Write it with numpy.savez(path, x=..., y=...).");
   }
   ASSIGN_OR_RETURN(const Members members, Within(path.string(), ReadZip(bytes, [](std::string_view name, uint64_t) {
-                                                   return name.ends_with(".npy") ? Take::kVerified : Take::kNot;
+                                                   return name.ends_with(".npy") ? MemberUse::kVerified
+                                                                                 : MemberUse::kNot;
                                                  })));
   Arrays arrays;
   for (const auto& [name, member] : members) arrays[name.substr(0, name.size() - 4)] = ReadNpy(member);

@@ -23,7 +23,7 @@ const Pickled& None() {
   return none;
 }
 
-[[noreturn]] void RefuseDamaged(std::string_view cause) {
+[[noreturn]] void RefusePickle(std::string_view cause) {
   Refuse(Corrupt("the pickle is ", cause, ". Copy or save the file again."));
 }
 
@@ -53,7 +53,7 @@ class Machine {
 
  private:
   std::string_view Take(uint64_t length) {
-    if (length > bytes_.size() - position_) RefuseDamaged("cut short");
+    if (length > bytes_.size() - position_) RefusePickle("cut short");
     position_ += length;
     return bytes_.substr(position_ - length, length);
   }
@@ -103,7 +103,7 @@ class Machine {
   }
 
   Pickled& Top() {
-    if (stack_.size() <= (marks_.empty() ? 0 : marks_.back())) RefuseDamaged("damaged");
+    if (stack_.size() <= (marks_.empty() ? 0 : marks_.back())) RefusePickle("damaged");
     return *stack_.back();
   }
 
@@ -120,7 +120,7 @@ class Machine {
   }
 
   std::vector<const Pickled*> PopToMark() {
-    if (marks_.empty()) RefuseDamaged("damaged");
+    if (marks_.empty()) RefusePickle("damaged");
     std::vector<const Pickled*> items = PopItems(stack_.size() - marks_.back());
     marks_.pop_back();
     return items;
@@ -150,7 +150,7 @@ class Machine {
   }
 
   void Recall(uint64_t key) {
-    if (!memo_.contains(key)) RefuseDamaged("damaged");
+    if (!memo_.contains(key)) RefusePickle("damaged");
     Push(memo_[key]);
   }
 
@@ -248,7 +248,7 @@ void ReviseStandard(Pickled& object, PickleStore& store, size_t& may_copy) {
   if (!object.items.empty() && (object.text == "_codecs.encode" || object.text.starts_with("collections."))) {
     const Pickled& argument = *object.items[0];
     const size_t size = argument.text.size() + argument.items.size() + argument.entries.size();
-    if (size > may_copy) RefuseDamaged("damaged");
+    if (size > may_copy) RefusePickle("damaged");
     may_copy -= size;
   }
   if (object.text == "_codecs.encode" && !object.items.empty()) {
@@ -271,7 +271,7 @@ const Pickled& Pickled::operator[](std::string_view key) const {
 }
 
 const Pickled& Pickled::Item(size_t index) const {
-  if (index >= items.size()) RefuseDamaged("damaged");
+  if (index >= items.size()) RefusePickle("damaged");
   return *items[index];
 }
 

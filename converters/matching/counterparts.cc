@@ -14,14 +14,16 @@ namespace onnx_resume {
 namespace {
 
 // A module that is built from a run has dots for its slashes.
-std::string Plain(std::string_view name) { return absl::StrReplaceAll(absl::StripSuffix(name, ":0"), {{"/", "."}}); }
+std::string DottedName(std::string_view name) {
+  return absl::StrReplaceAll(absl::StripSuffix(name, ":0"), {{"/", "."}});
+}
 
 std::vector<Counterpart> ByName(const Run& from, const Run& to) {
   std::multimap<std::string, const Parameter*> others;
-  for (const Parameter& parameter : to.parameters) others.emplace(Plain(parameter.name), &parameter);
+  for (const Parameter& parameter : to.parameters) others.emplace(DottedName(parameter.name), &parameter);
   std::vector<Counterpart> pairs;
   for (const Parameter& parameter : from.parameters) {
-    if (const auto found = others.extract(Plain(parameter.name)))
+    if (const auto found = others.extract(DottedName(parameter.name)))
       pairs.push_back({&parameter, parameter, found.mapped()});
   }
   return pairs;

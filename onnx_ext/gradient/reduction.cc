@@ -29,7 +29,7 @@ Value Average(B b) {
 }
 
 // Elements that tie share the gradient.
-Value Extremum(B b) {
+Value ReducedExtremum(B b) {
   const Value chosen = Cast(Equal(b.x, Kept(b, b.y)), b.x.dtype());
   return chosen * (Kept(b, b.g) / SumKept(b, chosen));
 }
@@ -72,16 +72,16 @@ std::vector<GradientRule> ReductionGradients() {
                      {{"exclusive", b.node.Int("exclusive")}, {"reverse", 1 - b.node.Int("reverse")}});
        }},
       {"GlobalAveragePool", Average},
-      {"GlobalMaxPool", Extremum},
+      {"GlobalMaxPool", ReducedExtremum},
       {"LayerNormalization", LayerNormalization},
       {"LogSoftmax", [](B b) { return b.g - Exp(b.y) * SumAlongAxis(b, b.g); }},
       {"ReduceL1", [](B b) { return Kept(b, b.g) * Sign(b.x); }},
       {"ReduceL2", [](B b) { return Kept(b, Where(Equal(b.y, 0), 0, b.g / b.y)) * b.x; }},
       {"ReduceLogSum", [](B b) { return ExpandTo(Kept(b, b.g * Exp(-b.y)), DimsOf(b.x)); }},
       {"ReduceLogSumExp", [](B b) { return Kept(b, b.g) * Exp(b.x - Kept(b, b.y)); }},
-      {"ReduceMax", Extremum},
+      {"ReduceMax", ReducedExtremum},
       {"ReduceMean", Average},
-      {"ReduceMin", Extremum},
+      {"ReduceMin", ReducedExtremum},
       {"ReduceProd", ProductOfOthers},
       {"ReduceSum", [](B b) { return ExpandTo(Kept(b, b.g), DimsOf(b.x)); }},
       {"ReduceSumSquare", [](B b) { return Kept(b, b.g * 2) * b.x; }},

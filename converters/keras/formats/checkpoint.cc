@@ -26,8 +26,8 @@ Bytes BytesOf(const Source& source) { return source.bytes.value_or(Bytes()); }
 Checkpoint ReadZipBytes(const Bytes& bytes) {
   constexpr uint64_t kLargestReadAtOnce = uint64_t{32} << 20;
   const Members members = OrRefuse(ReadZip(bytes, [](std::string_view name, uint64_t size) {
-    if (!IsKerasMember(name)) return Take::kNot;
-    return name.ends_with(".h5") && size > kLargestReadAtOnce ? Take::kLazily : Take::kVerified;
+    if (!IsKerasMember(name)) return MemberUse::kNot;
+    return name.ends_with(".h5") && size > kLargestReadAtOnce ? MemberUse::kLazily : MemberUse::kVerified;
   }));
   return ReadKerasMembers(members);
 }

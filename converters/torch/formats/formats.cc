@@ -16,7 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 using Kind = Pickled::Kind;
 
-Bytes BytesOf(const fs::path& path) { return IsFile(path) ? Bytes::MapFile(path).value_or(Bytes()) : Bytes(); }
+Bytes ContentOrEmpty(const fs::path& path) { return IsFile(path) ? Bytes::MapFile(path).value_or(Bytes()) : Bytes(); }
 
 bool IsShardIndex(const fs::path& path) {
   return IsFile(path) && absl::EndsWithIgnoreCase(path.string(), ".index.json");
@@ -104,11 +104,11 @@ const Pickled& ReadFolder(const fs::path& folder, PickleStore& store) {
 const std::vector<FormatEntry>& Formats() {
   static const std::vector<FormatEntry> formats = {
       {"torch.save", "PyTorch 1.6 and later, and Lightning",
-       [](const fs::path& path) { return LooksLikeTorchZip(BytesOf(path)); }, ReadFile},
+       [](const fs::path& path) { return LooksLikeTorchZip(ContentOrEmpty(path)); }, ReadFile},
       {"old torch.save", "PyTorch before 1.6, or with `_use_new_zipfile_serialization=False`",
-       [](const fs::path& path) { return LooksLikeOldTorchFile(BytesOf(path).view()); }, ReadFile},
+       [](const fs::path& path) { return LooksLikeOldTorchFile(ContentOrEmpty(path).view()); }, ReadFile},
       {"safetensors", "`save_file` and `save_model`; weights only",
-       [](const fs::path& path) { return LooksLikeSafetensors(BytesOf(path).view()); }, ReadFile},
+       [](const fs::path& path) { return LooksLikeSafetensors(ContentOrEmpty(path).view()); }, ReadFile},
       {"sharded weights", "`save_pretrained`; give the `.index.json` or the folder", IsShardIndex, ReadShards},
       {"torch.distributed.checkpoint", "`save`, from any number of ranks", IsDistributed,
        [](const fs::path& path, PickleStore& store) -> const Pickled& {

@@ -111,7 +111,7 @@ std::optional<std::string_view> FolderOfPickle(std::string_view name) {
 }
 
 const Pickled& ReadZipFormat(const Bytes& bytes, PickleStore& store) {
-  Members members = OrRefuse(ReadZip(bytes, [](std::string_view, uint64_t) { return Take::kLazily; }));
+  Members members = OrRefuse(ReadZip(bytes, [](std::string_view, uint64_t) { return MemberUse::kLazily; }));
   const auto pickle =
       std::ranges::find_if(members, [](const auto& each) { return FolderOfPickle(each.first).has_value(); });
   if (pickle == members.end()) RefuseForeign();
@@ -174,7 +174,7 @@ bool LooksLikeTorchZip(const Bytes& bytes) {
   bool found = false;
   const auto note = [&](std::string_view name, uint64_t) {
     found |= FolderOfPickle(name).has_value();
-    return Take::kNot;
+    return MemberUse::kNot;
   };
   return ReadZip(bytes, note).ok() && found;
 }

@@ -35,7 +35,7 @@ std::vector<Spec> Restarts(A a) {
   return a.After(restarts);
 }
 
-std::vector<Spec> Polynomial(A a) {
+std::vector<Spec> PolynomialAfterWarmup(A a) {
   Spec fall = Ramp(1, a.config.Number("lr_end", 1e-7) / a.peak, a.Span());
   fall.settings["power"] = a.config.Number("power", 1);
   return a.After(fall);
@@ -74,20 +74,20 @@ struct Entry {
   std::vector<Spec> (*build)(A);
 };
 
-std::vector<Spec> Constant(A a) {
+std::vector<Spec> ConstantAfterWarmup(A a) {
   return a.warmup == 0 ? std::vector<Spec>() : std::vector{Ramp(0, 1, static_cast<double>(a.warmup))};
 }
 
 const std::vector<Entry>& Entries() {
   static const std::vector<Entry> entries = {
-      {"constant", Constant},
-      {"constant_with_warmup", Constant},
+      {"constant", ConstantAfterWarmup},
+      {"constant_with_warmup", ConstantAfterWarmup},
       {"linear", [](A a) { return a.After(Ramp(1, 0, a.Span())); }},
       {"cosine", [](A a) { return a.After(Waves(a, 0)); }},
       {"cosine_with_restarts", Restarts},
       {"cosine_with_min_lr", [](A a) { return a.After(Waves(a, a.Floor())); }},
       {"cosine_warmup_with_min_lr", CosineWarmupWithFloor},
-      {"polynomial", Polynomial},
+      {"polynomial", PolynomialAfterWarmup},
       {"inverse_sqrt",
        [](A a) {
          return a.After(

@@ -3,30 +3,28 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python=3.12
+  - python=3.13
   - pip=26.2.1
-  - numpy=2.1.3
-  - pytorch-cpu=2.8.0
-  - nomkl
+  - numpy=2.5.4
+  - pytorch-cpu=2.14.1=cpu_mkl* # PyPI's build brings 4 GB of CUDA libraries
   - time=1.9
   - openjdk=17.0.18 # for Spark
   - nodejs=22.22.3 # npm fetches onnxruntime-web for the browser sample
   - pip:
-      - onnx==1.22.0
-      - onnxruntime==1.24.2
+      - onnx==1.24.0
+      - onnxruntime==1.32.0
       - safetensors==0.8.0
-      - keras==3.15.1
-      - tensorflow-cpu==2.19.1
-      - tf-keras==2.19.0
-      - jax==0.9.0
-      - optax==0.2.8
+      - keras==3.16.0
+      - tensorflow==2.22.1
+      - tf-keras==2.22.0
+      - jax==0.12.2
+      - optax==0.2.9
       - tf2onnx==1.17.0
-      - transformers==5.17.0
+      - transformers==5.27.1
       - accelerate==1.16.0
       - lightning==2.6.6
-      - onnxscript==0.5.6
-      - onnx-ir==0.1.12
-      - onnxsim==0.8.1
+      - onnxscript==0.7.2
+      - onnx-ir==1.2.0
       - pillow==13.0.0
       - matplotlib==3.11.2
       - pyspark==4.0.1

@@ -31,9 +31,9 @@ class Rewriter {
     if (!node.domain.empty()) return {};
     if (node.op == "Dropout") return Dropout(node, inputs);
     if (node.op == "BatchNormalization") return BatchNormalization(node, inputs);
+    if (node.op == "Where") return SafeSoftmax(inputs);
     if (!training_) return {};
     if (node.op == "Gather") return Lookup(node, inputs);
-    if (node.op == "Where") return SafeSoftmax(inputs);
     return node.op.starts_with("Random") || node.op == "Bernoulli" ? Values{Random(node, inputs)} : Values();
   }
 
@@ -124,8 +124,28 @@ class Rewriter {
     const BuiltNode& softmax = builder_.node(producer);
     if (softmax.op != "Softmax") return {};
     const int64_t axis = softmax.Int("axis", -1);
-    const Value masked = Equal(Reduce("ReduceMax", softmax.in[0], {axis}, /*keep_axes=*/true), -INFINITY);
-    return {Where(masked, inputs[1], Softmax(Where(masked, 0, softmax.in[0]), axis))};
+    const auto row_maximum = [&](Value x) { return Reduce("ReduceMax", x, {axis}, /*keep_axes=*/true); };
+    // Of float32 or bfloat16, and of float16.
+    const auto is_lowest = [](Value x) { return Or(Less(x, -3.38e38), Equal(x, -65504)); };
+    const Value scores = softmax.in[0];
+    const Value bias = axis == -1 ? AttentionBias(scores) : Value();
+    const Value masked = bias ? is_lowest(row_maximum(bias)) : Equal(row_maximum(scores), -INFINITY);
+    return {Where(masked, inputs[1], Softmax(Where(masked, 0, scores), axis))};
+  }
+
+  // PyTorch exports attention under a boolean mask as (q * s) @ (k * s) + bias. Where a key is hidden, newer exporters
+  // put the lowest float in the bias and not -inf, so their own test for NaN misses a query that may see no key.
+  Value AttentionBias(Value scores) const {
+    const auto operands = [&](Value x, std::string_view op) {
+      const int producer = builder_.ProducerOf(x);
+      return producer >= 0 && builder_.node(producer).op == op ? builder_.node(producer).in : Values();
+    };
+    const Values sum = operands(scores, "Add");
+    const Values product = sum.empty() ? Values() : operands(sum[0], "MatMul");
+    if (product.empty() || sum[1].rank() < 1) return {};
+    const Values query = operands(product[0], "Mul");
+    const Values key = operands(product[1], "Mul");
+    return !query.empty() && !key.empty() && query[1].Is(key[1]) ? sum[1] : Value();
   }
 
   const SourceGraph& source_;

@@ -118,8 +118,11 @@ Json KerasOptimizer(Q q) {
 Json Import(Q q) {
   const std::string path = q.arguments.at("path");
   if (q.arguments.at("to") == "torch") return OrRefuse(torch::Import(Described(q), path));
-  const auto confirm = [&](const Model& rebuilt) { return RequireSameLoss(q.model, rebuilt, "Keras 3"); };
-  return OrRefuse(keras::Import(Described(q), path, confirm, TextMember(q.arguments, "backend")));
+  const auto confirm = [&](const Model& rebuilt, std::string_view name) {
+    return RequireSameLoss(q.model, rebuilt, name);
+  };
+  const keras::Target target{TextMember(q.arguments, "version"), TextMember(q.arguments, "backend")};
+  return OrRefuse(keras::Import(Described(q), path, target, confirm));
 }
 
 struct Entry {

@@ -29,6 +29,7 @@ struct Arguments {
   std::string state;
   std::string output;
   std::string dialect;
+  std::string keras_version;
   bool flag = false;
   bool found_differences = false;
 };
@@ -147,10 +148,11 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
       ->allow_extra_args(false);
   merge.add_option("-o,--output", a.output, "Where to write the run; may be an input")->required();
 
-  CLI::App& importing =
-      add("import", "Write a run as a framework's own checkpoint", [&] { return Import(a.file, a.dialect, a.output); });
+  CLI::App& importing = add("import", "Write a run as a framework's own checkpoint",
+                            [&] { return Import(a.file, a.dialect, a.keras_version, a.output); });
   importing.add_option("run", a.file, "The run file")->required();
   importing.add_option("--to", a.dialect, "The framework")->required()->check(CLI::IsMember({"keras", "torch"}));
+  importing.add_option("--keras-version", a.keras_version, "The Keras that will load the file, such as 3.16");
   importing.add_option("-o,--output", a.output, "The .keras or .pt file to write")->required();
 
   std::vector<std::string> dialects;

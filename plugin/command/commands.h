@@ -67,7 +67,8 @@ absl::Status Update(const std::string& path, const std::string& state_path, cons
 // Without weights, all count the same.
 absl::Status MergeRuns(const std::vector<std::string>& paths, const std::vector<double>& weights,
                        const std::string& output);
-absl::Status Import(const std::string& path, const std::string& target, const std::string& output);
+absl::Status Import(const std::string& path, const std::string& target, const std::string& keras_version,
+                    const std::string& output);
 absl::Status Train(const TrainArguments& arguments);
 absl::Status Convert(const std::string& config, const std::string& dialect, bool approximate);
 // The manual's tables, from the registries.

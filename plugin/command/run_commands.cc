@@ -89,7 +89,9 @@ absl::Status MergeRuns(const std::vector<std::string>& paths, const std::vector<
   return absl::OkStatus();
 }
 
-absl::Status Import(const std::string& path, const std::string& target, const std::string& output) {
+absl::Status Import(const std::string& path, const std::string& target, const std::string& keras_version,
+                    const std::string& output) {
+  if (target != "keras" && !keras_version.empty()) return Invalid("--keras-version goes with --to keras.");
   RETURN_IF_ERROR(CheckDistinct(output, {path}));
   ASSIGN_OR_RETURN(const Model model, LoadLazily(path));
   if (model.training.empty()) return Within(path, ValidateTraining(model));
@@ -98,9 +100,12 @@ absl::Status Import(const std::string& path, const std::string& target, const st
     return Unsupported(
         path, " has no manifest, so only its graph says what a step does. Continue it with `train` or `lower`.");
   }
-  const auto confirm = [&](const Model& rebuilt) { return RequireSameLoss(model, rebuilt, "Keras 3"); };
+  const auto confirm = [&](const Model& rebuilt, std::string_view name) {
+    return RequireSameLoss(model, rebuilt, name);
+  };
   ASSIGN_OR_RETURN(const Strings notes,
-                   Within(path, target == "torch" ? torch::Import(run, output) : keras::Import(run, output, confirm)));
+                   Within(path, target == "torch" ? torch::Import(run, output)
+                                                  : keras::Import(run, output, {keras_version}, confirm)));
   for (const std::string& note : notes) Say(note);
   Say(absl::StrCat("wrote         ", output, " at step ", run.step));
   return absl::OkStatus();

@@ -17,7 +17,7 @@ def test_recorded_run(folder, tmp_path):
         assert case["must_mention"] in refusal("export", checkpoint, output=path)
         return
     data, expected = dict(np.load(folder / "data.npz")), np.load(folder / "expected.npz")["losses"]
-    run("export", checkpoint, "-o", path)
+    run("export", checkpoint, *case.get("args", []), "-o", path)
     np.testing.assert_allclose(train(path, data, case["batch_size"])[0], expected, rtol=1e-4)
-    run("export", checkpoint, "--fresh-optimizer", "-o", path)
+    run("export", checkpoint, *case.get("args", []), "--fresh-optimizer", "-o", path)
     assert not np.allclose(train(path, data, case["batch_size"])[0], expected, rtol=1e-4)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_resume
 import pytest
 from scenarios import BATCH
-from support.command import CURVE, run, train
+from support.command import CURVE, refusal, run, train
 from support.resuming import assert_only_warm_continues, in_runtime, in_torch, leave_torch
 from support.torch_runs import Setup
 from torch import nn
@@ -121,6 +121,30 @@ def test_import_continues_after_train(recorder, tmp_path, source, name):
         )
 
     assert_only_warm_continues(curve(), curve("--fresh-optimizer"), recording.expected["losses"])
+
+
+@pytest.mark.parametrize(
+    ("name", "exact", "other"), [("training_argument", "3.16", "3.15"), ("mask_on", "3.15", "3.16")]
+)
+def test_a_model_that_one_keras_3_computes_differently(recorder, tmp_path, name, exact, other):
+    recording, output = recorder.record("keras2", name), tmp_path / "model.keras"
+    importing = ("import", recording.export(tmp_path / "run.onnx"), "--to", "keras")
+    message = refusal(*importing, output=output)
+    assert f"Keras {other} computes this model in another way" in message and f"--keras-version {exact}" in message
+    assert f"Keras {other} computes" in refusal(*importing, "--keras-version", other, output=output)
+    assert "no version of Keras 3" in refusal(*importing, "--keras-version", "newest", output=output)
+
+    run(*importing, "--keras-version", exact, "-o", output)
+    run("export", output, "-o", tmp_path / "again.onnx")
+    expected = recording.expected["losses"]
+    np.testing.assert_allclose(train(tmp_path / "again.onnx", recording.data, BATCH)[0], expected, **CURVE)
+    # The installed Keras is the later one.
+    paths = {"path": tmp_path / "run.onnx", "data": recording.folder / "data.npz"}
+    if exact == "3.16":
+        np.testing.assert_allclose(recorder.call("keras3", "keras_loops.rebuild", **paths), expected, **CURVE)
+    else:
+        with pytest.raises(AssertionError, match=r"Keras 3\.16 computes this model in another way"):
+            recorder.call("keras3", "keras_loops.rebuild", **paths)
 
 
 @pytest.mark.parametrize("framework", ["tf_keras", "keras3"])

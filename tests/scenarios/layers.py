@@ -253,6 +253,7 @@ stack(
     loss="sparse_categorical_crossentropy",
     targets=classes,
 )
+stack("mask_on", (5,), lambda n: [n.SimpleRNN(3, return_sequences=True), n.SimpleRNN(2)], (), dtype="int32")
 stack("masked_pooling", (9,), lambda n: [n.Dense(2), n.LayerNormalization(), n.GlobalAveragePooling1D()], dtype="int32")
 
 
@@ -342,6 +343,12 @@ def masked_attention(k, ids):
     return k.layers.Flatten()(k.layers.MultiHeadAttention(1, 2)(h, h, return_attention_scores=True)[0])
 
 
+def robust_attention(k, ids):
+    h = k.layers.Embedding(7, 4, mask_zero=True)(ids)
+    h = k.layers.MultiHeadAttention(2, 2, softmax_robust_masking=True)(h, h)
+    return k.layers.Softmax(robust_masking=True)(k.layers.Flatten()(h))
+
+
 def encoder_decoder(k, a, b):
     _, h, c = k.layers.LSTM(3, return_state=True)(a)
     return k.layers.LSTM(3, return_sequences=True)(b, initial_state=[h, c])
@@ -417,6 +424,7 @@ wired("masked_merges", [(4,), (4,)], masked_merges, dtype="int32")
 wired("attention", [(3, 4), (5, 2)], attention)
 wired("attention_axes", [(2, 3, 2, 4)], lambda k, x: k.layers.MultiHeadAttention(2, 2, attention_axes=(2, 3))(x, x))
 wired("masked_attention", [(4,)], masked_attention, dtype="int32")
+wired("robust_attention", [(4,)], robust_attention, ("tf_keras",), dtype="int32")
 wired("encoder_decoder", [(3, 2), (4, 2)], encoder_decoder)
 # Keras 2 writes a wrong config for this one, and cannot load it itself.
 wired("shared", [(3,), (3,)], shared, K3)

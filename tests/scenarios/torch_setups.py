@@ -330,6 +330,18 @@ def masked_rows():
     return Lambda(forward, project=nn.Linear(4, 4))
 
 
+def lowered_rows():
+    """Looks like that, but PyTorch itself gives the first query the average of all the values."""
+
+    def forward(m, x):
+        h = m.project(x)
+        bias = torch.where(torch.ones(3, 3, dtype=torch.bool).tril(-1), 0, torch.finfo(torch.float32).min)
+        weights = (h @ h.mT + bias).softmax(-1)
+        return torch.where(weights.isnan(), 0, weights) @ h
+
+    return Lambda(forward, project=nn.Linear(4, 4))
+
+
 def batch_norm_in_eval(model):
     model[1].eval()
 
@@ -362,6 +374,9 @@ for label, exporter in {"script": RECIPE, "dynamo": DYNAMO}.items():
     add(f"encoder_{label}", model=encoder, **SEQUENCES, exporter=exporter)
 add("decoder_any_size", model=decoder, inputs=floats(2, 5, 6), exporter=RECIPE | {"opset_version": 13}, axes=(0, 2, 3))
 add("masked_rows", model=masked_rows, **SEQUENCES, exporter=DYNAMO)
+add("masked_rows_script", model=masked_rows, **SEQUENCES)
+add("masked_rows_optimized", model=masked_rows, **SEQUENCES, exporter=DYNAMO_DEFAULTS)
+add("lowered_rows", model=lowered_rows, **SEQUENCES, exporter=DYNAMO)
 add("tied_split", model=tied, **TOKENS, exporter=SCRIPT_DEFAULTS)
 add("transposed", **SEQUENCES, exporter=SCRIPT_DEFAULTS, optimizer=OPTIMIZERS["adafactor"])
 add("parameters_as_inputs", exporter=RECIPE | {"export_params": False})

@@ -146,12 +146,17 @@ def record(scenario, folder, legacy, live):
     predictions = named_outputs(model, model(nested_inputs(model, rest), training=False))
     as_array = keras.ops.convert_to_numpy if KERAS3 else np.asarray
     expected = {f"prediction/{name}": as_array(value) for name, value in predictions.items()}
+    expected |= snapshot(model, "saved")
     expected["losses"] = [step(STEPS_BEFORE + index) for index in range(steps_after)]
-    expected |= {f"weight/{i}": value for i, value in enumerate(model.get_weights())}
-    expected |= {f"state/{i}": value.numpy() for i, value in enumerate(hidden_state(model.optimizer))}
+    expected |= snapshot(model, "final")
     np.savez(folder / "data.npz", **rest)
     np.savez(folder / "expected.npz", **{name: np.asarray(value, "float64") for name, value in expected.items()})
     return {"checkpoint": checkpoint, "args": [*map(str, args), *scenario.args]}
+
+
+def snapshot(model, moment):
+    lists = {"weight": model.get_weights(), "state": [value.numpy() for value in hidden_state(model.optimizer)]}
+    return {f"{moment}/{kind}/{i}": np.array(value) for kind in lists for i, value in enumerate(lists[kind])}
 
 
 def hidden_state(optimizer):
@@ -164,14 +169,13 @@ def hidden_state(optimizer):
 
 def trajectory(config, start, gradients):
     """Where the optimizer of a config takes a weight under the given gradients."""
-    import tensorflow as tf
-
+    tensor = keras.ops.convert_to_tensor if KERAS3 else tf.constant
     optimizer = keras.optimizers.deserialize(config)
     if isinstance(optimizer, str):  # Its table lacks some of Keras's own classes.
         optimizer = keras.utils.deserialize_keras_object(config)
     weight = keras.Variable(np.float32(start)) if KERAS3 else tf.Variable(np.float32(start))
     for gradient in gradients:
-        scaled = optimizer.scale_loss(tf.constant(gradient)) if KERAS3 else tf.constant(gradient)
+        scaled = optimizer.scale_loss(tensor(gradient)) if KERAS3 else tensor(gradient)
         optimizer.apply_gradients([(scaled, weight)])
     return {"weight": weight.numpy().tolist()}
 

@@ -13,7 +13,7 @@ from scenarios.base import chain, mlp, values
 
 def losses_of(model, data, first=0, last=None):
     arrays, losses = np.load(data), []
-    x, y = arrays["x"], arrays["y"]
+    x, y = arrays[arrays.files[0]], arrays["y"]
     for row in range(0, len(x), BATCH)[first:last]:
         model.reset_metrics()
         losses.append(float(model.train_on_batch(x[row : row + BATCH], y[row : row + BATCH], return_dict=True)["loss"]))
@@ -31,6 +31,10 @@ def resume(k, path, data, first=0, last=None, scenario=None, reload=False, outpu
     if output:
         onnx_resume.export(model, output)
     return {"losses": losses, "optimizer": type(model.optimizer).__name__}
+
+
+def rebuild(k, path, data):
+    return losses_of(onnx_resume.load(path).to_keras(), data)
 
 
 def load_imported(k, path, data):

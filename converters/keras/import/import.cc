@@ -38,19 +38,58 @@ std::string GroupOf(const Json& model, const WeightSpec& weight) {
   return path;
 }
 
-void WriteArchive(const Json& config, const std::vector<NamedTensor>& variables, const std::filesystem::path& path) {
+std::string VersionOf(const Dialect& dialect) { return absl::StrCat(dialect.major, ".", dialect.minor); }
+
+// Keras 3.16 changed what some layers compute, so a file for an unknown Keras must be right on both sides of that.
+std::vector<Dialect> Readers(const Dialect& source, const Target& target) {
+  if (target.version.empty() && source.keras3()) return {source};
+  if (target.version.empty()) return {Dialect::FromVersion(kWrittenVersion), Dialect::FromVersion("3.16")};
+  Dialect named = Dialect::FromVersion(target.version);
+  if (named.major != 3) Refuse(Invalid("'", target.version, "' is no version of Keras 3. Name one such as 3.16."));
+  if (source.keras3()) named.backend = source.backend;
+  return {named};
+}
+
+// Refuses unless each reader computes the run's loss. Returns how the model uses each weight.
+std::vector<Use> ConfirmReaders(const Run& run, const Json& model, const Objective& objective,
+                                const std::vector<WeightSpec>& weights, const std::vector<Dialect>& readers,
+                                Confirm confirm) {
+  std::vector<Use> uses;
+  absl::Status failure;
+  std::string exact;
+  for (const Dialect& reader : readers) {
+    Run rebuilt = run;
+    Network network(run.parameters);
+    uses = BuildNetwork(model, objective, reader, weights, rebuilt, network);
+    if (VersionOf(reader) == VersionOf(SourceDialect(run))) continue;
+    const absl::Status status = confirm(OrRefuse(BuildRunModel(run, network)), "Keras " + VersionOf(reader));
+    if (status.ok()) exact = VersionOf(reader);
+    failure.Update(status);
+  }
+  if (!failure.ok() && !exact.empty()) {
+    Refuse(Unsupported(failure.message(), " Keras ", exact, " computes the same loss; if you use it, pass ",
+                       "--keras-version ", exact, "."));
+  }
+  OrRefuse(failure);
+  return uses;
+}
+
+void WriteArchive(const Json& config, const Dialect& reader, const std::vector<NamedTensor>& variables,
+                  const std::filesystem::path& path) {
+  // `export` reads the layers as this version computes them.
+  const std::string version =
+      reader.AtLeast(3, 16) ? absl::StrCat(VersionOf(reader), ".", reader.patch) : kWrittenVersion;
   const Hdf5Image weights(variables);
   OutputFile file = OrRefuse(OutputFile::Create(path));
   ZipWriter zip(file);
-  OrRefuse(zip.Add("metadata.json", DumpJson({{"keras_version", kWrittenVersion}})));
+  OrRefuse(zip.Add("metadata.json", DumpJson({{"keras_version", version}})));
   OrRefuse(zip.Add("config.json", DumpJson(config)));
   OrRefuse(zip.Add("model.weights.h5", weights.size(), [&](ChunkSink sink) { return weights.ForEachChunk(sink); }));
   OrRefuse(zip.Finish());
   OrRefuse(file.Commit());
 }
 
-Strings Write(const Run& run, const std::filesystem::path& path, absl::FunctionRef<absl::Status(const Model&)> confirm,
-              const std::string& backend) {
+Strings Write(const Run& run, const std::filesystem::path& path, const Target& target, Confirm confirm) {
   if (!run.source.contains("model_config")) {
     Refuse(
         Unsupported("the run holds no Keras model config. Build the model in Keras, and fill it with "
@@ -59,20 +98,17 @@ Strings Write(const Run& run, const std::filesystem::path& path, absl::FunctionR
   if (path.extension() != ".keras") Refuse(Invalid("Keras opens only a name that ends in .keras. Choose one."));
   Json model = SourceJson(run, "model_config");
   const Dialect source = SourceDialect(run);
-  const Dialect target = source.keras3() ? source : Dialect::FromVersion(kWrittenVersion);
+  const std::vector<Dialect> readers = Readers(source, target);
   model = Upgraded(model, source);
   const Objective objective{UpgradedLoss(SourceJson(run, "loss")), SourceJson(run, "loss_weights")};
   const Json plain = Untangle(model);
-  const std::vector<WeightSpec> weights = DiscoverWeights(plain, target);
+  const std::vector<WeightSpec> weights = DiscoverWeights(plain, readers[0]);
   if (!std::ranges::equal(weights, run.parameters, {}, &WeightSpec::shape,
                           [](const Parameter& each) { return each.value.shape(); })) {
     Refuse(Unsupported("in Keras 3 this model has other weights. Continue it with `train`, or in Keras 2."));
   }
 
-  Run rebuilt = run;
-  Network network(run.parameters);
-  const std::vector<Use> uses = BuildNetwork(plain, objective, target, weights, rebuilt, network);
-  if (!source.keras3()) OrRefuse(confirm(OrRefuse(BuildRunModel(run, network))));
+  const std::vector<Use> uses = ConfirmReaders(run, plain, objective, weights, readers, confirm);
 
   std::vector<TrainedWeight> trained;
   std::vector<NamedTensor> variables;
@@ -84,7 +120,7 @@ Strings Write(const Run& run, const std::filesystem::path& path, absl::FunctionR
   }
   Run unconstrained = run;
   for (Parameter& parameter : unconstrained.parameters) parameter.constraint.reset();  // The layers have them.
-  const WrittenOptimizer optimizer = OptimizerFor(unconstrained, trained, backend, /*may_be_stock=*/true);
+  const WrittenOptimizer optimizer = OptimizerFor(unconstrained, trained, target.backend, /*may_be_stock=*/true);
   for (size_t i = 0; i < optimizer.variables.size(); ++i)
     variables.push_back({absl::StrCat("optimizer/vars/", i), optimizer.variables[i].tensor});
   std::ranges::copy(optimizer.inner_variables, std::back_inserter(variables));
@@ -93,14 +129,14 @@ Strings Write(const Run& run, const std::filesystem::path& path, absl::FunctionR
                              {"loss", objective.loss},
                              {"loss_weights", objective.loss_weights},
                              {"auto_scale_loss", false}};
-  WriteArchive(model, variables, path);
+  WriteArchive(model, readers[0], variables, path);
 
   Strings notes = {"optimizer     " + TextMember(optimizer.config, "class_name")};
   if (DumpJson(model).find(kOwnPackage) != std::string::npos)
     notes.emplace_back("to load it    import onnx_resume.keras first, which registers what Keras itself lacks");
   if (source.keras3())
-    notes.push_back(absl::StrCat("exact in      Keras ", source.major, ".", source.minor, " on ",
-                                 source.on_tensorflow() ? "tensorflow" : source.backend, ", as it began"));
+    notes.push_back(absl::StrCat("exact in      Keras ", VersionOf(readers[0]), " on ",
+                                 source.on_tensorflow() ? "tensorflow" : source.backend));
   if (!source.keras3() && DumpJson(model).find("BatchNormalization") != std::string::npos) {
     notes.emplace_back(
         "differs in    the moving variance, for which Keras 3 always takes the biased one of a batch; no loss in "
@@ -111,9 +147,9 @@ Strings Write(const Run& run, const std::filesystem::path& path, absl::FunctionR
 
 }  // namespace
 
-absl::StatusOr<Strings> Import(const Run& run, const std::filesystem::path& path,
-                               absl::FunctionRef<absl::Status(const Model&)> confirm, const std::string& backend) {
-  return Catching([&] { return Write(run, path, confirm, backend); });
+absl::StatusOr<Strings> Import(const Run& run, const std::filesystem::path& path, const Target& target,
+                               Confirm confirm) {
+  return Catching([&] { return Write(run, path, target, confirm); });
 }
 
 }  // namespace onnx_resume::keras

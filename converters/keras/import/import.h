@@ -10,9 +10,17 @@
 
 namespace onnx_resume::keras {
 
-// For a model of Keras 2, `confirm` gets the run as Keras 3 would compute it, and fails if that is another.
-// Without a `backend`, the file is for the source's. Returns what the user must know to load the file.
-absl::StatusOr<Strings> Import(const Run& run, const std::filesystem::path& path,
-                               absl::FunctionRef<absl::Status(const Model&)> confirm, const std::string& backend = {});
+// The Keras that will load the file.
+struct Target {
+  std::string version = {};  // If empty, the source's; or for a run from Keras 2, any recent one.
+  std::string backend = {};  // If empty, the source's.
+};
+
+// Gets the run as the named Keras would compute it, and fails if that is another.
+using Confirm = absl::FunctionRef<absl::Status(const Model& rebuilt, std::string_view name)>;
+
+// Returns what the user must know to load the file.
+absl::StatusOr<Strings> Import(const Run& run, const std::filesystem::path& path, const Target& target,
+                               Confirm confirm);
 
 }  // namespace onnx_resume::keras

@@ -25,9 +25,9 @@ void SetModule(Json& object, std::string_view module) {
 
 // Keras 2's layers accepted, and wrote, settings that they had no use for.
 void DropOldSettings(const std::string& type, Json& config) {
-  for (const char* key :
-       {"time_major", "implementation", "input_length", "ragged", "renorm", "renorm_clipping", "renorm_momentum",
-        "virtual_batch_size", "query_shape", "key_shape", "value_shape", "enable_caching_device", "shared_object_id"}) {
+  for (const char* key : {"time_major", "implementation", "input_length", "ragged", "renorm", "renorm_clipping",
+                          "renorm_momentum", "virtual_batch_size", "query_shape", "key_shape", "value_shape",
+                          "enable_caching_device", "shared_object_id", "softmax_robust_masking", "robust_masking"}) {
     config.erase(key);
   }
   const bool split_kernel = type.starts_with("Depthwise") || type.starts_with("Separable");
@@ -198,6 +198,9 @@ class Upgrader {
     }
     if (config.contains("dtype")) config["dtype"] = Setting("dtype", config["dtype"]);
     for (const char* key : {"build_config", "compile_config", "keras_version", "backend"}) result.erase(key);
+    // From Keras 3.16 on, nothing else builds a Sequential model before its weights are loaded.
+    if (const Json shape = InputShape(result); sequential && shape.is_array())
+      result["build_config"] = {{"input_shape", shape}};
     result.update({{"module", sequential ? "keras" : "keras.src.models.functional"},
                    {"class_name", sequential ? "Sequential" : "Functional"},
                    {"registered_name", sequential ? Json() : Json("Functional")}});

@@ -56,6 +56,7 @@ Flows SoftmaxLayer(LayerCall& c) {
   Value x = c.x();
   if (c.mask())
     Refuse(Unsupported("it gets a mask, which versions of Keras apply differently. Use Activation('softmax')."));
+  c.config.Ignore({"robust_masking"});
   const Ints axes = c.config.IntList("axis", {-1});
   if (axes.size() == 1) return {{Softmax(x, axes[0]), {}, Axis(axes[0], x.rank()) == x.rank() - 1 ? x : Value()}};
   return {{Exp(x - Reduce("ReduceLogSumExp", x, axes, /*keep_axes=*/true))}};

@@ -118,9 +118,11 @@ class MultiHeadAttention {
 
   // The versions agree except on a row that is masked throughout, as that of a masked query is.
   Value Weights(Value scores) {
+    const bool robust = c_.config.Flag("softmax_robust_masking");
     Value mask = Mask();
     if (!mask) return Softmax(scores);
     if (attended_.size() > 1) mask = ReshapeTo(ExpandTo(mask, ScoreDims()), DimsOf(scores));
+    if (robust) return Softmax(Where(mask, scores, -1e9));
     const Dialect& dialect = c_.dialect();
     const bool fused = dialect.AtLeast(3, 7) && DropRate(c_, "dropout") == 0 &&
                        !c_.keywords.Flag("return_attention_scores") && scores.rank() == 4 && query_.value.rank() == 3;

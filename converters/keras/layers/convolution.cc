@@ -100,10 +100,11 @@ Flows ConvTranspose(LayerCall& c) {
   return BiasAndActivate(c, ConvolveTransposed(x, kernel, window, extents));
 }
 
-// Where padding is uneven, the torch backend averages over repeated edges. The others leave the padding out.
+// Where padding is uneven, the torch backend up to Keras 3.15 averages over repeated edges. The rest leave it out.
 bool RepeatsEdges(LayerCall& c, const Window& window) {
+  if (!c.dialect().keras3() || c.dialect().AtLeast(3, 16)) return false;
   const bool known = AllKnown(window.Pads());
-  if (!c.dialect().keras3() || (known && Numbers(window.before) == Numbers(window.after))) return false;
+  if (known && Numbers(window.before) == Numbers(window.after)) return false;
   if (c.dialect().backend.empty())
     c.Assume("The backend was not torch, which pads average pooling differently; see --keras-backend.");
   if (c.dialect().backend != "torch") return false;

@@ -31,14 +31,13 @@ void CheckModelSettings(const Json& model) {
 
 // The first layer of an old Sequential model has the input's shape, and one that was never given a shape has it
 // from its first call.
-const Json& InputShape(const Json& layer, const Json& model) {
+Json ShapeAt(const Json& layer, const Json& model) {
   const Json& config = Member(layer, "config");
   for (const Json* shape : {&Member(config, "batch_shape"), &Member(config, "batch_input_shape"),
                             &Member(Member(model, "config"), "build_input_shape")}) {
-    if (shape->is_array()) return *shape;
+    if (Json plain = Untangle(*shape); plain.is_array()) return plain;
   }
-  if (IsModel(layer) && !LayersOf(layer).empty()) return InputShape(LayersOf(layer)[0], layer);
-  Refuse(Invalid("the model's config does not give the shape of its input. Begin the model with an Input layer."));
+  return IsModel(layer) ? InputShape(layer) : Json();
 }
 
 Flow DeclareInput(GraphBuilder& builder, const Json& layer, const Json& model) {
@@ -50,9 +49,13 @@ Flow DeclareInput(GraphBuilder& builder, const Json& layer, const Json& model) {
   if (dtype == DType::kUnknown)
     Refuse(Unsupported("the input '", LayerName(layer), "' is of the type ", type_name, ", not a number."));
 
+  const Json extents = ShapeAt(layer, model);
+  if (extents.is_null())
+    Refuse(Invalid("the model's config does not give the shape of its input. Begin the model with an Input layer."));
+
   ValueInfo info{builder.UniqueName(is_input ? LayerName(layer) : "input"), {IsFloat(dtype) ? DType::kFloat32 : dtype}};
   Shape& shape = info.type.shape.emplace();
-  for (const Json& extent : InputShape(layer, model)) {
+  for (const Json& extent : extents) {
     info.axis_names.push_back(shape.empty() ? "batch" : absl::StrCat(info.name, "_axis", shape.size()));
     shape.push_back(shape.empty() || extent.is_null() ? -1 : extent.get<int64_t>());
   }
@@ -83,6 +86,8 @@ const Json& LayersOf(const Json& model) {
   const Json& config = Member(model, "config");
   return config.is_array() ? config : Member(config, "layers");
 }
+
+Json InputShape(const Json& model) { return LayersOf(model).empty() ? Json() : ShapeAt(LayersOf(model)[0], model); }
 
 std::string LayerName(const Json& layer) {
   return layer.contains("name") ? TextMember(layer, "name") : TextMember(Member(layer, "config"), "name");

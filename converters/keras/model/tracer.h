@@ -92,6 +92,8 @@ class Tracer {
 bool IsModel(const Json& layer);
 // The layers of a Sequential or functional model.
 const Json& LayersOf(const Json& model);
+// Of the model's first input, or null if its config does not say.
+Json InputShape(const Json& model);
 std::string LayerName(const Json& layer);
 Place PlaceOfLayer(const Json& model, const Place& model_place, size_t index);
 

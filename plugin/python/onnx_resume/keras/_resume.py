@@ -152,7 +152,7 @@ def resume(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any
             raise Error("`mapping` and `loss` go with a model of your own.")
         with tempfile.TemporaryDirectory() as folder:
             path = str(Path(folder, "model.keras"))
-            run._ask("import", to="keras", path=path, backend=keras.backend.backend())
+            run._ask("import", to="keras", path=path, version=keras.__version__, backend=keras.backend.backend())
             model = keras.models.load_model(path)
     else:
         _fill(run, model, mapping, example, loss)

@@ -1,6 +1,7 @@
 """Measures us beside each peer, and prints the tables of docs/speed.md."""
 
 import argparse
+import importlib.metadata
 import platform
 import re
 import tempfile
@@ -26,7 +27,8 @@ arguments = parser.parse_args()
 if unknown := set(arguments.names) - set(BENCHMARKS):
     parser.error(f"there is no benchmark {', '.join(sorted(unknown))}")
 
-print(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0], platform.system(), THREADS, "threads\n")
+processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+print(f"{processor}, {platform.system()}, {THREADS} threads, PyTorch {importlib.metadata.version('torch')}\n")
 print("| Work | Ours | Peer | Ratio | Our memory | Peer's |\n|---|---|---|---|---|---|", flush=True)
 for name in arguments.names or BENCHMARKS:
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:

@@ -42,6 +42,7 @@ def write_torch(folder, with_values, *widths):
 
 
 def write_keras(folder, width, layers):
+    os.environ["KERAS_BACKEND"] = "torch"
     import keras
 
     width = int(width)

@@ -8,7 +8,7 @@ import numpy as np
 
 from bench.measuring import THREADS, Cost, command, in_process, in_turns, repeated, report
 
-NAMES = ("MLP", "distilgpt2", "ResNet-18", "MNIST network")
+LOWERED = ("MLP", "MNIST network", "ResNet-18", "distilgpt2")
 
 
 def prepare(name, folder):
@@ -88,7 +88,9 @@ def trainer_step(folder):
 
 
 def train(folder):
-    for name in NAMES:
+    from bench.models import MODELS
+
+    for name in MODELS:
         rows = in_process("steps:prepare", name, folder)
         ours, peer = in_turns(
             partial(in_process, "steps:trainer_step", folder), partial(in_process, "steps:torch_step", name)
@@ -150,7 +152,7 @@ def onnxsim_step(folder):
 
 
 def lowered(folder):
-    for name in NAMES:
+    for name in LOWERED:
         in_process("steps:prepare", name, folder)
         in_process("steps:prepare_peers", name, folder)
         command("onnx-resume", "lower", folder / "run.onnx", "-o", folder / "step.onnx")

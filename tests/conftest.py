@@ -3,8 +3,11 @@ from support.recorder import Recorder
 
 
 @pytest.fixture(scope="session")
-def recorder(tmp_path_factory):
-    frameworks = Recorder(tmp_path_factory.mktemp("recordings"))
+def recorder(tmp_path_factory, worker_id):
+    own = tmp_path_factory.getbasetemp()
+    folder = (own if worker_id == "master" else own.parent) / "recordings"
+    folder.mkdir(exist_ok=True)
+    frameworks = Recorder(folder)
     yield frameworks
     frameworks.close()
 

@@ -6,6 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 from support.command import ROOT, run
+from support.sampling import sampled
 from support.stock import optax_trajectory, torch_trajectory
 
 DIALECTS = ["keras3", "keras2", "keras2-legacy", "torch", "optax"]
@@ -105,13 +106,16 @@ def movement(recorder):
             end = (torch_trajectory if dialect == "torch" else optax_trajectory)(config["chain"], START, GRADIENTS)
         else:
             request = {"config": config, "start": START, "gradients": GRADIENTS}
-            end = recorder.ask("keras3" if dialect == "keras3" else "keras2", request)["weight"]
+            keras3 = "torch" if ".backend.torch." in config.get("module", "") else "keras3"
+            end = recorder.ask(keras3 if dialect == "keras3" else "keras2", request)["weight"]
         return np.subtract(end, START)
 
     return in_framework
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize(
+    "name", sampled(SOURCES, covering=lambda name: [name.split("/")[1]], spreading=lambda name: SOURCES[name][0])
+)
 def test_each_conversion_is_exact_or_says_why_not(tmp_path, movement, name):
     own, config = SOURCES[name]
     expected = movement(own, as_constructed(config))

@@ -6,12 +6,10 @@ import onnxruntime
 import pytest
 from scenarios import BATCH, SCENARIOS
 from support.command import CURVE, feed, initializers, lowered_loop, train
-
-CASES = [(framework, name) for name, scenario in SCENARIOS.items() for framework in scenario.frameworks]
-TENSORS = {"rtol": 1e-3, "atol": 1e-4}
+from support.keras_cases import KERAS_CASES
 
 
-@pytest.mark.parametrize(("framework", "name"), CASES)
+@pytest.mark.parametrize(("framework", "name"), KERAS_CASES)
 def test_continues_the_curve(record, tmp_path, framework, name):
     recording = record(framework, name)
     expected = recording.expected["losses"]
@@ -28,14 +26,11 @@ def test_continues_the_curve(record, tmp_path, framework, name):
     np.testing.assert_allclose(lowered_loop(path, recording.data, BATCH)[0], expected, **CURVE)
 
     # Statistics, averages and loss scales never show in the loss.
-    final = initializers(trained)
-    weights = [final[tensor.name] for tensor in onnx.load(trained).graph.initializer]
-    assert len(weights) == len(recording.listed("weight/"))
-    for theirs in recording.listed("weight/"):
-        assert any(ours.shape == theirs.shape and np.allclose(ours, theirs, **TENSORS) for ours in weights)
-    hidden = [value for key, value in final.items() if key.endswith(("/average", "loss_scale/scale"))]
-    for theirs in recording.listed("state/"):
-        assert any(ours.shape == theirs.shape and np.allclose(ours, theirs, **TENSORS) for ours in hidden)
+    saved, final = initializers(path), initializers(trained)
+    weights = {tensor.name: saved[tensor.name] for tensor in onnx.load(trained).graph.initializer}
+    recording.assert_ends_on("weight", weights, final)
+    hidden = {key: value for key, value in saved.items() if key.endswith(("/average", "loss_scale/scale"))}
+    recording.assert_ends_on("state", hidden, final)
 
     cold, _, _ = train(recording.export(tmp_path / "cold.onnx", "--fresh-optimizer"), recording.data, BATCH)
     assert np.allclose(cold, expected, **CURVE) == SCENARIOS[name].stateless

@@ -93,4 +93,4 @@ def test_continues_the_curve(tmp_path, name, prepare):
             np.abs(train(tmp_path / "run.onnx", data, ROWS, output=tmp_path / "run.onnx")[0] / expected - 1).max()
         )
     print(f"{name}: largest relative gap {gaps[0]:.1e}, and {gaps[1]:.1e} with a fresh optimizer")
-    assert gaps[0] < 1e-3 < gaps[1]
+    assert gaps[0] < 3e-4 and gaps[1] > 1e-3

@@ -29,7 +29,7 @@ SCHEDULES = {
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_the_page(tmp_path, schedule):
+def test_the_page_in_a_browser(tmp_path, schedule):
     setup = Setup(model=named_badly, optimizer=two_groups, **SCHEDULES[schedule])
     path = Stopped(setup, tmp_path).export(name="<b>.onnx")
     run("inspect", path, "--html", tmp_path / "report.html")

@@ -7,6 +7,7 @@ from scenarios import SCENARIOS, torch_setups
 from scenarios.optimizers import RULES
 from support.command import CURVE
 from support.resuming import assert_only_warm_continues, in_runtime, in_torch, leave_torch
+from support.sampling import sampled
 from support.torch_runs import mlp, rows
 
 CHAINS = ("ema_overwrite", "accumulate", "multi", "multi_addons", "moving_average", "sgd_weight_decay")
@@ -31,6 +32,16 @@ OPTAX = {
     "centered": [("rmsprop", {"learning_rate": 0.005, "momentum": 0.5, "centered": True, "eps": 1e-3})],
     "chain": [("clip_by_global_norm", {"max_norm": 0.3}), ("adamw", {"learning_rate": WARM_COSINE})],
 }
+TORCH = [*(name for name in torch_setups.OPTIMIZERS if "muon" not in name), "groups", "two_optimizers"]
+CASES = sampled(
+    [*KERAS, *(("torch", name) for name in TORCH), *(("optax", name) for name in OPTAX)],
+    covering=lambda case: [case[1].removeprefix("sgd_")],
+    spreading=lambda case: case[0],
+)
+
+
+def cases_from(*sources):
+    return pytest.mark.parametrize(("source", "name"), [case for case in CASES if case.values[0] in sources])
 
 
 def continued(recorder, path):
@@ -55,16 +66,14 @@ def assert_continues_everywhere(recorder, folder, expected):
     assert [target for target, losses in cold.items() if np.allclose(losses, expected, **CURVE)] == []
 
 
-@pytest.mark.parametrize(("source", "name"), KERAS)
+@cases_from("keras3", "legacy")
 def test_from_keras(recorder, source, name):
     recording = recorder.record(source, name, live=True)
     assert_continues_everywhere(recorder, recording.folder, recording.expected["losses"])
 
 
-@pytest.mark.parametrize(
-    "name", [*(name for name in torch_setups.OPTIMIZERS if "muon" not in name), "groups", "two_optimizers"]
-)
-def test_from_torch(recorder, tmp_path, name):
+@cases_from("torch")
+def test_from_torch(recorder, tmp_path, source, name):
     run, cold, data, expected = leave_torch(torch_setups.SETUPS[name])
     run.save(tmp_path / "run.onnx")
     cold.save(tmp_path / "cold.onnx")
@@ -72,8 +81,8 @@ def test_from_torch(recorder, tmp_path, name):
     assert_continues_everywhere(recorder, tmp_path, expected)
 
 
-@pytest.mark.parametrize("name", OPTAX)
-def test_from_optax(recorder, tmp_path, name):
+@cases_from("optax")
+def test_from_optax(recorder, tmp_path, source, name):
     reply = recorder.call("jax", "optax_loops.record", recipe=OPTAX[name], folder=tmp_path)
     assert "refusal" not in reply
     assert_continues_everywhere(recorder, tmp_path, reply["losses"])

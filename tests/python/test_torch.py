@@ -13,8 +13,16 @@ from onnx_resume.transformers import SaveRun
 from scenarios import SCENARIOS, STEPS_AFTER
 from scenarios.torch_setups import SETUPS
 from support.command import CURVE
-from support.resuming import assert_only_warm_continues, in_runtime, in_torch, leave_torch
-from support.torch_runs import Setup, floats, ids, mlp, rows
+from support.keras_cases import KERAS_CASES
+from support.resuming import (
+    assert_only_warm_continues,
+    assert_same_weights,
+    in_runtime,
+    in_torch,
+    leave_loop,
+    leave_torch,
+)
+from support.torch_runs import Loop, Setup, floats, ids, mlp, rows
 from torch import nn
 from torch.nn import functional
 from torch.optim.lr_scheduler import LambdaLR
@@ -56,25 +64,31 @@ LIVE = {
 } | REPAIRS
 
 
+def warm_and_cold(recording, folder):
+    paths = recording.export(folder / "run.onnx"), recording.export(folder / "cold.onnx", "--fresh-optimizer")
+    return [onnx_resume.load(path) for path in paths]
+
+
 @pytest.mark.parametrize("name", LIVE)
 def test_a_live_loop_continues(name):
-    run, cold, data, expected = leave_torch(LIVE[name], STEPS_AFTER)
-    assert_only_warm_continues(in_runtime(run, data), in_runtime(cold, data), expected, LIVE[name].stateless)
-    np.testing.assert_allclose(in_torch(run, run.to_torch(), data), expected, **CURVE)
+    loop = Loop(LIVE[name])
+    run, cold, data, expected = leave_loop(loop, STEPS_AFTER)
+    trainer, resumed = run.trainer(threads=1), run.to_torch()
+    assert_only_warm_continues(in_runtime(run, data, trainer), in_runtime(cold, data), expected, LIVE[name].stateless)
+    np.testing.assert_allclose(in_torch(run, resumed, data), expected, **CURVE)
+    assert_same_weights(trainer.to_run(), loop.model)
+    assert_same_weights(resumed.to_run(), loop.model)
 
 
-@pytest.mark.parametrize(
-    ("name", "framework"),
-    [(name, each.frameworks[0]) for name, each in SCENARIOS.items() if each.frameworks and not each.format],
-)
+@pytest.mark.parametrize(("framework", "name"), KERAS_CASES)
 def test_a_keras_run_continues_in_a_module_built_from_its_graph(record, tmp_path, name, framework):
     recording = record(framework, name)
-    runs = (
-        onnx_resume.load(recording.export(tmp_path / f"{len(flags)}.onnx", *flags))
-        for flags in ((), ("--fresh-optimizer",))
-    )
-    curves = (in_torch(run, run.to_torch(), recording.data) for run in runs)
+    run, cold = warm_and_cold(recording, tmp_path)
+    resumed = run.to_torch()
+    curves = in_torch(run, resumed, recording.data), in_torch(cold, cold.to_torch(), recording.data)
     assert_only_warm_continues(*curves, recording.expected["losses"], SCENARIOS[name].stateless)
+    saved = {parameter["name"]: run.state()[parameter["name"]] for parameter in run.description["parameters"]}
+    recording.assert_ends_on("weight", saved, resumed.to_run().state())
 
 
 def test_attention_dropout_is_kept():
@@ -157,11 +171,9 @@ class Recurrent(nn.Module):
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 def test_gates_are_reordered(record, tmp_path, kind):
     recording = record("keras3", f"plain_{kind}")
-    runs = (
-        onnx_resume.load(recording.export(tmp_path / f"{len(flags)}.onnx", *flags))
-        for flags in ((), ("--fresh-optimizer",))
+    curves = (
+        in_torch(run, run.to_torch(Recurrent(kind)), recording.data) for run in warm_and_cold(recording, tmp_path)
     )
-    curves = (in_torch(run, run.to_torch(Recurrent(kind)), recording.data) for run in runs)
     assert_only_warm_continues(*curves, recording.expected["losses"])
 
 
@@ -236,7 +248,7 @@ def test_a_hook_on_a_gradient_is_refused():
 def test_len_fixes_the_batch_size():
     run, _, data, _ = leave_torch(Setup(model=lambda: Around(lambda output, x: output / len(x))))
     assert any("Every batch has 2 rows" in each for each in run.assumptions)
-    with pytest.raises(onnx_resume.Error):
+    with pytest.raises(onnx_resume.Error, match="Got: 6 Expected: 2"):
         in_runtime(run, data)
 
 

@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 def page():
     """Fails if a script throws, or if anything is asked of another host."""
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("chromium is not on PATH")
+        pytest.fail("chromium is not on PATH. Install it, or leave these tests out with -k 'not browser'.", False)
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
         opened, problems = browser.new_page(viewport={"width": 1000, "height": 700}), []
         opened.set_default_timeout(120_000)

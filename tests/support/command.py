@@ -12,6 +12,7 @@ import safetensors.numpy
 
 ROOT = Path(__file__).resolve().parents[2]
 CURVE = {"rtol": 1e-4, "atol": 1e-6}
+TENSORS = {"rtol": 1e-3, "atol": 1e-4}
 onnxruntime.set_default_logger_severity(3)
 
 

@@ -1,5 +1,9 @@
-"""Keeps one process for each framework, since they cannot share one and take seconds to start."""
+"""Keeps one process for each framework, since they cannot share one and take seconds to start.
 
+pytest's workers share the folder of recordings, so each scenario is recorded once.
+"""
+
+import fcntl
 import json
 import os
 import subprocess
@@ -9,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support.command import run
+from support.command import TENSORS, run
 
 TESTS = Path(__file__).resolve().parents[1]
 
@@ -35,6 +39,19 @@ class Recording:
     def listed(self, prefix):
         return [value for name, value in self.expected.items() if name.startswith(prefix)]
 
+    def assert_ends_on(self, kind, saved, final):
+        """Each of Keras's tensors of a kind is the one of ours that had its value at the save, and must end as it does.
+
+        Tensors that were equal then, such as frozen biases, are paired in order.
+        """
+        unpaired = {name: value.astype("float32") for name, value in saved.items()}
+        for before, after in zip(self.listed(f"saved/{kind}/"), self.listed(f"final/{kind}/"), strict=True):
+            names = [name for name, value in unpaired.items() if np.array_equal(value, before.astype("float32"))]
+            assert names, f"no {kind} of the run has the value {before}"
+            del unpaired[names[0]]
+            np.testing.assert_allclose(final[names[0]], after, err_msg=names[0], **TENSORS)
+        assert kind != "weight" or not unpaired
+
 
 class Recorder:
     def __init__(self, folder):
@@ -43,7 +60,7 @@ class Recorder:
 
     def ask(self, framework, request):
         framework = "keras2" if framework == "legacy" else framework
-        log = self.folder / f"{framework}.log"
+        log = self.folder / f"{framework}-{os.getpid()}.log"
         if framework not in self.processes:
             settings = {
                 "KERAS_BACKEND": framework if framework in ("jax", "torch") else "tensorflow",
@@ -71,12 +88,12 @@ class Recorder:
 
     def record(self, framework, scenario, live=False):
         folder = self.folder / f"{framework}-{scenario}{'-live' * live}"
-        if not (folder / "reply.json").exists():
-            folder.mkdir(exist_ok=True)
-            reply = self.ask(
-                framework, {"scenario": scenario, "folder": str(folder), "legacy": framework == "legacy", "live": live}
-            )
-            (folder / "reply.json").write_text(json.dumps(reply))
+        folder.mkdir(exist_ok=True)
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (folder / "reply.json").exists():
+                request = {"scenario": scenario, "folder": str(folder), "legacy": framework == "legacy", "live": live}
+                (folder / "reply.json").write_text(json.dumps(self.ask(framework, request)))
         reply = json.loads((folder / "reply.json").read_text())
         data, expected = (dict(np.load(folder / name)) for name in ("data.npz", "expected.npz"))
         return Recording(folder, folder / reply["checkpoint"], reply["args"], data, expected)

@@ -6,7 +6,7 @@ import torch
 from scenarios import BATCH, STEPS_BEFORE
 from scenarios.base import STEPS_AFTER_LIVE
 
-from support.command import CURVE, batches
+from support.command import CURVE, TENSORS, batches
 from support.torch_runs import Loop, make_data, rows
 
 
@@ -38,9 +38,22 @@ def assert_only_warm_continues(warm, cold, expected, stateless=False):
     assert np.allclose(cold, expected, **CURVE) == stateless
 
 
+def assert_same_weights(run, module):
+    """Each weight and statistic of the run, against the module's of the same name."""
+    state, theirs = run.state(), module.state_dict()
+    names = [parameter["name"] for parameter in run.description["parameters"]]
+    assert {name for name, _ in module.named_parameters()} <= set(names)
+    for name in names:
+        np.testing.assert_allclose(state[name], theirs[name], err_msg=name, **TENSORS)
+
+
 def leave_torch(setup, steps=STEPS_AFTER_LIVE):
+    return leave_loop(Loop(setup), steps)
+
+
+def leave_loop(loop, steps):
     """The live run, the same with a cold optimizer, the data that comes next, and PyTorch's own losses on that."""
-    loop = Loop(setup)
+    setup = loop.setup
     data = make_data(setup, loop.model, STEPS_BEFORE + steps)
     loop.train(rows(data, 0, STEPS_BEFORE))
     example = [torch.as_tensor(data[name][:2]) for name in "xy"]

@@ -10,6 +10,12 @@ endif()
 
 if(ONNX_RESUME_SANITIZE)
   add_compile_options(-fsanitize=${ONNX_RESUME_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  # With these, GCC cannot compare a function's address at compile time, as Abseil's hash tables do.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute>)
+  if(ONNX_RESUME_SANITIZE MATCHES thread)
+    # It warns of the fences in Eigen's thread pool.
+    add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+  endif()
   add_link_options(-fsanitize=${ONNX_RESUME_SANITIZE})
   add_compile_options(-include${CMAKE_CURRENT_LIST_DIR}/plain_libraries.h)
 endif()

@@ -39,7 +39,7 @@ def with_includes(path: Path) -> set[Path]:
 
 
 def flags_by_source(build: Path) -> dict[Path, Flags]:
-    found = {}
+    found: dict[Path, Flags] = {}
     for unit in json.loads((build / "compile_commands.json").read_text()):
         words, file = shlex.split(unit["command"]), Path(unit["file"])
         flags = tuple(word for word in words[1 : words.index("-o")] if not word.startswith(("-O", "-Werror")))

@@ -70,6 +70,10 @@ const OptimizerClass* CommonClass(const std::vector<Json>& calls) {
   return std::ranges::all_of(calls, fits) ? common : nullptr;
 }
 
+Json AsKept(const Json& optimizer) {
+  return {{"class", optimizer["class"]}, {"hooked", false}, {"param_groups", optimizer["param_groups"]}};
+}
+
 Json Derived(const Run& run) {
   if (run.loss_scale) return nullptr;
   std::vector<Json> calls;
@@ -95,9 +99,7 @@ Json HookedPlan(const Run& run) {
   if (run.optimizers.size() != 1 || std::ranges::any_of(run.parameters, is_special)) return nullptr;
   const Optimizer& optimizer = run.optimizers[0];
   const Json kept = KeptOptimizers(run);
-  Json plan = kept.size() == 1
-                  ? Json{{"class", kept[0]["class"]}, {"hooked", false}, {"param_groups", kept[0]["param_groups"]}}
-                  : Derived(run);
+  Json plan = kept.size() == 1 ? AsKept(kept[0]) : Derived(run);
   const OptimizerClass* type = FindOptimizerClass(TextMember(plan, "class"));
   if (!type || type->module != "torch.optim") return nullptr;
   plan.update({{"class", type->name},

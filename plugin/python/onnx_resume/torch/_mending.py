@@ -26,7 +26,7 @@ class _StopGradient(torch.autograd.Function):
 
 
 def _stop(x: Tensor) -> Tensor:
-    return _StopGradient.apply(x) if x.is_floating_point() else x  # type: ignore[no-untyped-call]
+    return _StopGradient.apply(x) if x.is_floating_point() else x
 
 
 def _embedding(ids: Tensor, table: Tensor, padding_idx: int | None = None, **settings: Any) -> Tensor:

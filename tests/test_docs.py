@@ -1,5 +1,6 @@
 """The manual, followed as it is written."""
 
+import importlib.metadata
 import re
 import shutil
 import subprocess
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from support.command import ROOT, run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 CODE_BLOCK = re.compile(r"```(\w+)\n(.*?)```", re.DOTALL)
 
 
@@ -29,6 +30,12 @@ def test_links_lead_somewhere():
             assert path.exists(), (page, target)
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_tested_versions_are_the_installed_ones():
+    section = (ROOT / "docs/python.md").read_text().split("## Tested versions")[1].split("##")[0]
+    packages = "torch transformers accelerate lightning keras tensorflow tf-keras jax optax onnx onnxruntime pyspark"
+    assert [name for name in packages.split() if importlib.metadata.version(name).split("+")[0] not in section] == []
 
 
 def test_the_examples_of_extending_are_in_the_source():

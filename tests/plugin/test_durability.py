@@ -95,7 +95,7 @@ def folder(tmp_path):
     return tmp_path / "out"
 
 
-@pytest.mark.parametrize("kills", [True, False])
+@pytest.mark.parametrize("kills", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_run_with_a_data_file_that_overwrites_its_input(large, folder, kills):
     path, log = copy_run(large.folder / "run.onnx", folder), folder / "log.csv"
     data = ("--data", large.folder / "data.npz", "--batch-size", BATCH, "--steps", 1, "--threads", 1)

@@ -5,7 +5,6 @@ import onnx_resume
 import pytest
 from scenarios import SCENARIOS, torch_setups
 from scenarios.optimizers import RULES
-from support.command import CURVE
 from support.resuming import assert_only_warm_continues, in_runtime, in_torch, leave_torch
 from support.sampling import sampled
 from support.torch_runs import mlp, rows
@@ -33,59 +32,46 @@ OPTAX = {
     "chain": [("clip_by_global_norm", {"max_norm": 0.3}), ("adamw", {"learning_rate": WARM_COSINE})],
 }
 TORCH = [*(name for name in torch_setups.OPTIMIZERS if "muon" not in name), "groups", "two_optimizers"]
+SOURCES = [*KERAS, *(("torch", name) for name in TORCH), *(("optax", name) for name in OPTAX)]
 CASES = sampled(
-    [*KERAS, *(("torch", name) for name in TORCH), *(("optax", name) for name in OPTAX)],
-    covering=lambda case: [case[1].removeprefix("sgd_")],
-    spreading=lambda case: case[0],
+    [(source, name, target) for source, name in SOURCES for target in ("runtime", "torch", "keras", "optax")],
+    covering=lambda case: [case[1].removeprefix("sgd_"), (case[0], case[2])],
+    spreading=lambda case: (case[0], case[2]),
 )
 
 
-def cases_from(*sources):
-    return pytest.mark.parametrize(("source", "name"), [case for case in CASES if case.values[0] in sources])
-
-
-def continued(recorder, path):
-    """The losses in each target."""
-    run, data = onnx_resume.load(path), path.with_name("data.npz")
-    return {
-        "runtime": in_runtime(run, dict(np.load(data))),
-        "torch": in_torch(run, run.to_torch(mlp()), dict(np.load(data))),
-        "keras": recorder.call("keras3", "keras_loops.resume", path=path, data=data)["losses"],
-        "optax": recorder.call("jax", "optax_loops.resume", path=path, data=data)["losses"],
-    }
-
-
-def assert_continues_everywhere(recorder, folder, expected):
-    assert len(expected) == 20
-    warm, cold = continued(recorder, folder / "run.onnx"), continued(recorder, folder / "cold.onnx")
-    assert {
-        target: np.abs(np.divide(losses, expected) - 1).max()
-        for target, losses in warm.items()
-        if not np.allclose(losses, expected, **CURVE)
-    } == {}
-    assert [target for target, losses in cold.items() if np.allclose(losses, expected, **CURVE)] == []
-
-
-@cases_from("keras3", "legacy")
-def test_from_keras(recorder, source, name):
+def leave(recorder, source, name, folder):
+    """The folder that holds run.onnx, cold.onnx and data.npz, and the source's own losses on that data."""
+    if source == "optax":
+        reply = recorder.call("jax", "optax_loops.record", recipe=OPTAX[name], folder=folder)
+        assert "refusal" not in reply
+        return folder, reply["losses"]
+    if source == "torch":
+        run, cold, data, expected = leave_torch(torch_setups.SETUPS[name])
+        run.save(folder / "run.onnx")
+        cold.save(folder / "cold.onnx")
+        np.savez(folder / "data.npz", **data)
+        return folder, expected
     recording = recorder.record(source, name, live=True)
-    assert_continues_everywhere(recorder, recording.folder, recording.expected["losses"])
+    return recording.folder, recording.expected["losses"]
 
 
-@cases_from("torch")
-def test_from_torch(recorder, tmp_path, source, name):
-    run, cold, data, expected = leave_torch(torch_setups.SETUPS[name])
-    run.save(tmp_path / "run.onnx")
-    cold.save(tmp_path / "cold.onnx")
-    np.savez(tmp_path / "data.npz", **data)
-    assert_continues_everywhere(recorder, tmp_path, expected)
+def continued(recorder, target, path):
+    run, data = onnx_resume.load(path), path.with_name("data.npz")
+    if target == "runtime":
+        return in_runtime(run, dict(np.load(data)))
+    if target == "torch":
+        return in_torch(run, run.to_torch(mlp()), dict(np.load(data)))
+    framework = "keras3" if target == "keras" else "jax"
+    return recorder.call(framework, f"{target}_loops.resume", path=path, data=data)["losses"]
 
 
-@cases_from("optax")
-def test_from_optax(recorder, tmp_path, source, name):
-    reply = recorder.call("jax", "optax_loops.record", recipe=OPTAX[name], folder=tmp_path)
-    assert "refusal" not in reply
-    assert_continues_everywhere(recorder, tmp_path, reply["losses"])
+@pytest.mark.parametrize(("source", "name", "target"), CASES)
+def test_continues_the_curve(recorder, tmp_path, source, name, target):
+    folder, expected = leave(recorder, source, name, tmp_path)
+    assert len(expected) == 20
+    warm, cold = (continued(recorder, target, folder / f"{kind}.onnx") for kind in ("run", "cold"))
+    assert_only_warm_continues(warm, cold, expected)
 
 
 def test_a_wrong_optax_recipe_is_refused(recorder, tmp_path):

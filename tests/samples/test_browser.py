@@ -75,7 +75,9 @@ def test_a_keras_run_goes_on_in_the_browser_and_then_in_pytorch(tmp_path):
     assert not np.allclose(in_torch(tmp_path / "cold.onnx", rest), expected[12:], **CURVE)
 
 
-@pytest.mark.parametrize("scenario", ["dropout_mlp", "rnn", "dynamic_scale"])
+@pytest.mark.parametrize(
+    "scenario", ["dropout_mlp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("rnn", "dynamic_scale"))]
+)
 def test_a_run_of_the_users_own_past_the_end_of_its_data(record, tmp_path, scenario):
     recording = record("keras3", scenario)
     path = recording.export(tmp_path / "run.onnx")

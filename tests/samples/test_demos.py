@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from support.command import ROOT
 
 
@@ -19,6 +20,7 @@ def test_distributed():
     assert "back in two ranks: resumed" in printed and "The ranks averaged their gradients" in printed
 
 
+@pytest.mark.slow
 def test_spark():
     steps, shares = zip(*re.findall(r"step +(\d+): (\d+)%", demo("spark")), strict=True)
     assert steps == ("5", "29", "53", "77", "101") and int(shares[0]) < int(shares[1]) < int(shares[-1])

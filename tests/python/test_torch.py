@@ -57,6 +57,8 @@ REPAIRS = {
         model=lambda: nn.Sequential(nn.Embedding(4, 3, padding_idx=1), nn.Flatten(), nn.Linear(6, 2)), inputs=ids(4, 2)
     ),
     "lambda": Setup(scheduler=lambda optimizer: LambdaLR(optimizer, lambda step: 1 + math.sin(step) / 2)),
+    "named_logits_loss": Setup(criterion=nn.BCEWithLogitsLoss(), targets=torch.rand_like),
+    "summed_logits_loss": Setup(criterion=nn.BCEWithLogitsLoss(reduction="sum"), targets=torch.rand_like),
     "own_loss": Setup(criterion=lambda output, y: (output - y).exp().mean() + functional.smooth_l1_loss(output, y)),
 }
 LIVE = {

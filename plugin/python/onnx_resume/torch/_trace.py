@@ -29,11 +29,7 @@ NAMED_LOSSES: list[tuple[str, Any, Any]] = [
 
 def _name_of(loss: Any, example: Any) -> Any:
     for name, function, kind in NAMED_LOSSES:
-        is_default = (
-            type(loss) is kind
-            and not list(loss.buffers())
-            and all(getattr(loss, key) == getattr(kind(), key) for key in kind.__constants__)
-        )
+        is_default = type(loss) is kind and _settings(loss, with_state=True) == _settings(kind(), with_state=True)
         has_classes_last = name != "cross_entropy" or (example[1].ndim == 1 and not example[1].is_floating_point())
         if (loss is function or is_default) and has_classes_last:
             return name

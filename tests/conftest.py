@@ -1,5 +1,11 @@
+import gc
+
 import pytest
 from support.recorder import Recorder
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The frameworks' modules never become garbage, and are slow to search.
 
 
 @pytest.fixture(scope="session")

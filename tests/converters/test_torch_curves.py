@@ -1,6 +1,7 @@
 """Every PyTorch setup continues on PyTorch's own curve: in `train`, once lowered, and back in PyTorch."""
 
 import copy
+import re
 
 import numpy as np
 import onnx
@@ -10,12 +11,17 @@ import torch
 from scenarios import BATCH
 from scenarios.torch_setups import SETUPS
 from support.command import CURVE, feed, lowered_loop, run, train
+from support.sampling import sampled
 from support.torch_runs import Loop, Stopped, rows
 
 HALF = 5
 
 
-@pytest.mark.parametrize("name", SETUPS)
+def without_exporter(name):
+    return [re.sub(r"_(script|dynamo|optimized)$", "", name)]
+
+
+@pytest.mark.parametrize("name", sampled(SETUPS, without_exporter, spreading=lambda name: str(SETUPS[name].exporter)))
 def test_continues_the_curve(tmp_path, name):
     setup = SETUPS[name]
     stopped = Stopped(setup, tmp_path)

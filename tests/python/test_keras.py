@@ -8,6 +8,7 @@ import pytest
 from scenarios import BATCH
 from support.command import CURVE, refusal, run, train
 from support.resuming import assert_only_warm_continues, in_runtime, in_torch, leave_torch
+from support.sampling import sampled
 from support.torch_runs import Setup
 from torch import nn
 
@@ -24,16 +25,20 @@ def pickled(recorder, framework, folder, **settings):
 
 @pytest.mark.parametrize(
     ("framework", "model", "optimizer"),
-    [
-        *((framework, "mlp", "adam") for framework in ("legacy", "keras2", "tf_keras", "keras3", "jax", "torch")),
-        *(("legacy", "mlp", name) for name in ("multi", "v1_adam", "v1_momentum", "v1_rmsprop")),
-        *(
-            (framework, "mlp", name)
-            for framework in ("legacy", "keras3")
-            for name in ("own_schedule", "scaled_own_schedule")
-        ),
-        *((framework, "subclassed", "adam") for framework in ("tf_keras", "keras3")),
-    ],
+    sampled(
+        [
+            *((framework, "mlp", "adam") for framework in ("legacy", "keras2", "tf_keras", "keras3", "jax", "torch")),
+            *(("legacy", "mlp", name) for name in ("multi", "v1_adam", "v1_momentum", "v1_rmsprop")),
+            *(
+                (framework, "mlp", name)
+                for framework in ("legacy", "keras3")
+                for name in ("own_schedule", "scaled_own_schedule")
+            ),
+            *((framework, "subclassed", "adam") for framework in ("tf_keras", "keras3")),
+        ],
+        covering=list,
+        spreading=lambda case: case[0],
+    ),
 )
 def test_a_pickled_run_continues_in_another_process(recorder, tmp_path, framework, model, optimizer):
     reply, runs, data = pickled(recorder, framework, tmp_path, model=model, optimizer=optimizer)

@@ -4,9 +4,11 @@ import os
 import re
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 from support.command import ROOT
+from support.sampling import sampled
 
 CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 RUN = ROOT / "tests/data/format_1.onnx"
@@ -20,6 +22,14 @@ try:
 except onnx_resume.Error:
     pass
 """
+FRAMEWORKS = {
+    "today": f"""import torch, tensorflow, onnx, onnxruntime, h5py
+onnxruntime.InferenceSession({str(RUN)!r})
+onnx.checker.check_model({str(RUN)!r})""",
+    "legacy": "import tensorflow, h5py",
+}
+# One worker builds the wheel.
+pytestmark = pytest.mark.xdist_group("wheel")
 
 
 def succeed(*command, folder, **environment):
@@ -34,30 +44,43 @@ def assert_works_in_a_plain_venv(requirement, folder):
     succeed("venv/bin/onnx-resume", "lower", RUN, "-o", "step.onnx", folder=folder)
 
 
-def test_the_wheel(tmp_path):
-    succeed(ROOT / "dev", "wheel", tmp_path, folder=tmp_path)
-    (wheel,) = tmp_path.glob("onnx_resume-*-py3-none-*.whl")
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Beside it, the folder `alone` has the package without NumPy."""
+    folder = tmp_path_factory.mktemp("wheel")
+    succeed(ROOT / "dev", "wheel", folder, folder=folder)
+    (path,) = folder.glob("onnx_resume-*-py3-none-*.whl")
+    succeed(sys.executable, "-m", "pip", "install", "--no-deps", "--target", "alone", path, folder=folder)
+    return path
+
+
+def test_it_works_in_a_plain_venv(wheel, tmp_path):
     assert_works_in_a_plain_venv(wheel, tmp_path)
 
-    succeed("venv/bin/pip", "install", "--no-deps", "--target", "alone", wheel, folder=tmp_path)
-    assert "Apache License" in next(tmp_path.glob("alone/*.dist-info/licenses/LICENSE")).read_text()
-    notices = (tmp_path / "alone/onnx_resume/NOTICES.txt").read_text()
+
+def test_its_licences_and_extras(wheel):
+    alone = wheel.with_name("alone")
+    assert "Apache License" in next(alone.glob("*.dist-info/licenses/LICENSE")).read_text()
+    notices = (alone / "onnx_resume/NOTICES.txt").read_text()
     for package in ("libabseil", "hdf5", "libonnx", "onnxruntime-cpp", "libprotobuf", "libstdcxx", "libzip", "eigen"):
         assert re.search(rf"^--- \S+ of {package}$", notices, re.MULTILINE), package
-    assert "Provides-Extra: spark" in next(tmp_path.glob("alone/*.dist-info/METADATA")).read_text()
-    today = f"""import torch, tensorflow, onnx, onnxruntime, h5py
-onnxruntime.InferenceSession({str(RUN)!r})
-onnx.checker.check_model({str(RUN)!r})"""
-    for python, others in (
-        (sys.executable, today),
-        (os.environ["ONNX_RESUME_LEGACY_PYTHON"], "import tensorflow, h5py"),
-    ):
-        for script in (f"{others}\n{USE}", f"{USE}\n{others}\n{USE}"):
-            succeed(python, "-c", script, folder=tmp_path, PYTHONPATH="alone")
+    assert "Provides-Extra: spark" in next(alone.glob("*.dist-info/METADATA")).read_text()
 
+
+@pytest.mark.parametrize(
+    ("frameworks", "first"),
+    sampled(product(FRAMEWORKS, ("theirs", "ours")), covering=lambda case: [case[0]], spreading=lambda case: case[1]),
+)
+def test_it_shares_a_process_with_the_frameworks(wheel, frameworks, first):
+    python = sys.executable if frameworks == "today" else os.environ["ONNX_RESUME_LEGACY_PYTHON"]
+    script = (USE if first == "ours" else "") + f"{FRAMEWORKS[frameworks]}\n{USE}"
+    succeed(python, "-c", script, folder=wheel.parent, PYTHONPATH="alone")
+
+
+def test_the_readmes_python(wheel):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert examples
-    succeed(sys.executable, "-c", "\n".join(examples), folder=tmp_path, PYTHONPATH="alone")
+    succeed(sys.executable, "-c", "\n".join(examples), folder=wheel.parent, PYTHONPATH="alone")
 
 
 @pytest.mark.slow

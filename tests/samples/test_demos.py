@@ -15,6 +15,7 @@ def demo(name, *arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_distributed():
     printed = demo("distributed")
     assert "back in two ranks: resumed" in printed and "The ranks averaged their gradients" in printed

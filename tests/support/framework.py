@@ -1,5 +1,6 @@
 """Runs inside a framework's environment: one JSON request a line on standard input, one reply on standard output."""
 
+import gc
 import importlib
 import json
 import pickle
@@ -199,6 +200,7 @@ def serve():
         except Exception:
             reply = {"error": traceback.format_exc()[-1500:]}
         print(json.dumps(reply), file=replies, flush=True)
+        gc.freeze()  # Or each clear_session() searches all that the framework has ever kept.
 
 
 serve()

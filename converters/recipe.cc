@@ -28,6 +28,7 @@ void Recipe::ExpectEpsilonAt(const std::string& place, std::string_view target) 
                           : rule().kind == "adamax" ? "denominator"
                                                     : "corrected";
   if (own == place || rule().Number("epsilon") <= kNegligibleEpsilon) return;
+  if (!phrases.contains(own)) Refuse(Corrupt("the rule ", rule().kind, " has the unknown epsilon_at '", own, "'."));
   Differs(absl::StrCat("epsilon: the source adds it ", phrases.at(own), ", and ", target, " ", phrases.at(place)));
 }
 

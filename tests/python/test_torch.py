@@ -89,7 +89,8 @@ def test_a_keras_run_continues_in_a_module_built_from_its_graph(record, tmp_path
     resumed = run.to_torch()
     curves = in_torch(run, resumed, recording.data), in_torch(cold, cold.to_torch(), recording.data)
     assert_only_warm_continues(*curves, recording.expected["losses"], SCENARIOS[name].stateless)
-    saved = {parameter["name"]: run.state()[parameter["name"]] for parameter in run.description["parameters"]}
+    state = run.state()
+    saved = {parameter["name"]: state[parameter["name"]] for parameter in run.description["parameters"]}
     recording.assert_ends_on("weight", saved, resumed.to_run().state())
 
 

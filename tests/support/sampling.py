@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 
-def sampled(cases, covering, spreading=lambda case: None):
+def sampled(cases, covering, spreading):
     """Parameters for pytest, of which the default run takes enough to show all that `covering(case)` lists.
 
     Among the cases that show the same, it takes one whose `spreading(case)`, such as a framework, it has taken least.

@@ -41,6 +41,8 @@ struct Exported {
   Run run;
   std::unique_ptr<Network> network;
   bool omits_optimizer = false;  // The file has one, and `weights_only` has left it out.
+  // For each of a live Keras model's weights among the parameters, the index of its tensor.
+  std::vector<size_t> origins;
 };
 
 // The run file's content. Nothing is returned that could not be trained.

@@ -1,5 +1,7 @@
 #include "converters/live.h"
 
+#include <algorithm>
+
 #include "converters/config.h"
 #include "converters/host.h"
 #include "converters/keras/export.h"
@@ -72,18 +74,52 @@ Exported OptaxRun(const Json& state, Tensors tensors, const ExportOptions& optio
       options.graph, options.loss);
 }
 
+struct LiveSource {
+  std::string_view name;
+  std::vector<std::string_view> options;
+  std::string_view remedy;
+  Exported (*read)(const Json& state, Tensors, const ExportOptions&);
+};
+
+const std::vector<LiveSource>& LiveSources() {
+  static const std::vector<LiveSource> sources = {
+      {"torch",
+       {"clip_global_norm", "freeze", "fresh_optimizer", "graph", "loss", "no_graph", "padding_idx", "schedule",
+        "steps_per_epoch"},
+       "Check its spelling.",
+       [](const Json& state, Tensors tensors, const ExportOptions& options) {
+         return torch::Export(TorchCheckpoint(state, tensors), options);
+       }},
+      {"keras",
+       {"fresh_optimizer", "graph", "keras_backend", "loss", "model_config", "no_decay", "no_graph", "optimizer",
+        "param_names"},
+       "Check its spelling. In Keras, clipping and schedules belong to the optimizer, and freezing to the layers.",
+       [](const Json& state, Tensors tensors, const ExportOptions& options) {
+         return keras::Export(KerasCheckpoint(state, tensors), options);
+       }},
+      {"optax",
+       {"graph", "loss", "no_decay"},
+       "Check its spelling. In Optax, clipping and schedules belong to the recipe.",
+       OptaxRun},
+  };
+  return sources;
+}
+
 }  // namespace
 
-Exported ExportLive(const Json& state, const std::vector<NamedTensor>& tensors, ExportOptions options) {
-  const std::string framework = TextMember(state, "framework");
+Exported ExportLive(const Json& state, const std::vector<NamedTensor>& tensors, const Json& given_options) {
+  const LiveSource* source = FindEntry(LiveSources(), TextMember(state, "framework"));
+  if (!source) Refuse(Invalid("the framework must be one of ", EntryNames(LiveSources()), "."));
+  for (const auto& [key, value] : given_options.items()) {
+    if (std::ranges::count(source->options, key) == 0)
+      Refuse(Invalid("a live export from ", source->name, " has no option `", key, "`. ", source->remedy));
+  }
+  ExportOptions options = OptionsFromJson(given_options);
   options.live = true;
-  if (framework != "torch" && framework != "keras" && framework != "optax")
-    Refuse(Invalid("the framework must be torch, keras or optax"));
-  Exported exported = framework == "torch"   ? torch::Export(TorchCheckpoint(state, tensors), options)
-                      : framework == "keras" ? keras::Export(KerasCheckpoint(state, tensors), options)
-                                             : OptaxRun(state, tensors, options);
+  Exported exported = source->read(state, tensors, options);
   for (const Json& assumption : Member(state, "assumptions")) exported.run.Assume(assumption.get<std::string>());
   for (const auto& [key, value] : Member(state, "source").items()) exported.run.source[key] = value.get<std::string>();
+  if (Member(state, "asks_origins") == true) exported.run.source["origins"] = DumpJson(exported.origins);
   return exported;
 }
 

@@ -6,7 +6,7 @@
 namespace onnx_resume {
 
 // In `state`, a tensor is its index in `tensors`.
-Exported ExportLive(const Json& state, const std::vector<NamedTensor>& tensors, ExportOptions options);
+Exported ExportLive(const Json& state, const std::vector<NamedTensor>& tensors, const Json& options);
 
 // The keys are the command's options, with underscores.
 ExportOptions OptionsFromJson(const Json& json);

@@ -118,6 +118,12 @@ struct LossScale {
   double backoff_factor = 0.5;
 };
 
+// A condition that each step needs, such as that a branch goes the way that was traced.
+struct Check {
+  std::string name;
+  std::string message;  // What it means when it fails, and the remedy.
+};
+
 struct Run {
   int64_t step = 0;  // Batches seen.
   // Every weight of the model. One that is in no group is frozen, or is a statistic.
@@ -127,6 +133,9 @@ struct Run {
   std::map<std::string, std::string> source;
   // What the source did not hold, and what was taken in its place.
   std::vector<std::string> assumptions;
+  std::vector<Check> checks = {};
+  // What was compared with the live source at the export.
+  std::vector<std::string> proved = {};
 
   void Assume(const std::string& assumption);
 };

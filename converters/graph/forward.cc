@@ -1,10 +1,13 @@
 #include "converters/graph/forward.h"
 
+#include <absl/strings/strip.h>
+
 #include <algorithm>
 #include <set>
 
 #include "converters/options.h"
 #include "onnx_ext/lower/importer.h"
+#include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/build_model.h"
 #include "onnx_ext/run/manifest.h"
 #include "optimizers/support/refusal.h"
@@ -31,7 +34,7 @@ class Rewriter {
     if (!node.domain.empty()) return {};
     if (node.op == "Dropout") return Dropout(node, inputs);
     if (node.op == "BatchNormalization") return BatchNormalization(node, inputs);
-    if (node.op == "Where") return SafeSoftmax(inputs);
+    if (node.op == "Where") return SafeSoftmax(node, inputs);
     if (!training_) return {};
     if (node.op == "Gather") return Lookup(node, inputs);
     return node.op.starts_with("Random") || node.op == "Bernoulli" ? Values{Random(node, inputs)} : Values();
@@ -116,7 +119,7 @@ class Rewriter {
   }
 
   // Where(IsNaN(s), 0, s) mends the softmax s of a row that is masked whole, but its gradient would still be NaN.
-  Values SafeSoftmax(const Values& inputs) const {
+  Values SafeSoftmax(const Node& node, const Values& inputs) const {
     const int test = builder_.ProducerOf(inputs.at(0));
     const int producer = builder_.ProducerOf(inputs.at(2));
     if (test < 0 || producer < 0 || builder_.node(test).op != "IsNaN" || !builder_.node(test).in[0].Is(inputs[2]))
@@ -128,14 +131,15 @@ class Rewriter {
     // Of float32 or bfloat16, and of float16.
     const auto is_lowest = [](Value x) { return Or(Less(x, -3.38e38), Equal(x, -65504)); };
     const Value scores = softmax.in[0];
-    const Value bias = axis == -1 ? AttentionBias(scores) : Value();
+    const Value bias = axis == -1 ? AttentionBias(node, scores) : Value();
     const Value masked = bias ? is_lowest(row_maximum(bias)) : Equal(row_maximum(scores), -INFINITY);
     return {Where(masked, inputs[1], Softmax(Where(masked, 0, scores), axis))};
   }
 
   // PyTorch exports attention under a boolean mask as (q * s) @ (k * s) + bias. Where a key is hidden, newer exporters
   // put the lowest float in the bias and not -inf, so their own test for NaN misses a query that may see no key.
-  Value AttentionBias(Value scores) const {
+  // An optimizer may have dropped a scale of 1, and then only the node's origin tells.
+  Value AttentionBias(const Node& node, Value scores) const {
     const auto operands = [&](Value x, std::string_view op) {
       const int producer = builder_.ProducerOf(x);
       return producer >= 0 && builder_.node(producer).op == op ? builder_.node(producer).in : Values();
@@ -143,6 +147,7 @@ class Rewriter {
     const Values sum = operands(scores, "Add");
     const Values product = sum.empty() ? Values() : operands(sum[0], "MatMul");
     if (product.empty() || sum[1].rank() < 1) return {};
+    if (MetadataOf(node, "namespace").find("scaled_dot_product_attention") != std::string::npos) return sum[1];
     const Values query = operands(product[0], "Mul");
     const Values key = operands(product[1], "Mul");
     return !query.empty() && !key.empty() && query[1].Is(key[1]) ? sum[1] : Value();
@@ -198,6 +203,20 @@ void DeclareInputs(const SourceGraph& source, Network& network, Run& run) {
     run.Assume(absl::StrCat("Every batch has ", first[0],
                             " rows, as the graph demands. For other sizes, export it with a dynamic first axis."));
   }
+}
+
+// An output check/<name> of the graph becomes a check of the step. The metadata has its message under that key.
+void AddCheck(const std::string& output, Value holds, Network& network, Run& run) {
+  const std::string message = std::exchange(network.metadata[output], "");
+  network.metadata.erase(output);
+  if (holds.dtype() != DType::kBool) Refuse(Invalid("the graph's output '", output, "' must be a bool."));
+  const Tensor* constant = network.builder.ConstantOf(holds);
+  if (constant && constant->count() == 1 && constant->Item() != 0) return;
+  holds = ReshapeTo(holds, {});
+  if (std::ranges::any_of(network.checks, [&](Value earlier) { return earlier.Is(holds); })) return;
+  network.checks.push_back(holds);
+  run.checks.push_back({std::string(absl::StripPrefix(output, kCheckPrefix)),
+                        message.empty() ? "the graph's output '" + output + "' is false." : message});
 }
 
 void SeparateTargets(Network& network) {
@@ -266,6 +285,10 @@ Forward BuildForward(const SourceGraph& source, Binding binding, const ForwardHo
     importer.Run();
     for (size_t i = 0; i < graph.outputs.size(); ++i) {
       const Value output = importer.Find(renamed.outputs[i].name);
+      if (graph.outputs[i].name.starts_with(kCheckPrefix)) {
+        if (training) AddCheck(graph.outputs[i].name, output, network, run);
+        continue;
+      }
       const bool served = graph.outputs[i].name != hooks.hidden_output;
       if (served && !training) network.outputs.push_back(builder.Distinct(output, served_names[i]));
       if (served && training) network.predictions.push_back(output);

@@ -41,7 +41,7 @@ class Exporter {
     }
     if (!options_.weights_only) ReadState();
     const bool has_optimizer = !checkpoint_.optimizer_config.is_null() || !checkpoint_.optimizers.empty();
-    return {std::move(run_), std::move(network), options_.weights_only && has_optimizer};
+    return {std::move(run_), std::move(network), options_.weights_only && has_optimizer, Origins()};
   }
 
  private:
@@ -55,7 +55,14 @@ class Exporter {
     for (size_t i = 0; i < weights.size(); ++i) uses_[i] = graph.Holds(i) ? uses_[i] : Use::kDense;
     ReadState();
     graph.RequireTrainedWeights(run_);
-    return {std::move(run_), std::move(network)};
+    return {std::move(run_), std::move(network), false, Origins()};
+  }
+
+  std::vector<size_t> Origins() const {
+    std::vector<size_t> origins(options_.live ? stored_.size() : 0);
+    for (size_t position = 0; position < origins.size(); ++position)
+      origins[parameter_of_[position]] = stored_[position].variable.object;
+    return origins;
   }
 
   const StoredOptimizer& FirstOptimizer() const {
@@ -142,7 +149,7 @@ class Exporter {
           Invalid("the file does not hold the model's architecture. Give it with --model-config FILE.json, from "
                   "model.to_json(); or add --no-graph."));
     const auto discovered = Catching([&] { return DiscoverWeights(model_, checkpoint_.dialect); });
-    if (discovered.ok()) return *discovered;
+    if (discovered.ok() || options_.live) return OrRefuse(discovered);
     Refuse({discovered.status().code(),
             absl::StrCat(absl::StripSuffix(discovered.status().message(), "."),
                          ". Give the same network in layers that we know with --model-config, "

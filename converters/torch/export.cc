@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "converters/graph/module_names.h"
 #include "converters/torch/import.h"
 #include "converters/torch/losses.h"
 #include "converters/torch/optimizer/new_optimizer.h"
@@ -54,7 +55,7 @@ class Exporter {
     const bool starts_new = CheckForOptimizer();
     TakeTrainerArguments(checkpoint_, options_, run_);
     const Strings listed = BindGraph();
-    FindFrozen();
+    frozen_ = Matching("--freeze", options_.freeze);
 
     std::array<std::vector<size_t>, 2> chosen;
     if (starts_new) chosen = ChooseWeights();
@@ -133,10 +134,28 @@ class Exporter {
     return names;
   }
 
-  void FindFrozen() {
-    Globs freeze("--freeze", options_.freeze);
-    for (size_t i = 0; i < weights_.size(); ++i) frozen_.push_back(freeze.MatchAny(NamesOf(i)));
-    freeze.RequireAllUsed();
+  // For each weight, whether a pattern names it. Without a checkpoint, only the graph shows what it was once called.
+  std::vector<bool> Matching(const std::string& option, const Strings& patterns) const {
+    const auto originals =
+        graph_only_ && graph_ && !patterns.empty() ? OriginalNames(*graph_) : std::map<std::string, std::string>();
+    Globs globs(option, patterns);
+    Globs trained("--train", options_.train);
+    std::vector<bool> matches;
+    Strings unnamed;
+    for (size_t i = 0; i < weights_.size(); ++i) {
+      Strings names = NamesOf(i);
+      const auto original = originals.find(names[0]);
+      if (original != originals.end() && !original->second.empty()) names.push_back(original->second);
+      matches.push_back(globs.MatchAny(names));
+      if (original != originals.end() && original->second.empty() && !matches.back() && !trained.MatchAny(names))
+        unnamed.push_back(names[0]);
+    }
+    if (!unnamed.empty()) {
+      Refuse(Invalid("the exporter has renamed ", SomeOf(unnamed), ", and the graph does not show whether ", option,
+                     " means them. List each with ", option, " if it does, and with --train if it does not."));
+    }
+    globs.RequireAllUsed();
+    return matches;
   }
 
   // For a new optimizer: those with weight decay, and those without.
@@ -145,13 +164,12 @@ class Exporter {
     for (const Node& node : graph_ ? graph_->model.graph.nodes : std::vector<Node>()) {
       if (node.op == "BatchNormalization") statistics.insert({node.inputs.at(3), node.inputs.at(4)});
     }
-    Globs no_decay("--no-decay", options_.no_decay);
+    const std::vector<bool> exempt = Matching("--no-decay", options_.no_decay);
     std::array<std::vector<size_t>, 2> chosen;
     for (size_t i = 0; i < weights_.size(); ++i) {
       if (MayBeParameter(weights_[i]) && !frozen_[i] && !statistics.contains(NamesOf(i).back()))
-        chosen[no_decay.MatchAny(NamesOf(i))].push_back(i);
+        chosen[exempt[i]].push_back(i);
     }
-    no_decay.RequireAllUsed();
     if (chosen[0].empty() && chosen[1].empty())
       Refuse(
           Invalid("no weight is left to train. Check --freeze; --train names tensors that were taken for constants."));
@@ -185,7 +203,7 @@ class Exporter {
     use.unbiased = graph_->from_torch();
     use.counter = BatchCounterOf(running_mean);
     const double batches = use.counter ? weights_[*use.counter].value.Item() : 0;
-    if (!graph_->in_training_mode && (use.counter || graph_only_)) use.trains = true;
+    if (!graph_->in_training_mode && !graph_is_mended_ && (use.counter || graph_only_)) use.trains = true;
     if (frozen_[running_mean] || (use.counter && batches == 0 && updates_ > 0 && !options_.live)) use.trains = false;
     if (use.trains && !options_.live)
       run_.Assume("Batch normalization is in training mode. To keep a layer in eval mode, --freeze its running mean.");
@@ -285,12 +303,7 @@ class Exporter {
           "The loop neither clips nor accumulates gradients. A checkpoint shows neither; see --clip-global-norm.");
     if (!graph_) run_.Assume("The run has no forward graph. Gradients come from outside.");
     if (checkpoint_.scaler.is_null()) return;
-    Config scaler(checkpoint_.scaler);
-    run_.loss_scale = {.scale = scaler.Number("scale"),
-                       .growth_steps = scaler.Count("growth_interval"),
-                       .good_steps = scaler.Int("_growth_tracker"),
-                       .growth_factor = scaler.Number("growth_factor"),
-                       .backoff_factor = scaler.Number("backoff_factor")};
+    run_.loss_scale = LossScaleOf(checkpoint_.scaler);
     run_.Assume("Each step computes in float32. Under autocast the source rounded more, and skipped other steps.");
   }
 

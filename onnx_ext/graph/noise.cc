@@ -8,6 +8,7 @@ namespace {
 // 2^31 - 1. With x below it and keys below 2^30, no product overflows int64.
 constexpr double kPrime = 2147483647;
 constexpr double kKeyRange = 1073741824;
+constexpr double kLevels = 8388608;
 
 Value Mix(Value x, Operand first_key, Operand second_key) { return Mod((x + first_key) * (x + second_key), kPrime); }
 
@@ -28,7 +29,21 @@ Value Noise::Uniform(const Dims& dims) {
     hash = Mix(hash, first_key, next_key());
   }
   // The top 23 bits, so that the sum and the quotient are exact in float32.
-  return ReshapeTo((ToFloat(hash / 256) + 0.5) / 8388608, dims);
+  return ReshapeTo((ToFloat(hash / 256) + 0.5) / kLevels, dims);
+}
+
+Value Noise::IndicesOfDraw(const Node& node, const Values& inputs) {
+  if (!node.Is("", "Div")) return {};
+  const GraphBuilder& builder = BuilderOf(inputs.at(0));
+  const Tensor* divisor = builder.ConstantOf(inputs.at(1));
+  if (!divisor || divisor->count() != 1 || divisor->Item() != kLevels) return {};
+  Value value = inputs[0];
+  for (const char* op : {"Add", "Cast", "Div", "Mod", "Mul", "Add", "Mod", "Mul", "Add", "Mod", "Mul", "Add"}) {
+    const int producer = builder.ProducerOf(value);
+    if (producer < 0 || builder.node(producer).op != op) return {};
+    value = builder.node(producer).in.at(0);
+  }
+  return value;
 }
 
 Value Noise::Normal(const Dims& dims) {

@@ -20,6 +20,12 @@ class Noise {
   // 0 with the probability `rate`, and otherwise 1 / (1 - rate).
   Value DropoutMask(const Dims& dims, double rate);
 
+  // If `node` gives the flat values of a uniform draw, the index of each; otherwise nothing.
+  static Value IndicesOfDraw(const Node& node, const Values& inputs);
+
+  Value seed() const { return seed_; }
+  Value active() const { return active_; }
+
   // `noisy`, unless the run's noise is switched off.
   Value IfActive(Value noisy, Operand quiet) const { return Where(active_, noisy, quiet); }
 

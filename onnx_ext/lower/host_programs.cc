@@ -109,9 +109,14 @@ Json ForwardProgram(const Model& model, const Run& run, const Strings& operators
   const auto widen = Widener(OrRefuse(ReadManifest(model)));
   Importer importer(builder, graph, widen, /*dropout=*/true);
   importer.ExpandAllBut({operators.begin(), operators.end()});
-  // The host finds the gradients itself.
-  importer.Intercept(
-      [](const Node& node, const Values& inputs) { return node.Is(kTrainingDomain, "Gradient") ? inputs : Values(); });
+  // The host finds the gradients itself, and keeps the statistics as they were if a check fails.
+  std::map<std::string, Value> conditions;
+  importer.Intercept([&](const Node& node, const Values& inputs) -> Values {
+    if (node.Is(kTrainingDomain, "Gradient")) return inputs;
+    if (!node.Is("", "Identity") || !node.outputs.at(0).starts_with(kCheckPrefix)) return {};
+    conditions[node.outputs[0]] = builder.Distinct(inputs.at(0));
+    return {builder.Constant(1, DType::kBool)};
+  });
   for (const ValueInfo& input : graph.inputs) importer.Define(input.name, builder.Leaf(input));
   for (const auto& [name, tensor] : graph.initializers)
     importer.Define(name, builder.Leaf({name, {tensor.dtype(), tensor.shape()}}));
@@ -120,9 +125,14 @@ Json ForwardProgram(const Model& model, const Run& run, const Strings& operators
   Values roots;
   const auto root = [&](const std::string& name) { return builder.NameOf(roots.emplace_back(importer.Find(name))); };
   Json program = {{"loss", root(kLossName)}, {"statistics", Json::array()}, {"lookups", Json::array()}};
+  program["checks"] = Json::array();
+  for (const auto& [name, message] : ChecksOf(model, OrRefuse(ReadManifest(model)))) {
+    const auto found = conditions.find(kCheckPrefix + name);
+    const Value holds = found != conditions.end() ? found->second : importer.Find(kCheckPrefix + name);
+    program["checks"].push_back(Json::array({builder.NameOf(roots.emplace_back(holds)), message}));
+  }
   for (const ValueInfo& input : graph.inputs)
-    program["types"][input.name] = {{"dtype", NameOf(input.type.dtype)},
-                                    {"rank", input.type.shape.value_or(Shape{}).size()}};
+    program["types"][input.name] = {{"dtype", NameOf(input.type.dtype)}, {"shape", input.type.shape.value_or(Shape{})}};
   std::set<std::string> outputs;
   for (const ValueInfo& output : graph.outputs) outputs.insert(output.name);
   for (const ValueInfo& output : model.graph.outputs) {

@@ -13,7 +13,7 @@ namespace onnx_resume {
 // otherwise the base of its schedule.
 Json UpdateProgram(Run run, bool rates_are_given, std::vector<NamedTensor>& tensors);
 
-// The model for inference and for training, its loss and its statistics. Any operator that is not in `operators` is
+// The model for inference and for training, its loss, statistics and checks. Any operator that is not in `operators` is
 // expanded, if it can be.
 Json ForwardProgram(const Model& model, const Run& run, const Strings& operators, std::vector<NamedTensor>& tensors);
 

@@ -1,10 +1,10 @@
 #include "onnx_ext/lower/lower.h"
 
 #include <algorithm>
-#include <ranges>
 #include <set>
 
 #include "onnx_ext/graph/noise.h"
+#include "onnx_ext/lower/forward_part.h"
 #include "onnx_ext/lower/importer.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/build_model.h"
@@ -57,6 +57,9 @@ TrainingStep BuildStep(const Model& model, const LowerOptions& options) {
   builder.Reserve(kLossName);
   const auto widen = Widener(manifest);
   Importer importer(builder, graph, widen, options.dropout);
+  importer.Intercept(options.intercept);
+  const std::vector<Check> checks = ChecksOf(model, manifest);
+  for (const Check& check : checks) builder.Reserve(kCheckPrefix + check.name);
 
   const auto initializers = InitializersOf(joined);
   for (size_t i = 0; i < graph.inputs.size(); ++i) {
@@ -88,6 +91,13 @@ TrainingStep BuildStep(const Model& model, const LowerOptions& options) {
   if (const Value loss = output_or(kLossName, importer.objective())) step.loss = Sum(loss);
   step.rate = output_or(kRateName, importer.rate());
   step.gradients = importer.gradients();
+  for (const ValueInfo& output : model.graph.outputs)
+    step.predictions.push_back(output_or((kPredictionPrefix + output.name).c_str(), importer.Find(output.name)));
+  for (const Check& check : checks) {
+    const Value holds = step.checks.emplace_back(check, importer.Find(kCheckPrefix + check.name)).second;
+    if (holds.dtype() != DType::kBool || builder.TypeOf(holds).shape != Shape{})
+      Refuse(Invalid("the output '", kCheckPrefix, check.name, "' must be one bool. Mend the program that wrote it."));
+  }
   return step;
 }
 
@@ -191,20 +201,7 @@ absl::Status CheckLowers(Model model) {
   for (size_t i = 0; i < kMostUpdates; ++i)
     needed.insert(sample.emplace_back(bindings[i * bindings.size() / kMostUpdates]).second);
   bindings = std::move(sample);
-  std::erase_if(algorithm.outputs, [&](const ValueInfo& output) { return !needed.contains(output.name); });
-  std::vector<Node> kept;
-  bool before_gradients = false;
-  for (Node& node : std::views::reverse(algorithm.nodes)) {
-    before_gradients |= node.Is(kTrainingDomain, "Gradient");
-    if (!before_gradients &&
-        std::ranges::none_of(node.outputs, [&](const std::string& name) { return needed.contains(name); }))
-      continue;
-    needed.insert(node.inputs.begin(), node.inputs.end());
-    kept.push_back(std::move(node));
-  }
-  std::ranges::reverse(algorithm.nodes = std::move(kept));
-  std::erase_if(algorithm.initializers,
-                [&](const NamedTensor& initializer) { return !needed.contains(initializer.name); });
+  PruneUpdate(algorithm, std::move(needed));
   model.metadata.clear();
   return LowerStep(model, {}).status();
 }
@@ -215,6 +212,8 @@ absl::StatusOr<Model> StepModel(TrainingStep& step) {
     Values inputs = step.data;
     Values outputs;
     if (step.loss) outputs.push_back(builder.Distinct(step.loss, kLossName));
+    for (const auto& [check, holds] : step.checks)
+      outputs.push_back(builder.Distinct(holds, kCheckPrefix + check.name));
     for (const TrainingStep::State& state : step.state) {
       inputs.push_back(state.now);
       outputs.push_back(builder.Distinct(state.next, kNextPrefix + state.name));
@@ -222,6 +221,7 @@ absl::StatusOr<Model> StepModel(TrainingStep& step) {
     }
     Model model = ModelOf(builder, step.opsets, inputs, step.fixed, outputs);
     MergeOutputCopies(builder, outputs, model.graph);
+    for (const auto& [check, holds] : step.checks) model.metadata[kCheckPrefix + check.name] = check.message;
     return model;
   });
 }

@@ -7,11 +7,14 @@
 #include <optional>
 
 #include "onnx_ext/graph/builder.h"
+#include "optimizers/run.h"
 
 namespace onnx_resume {
 
 struct LowerOptions {
   bool dropout = true;
+  // Builds some nodes in another way, as for Importer::Intercept.
+  std::function<Values(const Node&, const Values& inputs)> intercept = {};
 };
 
 // One training step in a builder.
@@ -31,6 +34,8 @@ struct TrainingStep {
   Value loss;                                   // Absent in a run without a forward graph.
   Value rate;                                   // Absent if a foreign graph does not show it.
   Values gradients;
+  Values predictions;
+  std::vector<std::pair<Check, Value>> checks;  // Each with the bool that says whether it holds.
   std::map<std::string, int64_t> opsets;
 };
 
@@ -40,7 +45,7 @@ absl::StatusOr<TrainingStep> LowerStep(const Model& model, const LowerOptions& o
 // Whether LowerStep would succeed on a run that we have just built.
 absl::Status CheckLowers(Model model);
 
-// The step as an ordinary model, from data and state to `loss` and `next/<name>`.
+// The step as an ordinary model, from data and state to `loss`, `check/<name>` and `next/<name>`.
 absl::StatusOr<Model> StepModel(TrainingStep& step);
 
 // For a model without training_info that has training operators in its graph. It keeps its inputs and outputs.

@@ -34,6 +34,7 @@ class Splitter {
     split_.update = std::make_unique<Program>();
     AddOutput(ToFloat(step_.loss));
     AddOutput(step_.rate ? ToFloat(Sum(step_.rate)) : builder_.Constant(NAN, DType::kFloat32));
+    for (const auto& [check, holds] : step_.checks) AddOutput(holds);
 
     Values roots;
     for (size_t i = 0; i < step_.state.size(); ++i) {
@@ -135,6 +136,9 @@ class Splitter {
     Values forward = step_.gradients;
     forward.push_back(step_.loss);
     absl::flat_hash_set<int> excluded;
+    for (const auto& [check, holds] : step_.checks) {
+      for (const int index : builder_.Ancestors({holds})) excluded.insert(index);
+    }
     for (const int index : builder_.Ancestors(forward)) {
       // Scalars such as the count are cheaper to compute twice than to hand over.
       const Value result = builder_.node(index).out[0];

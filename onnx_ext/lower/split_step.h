@@ -20,7 +20,7 @@ struct SplitStep {
     int64_t element_count;
   };
 
-  // Its inputs are the data, the state and the `constants`. Its first outputs are the loss and the rate.
+  // Its inputs are the data, the state and the `constants`. Its first outputs are the loss, the rate and the checks.
   Model front;
   std::vector<Tensor> constants;
 

@@ -78,6 +78,15 @@ absl::Status RunChecker(const Model& model) {
   });
 }
 
+std::string MetadataOf(const Node& node, std::string_view key) {
+  onnx::NodeProto proto;
+  if (!proto.ParseFromString(node.rest)) return "";
+  for (const onnx::StringStringEntryProto& entry : proto.metadata_props()) {
+    if (entry.key() == key) return entry.value();
+  }
+  return "";
+}
+
 absl::StatusOr<Model> ParseModelText(const std::string& text) { return ParseText<onnx::ModelProto>(text); }
 absl::StatusOr<Function> ParseFunctionText(const std::string& text) { return ParseText<onnx::FunctionProto>(text); }
 

@@ -12,6 +12,9 @@ namespace onnx_resume {
 // The checker ignores training_info, so give it Concatenated(model) too.
 absl::Status RunChecker(const Model& model);
 
+// An entry of the node's metadata_props, or empty.
+std::string MetadataOf(const Node& node, std::string_view key);
+
 absl::StatusOr<Model> ParseModelText(const std::string& text);
 absl::StatusOr<Function> ParseFunctionText(const std::string& text);
 // Both are for a model of less than 2 GB, with its tensors inside.

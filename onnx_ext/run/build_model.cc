@@ -26,6 +26,12 @@ bool Calls(const std::vector<Node>& nodes, const std::string& op) {
   });
 }
 
+// Runtimes have Where for few types, and not for bfloat16.
+Value IfChecksHold(Value hold, Value next, Value old) {
+  const DType dtype = old.dtype() == DType::kBFloat16 ? DType::kFloat32 : old.dtype();
+  return Cast(Where(hold, Cast(next, dtype), Cast(old, dtype)), old.dtype());
+}
+
 class RunModelBuilder {
  public:
   RunModelBuilder(const Run& run, Network& network) : run_(run), network_(network), builder_(network.builder) {}
@@ -82,8 +88,15 @@ class RunModelBuilder {
       outputs.push_back(
           builder_.Distinct(network_.predictions[i], kPredictionPrefix + builder_.NameOf(network_.outputs.at(i))));
     }
+    Value all_hold;
+    for (size_t i = 0; i < run_.checks.size(); ++i) {
+      const Value holds =
+          outputs.emplace_back(builder_.Distinct(network_.checks.at(i), kCheckPrefix + run_.checks[i].name));
+      all_hold = all_hold ? And(all_hold, holds) : holds;
+    }
     for (const auto& [name, value] : update.next) {
-      outputs.push_back(builder_.Distinct(value, kNextPrefix + name));
+      outputs.push_back(
+          builder_.Distinct(all_hold ? IfChecksHold(all_hold, value, state.at(name)) : value, kNextPrefix + name));
       training.update_binding.emplace_back(name, builder_.NameOf(outputs.back()));
     }
 

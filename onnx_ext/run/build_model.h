@@ -11,6 +11,7 @@ inline constexpr const char* kLossName = "loss";
 inline constexpr const char* kRateName = "learning_rate";
 inline constexpr const char* kPredictionPrefix = "prediction/";
 inline constexpr const char* kNextPrefix = "next/";
+inline constexpr const char* kCheckPrefix = "check/";
 
 // The run file's content: the inference graph, one training step in training_info, and the manifest.
 // It adds nodes to the network's builder, so call it once.

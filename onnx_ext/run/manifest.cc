@@ -1,8 +1,11 @@
 #include "onnx_ext/run/manifest.h"
 
+#include <absl/strings/strip.h>
+
 #include <cmath>
 #include <deque>
 
+#include "onnx_ext/run/build_model.h"
 #include "optimizers/support/refusal.h"
 #include "optimizers/validate.h"
 
@@ -97,6 +100,8 @@ Run RunFrom(const Json& manifest, const std::map<std::string, const Tensor*>& in
   Run run{.step = counter(kStepName)};
   manifest.at("source").get_to(run.source);
   manifest.at("assumptions").get_to(run.assumptions);
+  run.proved = manifest.value("proved", Strings());
+  for (const Json& check : Member(manifest, "checks")) run.checks.push_back({check.at("name"), check.at("message")});
   std::map<std::string, size_t> index_of;
   for (const Json& json : manifest.at("parameters")) {
     const auto name = json.at("name").get<std::string>();
@@ -173,6 +178,8 @@ Json RunToJson(const Run& run) {
   }
   json["parameters"] = Json::array();
   for (const Parameter& parameter : run.parameters) json["parameters"].push_back(ToJson(parameter));
+  for (const Check& check : run.checks) json["checks"].push_back({{"name", check.name}, {"message", check.message}});
+  if (!run.proved.empty()) json["proved"] = run.proved;
   return json;
 }
 
@@ -200,6 +207,7 @@ absl::StatusOr<Run> RunFromManifest(const Json& manifest, const Model& model) {
 Json OutlineOf(const Run& run) {
   Json outline = RunToJson(run);
   outline.update({{"source", Json::object()}, {"assumptions", Json::array()}, {"format_version", kFormatVersion}});
+  for (const char* key : {"checks", "proved"}) outline.erase(key);
   std::vector<NamedTensor> tensors = OptimizerState(run);
   for (const Parameter& parameter : run.parameters) tensors.push_back({parameter.name, parameter.value});
   for (const auto& [name, tensor] : tensors)
@@ -222,6 +230,20 @@ absl::StatusOr<Run> RunFromOutline(const Json& outline, const std::map<std::stri
     }
     return RunFrom(outline, tensors);
   });
+}
+
+std::vector<Check> ChecksOf(const Model& model, const Json& manifest) {
+  std::map<std::string, std::string> messages;
+  for (const Json& check : Member(manifest, "checks"))
+    messages[TextMember(check, "name")] = TextMember(check, "message");
+  std::vector<Check> checks;
+  for (const ValueInfo& output : model.training.at(0).algorithm.outputs) {
+    if (!output.name.starts_with(kCheckPrefix)) continue;
+    const std::string name(absl::StripPrefix(output.name, kCheckPrefix));
+    checks.push_back(
+        {name, messages.contains(name) ? messages[name] : "the graph's output '" + output.name + "' is false."});
+  }
+  return checks;
 }
 
 std::function<double(float)> Widener(const Json& manifest) {

@@ -31,6 +31,9 @@ Json OutlineOf(const Run& run);
 // Each tensor is the one of its name in `state`, or else zeros that take no memory.
 absl::StatusOr<Run> RunFromOutline(const Json& outline, const std::map<std::string, Tensor>& state = {});
 
+// The graph says which checks there are, and the manifest what each means.
+std::vector<Check> ChecksOf(const Model& model, const Json& manifest);
+
 // Maps a float of the graph to the manifest's double that rounds to it, or else to itself.
 std::function<double(float)> Widener(const Json& manifest);
 

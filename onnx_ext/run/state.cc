@@ -59,7 +59,7 @@ absl::StatusOr<Model> WithStepState(Model model, const std::vector<NamedTensor>&
     std::set<std::string> missing = names;
     for (const auto& [key, tensor] : state) {
       const std::string name(initializers.contains(key) ? key : absl::StripPrefix(key, kNextPrefix));
-      if (key == kLossName && !initializers.contains(key)) continue;
+      if ((key == kLossName || key.starts_with(kCheckPrefix)) && !initializers.contains(key)) continue;
       if (!initializers.contains(name)) {
         Refuse(Invalid("the run has no tensor '", key,
                        "'. Give the run that the step was lowered from, and save nothing but its state."));

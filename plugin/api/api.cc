@@ -8,15 +8,19 @@
 
 #include "converters/host.h"
 #include "converters/live.h"
+#include "converters/revise.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/extensions.h"
 #include "onnx_ext/run/merge.h"
+#include "onnx_ext/run/proof_record.h"
 #include "onnx_ext/run/run_file.h"
 #include "onnx_ext/run/state.h"
 #include "optimizers/support/refusal.h"
 #include "plugin/api/questions.h"
 #include "plugin/api/tensors.h"
 #include "plugin/command/commands.h"
+#include "plugin/trainer/dataset.h"
+#include "plugin/trainer/probe.h"
 #include "plugin/trainer/trainer.h"
 
 using namespace onnx_resume;  // NOLINT(google-build-using-namespace)
@@ -32,6 +36,10 @@ struct OnnxResumeBuilder {
 
 struct OnnxResumeTrainer {
   std::unique_ptr<Trainer> trainer;
+};
+
+struct OnnxResumeProbe {
+  Probe probe;
 };
 
 struct OnnxResumeAnswer {
@@ -83,6 +91,10 @@ void Give(Model model, OnnxResumeRun** handle) {
   OrRefuse(ValidateTraining(model));
   Run run = OrRefuse(DescribeRun(model));
   result = new OnnxResumeRun{std::move(model), std::move(run)};
+}
+
+int ThreadsFor(int asked) {
+  return asked > 0 ? asked : static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
 }
 
 Model WithOwnMemory(Model model) {
@@ -144,9 +156,9 @@ OnnxResumeStatus onnx_resume_run_export(const char* checkpoint, const char* opti
 OnnxResumeStatus onnx_resume_run_gather(const char* state, const OnnxResumeTensor* tensors, size_t count,
                                         const char* options, OnnxResumeRun** run) {
   return Guarded([&] {
-    Give(OrRefuse(TrainableModel(
-             ExportLive(JsonOrNull(&Required(state)), Borrow(tensors, count), OptionsFromJson(JsonOrNull(options))))),
-         run);
+    Give(
+        OrRefuse(TrainableModel(ExportLive(JsonOrNull(&Required(state)), Borrow(tensors, count), JsonOrNull(options)))),
+        run);
   });
 }
 
@@ -165,6 +177,14 @@ OnnxResumeStatus onnx_resume_run_from_bytes(const void* bytes, size_t size, Onnx
 OnnxResumeStatus onnx_resume_run_update(const OnnxResumeRun* run, const OnnxResumeTensor* state, size_t count,
                                         OnnxResumeRun** updated) {
   return Guarded([&] { Give(WithOwnMemory(OrRefuse(WithState(Required(run).model, Borrow(state, count)))), updated); });
+}
+
+OnnxResumeStatus onnx_resume_run_revise(const OnnxResumeRun* run, const OnnxResumeRun* forward, const char* changes,
+                                        OnnxResumeRun** revised) {
+  return Guarded([&] {
+    const Model& model = Required(run).model;
+    Give(Revise(model, forward ? forward->model : model, JsonOrNull(changes)), revised);
+  });
 }
 
 OnnxResumeStatus onnx_resume_run_merge(const OnnxResumeRun* const* runs, const double* weights, size_t count,
@@ -247,9 +267,8 @@ OnnxResumeStatus onnx_resume_trainer_create(const OnnxResumeRun* run, int thread
                                             OnnxResumeTrainer** trainer) {
   return Guarded([&] {
     OnnxResumeTrainer*& result = Required(trainer);
-    const int cores = static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
-    result = new OnnxResumeTrainer{OrRefuse(
-        Trainer::Create(Required(run).model, {dropout != 0, threads > 0 ? threads : cores, /*takes_gradients=*/true}))};
+    result = new OnnxResumeTrainer{
+        OrRefuse(Trainer::Create(Required(run).model, {dropout != 0, ThreadsFor(threads), /*takes_gradients=*/true}))};
   });
 }
 
@@ -267,7 +286,36 @@ OnnxResumeStatus onnx_resume_trainer_step(OnnxResumeTrainer* trainer, const Onnx
 }
 
 OnnxResumeStatus onnx_resume_trainer_snapshot(const OnnxResumeTrainer* trainer, OnnxResumeRun** run) {
-  return Guarded([&] { Give(WithOwnMemory(Required(trainer).trainer->Snapshot()), run); });
+  return Guarded([&] { Give(WithOwnMemory(Required(trainer).trainer->model()), run); });
+}
+
+OnnxResumeStatus onnx_resume_probe_create(const OnnxResumeRun* run, const char* options, int threads,
+                                          OnnxResumeProbe** probe) {
+  return Guarded([&] {
+    OnnxResumeProbe*& result = Required(probe);
+    result = new OnnxResumeProbe{Probe(Required(run).model, run->run, JsonOrNull(options), ThreadsFor(threads))};
+  });
+}
+
+void onnx_resume_probe_free(OnnxResumeProbe* probe) { delete probe; }
+
+OnnxResumeStatus onnx_resume_probe_step(OnnxResumeProbe* probe, const OnnxResumeTensor* tensors, size_t count,
+                                        OnnxResumeAnswer** answer) {
+  return Guarded([&] {
+    OnnxResumeAnswer*& result = Required(answer);
+    std::vector<NamedTensor> returned;
+    const Json json = Required(probe).probe.Step(Borrow(tensors, count), returned);
+    result = new OnnxResumeAnswer{DumpJson(json), std::move(returned)};
+  });
+}
+
+OnnxResumeStatus onnx_resume_run_record_proof(const OnnxResumeRun* run, const char* proof, OnnxResumeRun** proved) {
+  return Guarded([&] {
+    OnnxResumeRun*& result = Required(proved);
+    Model model = WithProof(Required(run).model, JsonOrNull(&Required(proof)));
+    Run described = OrRefuse(DescribeRun(model));
+    result = new OnnxResumeRun{std::move(model), std::move(described)};
+  });
 }
 
 OnnxResumeStatus onnx_resume_register_rule(const char* name, const char* const* slots, size_t count,

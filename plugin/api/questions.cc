@@ -13,12 +13,14 @@
 #include "onnx_ext/lower/host_programs.h"
 #include "onnx_ext/lower/lower.h"
 #include "onnx_ext/run/manifest.h"
+#include "onnx_ext/run/state.h"
 #include "optimizers/schedules.h"
 #include "optimizers/support/refusal.h"
 #include "optimizers/support/registry.h"
 #include "plugin/command/describe.h"
 #include "plugin/trainer/dataset.h"
-#include "plugin/trainer/probe.h"
+#include "plugin/trainer/made_up_data.h"
+#include "plugin/trainer/trainer.h"
 
 namespace onnx_resume {
 namespace {
@@ -55,8 +57,11 @@ Json Describe(Q q) {
                {"outputs", Names(q.model.graph.outputs)},
                {"targets", has_graph ? Names(DataInputs(q.model, q.model.training[0].algorithm)) : Json::array()}});
   for (const Graph* graph : {&q.model.graph, &q.model.training[0].algorithm}) {
-    for (const ValueInfo& input : has_graph ? DataInputs(q.model, *graph) : std::vector<ValueInfo>())
+    for (const ValueInfo& input : has_graph ? DataInputs(q.model, *graph) : std::vector<ValueInfo>()) {
       json["shapes"][input.name] = input.type.shape ? Json(*input.type.shape) : Json();
+      json["axes"][input.name] = input.axis_names;
+      json["dtypes"][input.name] = NameOf(input.type.dtype);
+    }
   }
   return json;
 }
@@ -91,6 +96,58 @@ Json Schedule(Q q) {
   return groups;
 }
 
+// Each group's rate and scheduled settings at each of the `positions` of its clock.
+Json Rates(Q q) {
+  const Ints positions = q.arguments.at("positions");
+  const auto table = [&](const std::string& name, const Scheduled& scheduled) {
+    std::vector<double> values(positions.size());
+    std::ranges::transform(positions, values.begin(), [&](int64_t position) { return ValueAt(scheduled, position); });
+    q.returned.push_back({name, Tensor::FromDoubles(DType::kFloat64, {std::ssize(values)}, values)});
+  };
+  for (size_t index = 0; const Optimizer& optimizer : Described(q).optimizers) {
+    for (const Group& group : optimizer.groups) {
+      table(absl::StrCat(index, "/lr"), group.rate);
+      for (const auto& [key, scheduled] : group.scheduled_settings) table(absl::StrCat(index, "/", key), scheduled);
+      ++index;
+    }
+  }
+  return nullptr;
+}
+
+// Several short trials of a run without a graph, on one trainer. Each starts from the run's state, with the next row of
+// each given state tensor, and takes its number of `steps`, with the next rows of the gradients.
+Json TryUpdates(Q q) {
+  const auto trainer = OrRefuse(Trainer::Create(q.model, {.takes_gradients = true}));
+  const auto row = [](const Tensor& rows, int64_t at) {
+    return rows.Rows(at, at + 1).Reshaped({rows.shape().begin() + 1, rows.shape().end()});
+  };
+  const Ints lengths = q.arguments.at("steps");
+  std::vector<std::vector<double>> reached(Described(q).parameters.size());
+  for (int64_t trial = 0, step = 0; trial < std::ssize(lengths); ++trial) {
+    std::vector<NamedTensor> start;
+    for (const auto& [name, rows] : q.given) {
+      if (!name.starts_with("gradient/")) start.push_back({name, row(rows, trial)});
+    }
+    trainer->Restore(OrRefuse(WithState(q.model, start)));
+    for (const int64_t end = step + lengths[trial]; step < end; ++step) {
+      std::vector<NamedTensor> gradients;
+      for (const auto& [name, rows] : q.given) {
+        if (name.starts_with("gradient/")) gradients.push_back({name, row(rows, step)});
+      }
+      OrRefuse(OrRefuse(trainer->Step(InOrder(gradients, trainer->data_inputs(), 0))).refusal);
+    }
+    for (size_t i = 0; i < reached.size(); ++i)
+      std::ranges::copy(trainer->model().graph.initializers[i].tensor.ToDoubles(), std::back_inserter(reached[i]));
+  }
+  for (size_t i = 0; i < reached.size(); ++i) {
+    const auto& [name, weight] = q.model.graph.initializers[i];
+    Shape shape = weight.shape();
+    shape.insert(shape.begin(), std::ssize(lengths));
+    q.returned.push_back({name, Tensor::FromDoubles(DType::kFloat64, shape, reached[i])});
+  }
+  return nullptr;
+}
+
 Json UpdateProgramOf(Q q) {
   const Json& outline = Member(q.arguments, "outline");
   const Run run =
@@ -100,7 +157,6 @@ Json UpdateProgramOf(Q q) {
 
 Json KerasOptimizer(Q q) {
   const Run& run = Described(q);
-  if (const Json& layers = Member(q.arguments, "layers"); !layers.is_null()) keras::RequireSamePenalties(run, layers);
   std::map<std::string, size_t> index_of;
   for (size_t i = 0; i < run.parameters.size(); ++i) index_of[run.parameters[i].name] = i;
   std::vector<keras::TrainedWeight> weights;
@@ -139,6 +195,8 @@ Json Ask(std::string_view name, const Question& question) {
       {"infer", Infer},
       {"import", Import},
       {"schedule", Schedule},
+      {"rates", Rates},
+      {"try_updates", TryUpdates},
       {"outline", [](Q q) { return Json(DumpJson(OutlineOf(Described(q)))); }},
       {"update_program", UpdateProgramOf},
       {"forward_program",
@@ -154,18 +212,6 @@ Json Ask(std::string_view name, const Question& question) {
   const Entry* entry = FindEntry(entries, name);
   if (!entry) Refuse(Invalid("the question '", name, "' is not one of ", EntryNames(entries), "."));
   return entry->answer(question);
-}
-
-std::vector<Tensor> InOrder(const std::vector<NamedTensor>& given, const std::vector<ValueInfo>& inputs,
-                            size_t model_input_count) {
-  Arrays arrays;
-  for (const auto& [name, tensor] : given) arrays[name] = tensor;
-  std::vector<Tensor> ordered;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const Tensor array = OrRefuse(ArrayFor(arrays, inputs, i, model_input_count)).tensor;
-    ordered.push_back(array.Cast(inputs[i].type.dtype));
-  }
-  return ordered;
 }
 
 }  // namespace onnx_resume

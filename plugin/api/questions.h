@@ -18,8 +18,4 @@ struct Question {
 
 Json Ask(std::string_view name, const Question& question);
 
-// The tensor for each of `inputs`, of its type. A sole input may be called x, and a sole target y.
-std::vector<Tensor> InOrder(const std::vector<NamedTensor>& given, const std::vector<ValueInfo>& inputs,
-                            size_t model_input_count);
-
 }  // namespace onnx_resume

@@ -62,6 +62,8 @@ Fields RunFields(const Run& run) {
                                                                                     scale->growth_steps, " good steps")
                                                                      : ""));
   }
+  for (const std::string& proved : run.proved) fields.emplace_back("proved", proved);
+  for (const auto& check : run.checks) fields.emplace_back("refuses if", check.message);
   return fields;
 }
 

@@ -9,7 +9,7 @@
 #include "optimizers/support/refusal.h"
 #include "plugin/command/source.h"
 #include "plugin/command/terminal.h"
-#include "plugin/trainer/probe.h"
+#include "plugin/trainer/made_up_data.h"
 
 namespace onnx_resume::command {
 namespace {

@@ -14,7 +14,7 @@
 #include "optimizers/support/status.h"
 #include "plugin/command/commands.h"
 #include "plugin/command/terminal.h"
-#include "plugin/trainer/probe.h"
+#include "plugin/trainer/made_up_data.h"
 
 namespace onnx_resume::command {
 namespace {

@@ -122,7 +122,7 @@ class Loop {
   }
 
   absl::Status Save() const {
-    Model model = trainer_.Snapshot();
+    Model model = trainer_.model();
     model.metadata[kPositionKey] = DumpJson(order_.Position());
     RETURN_IF_ERROR(SaveRun(model, arguments_.output));
     // The log follows the run, so it never shows a step that was lost.

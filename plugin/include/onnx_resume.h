@@ -9,8 +9,9 @@
  * Tensors    They are DLPack tensors in CPU memory, with any strides that are not negative. The library borrows
  *            their data: unless a function says that it copies, the data must stay as it is for as long as any
  *            handle made from it lives.
- * Threads    A run and an answer never change, so any number of threads may use one at once. A builder or a trainer
- *            belongs to one thread at a time. Register rules and gradients before other threads use the library.
+ * Threads    A run and an answer never change, so any number of threads may use one at once. A builder, a trainer
+ *            or a probe belongs to one thread at a time. Register rules and gradients before other threads use the
+ *            library.
  */
 #ifndef ONNX_RESUME_H
 #define ONNX_RESUME_H
@@ -36,6 +37,7 @@ typedef enum {
 typedef struct OnnxResumeRun OnnxResumeRun;
 typedef struct OnnxResumeBuilder OnnxResumeBuilder;
 typedef struct OnnxResumeTrainer OnnxResumeTrainer;
+typedef struct OnnxResumeProbe OnnxResumeProbe;
 typedef struct OnnxResumeAnswer OnnxResumeAnswer;
 
 typedef struct {
@@ -80,6 +82,10 @@ OnnxResumeStatus onnx_resume_run_from_bytes(const void* bytes, size_t size, Onnx
 /* The same run with other values for the named weights, slots and counters. It copies all that is borrowed. */
 OnnxResumeStatus onnx_resume_run_update(const OnnxResumeRun* run, const OnnxResumeTensor* state, size_t count,
                                         OnnxResumeRun** updated);
+/* The same run with the `changes` to its optimizer that docs/c-interface.md lists, as JSON. Unless `forward` is NULL,
+ * the result has that run's model and loss. */
+OnnxResumeStatus onnx_resume_run_revise(const OnnxResumeRun* run, const OnnxResumeRun* forward, const char* changes,
+                                        OnnxResumeRun** revised);
 /* As the command `merge`. `weights` may be NULL, and then all count the same. The result has its own memory. */
 OnnxResumeStatus onnx_resume_run_merge(const OnnxResumeRun* const* runs, const double* weights, size_t count,
                                        OnnxResumeRun** merged);
@@ -108,12 +114,24 @@ OnnxResumeStatus onnx_resume_trainer_create(const OnnxResumeRun* run, int thread
                                             OnnxResumeTrainer** trainer);
 void onnx_resume_trainer_free(OnnxResumeTrainer* trainer);
 /* `batch` has the inputs and targets by name, or "gradient/<weight>" for each weight of a run without a graph.
- * It is borrowed only during the call. `loss` may be NULL. A loss or an update that is not finite fails, and
- * changes nothing. */
+ * It is borrowed only during the call. `loss` may be NULL. It fails, and changes nothing, if one of the run's checks
+ * does not hold, or if the loss or the update is not finite. */
 OnnxResumeStatus onnx_resume_trainer_step(OnnxResumeTrainer* trainer, const OnnxResumeTensor* batch, size_t count,
                                           double* loss);
 /* A copy of the present state. */
 OnnxResumeStatus onnx_resume_trainer_snapshot(const OnnxResumeTrainer* trainer, OnnxResumeRun** run);
+
+/* Comparing a run with your own model. docs/c-interface.md has the JSON and the tensors. */
+
+/* The run's step up to its gradients, with random numbers that you give. It borrows the run's weights. */
+OnnxResumeStatus onnx_resume_probe_create(const OnnxResumeRun* run, const char* options, int threads,
+                                          OnnxResumeProbe** probe);
+void onnx_resume_probe_free(OnnxResumeProbe* probe);
+/* The answer's tensors last until the probe's next step or its end. */
+OnnxResumeStatus onnx_resume_probe_step(OnnxResumeProbe* probe, const OnnxResumeTensor* tensors, size_t count,
+                                        OnnxResumeAnswer** answer);
+/* The same run with a record of what you have proved, and with the axes fixed that you have not. */
+OnnxResumeStatus onnx_resume_run_record_proof(const OnnxResumeRun* run, const char* proof, OnnxResumeRun** proved);
 
 /* Extending the library. Functions are in ONNX's text syntax, with bodies of standard operators. */
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "converters/containers/npz.h"
-#include "optimizers/support/status.h"
+#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {
@@ -63,6 +63,23 @@ absl::StatusOr<NamedTensor> ArrayFor(const Arrays& arrays, const std::vector<Val
   ASSIGN_OR_RETURN(array, Within(place, Fitted(array, inputs[position])));
   RETURN_IF_ERROR(Within(place, CheckWholeNumbers(array, inputs[position].type.dtype)));
   return NamedTensor{name, array};
+}
+
+std::vector<Tensor> InOrder(const std::vector<NamedTensor>& given, const std::vector<ValueInfo>& inputs,
+                            size_t model_input_count) {
+  Arrays arrays;
+  for (const auto& [name, tensor] : given) arrays[name] = tensor;
+  std::vector<Tensor> ordered;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Tensor array = OrRefuse(ArrayFor(arrays, inputs, i, model_input_count)).tensor;
+    if (const Shape shape = inputs[i].type.shape.value_or(Shape{});
+        !shape.empty() && shape[0] >= 0 && shape[0] != array.shape()[0]) {
+      Refuse(Invalid("the array '", inputs[i].name, "' has ", array.shape()[0], " rows, and the run takes exactly ",
+                     shape[0], ". Give batches of that size, or export with an example of this one."));
+    }
+    ordered.push_back(array.Cast(inputs[i].type.dtype));
+  }
+  return ordered;
 }
 
 absl::StatusOr<Dataset> Dataset::Open(const std::filesystem::path& path, const std::vector<ValueInfo>& inputs,

@@ -15,6 +15,11 @@ namespace onnx_resume {
 absl::StatusOr<NamedTensor> ArrayFor(const Arrays& arrays, const std::vector<ValueInfo>& inputs, size_t position,
                                      size_t model_input_count);
 
+// The tensor for each of `inputs`, of its type. A sole input may be called x, and a sole target y.
+// Failures are refusals.
+std::vector<Tensor> InOrder(const std::vector<NamedTensor>& given, const std::vector<ValueInfo>& inputs,
+                            size_t model_input_count);
+
 // The arrays of an .npz file, bound to the inputs of a step and checked against them.
 class Dataset {
  public:

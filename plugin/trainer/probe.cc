@@ -1,86 +1,157 @@
 #include "plugin/trainer/probe.h"
 
-#include <random>
+#include <algorithm>
 
-#include "optimizers/support/status.h"
-#include "plugin/trainer/trainer.h"
+#include "converters/config.h"
+#include "onnx_ext/gradient/differentiate.h"
+#include "onnx_ext/lower/forward_part.h"
+#include "onnx_ext/run/build_model.h"
+#include "plugin/trainer/dataset.h"
 
 namespace onnx_resume {
 namespace {
 
-// Images of any size must still be large enough for the model's windows.
-constexpr std::array<int64_t, 3> kExtentsToTry = {8, 64, 224};
+constexpr const char* kDrawsName = "draws";
 
-absl::StatusOr<double> LossOf(const Model& model, int64_t extent, bool dropout) {
-  ASSIGN_OR_RETURN(const auto trainer, Trainer::Create(model, {.dropout = dropout}));
-  ASSIGN_OR_RETURN(const Trainer::StepResult result, trainer->Step(MadeUpData(trainer->data_inputs(), extent)));
-  return result.loss;
+// The table, repeated as often as `indices` need.
+Value Repeated(Value table, Value indices) {
+  return Emit("Gather", {table, Mod(indices, ScalarOf(BuilderOf(table), DimOf(table, 0), DType::kInt64))});
+}
+
+bool Reads(Value value, std::span<const Value> leaves) {
+  return std::ranges::any_of(BuilderOf(value).LeavesOf({value}), [&](Value read) {
+    return std::ranges::any_of(leaves, [&](Value leaf) { return leaf.Is(read); });
+  });
+}
+
+// The terms of the loss that read no target.
+Value Penalties(Value loss, std::span<const Value> targets) {
+  GraphBuilder& builder = BuilderOf(loss);
+  if (!Reads(loss, targets)) return loss;
+  Value sum = builder.Constant(0, DType::kFloat32);
+  if (builder.ProducerOf(loss) < 0) return sum;
+  const BuiltNode& node = builder.node(builder.ProducerOf(loss));
+  const bool passes_on = node.op == "Identity" || node.op == "ReduceSum" || node.op == "ReduceMean";
+  for (const Value term : node.op == "Add" ? node.in : passes_on ? Values{node.in[0]} : Values()) {
+    if (builder.TypeOf(term).shape == Shape{}) sum = sum + Penalties(term, targets);
+  }
+  return sum;
+}
+
+// Each element has a factor of its own, so that no error cancels another, not even behind a softmax.
+Value WeightedSum(const Values& predictions) {
+  GraphBuilder& builder = BuilderOf(predictions.at(0));
+  Value sum = builder.Constant(0, DType::kFloat32);
+  for (const Value prediction : predictions) {
+    if (!IsFloat(prediction.dtype())) continue;
+    const Dim count = Product(DimsOf(prediction));
+    const Value factors = (ToFloat(Mod(Iota(builder, count) * 37, 101)) - 50) / 50;
+    sum = sum + Sum(ReshapeTo(prediction, {count}) * factors);
+  }
+  return sum;
+}
+
+// For each float that `roots` are computed from: its number of elements, their sum, and the sum of their squares.
+Value Summaries(GraphBuilder& builder, const Values& roots) {
+  Values rows;
+  for (const int index : builder.Ancestors(roots)) {
+    const BuiltNode& node = builder.node(index);
+    if (node.depth > 0 || node.op == "Constant" || node.out[0].dtype() != DType::kFloat32) continue;
+    const Value flat = ReshapeTo(node.out[0], {-1});
+    rows.push_back(Concat({ToFloat(Emit("Shape", {flat})), Sum(flat, {0}, /*keep_axes=*/true),
+                           Sum(Square(flat), {0}, /*keep_axes=*/true)},
+                          0));
+  }
+  return ReshapeTo(Concat(rows, 0), {-1, 3});
 }
 
 }  // namespace
 
-std::vector<Tensor> MadeUpData(const std::vector<ValueInfo>& inputs, int64_t extent) {
-  std::mt19937 random(1);
-  std::vector<Tensor> data;
-  for (const ValueInfo& input : inputs) {
-    Shape shape = input.type.shape.value_or(Shape{});
-    for (size_t axis = 0; axis < shape.size(); ++axis)
-      shape[axis] = shape[axis] >= 0 ? shape[axis] : axis == 0 ? 3 : extent;
-    std::vector<double> values(ElementCount(shape));
-    for (double& value : values)
-      value = IsFloat(input.type.dtype) ? static_cast<double>(random()) / std::mt19937::max() : random() % 4 != 0;
-    data.push_back(Tensor::FromDoubles(input.type.dtype, shape, values));
+Probe::Probe(const Model& model, const Run& run, const Json& options, int threads) {
+  Config config(options);
+  const std::string objective_kind = config.Choice("objective", {"loss", "outputs", "penalties"});
+  const bool summarizes = config.Flag("summaries");
+  config.Finish();
+
+  Value table;
+  Values draws;
+  const auto table_in = [&](GraphBuilder& builder) {
+    return table ? table : table = builder.Leaf({builder.UniqueName(kDrawsName), {DType::kFloat32, Shape{-1}}});
+  };
+  const auto intercept = [&](const Node& node, const Values& inputs) -> Values {
+    if (node.Is(kTrainingDomain, "Gradient")) return inputs;
+    const Value indices = Noise::IndicesOfDraw(node, inputs);
+    if (!indices) return {};
+    // Draws of one size are now equal, but each is still counted.
+    return {draws.emplace_back(BuilderOf(indices).Distinct(Repeated(table_in(BuilderOf(indices)), indices)))};
+  };
+  TrainingStep step = OrRefuse(LowerStep(WithoutUpdate(model, run), {.intercept = intercept}));
+  GraphBuilder& builder = *step.builder;
+  const std::span<const Value> targets = std::span(step.data).subspan(step.model_input_count);
+  const Value objective = objective_kind == "loss"      ? step.loss
+                          : objective_kind == "outputs" ? WeightedSum(step.predictions)
+                                                        : Penalties(step.loss, targets);
+
+  Values outputs;
+  const auto add_result = [&](std::string name, Value value) {
+    result_names_.push_back(std::move(name));
+    outputs.push_back(builder.Distinct(value));
+  };
+  for (const auto& [check, holds] : step.checks) {
+    if (objective_kind != "loss" && Reads(holds, targets)) continue;
+    check_messages_.push_back(check.message);
+    add_result(kCheckPrefix + check.name, holds);
   }
-  return data;
+  add_result(kLossName, ToFloat(objective));
+  for (size_t i = 0; i < step.predictions.size() && objective_kind == "outputs"; ++i)
+    add_result(kPredictionPrefix + model.graph.outputs[i].name, step.predictions[i]);
+  Values trained;
+  for (const TrainingStep::State& state : step.state) {
+    if (state.next.Is(state.now)) {
+      trained.push_back(state.now);
+    } else if (objective_kind != "penalties") {
+      add_result(kNextPrefix + state.name, IsFloat(state.next.dtype()) ? ToFloat(state.next) : state.next);
+    }
+  }
+  const std::vector<int> used = builder.Ancestors(outputs);
+  for (size_t i = 0; i < draws.size(); ++i) {
+    if (std::ranges::binary_search(used, builder.ProducerOf(draws[i])))
+      add_result(absl::StrCat("drawn/", i), Emit("Size", {draws[i]}));
+  }
+
+  if (summarizes) {
+    add_result("summaries", Summaries(builder, outputs));
+  } else {
+    const Values gradients = Differentiate({objective}, {FullLike(objective, 1)}, trained, {});
+    Ints order = AxisRange(0, std::ssize(trained));
+    std::erase_if(order, [&](int64_t i) { return !gradients[i]; });
+    // The backward pass comes first to the weights that are nearest the loss.
+    std::ranges::stable_sort(order, {}, [&](int64_t i) { return builder.ProducerOf(gradients[i]); });
+    for (const int64_t i : order) add_result("gradient/" + builder.NameOf(trained[i]), ToFloat(gradients[i]));
+  }
+
+  model_input_count_ = step.model_input_count;
+  Values inputs(step.data.begin(), step.data.end() - (objective_kind == "loss" ? 0 : std::ssize(targets)));
+  for (const Value input : inputs) data_inputs_.push_back(builder.InfoOf(input));
+  for (const TrainingStep::State& state : step.state) step.fixed.emplace_back(state.now, state.saved);
+  for (const auto& [leaf, tensor] : step.fixed) weights_.push_back({builder.NameOf(inputs.emplace_back(leaf)), tensor});
+  inputs.push_back(table_in(builder));
+  weights_.push_back({kDrawsName, Tensor::Filled(DType::kFloat32, {1}, 0.5)});
+  session_ = OrRefuse(Session::Create(ModelOf(builder, step.opsets, inputs, {}, outputs), threads));
 }
 
-absl::StatusOr<Prediction> Predict(Model model, const std::vector<Tensor>& inputs) {
-  if (model.graph.outputs.empty()) return Invalid("the run has no forward graph");
-  const std::vector<ValueInfo> declared = model.graph.inputs;
-  model.training.clear();
-  model.metadata.clear();
-  model.opsets.erase(kTrainingDomain);
-  std::erase_if(model.functions, [](const Function& function) { return function.signature.op != "StopGradient"; });
-  // Weights go in as inputs, so that their bytes never pass through a message.
-  std::vector<Tensor> weights;
-  for (const auto& [name, tensor] : std::exchange(model.graph.initializers, {})) {
-    model.graph.inputs.push_back({name, {tensor.dtype(), tensor.shape()}});
-    weights.push_back(tensor);
+Json Probe::Step(const std::vector<NamedTensor>& given, std::vector<NamedTensor>& results) {
+  std::vector<Tensor> inputs = InOrder(given, data_inputs_, model_input_count_);
+  absl::flat_hash_map<std::string, Tensor> replaced;
+  for (const auto& [name, tensor] : given) replaced[name] = tensor;
+  for (const auto& [name, tensor] : weights_)
+    inputs.push_back(replaced.contains(name) ? replaced[name].Cast(tensor.dtype()) : tensor);
+  const std::vector<Tensor> outputs = OrRefuse(session_->Run(inputs));
+  for (size_t i = 0; i < check_messages_.size(); ++i) {
+    if (outputs[i].Item() == 0) return {{"failed", check_messages_[i]}};
   }
-  ASSIGN_OR_RETURN(const auto session, Session::Create(model, 1));
-  absl::Status failure;
-  for (const int64_t extent : kExtentsToTry) {
-    Prediction prediction{inputs.empty() ? MadeUpData(declared, extent) : inputs};
-    std::vector<Tensor> all = prediction.inputs;
-    all.insert(all.end(), weights.begin(), weights.end());
-    const auto outputs = session->Run(all);
-    if (failure = outputs.status(); !failure.ok()) continue;
-    for (const Tensor& output : *outputs) prediction.outputs.push_back(output.Owned());
-    return prediction;
-  }
-  return failure;
-}
-
-bool Losses::agree() const {
-  return std::abs(second - first) <= 2e-5 * std::abs(first) + 1e-7 || (std::isnan(first) && std::isnan(second));
-}
-
-absl::StatusOr<Losses> LossesOnMadeUpData(const Model& first, const Model& second, bool dropout) {
-  absl::StatusOr<double> own;
-  for (const int64_t extent : kExtentsToTry) {
-    if (own = LossOf(first, extent, dropout); !own.ok()) continue;
-    ASSIGN_OR_RETURN(const double theirs, LossOf(second, extent, dropout));
-    return Losses{*own, theirs};
-  }
-  return Within("trying the model on made-up data", own.status());
-}
-
-absl::Status RequireSameLoss(const Model& run, const Model& other, std::string_view other_name) {
-  ASSIGN_OR_RETURN(const Losses losses, LossesOnMadeUpData(run, other, /*dropout=*/false));
-  if (losses.agree()) return absl::OkStatus();
-  return Unsupported(other_name, " computes this model in another way: on the same batch its loss is ", losses.second,
-                     ", and the run's is ", losses.first,
-                     ". Continue with `train`, or with onnx_resume.load(path).to_torch().");
+  for (size_t i = check_messages_.size(); i < outputs.size(); ++i) results.push_back({result_names_[i], outputs[i]});
+  return Json::object();
 }
 
 }  // namespace onnx_resume

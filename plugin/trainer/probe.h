@@ -1,31 +1,31 @@
-// Runs models on made-up data, to see whether two of them compute the same.
+// A run's step up to its gradients, for a host to compare with its own model. Failures are refusals.
 #pragma once
 
-#include "onnx_ext/model.h"
+#include <memory>
+
+#include "onnx_ext/lower/lower.h"
+#include "optimizers/support/json.h"
+#include "plugin/trainer/session.h"
 
 namespace onnx_resume {
 
-// Always the same for the same types: floats between 0 and 1, and integers that are 0 or 1, as ids and labels may be.
-// An extent that is not fixed is `extent`.
-std::vector<Tensor> MadeUpData(const std::vector<ValueInfo>& inputs, int64_t extent);
+// It lowers the file as the trainer does, but takes its random numbers from the host, and changes no state.
+// docs/c-interface.md has the options and the results.
+class Probe {
+ public:
+  Probe(const Model& model, const Run& run, const Json& options, int threads);
 
-struct Prediction {
-  std::vector<Tensor> inputs;
-  std::vector<Tensor> outputs;
+  // `given` has the batch, the table "draws", and perhaps other values for some weights.
+  // The tensors in `results` are views that last until the next call.
+  Json Step(const std::vector<NamedTensor>& given, std::vector<NamedTensor>& results);
+
+ private:
+  std::unique_ptr<Session> session_;
+  std::vector<ValueInfo> data_inputs_;
+  size_t model_input_count_ = 0;
+  std::vector<NamedTensor> weights_;
+  Strings result_names_;
+  Strings check_messages_;
 };
-// The inference model's outputs. Without `inputs`, it makes some up.
-absl::StatusOr<Prediction> Predict(Model model, const std::vector<Tensor>& inputs);
-
-struct Losses {
-  double first;
-  double second;
-
-  bool agree() const;
-};
-// Of two runs on the same batch. Their inputs are matched by position.
-absl::StatusOr<Losses> LossesOnMadeUpData(const Model& first, const Model& second, bool dropout);
-
-// Fails unless those agree without dropout.
-absl::Status RequireSameLoss(const Model& run, const Model& other, std::string_view other_name);
 
 }  // namespace onnx_resume

@@ -5,6 +5,7 @@
 
 #include "optimizers/run.h"
 #include "optimizers/support/status.h"
+#include "plugin/trainer/failed_check.h"
 
 namespace onnx_resume {
 
@@ -19,6 +20,8 @@ absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(Model model, const Opti
   std::unique_ptr<Trainer> trainer(new Trainer);
   for (const Value input : step.data) trainer->data_inputs_.push_back(step.builder->InfoOf(input));
   trainer->model_input_count_ = step.model_input_count;
+  trainer->dropout_ = options.dropout;
+  for (const auto& [check, holds] : step.checks) trainer->check_messages_.push_back(check.message);
   ASSIGN_OR_RETURN(trainer->split_, Split(step));
   step.builder.reset();
   ASSIGN_OR_RETURN(trainer->session_, Session::Create(std::exchange(trainer->split_.front, {}), options.threads));
@@ -48,7 +51,18 @@ absl::StatusOr<Trainer::StepResult> Trainer::Step(std::span<const Tensor> batch)
       ", so that step was not taken. Check the data for NaN and infinity, or lower the rate.";
   std::vector<Tensor> inputs(batch.begin(), batch.end());
   inputs.insert(inputs.end(), tensors_.begin(), tensors_.end());
-  ASSIGN_OR_RETURN(const std::vector<Tensor> outputs, session_->Run(inputs));
+  const auto not_taken = [](const std::string& message) {
+    return StepResult{NAN, NAN, Unsupported(message, " That step was not taken.")};
+  };
+  const absl::StatusOr<std::vector<Tensor>> ran = session_->Run(inputs);
+  if (!ran.ok()) {
+    const auto message = check_messages_.empty() ? std::nullopt : FailedCheck(model_, batch, dropout_);
+    return message ? not_taken(*message) : absl::StatusOr<StepResult>(ran.status());
+  }
+  const std::vector<Tensor>& outputs = *ran;
+  for (size_t i = 0; i < check_messages_.size(); ++i) {
+    if (outputs[2 + i].Item() == 0) return not_taken(check_messages_[i]);
+  }
   StepResult result{outputs[0].Item(), outputs[1].Item()};
   if (!skips_bad_steps_ && !std::isfinite(result.loss)) {
     result.refusal = Invalid("the loss is ", result.loss, kRemedy);
@@ -84,6 +98,9 @@ absl::Status Trainer::Update(const std::vector<Tensor>& outputs) {
   return absl::OkStatus();
 }
 
-Model Trainer::Snapshot() const { return model_; }
+void Trainer::Restore(const Model& model) {
+  const auto initializers = InitializersOf(model);
+  for (size_t i = 0; i < state_names_.size(); ++i) initializers.at(state_names_[i])->CopyTo(buffers_[i].data());
+}
 
 }  // namespace onnx_resume

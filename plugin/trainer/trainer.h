@@ -33,12 +33,14 @@ class Trainer {
   const std::vector<ValueInfo>& data_inputs() const { return data_inputs_; }
   size_t model_input_count() const { return model_input_count_; }
 
-  // A loss or an update that is not finite leaves the state as it was, unless a dynamic loss scale is there to skip
-  // the step.
+  // A check that fails leaves the state as it was. So does a loss or an update that is not finite, unless a dynamic
+  // loss scale is there to skip the step.
   absl::StatusOr<StepResult> Step(std::span<const Tensor> batch);
 
   // The model with the present state. Its tensors are views of the trainer's, so write it before the next step.
-  Model Snapshot() const;
+  const Model& model() const { return model_; }
+  // Takes the state of a model with the same graphs.
+  void Restore(const Model& model);
 
  private:
   Trainer() = default;
@@ -53,6 +55,8 @@ class Trainer {
   std::vector<ValueInfo> data_inputs_;
   size_t model_input_count_ = 0;
   bool skips_bad_steps_ = false;
+  bool dropout_ = true;
+  Strings check_messages_;
   Strings state_names_;
   // The state, then the constants.
   std::vector<Buffer> buffers_;

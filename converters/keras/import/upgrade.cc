@@ -218,34 +218,10 @@ void SpreadFreezing(Json& json, bool frozen) {
   for (Json& child : json) SpreadFreezing(child, frozen || (is_layer && json["trainable"] == false));
 }
 
-void CollectPenalties(const Json& json, std::set<std::string>& found) {
-  if (!json.is_structured()) return;
-  for (const auto& [key, value] : json.items()) {
-    for (const char* kind : {"l1", "l2"}) {
-      const Json& amount = Member(Member(value, "config"), kind);
-      if (key.ends_with("_regularizer") && amount.is_number() && amount != 0)
-        found.insert(absl::StrCat(key, " with ", kind, "=", amount.get<float>()));
-    }
-    CollectPenalties(value, found);
-  }
-}
-
 }  // namespace
 
 Json SourceJson(const Run& run, const char* key) {
   return run.source.contains(key) ? OrRefuse(ParseJson(run.source.at(key))) : Json();
-}
-
-void RequireSamePenalties(const Run& run, const Json& layers) {
-  std::set<std::string> ours, theirs;
-  CollectPenalties(SourceJson(run, "model_config"), ours);
-  CollectPenalties(layers, theirs);
-  Strings different;
-  std::ranges::set_symmetric_difference(ours, theirs, std::back_inserter(different));
-  if (!different.empty()) {
-    Refuse(Invalid("only one of the run and the model has a ", different[0],
-                   ". Give the model the same, or pass `loss` to go on regardless."));
-  }
 }
 
 Json Upgraded(const Json& model, const Dialect& source) {

@@ -16,7 +16,4 @@ Json ObjectiveFor(const Run& run);
 // An entry of the run's source that is JSON text. Null if there is none.
 Json SourceJson(const Run& run, const char* key);
 
-// Comparing outputs does not show regularizers, which in Keras belong to the layers. `layers` are their configs.
-void RequireSamePenalties(const Run& run, const Json& layers);
-
 }  // namespace onnx_resume::keras

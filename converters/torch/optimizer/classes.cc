@@ -290,4 +290,13 @@ Group ReadGroup(const OptimizerClass& type, Config& options) {
   return group;
 }
 
+LossScale LossScaleOf(const Json& state) {
+  Config scaler(state);
+  return {.scale = scaler.Number("scale"),
+          .growth_steps = scaler.Count("growth_interval"),
+          .good_steps = scaler.Int("_growth_tracker"),
+          .growth_factor = scaler.Number("growth_factor"),
+          .backoff_factor = scaler.Number("backoff_factor")};
+}
+
 }  // namespace onnx_resume::torch

@@ -37,6 +37,9 @@ Json CompleteOptions(const OptimizerClass& type, const Json& options);
 // The rule, rate and weight decay. What the class does not know stays unread in `options`.
 Group ReadGroup(const OptimizerClass& type, Config& options);
 
+// From the state dict of a GradScaler.
+LossScale LossScaleOf(const Json& state);
+
 // What torch's clip_grad_norm_ does.
 inline Spec ClipGlobalNorm(double limit) { return {"clip_global_norm", {{"limit", limit}, {"epsilon", 1e-6}}}; }
 

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 from importlib import import_module
 from typing import Any, overload
 
-from onnx_resume._gather import plain
+from onnx_resume._gather import options_text, refusing
 from onnx_resume._native import Error, Handle, PathLike
 from onnx_resume._run import Run
-
-_EXPORTERS = {"keras": "onnx_resume.keras._export", "torch": "onnx_resume.torch._export", "optax": "onnx_resume.optax"}
 
 
 def framework_of(source: Any, options: dict[str, Any]) -> str:
@@ -38,17 +35,21 @@ def export(source: Any, path: PathLike | None = None, **options: Any) -> Run | N
 
     Keras:      export(model, path, example=None, loss=None, graph=True)
     PyTorch:    export(module, path, optimizer=..., scheduler=None, loss=..., example=(x, y), scaler=None, graph=True,
-                       clip_global_norm=None, steps_per_epoch=None, step=None, forward=None)
-    Optax:      export(params, path, optimizer=transformation, state=..., recipe=..., graph=None, loss=None)
+                       clip_global_norm=None, steps_per_epoch=None, step=None, forward=None, training=None)
+    Optax:      export(params, path, optimizer=transformation, state=..., recipe=..., graph=None, loss=None,
+                       objective=None, example=None)
     Checkpoint: export("checkpoint.pt", path, **the command's options, with underscores)
 
+    A live run is first compared with your own objects, and refused if it would train differently. `prove=False` skips
+    that. `example` may be a list of batches.
     `graph` may also be False, the path of an ONNX model, or what `onnx_resume.torch.trace` returned.
     Whatever `to_torch`, `to_keras` or `to_optax` returned needs only its optimizer, and its state in Optax.
     """
     if isinstance(source, (str, os.PathLike)):
-        run = Run(Handle("run", "run_export", source, json.dumps(plain(options))))
+        run = Run(Handle("run", "run_export", source, options_text(options)))
     else:
-        run = import_module(_EXPORTERS[framework_of(source, options)]).gather(source, **options)
+        with refusing("export the model"):
+            run = import_module(f"onnx_resume.{framework_of(source, options)}._export").gather(source, **options)
     if path is None:
         return run.updated({})
     run.save(path)

@@ -1,11 +1,12 @@
-"""What the exporters of all frameworks share: lending tensors to the library, and proving a rule."""
+"""What the exporters of all frameworks share: lending tensors and options to the library."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +18,6 @@ from onnx_resume._run import Run
 
 # A schedule that is code is tabulated this far ahead, unless `schedule_steps` says otherwise.
 TABLE_STEPS = 20_000
-# Large enough that a step shows in a float32 weight.
-PROOF_RATE = 0.05
-_PROOF_STEPS = 8
 
 
 def plain(value: Any) -> Any:
@@ -33,6 +31,35 @@ def plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     return value if isinstance(value, (str, int, float)) else None
+
+
+def options_text(options: Mapping[str, Any]) -> str:
+    """As JSON. An object that JSON cannot hold is refused, since its option would be lost."""
+
+    def readable(name: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {str(key): readable(name, item) for key, item in value.items()}
+        if isinstance(value, (list, tuple, set, frozenset)):
+            return [readable(name, item) for item in (value if isinstance(value, (list, tuple)) else sorted(value))]
+        if (converted := plain(value)) is None and value is not None:
+            raise Error(
+                f"`{name}` cannot be a {type(value).__name__} here. Check the keyword's spelling, and what "
+                "docs/python.md says that it takes."
+            )
+        return converted
+
+    return json.dumps({name: readable(name, value) for name, value in options.items()})
+
+
+@contextlib.contextmanager
+def refusing(task: str) -> Iterator[None]:
+    """Frameworks and models fail in any way they like, and a caller expects our Error."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"cannot {task}: {type(error).__name__}: {error}") from error
 
 
 class Tensors:
@@ -61,7 +88,7 @@ class Tensors:
             name: array.within(memory) if isinstance(array, _Waiting) else array for name, array in self._arrays.items()
         }
         lent = _native.lend(arrays)
-        return Run(Handle("run", "run_gather", json.dumps(state), *lent, json.dumps(plain(options)), borrows=lent))
+        return Run(Handle("run", "run_gather", json.dumps(state), *lent, options_text(options), borrows=lent))
 
 
 @dataclass(frozen=True)
@@ -84,32 +111,3 @@ def tabulated(steps: int) -> str:
     return (
         f"The schedule is code, so its next {steps} values are a table. After those the rate stays; see schedule_steps."
     )
-
-
-def prove(
-    name: str, run: Run, weights: Sequence[str], step: Callable[[list[Array]], list[Array]], tolerance: float = 1e-3
-) -> None:
-    """Refuses unless the real optimizer, which `step` gives gradients and asks for weights, follows the run."""
-    start = {weight: np.array(run.state()[weight]) for weight in weights}
-    trainer, random = run.trainer(threads=1), np.random.default_rng(0)
-    for _ in range(_PROOF_STEPS):
-        # Tiny gradients show where epsilon goes.
-        gradients = [
-            np.asarray(
-                random.normal(size=value.shape) * 1e-3 ** (np.arange(value.size).reshape(value.shape) % 3), "float32"
-            )
-            for value in start.values()
-        ]
-        trainer.step({f"gradient/{weight}": gradient for weight, gradient in zip(weights, gradients)})
-        theirs = step(gradients)
-    ours = trainer.to_run().state()
-    for weight, real in zip(weights, theirs):
-        gap, moved = np.abs(ours[weight] - real).max(), np.abs(real - start[weight]).max()
-        if not gap <= tolerance * moved + 1e-6:
-            rule = run.description["optimizers"][0]["groups"][0]["rule"]["kind"]
-            raise Error(
-                f"{name} does not update weights as the rule '{rule}' does with its settings: on trial tensors "
-                f"they part by {gap:.2g} "
-                f"in {_PROOF_STEPS} steps. It probably overrides the update. Use the stock class, or register the "
-                "rule through the C interface."
-            )

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnx_resume._native import Array, Error
 from onnx_resume._program import NUMPY, Library
+from onnx_resume._proof.batches import with_made_up_targets
 from onnx_resume._run import Run
 
 
@@ -102,6 +102,13 @@ _ENDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+class Adaptation(NamedTuple):
+    """From an input of the graph to one of the model, and back."""
+
+    there: Callable[[Array], Array] = np.asarray
+    back: Callable[[Array], Array] = np.asarray
+
+
 @dataclass(frozen=True)
 class Fit:
     """How a model computes what the graph does."""
@@ -109,6 +116,9 @@ class Fit:
     links: Links
     # For each output: where the model has the channels that the graph has at the other end, and what it leaves out.
     outputs: tuple[tuple[int | None, str], ...] = ()
+    inputs: Adaptation = Adaptation()
+    # The inputs on which the two agree, with made-up targets. None if they could not be compared.
+    batch: Mapping[str, Array] | None = None
 
 
 def _as_graph_has_it(
@@ -126,10 +136,8 @@ def _as_graph_has_it(
     return None
 
 
-def _warn_of_other_dropout(run_has_it: bool, repeats: Sequence[Array]) -> None:
-    if run_has_it == all(np.allclose(each, repeats[0], equal_nan=True) for each in repeats):
-        one, other = ("run", "model") if run_has_it else ("model", "run")
-        warnings.warn(f"The {one} has dropout and the {other} has none, so they will train differently.", stacklevel=6)
+def _moved(array: Array, channels: int) -> Array:
+    return np.moveaxis(array, -channels, channels) if array.ndim > 2 and array.dtype.kind == "f" else array
 
 
 def fit(
@@ -139,9 +147,8 @@ def fit(
     mapping: Mapping[str, str] | None,
     example: Any,
     predict: Callable[[dict[int, Array], list[Array]], Sequence[Array]] | None,
-    train: Callable[[dict[int, Array], list[Array]], Sequence[Array]] | None = None,
 ) -> Fit:
-    """Finds the way to fill a model. `predict` gives outputs from weights and inputs, as `train` does in training."""
+    """Finds the way to fill a model. `predict` gives outputs from weights and inputs."""
     if not run.outputs:
         predict = None
     ways = [
@@ -159,31 +166,29 @@ def fit(
         inputs = [np.asarray(each) for each in (example if isinstance(example, (list, tuple)) else [example])]
         expected = run.predict(*inputs)
     channels = 1 if layout == "torch" else -1
-    moved = [
-        np.moveaxis(each, -channels, channels) if each.ndim > 2 and each.dtype.kind == "f" else each for each in inputs
+    adaptations = [
+        Adaptation(),
+        Adaptation(lambda x: _moved(x, channels), lambda x: _moved(x, -channels)),
+        Adaptation(lambda x: x.astype("int64")),
     ]
     state, failure = run.state(), "its output differs"
-    for links, given in itertools.product(ways, (inputs, moved, [each.astype("int64") for each in inputs])):
+    for links, adaptation in itertools.product(ways, adaptations):
         values = links.there(NUMPY, state)
         values |= {
             target: np.zeros(weights[target]["shape"], "float32") for target, terms in links.terms.items() if not terms
         }
         try:
-            outputs = predict(values, [np.array(each, order="C") for each in given])
+            outputs = predict(values, [np.array(adaptation.there(each), order="C") for each in inputs])
         except Exception as error:  # A model rejects an input of the other layout in any way it likes.
-            failure = f"calling it raised {error!r}" if given is inputs else failure
+            failure = f"calling it raised {error!r}" if adaptation is adaptations[0] else failure
             continue
         found = [
             _as_graph_has_it(np.asarray(ours, "float32"), theirs, channels, layout == "torch")
             for ours, theirs in zip(outputs, expected)
         ]
         if len(outputs) == len(expected) and all(found):
-            if train:
-                _warn_of_other_dropout(
-                    "dropout/active" in state,
-                    [train(values, [np.array(each, order="C") for each in given])[0] for _ in range(4)],
-                )
-            return Fit(links, tuple(each for each in found if each))
+            batch = with_made_up_targets(run, inputs, expected)
+            return Fit(links, tuple(each for each in found if each), adaptation, batch)
         failure = "its output differs"
     raise Error(
         f"with the run's weights, the model does not compute what the run's graph does: {failure}. Check its "

@@ -110,7 +110,10 @@ def ask(
     run: Handle | None, question: str, arguments: object = None, tensors: Mapping[str, Any] | None = None
 ) -> tuple[Any, list[tuple[str, Array]]]:
     """The answer's JSON, and its tensors as read-only views."""
-    answer = Handle("answer", "run_ask", run, question, json.dumps(arguments), *lend(tensors or {}))
+    return read(Handle("answer", "run_ask", run, question, json.dumps(arguments), *lend(tensors or {})))
+
+
+def read(answer: Handle) -> tuple[Any, list[tuple[str, Array]]]:
     returned: list[tuple[str, Array]] = []
     while tensor := _library.onnx_resume_answer_tensor(answer, c_size_t(len(returned))):
         returned.append((tensor.contents.name.decode(errors="replace"), _view(tensor.contents, answer)))

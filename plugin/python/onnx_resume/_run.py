@@ -14,8 +14,8 @@ from onnx_resume._native import Array, Handle, PathLike
 if TYPE_CHECKING:
     from onnx_resume import optax, torch
 
-# An optimizer that continues a run has a function of this name, which gives the run as it is now.
-ORIGIN = "onnx_resume_to_run"
+# An optimizer that continues a run has an attribute of this name, which knows that run.
+ORIGIN = "onnx_resume_origin"
 
 
 class Run:
@@ -65,6 +65,16 @@ class Run:
         return list(self.description["outputs"])
 
     @property
+    def _trained(self) -> list[str]:
+        groups = [group for optimizer in self.description["optimizers"] for group in optimizer["groups"]]
+        return [name for group in groups for name in group["parameters"]]
+
+    @property
+    def proved(self) -> list[str]:
+        """What the export compared with the live model and optimizer."""
+        return list(self.description.get("proved", ()))
+
+    @property
     def step(self) -> int:
         return int(self.description["step"])
 
@@ -86,6 +96,10 @@ class Run:
         """The same run with copies of these values in place of its own."""
         return Run(Handle("run", "run_update", self._handle, *_native.lend(state)))
 
+    def _revised(self, changes: str, forward: Run | None = None) -> Run:
+        handle = forward._handle if forward else None
+        return Run(Handle("run", "run_revise", self._handle, handle, changes, borrows=(self, forward)))
+
     def predict(self, *inputs: Any) -> list[Array]:
         """The outputs of the inference model on ONNX Runtime."""
         if len(inputs) != len(self.inputs):
@@ -97,24 +111,31 @@ class Run:
         return Trainer(_native.create_trainer(self._handle, threads, dropout))
 
     def to_torch(
-        self, module: Any = None, *, mapping: Mapping[str, str] | None = None, example: Any = None
+        self, module: Any = None, *, mapping: Mapping[str, str] | None = None, example: Any = None, prove: bool = True
     ) -> torch.Resumed:
         """Goes on in PyTorch, with a module that is built from the graph, or with yours.
 
         `mapping` goes from the run's weights or layers to the module's. `example` is an input for the run's graph,
-        on which the two are compared; by default one is made up.
+        on which the two are compared; by default one is made up. With prove=False, only their outputs are compared,
+        and not how they train.
         """
         from onnx_resume.torch._resume import resume
 
-        return resume(self, module, mapping, example)
+        return resume(self, module, mapping, example, prove)
 
     def to_keras(
-        self, model: Any = None, *, mapping: Mapping[str, str] | None = None, example: Any = None, loss: Any = None
+        self,
+        model: Any = None,
+        *,
+        mapping: Mapping[str, str] | None = None,
+        example: Any = None,
+        loss: Any = None,
+        prove: bool = True,
     ) -> Any:
         """A compiled Keras 3 model: the run's own if it came from Keras, or yours. `loss` replaces the run's."""
         from onnx_resume.keras._resume import resume
 
-        return resume(self, model, mapping, example, loss)
+        return resume(self, model, mapping, example, loss, prove)
 
     def to_optax(
         self,
@@ -122,12 +143,18 @@ class Run:
         *,
         mapping: Mapping[str, str] | None = None,
         apply: Callable[..., Any] | None = None,
+        objective: Callable[..., Any] | None = None,
         example: Any = None,
+        prove: bool = True,
     ) -> optax.Resumed:
-        """Parameters like `params`, a transformation and its state. `apply(params, *inputs)` lets them be checked."""
-        from onnx_resume.optax import resume
+        """Parameters like `params`, a transformation and its state.
 
-        return resume(self, params, mapping, apply, example)
+        `apply(params, *inputs)` lets them be checked. Where training differs from that, as with dropout or a penalty,
+        also give `objective(params, *inputs, *targets)`, which is the loss.
+        """
+        from onnx_resume.optax._resume import resume
+
+        return resume(self, params, mapping, apply, objective, example, prove)
 
 
 class Trainer:

@@ -57,3 +57,15 @@ def arrays_for(run: Run, batch: Any) -> dict[str, Array]:
     if not run.targets or isinstance(batch, Mapping):
         return _named(batch, run.inputs + run.targets)
     return _named(batch[0], run.inputs) | _named(batch[1] if len(batch) == 2 else batch[1:], run.targets, "y_")
+
+
+def with_arrays(run: Run, batch: Any, arrays: Mapping[str, Array]) -> Any:
+    """The reverse: a batch that is nested like this one, which holds arrays only."""
+    names = {id(array): name for name, array in arrays_for(run, batch).items()}
+
+    def replaced(item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return {key: replaced(value) for key, value in item.items()}
+        return tuple(map(replaced, item)) if isinstance(item, tuple) else arrays.get(names.get(id(item), ""), item)
+
+    return replaced(batch)

@@ -15,11 +15,7 @@ from onnx_resume._native import Error
 from onnx_resume._run import Run
 from onnx_resume._trial import Target, arrays_for
 
-_TRIALS = {
-    "torch": "onnx_resume.torch._trial",
-    "keras": "onnx_resume.keras._trial",
-    "optax": "onnx_resume._optax_trial",
-}
+_FRAMEWORKS = ("torch", "keras", "optax")
 _RUNTIME = "onnxruntime"
 # A loss near 0 is compared as if it were this large.
 _LEAST_LOSS = 1e-2
@@ -90,20 +86,20 @@ def verify(
     `to` is "onnxruntime", "torch", "keras" or "optax". `build()` makes your own model or parameters there, and
     `adapt(batch)` a batch for it. `target_loss` replaces the run's loss; for Optax it is an objective, and is needed.
     """
-    if to != _RUNTIME and to not in _TRIALS:
-        raise Error(f"`to` is '{to}', and must be one of {_RUNTIME}, {', '.join(_TRIALS)}.")
+    if to != _RUNTIME and to not in _FRAMEWORKS:
+        raise Error(f"`to` is '{to}', and must be one of {_RUNTIME}, {', '.join(_FRAMEWORKS)}.")
     steps = list(batches)
     if len(steps) < 3:
         raise Error("the optimizer shows only from the second loss on. Give at least 3 batches; 10 are better.")
-    trial = import_module(_TRIALS[framework_of(source, options)])
+    trial = import_module(f"onnx_resume.{framework_of(source, options)}._trial")
     target = Target(build, mapping, target_loss or (options.get("objective") if to == "optax" else None))
-    go_on = _in_runtime if to == _RUNTIME else import_module(_TRIALS[to]).train_target
+    go_on = _in_runtime if to == _RUNTIME else import_module(f"onnx_resume.{to}._trial").train_target
     adapted = [adapt(batch) for batch in steps] if adapt else steps
 
     def curve(run: Run) -> list[float]:
-        return go_on(
-            run.updated({"dropout/active": False}) if "dropout/active" in run.state() else run, adapted, target
-        )
+        # A model of the user's is first compared with the run, dropout and all, and then has its own switched off.
+        drops = "dropout/active" in run.state() and not build
+        return go_on(run.updated({"dropout/active": False}) if drops else run, adapted, target)
 
     warm, cold = trial.export_options(source, steps[0], options)
     run = export(source, **warm)

@@ -7,24 +7,36 @@ from typing import Any
 
 import keras
 
-from onnx_resume._export import export
+from onnx_resume._gather import refusing
 from onnx_resume._native import PathLike
+from onnx_resume.keras._export import Exporter
+from onnx_resume.keras._flavor import Keras, settings_of
 
 
 class SaveRun(keras.callbacks.Callback):  # type: ignore[misc]
-    """Exports after each epoch, or after every `every` batches. `path` may hold {epoch} and {batch}, both from 1."""
+    """Exports after each epoch, or after every `every` batches. `path` may hold {epoch} and {batch}, both from 1.
+
+    The graph is built and proved once, after the first batch.
+    """
 
     def __init__(self, path: PathLike, every: int | None = None, **options: Any) -> None:
         super().__init__()
         self.path, self.every, self.options = os.fspath(path), every, options
         self._history: dict[str, list[Any]] = {}
         self._epoch = self._batches = 0
+        self._exporter: Exporter | None = None
+        self._settings: list[Any] = []
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._exporter = None
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch + 1
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._batches += 1
+        if self._exporter is None:
+            self._prepare()
         if self.every and self._batches % self.every == 0:
             self._save()
 
@@ -35,7 +47,16 @@ class SaveRun(keras.callbacks.Callback):  # type: ignore[misc]
         if not self.every:
             self._save()
 
+    def _prepare(self) -> Exporter:
+        with refusing("export the model"):
+            self._exporter, self._settings = Exporter(self.model, **self.options), settings_of(self.model)
+        return self._exporter
+
     def _save(self) -> None:
-        export(
-            self.model, self.path.format(epoch=self._epoch, batch=self._batches), history=self._history, **self.options
-        )
+        # A compiled step does not notice when another callback changes a layer. An eager one does.
+        is_eager = self.model.run_eagerly or Keras(self.model).backend == "torch"
+        exporter = self._exporter
+        if exporter is None or (is_eager and settings_of(self.model) != self._settings):
+            exporter = self._prepare()
+        with refusing("export the model"):
+            exporter.run(self._history).save(self.path.format(epoch=self._epoch, batch=self._batches))

@@ -3,273 +3,160 @@
 from __future__ import annotations
 
 import json
+import shutil
 import tempfile
-import warnings
+import weakref
 from collections.abc import Mapping, Sequence
-from importlib import import_module
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from onnx_resume._gather import TABLE_STEPS, Tensors, plain, prove, tabulated
+from onnx_resume._gather import TABLE_STEPS, plain, tabulated
 from onnx_resume._native import Array, Error, PathLike
+from onnx_resume._proof.record import SKIPPED
 from onnx_resume._run import ORIGIN, Run
 from onnx_resume.keras import _live_optimizer as live
-from onnx_resume.keras._resume import built_in_layers
+from onnx_resume.keras._example import Example, examples_in
+from onnx_resume.keras._flavor import Keras
+from onnx_resume.keras._gathering import built_in_layers, distinct_weights, gathered, trained_weights, weights_by_layer
+from onnx_resume.keras._graph import write_graph
+from onnx_resume.keras._prover import names_of_weights, prove_export, require_fresh_step
+from onnx_resume.keras._scratch import scratch
+from onnx_resume.keras._updater import prove_optimizer
 
 
-class _Keras:
-    """The Keras that a model comes from."""
+@dataclass(frozen=True)
+class _Way:
+    """Where the graph comes from."""
 
-    def __init__(self, model: Any) -> None:
-        package = next(
-            kind.__module__.split(".")[0]
-            for kind in type(model).__mro__
-            if kind.__module__.startswith(("keras.", "tf_keras."))
-        )
-        self.module: Any = import_module(package)
-        self.third = hasattr(self.module, "ops")
-        self.backend = self.module.backend.backend()
+    config: Any
+    options: Mapping[str, Any]
+    # An exported graph is bound to the weights by their values, so these are the ones that it was exported with.
+    values: Sequence[Array] | None = None
 
-    def variable(self, value: Array, name: str) -> Any:
-        return (
-            self.module.Variable(value, name=name)
-            if self.third
-            else import_module("tensorflow").Variable(value, name=name)
-        )
 
-    def add(self, tensors: Tensors, variable: Any) -> int:
-        value = variable.value if self.third and hasattr(variable, "path") else variable
-        if self.backend == "torch" and hasattr(value, "detach"):
-            array = import_module("onnx_resume.torch._tensors").to_array(value)
-        elif self.backend == "tensorflow" and hasattr(value, "numpy"):
-            tensor = import_module("tensorflow").convert_to_tensor(value)
-            array = (
-                np.asarray(memoryview(tensor))
-                if "CPU" in tensor.device and tensor.dtype.name != "bfloat16"
-                else tensor.numpy()
-            )
+_NO_GRAPH = _Way(None, {"no_graph": True})
+
+
+class Exporter:
+    """Finds and proves a model's graph once, for any number of runs."""
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        example: Any = None,
+        loss: Any = None,
+        graph: bool | PathLike = True,
+        schedule_steps: int = TABLE_STEPS,
+        prove: bool = True,
+        **options: Any,
+    ) -> None:
+        self._keras, self._model, self._loss = Keras(model), model, loss
+        self._schedule_steps, self._prove, self._options = schedule_steps, prove, options
+        if getattr(model, "optimizer", None) is None:
+            raise Error("the model has no optimizer. Compile it first.")
+        self._synchronize()
+        self._origin = getattr(model.optimizer, ORIGIN, None)
+        asks_more = loss is not None or options or not isinstance(graph, bool)
+        if self._origin and not asks_more and self._origin.is_unchanged(model):
+            self._way = _Way(None, {}) if graph else _NO_GRAPH
+            return
+        self._origin = None
+        live.require_readable(model.optimizer)
+        # The first call builds a model, and that must stay.
+        examples = self._examples(example) if model.built else examples_in(self._keras, model, example)
+        if examples and not model.built:
+            model(self._keras.tree.map_structure(self._keras.ops.convert_to_tensor, examples[0].x))
+        self._record = prove_optimizer(self._keras, model.optimizer) if prove else SKIPPED
+        if graph is True:
+            self._way = self._first_that_trains_alike(examples)
         else:
-            array = np.asarray(value)
-        return tensors.add(array, is_copy="cpu" not in str(getattr(value, "device", "cpu")).lower())
+            self._way = self._proved(self._exported(graph), examples) if graph else _NO_GRAPH
 
-    def loss(self, loss: Any) -> Any:
-        if isinstance(loss, (list, tuple, Mapping)):
-            return (
-                {key: self.loss(each) for key, each in loss.items()}
-                if isinstance(loss, Mapping)
-                else [self.loss(each) for each in loss]
-            )
-        if loss is None or isinstance(loss, str):
-            return loss
-        if hasattr(loss, "__name__"):
-            return {"class_name": "function", "config": loss.__name__, "module": loss.__module__}
-        return {"class_name": type(loss).__name__, "config": plain(loss.get_config()), "module": type(loss).__module__}
+    def _synchronize(self) -> None:
+        if self._keras.backend == "jax":
+            self._model.jax_state_sync()
 
+    def _examples(self, example: Any) -> list[Example]:
+        if not isinstance(example, (list, tuple)):
+            return examples_in(self._keras, self._model, example)
+        with scratch(self._keras, self._model):
+            return examples_in(self._keras, self._model, example)
 
-def _gather(
-    keras: _Keras,
-    layers: Sequence[tuple[str, Sequence[Any]]],
-    trained: Sequence[Any],
-    optimizer: Any,
-    steps: int,
-    extras: Mapping[str, Any],
-    options: Mapping[str, Any],
-) -> Run:
-    tensors = Tensors()
-    names: dict[int, str] = {}
-    taken: set[str] = set()
-    indexed, listed, core = [], [], live.innermost(optimizer)
-    trained_ids = set(map(id, trained))
-    decays = (
-        core[0]._use_weight_decay
-        if len(core) == 1
-        and hasattr(core[0], "_use_weight_decay")
-        and getattr(core[0], "weight_decay", None)
-        and hasattr(core[0], "ema_momentum")
-        else None
-    )
-    for layer, weights in layers:
-        entries = []
-        for weight in (weight for weight in weights if id(weight) not in names):
-            name = weight.path if keras.third else weight.name
-            while name in taken or len(name) < 3:
-                name += "_"
-            taken.add(name)
-            names[id(weight)] = name
-            indexed.append((keras.add(tensors, weight), weight))
-            entries.append(
-                {
-                    "name": name,
-                    "tensor": indexed[-1][0],
-                    "decays": not decays or id(weight) not in trained_ids or bool(decays(weight)),
-                }
-            )
-        listed.append({"name": layer, "weights": entries})
-    state = {
-        "framework": "keras",
-        "version": keras.module.__version__,
-        "backend": keras.backend,
-        "layers": listed,
-        "optimizer_config": live.config_of(optimizer, keras.module, steps),
-        "optimizers": live.state_of(optimizer, indexed, lambda variable: keras.add(tensors, variable), keras.third),
-    }
-    settings = {
-        "param_names": [names[id(weight)].removesuffix(":0") for weight in trained],
-        "fresh_optimizer": not live.has_stepped(optimizer),
-    }
-    return tensors.run(state | dict(extras), settings | dict(options))
+    def _weights(self) -> list[Any]:
+        return distinct_weights(weights_by_layer(self._model))
 
+    def _exported(self, path: PathLike) -> _Way:
+        return _Way(built_in_layers(self._model), {"graph": path}, list(map(self._keras.numbers, self._weights())))
 
-def _prove(keras: _Keras, optimizer: Any) -> None:
-    if type(optimizer).__module__.startswith("onnx_resume."):
-        return
-    twin, random = live.twin_of(optimizer, keras.module), np.random.default_rng(0)
-    weights = [
-        keras.variable(random.normal(size=shape).astype("float32"), f"trial_{i}")
-        for i, shape in enumerate([(3, 3), (3,)])
-    ]
-    as_tensor = keras.module.ops.convert_to_tensor if keras.third else import_module("tensorflow").constant
-
-    def step(gradients: list[Array]) -> list[Array]:
-        twin.apply_gradients(list(zip(map(as_tensor, gradients), weights)))
-        return [np.array(weight.numpy()) for weight in weights]
-
-    step([np.full(tuple(weight.shape), 1e-7, "float32") for weight in weights])
-    run = _gather(
-        keras, [("trial", weights)], weights, twin, 0, {}, {"no_graph": True, "fresh_optimizer": False}
-    ).updated({})
-    prove(type(optimizer).__name__, run, [parameter["name"] for parameter in run.description["parameters"]], step)
-
-
-def _trained(keras: _Keras, model: Any) -> list[Any]:
-    """In the optimizer's order."""
-    optimizer, weights = model.optimizer, list(model.trainable_weights)
-    core = live.innermost(optimizer)[0]
-    if keras.third and optimizer.built:
-        known = list(optimizer._trainable_variables)
-    elif getattr(core, "_index_dict", None):
-        by_key = {core._var_key(weight): weight for weight in model.weights}
-        known = [by_key.get(key) for key in sorted(core._index_dict, key=core._index_dict.get)]
-    else:
-        return weights
-    if not set(map(id, known)) <= set(map(id, weights)):
-        raise Error(
-            "the optimizer has weights that are frozen now, or that the model lacks. Compile the model again, as "
-            "Keras itself needs."
-        )
-    return known
-
-
-def _layers(model: Any) -> list[tuple[str, list[Any]]]:
-    of_metrics = {id(variable) for metric in model.metrics for variable in metric.variables}
-    listed = [(layer.name, [*layer.trainable_weights, *layer.non_trainable_weights]) for layer in model.layers] + [
-        ("model", model.weights)
-    ]
-    return [(name, [weight for weight in weights if id(weight) not in of_metrics]) for name, weights in listed]
-
-
-def _write_graph(keras: _Keras, model: Any, example: Any, path: Path) -> None:
-    if example is None:
-        raise Error("its exporter needs a batch of inputs, as `example`.")
-    model(keras.module.tree.map_structure(keras.module.ops.convert_to_tensor, example) if keras.third else example)
-    if model.losses:
-        raise Error("the model adds to its loss, and an exporter leaves that out.")
-    if keras.third:
-        signature = keras.module.tree.map_structure(
-            lambda x: keras.module.InputSpec(shape=(None, *x.shape[1:]), dtype=np.asarray(x).dtype.name), example
-        )
-        model.export(str(path), format="onnx", input_signature=[signature], verbose=False)
-    else:
-        tf = import_module("tensorflow")
-
-        def spec(x: Any, name: str | None = None) -> Any:
-            # With a known length of tokens, the exporter would fold their position embeddings away.
-            are_tokens = len(x.shape) == 2 and tf.as_dtype(x.dtype).is_integer
-            return tf.TensorSpec((None, None) if are_tokens else (None, *x.shape[1:]), x.dtype, name)
-
-        signature = (
-            {name: spec(x, name) for name, x in example.items()}
-            if isinstance(example, Mapping)
-            else tf.nest.map_structure(spec, example)
-        )
-        import_module("tf2onnx").convert.from_function(
-            tf.function(model),
-            [signature],
-            17,
-            output_path=str(path),
+    def _gathered(self, way: _Way, **extras: Any) -> Run:
+        keras, model = self._keras, self._model
+        is_tabulated = any(map(live.has_custom_schedule, live.innermost(model.optimizer)))
+        extras |= {
+            "model_config": way.config,
+            "loss": keras.loss(model.loss if self._loss is None else self._loss),
+            "loss_weights": plain(getattr(keras.compiled_loss(model), "_user_loss_weights", None)),
+            "assumptions": [tabulated(self._schedule_steps)] * is_tabulated,
+        }
+        layers, trained = weights_by_layer(model), trained_weights(keras, model)
+        # A trial needs no long table.
+        steps = 0 if "asks_origins" in extras else self._schedule_steps
+        return gathered(
+            keras, layers, trained, model.optimizer, steps, extras, {**self._options, **way.options}, way.values
         )
 
+    def _proved(self, way: _Way, examples: Sequence[Example]) -> _Way:
+        run = self._gathered(way, asks_origins=True)
+        self._names = names_of_weights(run)
+        if self._prove:
+            record, self._data = prove_export(run, self._keras, self._model, self._weights(), examples, self._loss)
+            self._record = record + self._record
+        return way
 
-def gather(
-    model: Any,
-    *,
-    example: Any = None,
-    loss: Any = None,
-    graph: bool | PathLike = True,
-    history: Mapping[str, Any] | None = None,
-    schedule_steps: int = TABLE_STEPS,
-    **options: Any,
-) -> Run:
-    keras, optimizer = _Keras(model), getattr(model, "optimizer", None)
-    if optimizer is None:
-        raise Error("the model has no optimizer. Compile it first.")
-    if keras.backend == "jax":
-        model.jax_state_sync()
-    if hasattr(optimizer, ORIGIN):
-        return getattr(optimizer, ORIGIN)()  # type: ignore[no-any-return]
-    for each in live.innermost(optimizer):
-        _prove(keras, each)
-    compiled = model._compile_loss if keras.third else model.compiled_loss
-    history = getattr(getattr(model, "history", None), "history", None) if history is None else history
-    extras = {
-        "loss": keras.loss(model.loss if loss is None else loss),
-        "loss_weights": plain(getattr(compiled, "_user_loss_weights", None)),
-        "source": {"history": json.dumps(plain(history))} if history else {},
-        "assumptions": [tabulated(schedule_steps)]
-        if any(map(live.has_custom_schedule, live.innermost(optimizer)))
-        else [],
-    }
-
-    def attempt(config: Any, **how: Any) -> Run:
-        return _gather(
-            keras,
-            _layers(model),
-            _trained(keras, model),
-            optimizer,
-            schedule_steps,
-            extras | {"model_config": config},
-            options | how,
-        )
-
-    if graph is not True:
-        return attempt(built_in_layers(model), graph=graph) if graph else attempt(None, no_graph=True)
-    own_step = any(
-        not getattr(type(model), name).__module__.startswith(("keras.", "tf_keras."))
-        for name in ("train_step", "compute_loss")
-        if hasattr(model, name)
-    )
-    causes = (
-        ["its train_step or compute_loss is its own. If it only computes a stock loss, pass that as `loss`."]
-        if own_step and loss is None
-        else []
-    )
-    if not causes:
+    def _first_that_trains_alike(self, examples: Sequence[Example]) -> _Way:
+        causes = []
         try:
-            return attempt(json.loads(model.to_json()))
+            return self._proved(_Way(json.loads(self._model.to_json()), {}), examples)
         except (ValueError, TypeError, NotImplementedError) as error:
-            causes.append(f"From its config: {error}")
+            causes.append(f"From its config: {error}".rstrip(". "))
+        # What is wrong apart from the graph is refused in its own words.
+        self._gathered(_NO_GRAPH, asks_origins=True)
         try:
-            with tempfile.TemporaryDirectory() as folder:
-                _write_graph(keras, model, example, path := Path(folder, "graph.onnx"))
-                return attempt(built_in_layers(model), graph=path)
+            if not examples:
+                raise Error("it needs a batch, as `example`")
+            path = Path(tempfile.mkdtemp(), "graph.onnx")
+            weakref.finalize(self, shutil.rmtree, path.parent, ignore_errors=True)
+            with scratch(self._keras, self._model, eagerly=False):
+                write_graph(self._keras, self._model, examples[0].x, path)
+            return self._proved(self._exported(path), examples)
         except Exception as error:  # An exporter fails in any way it likes.
-            causes.append(f"From an ONNX exporter: {error}")
-    run = attempt(None, no_graph=True)
-    warnings.warn(
-        "The run has the weights and the optimizer, but no graph; pass graph=False to say that this will do. "
-        f"{' '.join(causes)}",
-        stacklevel=3,
-    )
-    return run
+            causes.append(f"From an ONNX exporter: {error}".rstrip(". "))
+        raise Error(
+            f"no graph trains as the model does. {'. '.join(causes)}. Change that part of the model; or export with "
+            "graph=False, and go on in a model of your own."
+        )
+
+    def require_fresh_step(self) -> None:
+        """Takes real steps, and so not for a model that is being fitted."""
+        if hasattr(self, "_data"):
+            require_fresh_step(self._keras, self._model, self._data)
+
+    def run(self, history: Mapping[str, Any] | None = None) -> Run:
+        self._synchronize()
+        if self._origin:
+            run = self._origin.run()
+            return run._revised('{"no_graph": true}') if self._way is _NO_GRAPH else run  # type: ignore[no-any-return]
+        history = getattr(getattr(self._model, "history", None), "history", None) if history is None else history
+        run = self._gathered(self._way, source={"history": json.dumps(plain(history))} if history else {})
+        if self._way.values:
+            run = run.updated(dict(zip(self._names, map(self._keras.numbers, self._weights()))))
+        return self._record.applied_to(run)
+
+
+def gather(model: Any, *, history: Mapping[str, Any] | None = None, **options: Any) -> Run:
+    exporter = Exporter(model, **options)
+    # Only a batch of the usual size finds the step that is compiled.
+    if options.get("example") is not None:
+        exporter.require_fresh_step()
+    return exporter.run(history)

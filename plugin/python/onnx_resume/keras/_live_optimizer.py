@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from onnx_resume._gather import PROOF_RATE, plain, without_repeated_end
+from onnx_resume._gather import plain, without_repeated_end
 from onnx_resume._native import Error
+from onnx_resume._proof.update import PROOF_RATE
 
 _PACKAGES = ("keras.", "tf_keras.", "tensorflow.", "tensorflow_addons.")
 
@@ -42,10 +43,42 @@ def _rate_holder(optimizer: Any) -> tuple[dict[str, Any], str]:
     )
 
 
-def has_custom_schedule(optimizer: Any) -> bool:
+def schedule_of(optimizer: Any) -> Any:
     holder, key = _rate_holder(optimizer)
-    kinds = type(holder.get(key)).__mro__
-    return not is_stock(kinds[0]) and any(kind.__name__ == "LearningRateSchedule" for kind in kinds)
+    is_schedule = any(kind.__name__ == "LearningRateSchedule" for kind in type(holder.get(key)).__mro__)
+    return holder[key] if is_schedule else None
+
+
+def has_custom_schedule(optimizer: Any) -> bool:
+    return (schedule := schedule_of(optimizer)) is not None and not is_stock(type(schedule))
+
+
+def decays(optimizer: Any, weight: Any) -> bool:
+    core, *others = innermost(optimizer)
+    if others or not getattr(core, "weight_decay", None) or not hasattr(core, "ema_momentum"):
+        return True
+    # From Keras 3.16, the other method answers only once the optimizer is built.
+    if not getattr(core, "built", True) and hasattr(core, "_is_excluded_from_weight_decay"):
+        return not core._is_excluded_from_weight_decay(weight)
+    return bool(core._use_weight_decay(weight))
+
+
+def require_readable(optimizer: Any) -> None:
+    """Refuses what neither a config nor a copy of the optimizer would show."""
+    for each in (optimizer, *innermost(optimizer)):
+        for key, value in vars(each).items():
+            if callable(getattr(type(each), key, None)) and not str(getattr(value, "__module__", "")).startswith(
+                _PACKAGES
+            ):
+                raise Error(f"the optimizer's `{key}` is replaced by a function of your own. Make that a subclass.")
+    if type(optimizer).__module__.startswith("onnx_resume."):
+        if schedule_of(optimizer) is not None:
+            raise Error("an ExactOptimizer takes no new schedule. Set its learning_rate to a number.")
+        if optimizer.get_config()["links"]:
+            raise Error(
+                "the optimizer keeps its state in the layout of the run that it resumed, so only its learning rate "
+                "can change. Export the very model that to_keras returned, unchanged and without `loss`."
+            )
 
 
 def _at_fixed_rate(optimizer: Any, get_config: Callable[[Any], Any], keras: Any) -> dict[str, Any]:
@@ -139,14 +172,18 @@ def twin_of(optimizer: Any, keras: Any) -> Any:
         vars(twin).update({"_self_unconditional_checkpoint_dependencies": [], _rate_holder(twin)[1]: PROOF_RATE})
         return twin
     try:
-        return type(optimizer).from_config(
-            _at_fixed_rate(optimizer, type(optimizer).get_config, keras) | {"learning_rate": PROOF_RATE}
-        )
+        config = _at_fixed_rate(optimizer, type(optimizer).get_config, keras)
+        twin = type(optimizer).from_config(config | {"learning_rate": PROOF_RATE})
     except (TypeError, ValueError) as error:
         raise Error(
             f"{type(optimizer).__name__} cannot be copied to be tried out: {error} Give it a get_config that its "
             "constructor takes."
         ) from error
+    # A config may leave settings out, and always leaves out the functions that transform gradients.
+    for key, value in vars(optimizer).items():
+        if key == "gradient_transformers" or (isinstance(value, (int, float)) and key[0] != "_" and key != "built"):
+            vars(twin)[key] = value
+    return twin
 
 
 def _slot(optimizer: Any, weight: Any, name: str) -> Any:
@@ -192,6 +229,19 @@ def state_of(
         for index, weight in weights
     ]
     return [state | {"slots": [[index, name, add(slot)] for index, name, slot in slots if slot is not None]}]
+
+
+def variables_of(optimizer: Any, weights: Sequence[Any], *, keras3: bool) -> list[Any]:
+    found: list[Any] = []
+
+    def keep(variable: Any) -> int:
+        found.append(variable)
+        return 0
+
+    state_of(optimizer, list(enumerate(weights)), keep, keras3)
+    # tf.compat.v1's Adam has a power of each beta, and a run needs only one.
+    found += getattr(optimizer, "_non_slot_dict", {}).values()
+    return [variable for variable in found if hasattr(variable, "assign")]
 
 
 def has_stepped(optimizer: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import tempfile
 from collections.abc import Mapping
@@ -12,56 +11,35 @@ from typing import Any
 import keras
 import numpy as np
 
-from onnx_resume._gather import plain
-from onnx_resume._links import Links, fit
+from onnx_resume._links import Fit, Links, fit
 from onnx_resume._native import Array, Error, widened
 from onnx_resume._program import NUMPY
 from onnx_resume._run import ORIGIN, Run
-from onnx_resume.keras._live_optimizer import is_stock
+from onnx_resume.keras._flavor import Keras
+from onnx_resume.keras._origin import Origin, slot_owners
+from onnx_resume.keras._prover import prove_model
+from onnx_resume.keras._scratch import scratch
 
 
-def _numbers(variable: Any) -> Array:
-    array = np.asarray(keras.ops.convert_to_numpy(variable))
-    return array.astype("float32") if array.dtype.kind == "V" else array
-
-
-def built_in_layers(model: Any) -> dict[str, Any]:
-    """What shows of training in a model that has no config of its own."""
-    layers = [layer for layer in model._flatten_layers() if is_stock(type(layer)) and not hasattr(layer, "layers")]
-    return {
-        "class_name": type(model).__name__,
-        "layers": [{"class_name": type(layer).__name__, "config": plain(layer.get_config())} for layer in layers],
-    }
-
-
-def _find_links(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any) -> Links:
-    variables, before = model.weights, model.get_weights()
+def _fit(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any) -> Fit:
+    variables, before, flavor = model.weights, model.get_weights(), Keras(model)
     if not variables:
         raise Error("the model has no weights yet. Build it, or call it once.")
 
-    def predict(values: dict[int, Array], inputs: list[Array], training: bool = False) -> list[Array]:
+    def predict(values: dict[int, Array], inputs: list[Array]) -> list[Array]:
         model.set_weights([values.get(target, old) for target, old in enumerate(before)])
         structure = getattr(model, "_inputs_struct", inputs if len(inputs) > 1 else inputs[0])
-        return [
-            _numbers(output)
-            for output in keras.tree.flatten(model(keras.tree.pack_sequence_as(structure, inputs), training=training))
-        ]
+        output = model(keras.tree.pack_sequence_as(structure, inputs), training=False)
+        return list(map(flavor.numbers, keras.tree.flatten(output)))
 
+    listed = [{"name": each.path, "shape": tuple(each.shape), "trainable": each.trainable} for each in variables]
     try:
-        return fit(
-            run,
-            "keras",
-            [{"name": each.path, "shape": tuple(each.shape), "trainable": each.trainable} for each in variables],
-            mapping,
-            example,
-            predict,
-            functools.partial(predict, training=True),
-        ).links
+        return fit(run, "keras", listed, mapping, example, predict)
     finally:
         model.set_weights(before)
 
 
-def _optimizer_for(run: Run, model: Any, links: Links, *, keeps_loss: bool) -> tuple[Any, Any, list[tuple[str, Array]]]:
+def _optimizer_for(run: Run, model: Any, links: Links) -> tuple[Any, Any, list[tuple[str, Array]]]:
     """The optimizer, the run's loss, and for each variable its name in the run and its value."""
     rules = {
         name: group["rule"]["kind"]
@@ -84,7 +62,6 @@ def _optimizer_for(run: Run, model: Any, links: Links, *, keeps_loss: bool) -> t
         weights=listed,
         backend=keras.backend.backend(),
         stock=stock,
-        layers=built_in_layers(model)["layers"] if keeps_loss and run.outputs else None,
     )
     config = answer["optimizer"]
     if "outline" in config["config"] and (links.moves or not links.one_to_one):
@@ -98,9 +75,10 @@ def _optimizer_for(run: Run, model: Any, links: Links, *, keeps_loss: bool) -> t
     )
 
 
-def _fill(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any, loss: Any) -> None:
-    links = _find_links(run, model, mapping, example)
-    optimizer, objective, values = _optimizer_for(run, model, links, keeps_loss=loss is None)
+def _fill(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any, loss: Any, prove: bool) -> None:
+    found = _fit(run, model, mapping, example)
+    links = found.links
+    optimizer, objective, values = _optimizer_for(run, model, links)
     if loss is not None or not objective:
         # The model's own loss stands in only where the run has none that it could differ from.
         objective = {"loss": loss or (None if run.outputs else getattr(model, "loss", None))}
@@ -109,53 +87,39 @@ def _fill(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any,
     else:
         objective = keras.saving.deserialize_keras_object(objective)
     optimizer.build(model.trainable_variables)
-    # Our optimizer keeps the run's layout. In a stock one, each slot follows its weight.
-    owners = (
-        {}
-        if hasattr(optimizer, "_program")
-        else {slot: each for each in run.description["parameters"] for slot in each["slots"].values()}
-    )
+    owners = slot_owners(run, optimizer)
     for variable, (name, value) in zip(optimizer.variables, values):
         if name in owners:
             (value,) = links.slot_there(owners[name]["name"], value, owners[name]["shape"]).values()
         variable.assign(
             np.array(value) if name or value.shape == tuple(variable.shape) else keras.ops.zeros_like(variable)
         )
+    if prove and found.batch:
+        with scratch(Keras(model), model):
+            model.compile(optimizer, **objective, auto_scale_loss=False)
+            prove_model(
+                run, model, found, "made-up data" if example is None else "the example", keeps_loss=loss is None
+            )
     model.compile(optimizer, **objective, auto_scale_loss=False)
     for target, value in links.there(NUMPY, run.state()).items():
         model.weights[target].assign(np.array(value))
-
-    def to_run() -> Run:
-        state = {name: _numbers(variable) for variable, (name, _) in zip(optimizer.variables, values) if name}
-        for name in set(owners) & set(state):
-            weight = owners[name]["name"]
-            state[name] = links.slot_back(weight, {links.targets_of[weight][0]: state[name]}, state[name].ndim > 0)
-        # A stock Nadam has one product for all weights, and a stock optimizer counts nothing but its own updates.
-        products = [name for name in owners if name.endswith("/momentum_product")]
-        state |= dict.fromkeys(products, next((state[name] for name in products if name in state), np.ones(())))
-        first = run.description["optimizers"][0]
-        state.setdefault("step", run.step + state[f"{first['name']}/count"] - first["count"])
-        return run.updated(
-            state | links.weights(NUMPY, {target: _numbers(model.weights[target]) for target in links.terms}, state)
-        )
-
-    setattr(optimizer, ORIGIN, to_run)
+    setattr(optimizer, ORIGIN, Origin(run, model, links, [name for name, _ in values]))
 
 
-def resume(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any, loss: Any) -> Any:
+def resume(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any, loss: Any, prove: bool) -> Any:
     if not hasattr(keras, "ops"):
         raise Error(
             f"to_keras needs Keras 3, and this is Keras {keras.__version__}. Upgrade it, or go on with run.trainer()."
         )
     if model is None:
-        if mapping or loss is not None:
-            raise Error("`mapping` and `loss` go with a model of your own.")
+        if mapping or loss is not None or example is not None:
+            raise Error("`mapping`, `example` and `loss` go with a model of your own.")
         with tempfile.TemporaryDirectory() as folder:
             path = str(Path(folder, "model.keras"))
             run._ask("import", to="keras", path=path, version=keras.__version__, backend=keras.backend.backend())
             model = keras.models.load_model(path)
     else:
-        _fill(run, model, mapping, example, loss)
+        _fill(run, model, mapping, example, loss, prove)
     if run.history:
         model.history = keras.callbacks.History()
         model.history.history = run.history

@@ -6,12 +6,12 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from onnx_resume._native import Error
 from onnx_resume._run import ORIGIN, Run
 from onnx_resume._trial import Target, as_arrays
 from onnx_resume.keras import _live_optimizer as live
+from onnx_resume.keras._flavor import Keras
+from onnx_resume.keras._scratch import variables_restored
 
 _NOISE = ("rate", "stddev", "dropout", "_dropout", "recurrent_dropout")
 
@@ -52,36 +52,25 @@ def _train(model: Any, batches: Sequence[Any]) -> list[float]:
     return losses
 
 
-def _variables(model: Any) -> list[Any]:
-    found = [*model.variables, *(variable for metric in model.metrics for variable in metric.variables)]
-
-    def keep(variable: Any) -> int:
-        found.append(variable)
-        return 0
-
-    live.state_of(model.optimizer, list(enumerate(model.weights)), keep, keras3=hasattr(model, "_compile_loss"))
-    return [variable for variable in found if hasattr(variable, "assign")]
-
-
 def export_options(model: Any, batch: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None and not live.has_stepped(optimizer):
         raise Error("the optimizer has no state to move yet. Train the model for a step first.")
     if not isinstance(batch, (tuple, list)) or len(batch) != 2:
         raise Error("give each batch as (x, y). A run takes no sample weights.")
-    warm = {"example": as_arrays(batch[0]), **options}
-    return warm, None if hasattr(optimizer, ORIGIN) else warm | {"fresh_optimizer": True}
+    warm = {"example": as_arrays(batch), **options}
+    return warm, None if hasattr(optimizer, ORIGIN) else warm | {"fresh_optimizer": True, "prove": False}
 
 
 def train_source(model: Any, batches: Sequence[Any], _options: Mapping[str, Any]) -> list[float]:
     """A copy would go through the configs, and lose just what a move can lose. So the model itself is put back."""
-    before = [(variable, np.array(variable.numpy())) for variable in _variables(model)]
-    try:
-        return _train(model, as_arrays(batches))
-    finally:
-        model.reset_metrics()
-        for variable, value in before:
-            variable.assign(value)
+    keras = Keras(model)
+    variables = [*model.variables, *(variable for metric in model.metrics for variable in metric.variables)]
+    with variables_restored(keras, variables + live.variables_of(model.optimizer, model.weights, keras3=keras.third)):
+        try:
+            return _train(model, as_arrays(batches))
+        finally:
+            model.reset_metrics()
 
 
 def train_target(run: Run, batches: Sequence[Any], target: Target) -> list[float]:

@@ -2,152 +2,103 @@
 
 from __future__ import annotations
 
-import collections
-import copy
 from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from onnx_resume._gather import PROOF_RATE, TABLE_STEPS, Tensors, plain, prove, tabulated
-from onnx_resume._native import Array, Error, PathLike
+from onnx_resume._gather import TABLE_STEPS, plain, tabulated
+from onnx_resume._native import Error, PathLike
+from onnx_resume._proof.batches import made_up
+from onnx_resume._proof.record import SKIPPED, Record
 from onnx_resume._run import ORIGIN, Run
-from onnx_resume.torch._graph import idle_statistics
-from onnx_resume.torch._schedulers import named_schedule, states_of
-from onnx_resume.torch._tensors import to_array
-from onnx_resume.torch._trace import Trace, bare
+from onnx_resume.torch._example import Example, batches_in
+from onnx_resume.torch._gathering import gathered, listed, unwrapped
+from onnx_resume.torch._modes import Modes, loop_modes, statistics_of
+from onnx_resume.torch._schedulers import Schedulers, require_readable
+from onnx_resume.torch._tensors import to_tensor
+from onnx_resume.torch._trace import Trace, bare, prove_examples
+from onnx_resume.torch._updater import additions_to_step, prove_rule, require_idle_hooks
+
+# They may move in every step, and are proved with the schedule.
+_SCHEDULED = ("params", "param_names", "lr", "betas", "momentum")
 
 
-def unwrapped(wrapped: Any, *keys: str) -> Any:
-    """Looks through the wrappers of Accelerate and Lightning."""
-    for key in keys:
-        if type(wrapped).__module__.startswith(("accelerate", "lightning", "pytorch_lightning")) and hasattr(
-            wrapped, key
-        ):
-            return unwrapped(getattr(wrapped, key), *keys)
-    return wrapped
+class _Forward:
+    """The model and the loss, as `export` was given them."""
+
+    def __init__(self, module: nn.Module, graph: Any, example: Any, loss: Any, forward: Any) -> None:
+        if isinstance(graph, Trace) and (loss is not None or example is not None or forward is not None):
+            raise Error("a traced graph has its own example, loss and forward. Pass them to `trace` only.")
+        self.module, self._example, self._loss, self._forward = module, example, loss, forward
+        self.graph = Trace(module, example, loss, forward) if graph is True else graph
+        self.trace = self.graph if isinstance(self.graph, Trace) else None
+
+    def options(self, modes: Modes) -> dict[str, Any]:
+        if self.trace:
+            return self.trace.options_for(self.module, modes)
+        return {"graph": self.graph, "loss": self._loss} if self.graph else {"no_graph": True}
+
+    def prove(self, run: Run, modes: Modes, trained: set[int]) -> Record:
+        if self.trace:
+            return self.trace.prove(run, modes, trained)
+        # A shard of a model cannot be called by itself.
+        if not self.graph or any(hasattr(weight, "full_tensor") for weight in self.module.parameters()):
+            return Record()
+        like = next(weight for weight in self.module.parameters() if weight.is_floating_point())
+        given = batches_in(self._example)
+        if self._example is None:
+            inputs = [to_tensor(array) for array in list(made_up(run).values())[: len(run.inputs)]]
+            given = [([each.to(like.dtype) if each.is_floating_point() else each for each in inputs],)]
+        examples = [Example(batch, self._loss, self._forward) for batch in given]
+        keys = list(examples[0].inputs)
+        names = {} if set(run.inputs) <= set(keys) else dict(zip(keys, run.inputs))
+        return prove_examples(run, self.module, modes, examples, names, trained, "outputs", [self._forward])
 
 
-def _stock_name(optimizer: Optimizer) -> str:
-    for kind in type(optimizer).__mro__:
-        if kind is not Optimizer and kind.__module__.startswith(("torch.optim", "transformers.optimization")):
-            return f"{kind.__module__}.{kind.__name__}"
-    raise Error(f"{type(optimizer).__name__} is none of torch's optimizers. Register its rule through the C interface.")
+def _trained(module: nn.Module, optimizers: Sequence[Optimizer], freeze: Sequence[str]) -> set[int]:
+    """The ids of the weights that the loop updates."""
+    named = module.named_parameters(remove_duplicate=False)
+    held = {id(weight) for name, weight in named if any(name == each or fnmatchcase(name, each) for each in freeze)}
+    weights = [weight for each in optimizers for group in each.param_groups for weight in group["params"]]
+    return {id(weight) for weight in weights if weight.requires_grad} - held
 
 
-def _twin(optimizer: Optimizer) -> Optimizer:
-    """The same optimizer on a corner of a few weights of each group, without hooks."""
-
-    def corner(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return copy.deepcopy(value)
-        value = value.full_tensor() if hasattr(value, "full_tensor") else value.to_dense()
-        return value.detach()[(slice(3),) * value.ndim].to("cpu", torch.float32, copy=True)
-
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(
-        {
-            key: type(value)() if key.endswith("_hooks") else value
-            for key, value in vars(optimizer).items()
-            if key != "step"
-        }
-    )
-    twin.state, twin.param_groups = collections.defaultdict(dict), []
-    for group in optimizer.param_groups:
-        options = {key: copy.deepcopy(value) for key, value in group.items() if key not in ("params", "param_names")}
-        twin.param_groups.append(
-            options | {key: False for key in ("fused", "capturable") if key in group} | {"params": []}
-        )
-        for weight in {weight.ndim: weight for weight in group["params"] if weight.requires_grad}.values():
-            tiny = nn.Parameter(corner(weight))
-            twin.param_groups[-1]["params"].append(tiny)
-            twin.state[tiny] = {key: corner(value) for key, value in optimizer.state.get(weight, {}).items()}
-    return twin
-
-
-def _gather(
-    weights: Mapping[str, Tensor],
+def _run_of(
+    forward: _Forward,
+    modes: Modes,
     optimizers: Sequence[Optimizer],
-    schedulers: Sequence[Any],
+    states: Sequence[Any],
     extras: Mapping[str, Any],
     options: Mapping[str, Any],
 ) -> Run:
-    tensors = Tensors()
-
-    def add(value: Any) -> int:
-        return (
-            tensors.add(to_array(value), is_copy=value.device.type != "cpu")
-            if isinstance(value, Tensor)
-            else tensors.add(value)
-        )
-
-    entries: dict[int, dict[str, Any]] = {}
-    for name, tensor in weights.items():
-        if id(tensor) not in entries:
-            entries[id(tensor)] = {"names": [], "tensor": add(tensor)}
-        entries[id(tensor)]["names"].append(name)
-    described = []
-    for optimizer, states in zip(optimizers, schedulers):
-        groups: list[Any] = []
-        slots: list[dict[str, int]] = []
-        for group in optimizer.param_groups:
-            if any(id(weight) not in entries for weight in group["params"]):
-                raise Error("the optimizer has a parameter that the module lacks. Export a module that holds them all.")
-            numbers = list(range(len(slots), len(slots) + len(group["params"])))
-            groups.append(
-                plain(
-                    {
-                        **group,
-                        "params": numbers,
-                        "param_names": [entries[id(weight)]["names"][0] for weight in group["params"]],
-                    }
-                )
-            )
-            slots += [
-                {key: add(value) for key, value in optimizer.state.get(weight, {}).items() if value is not None}
-                for weight in group["params"]
-            ]
-        described.append({"class": _stock_name(optimizer), "groups": groups, "state": slots, "schedulers": states})
-    return tensors.run(
-        {
-            "framework": "torch",
-            "version": str(torch.__version__),
-            "weights": list(entries.values()),
-            "optimizers": described,
-            **extras,
-        },
-        options,
-    )
+    module = forward.module
+    weights = {name: tensor for name, tensor in module.state_dict(keep_vars=True).items() if isinstance(tensor, Tensor)}
+    with modes.applied(module):
+        frozen = statistics_of(module, training=False)
+    frozen += [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
+    options = {**options, "freeze": [*options.get("freeze", ()), *frozen], **forward.options(modes)}
+    return gathered(weights, optimizers, states, extras, options)
 
 
-def _prove(optimizer: Optimizer) -> None:
-    if type(optimizer) is torch.optim.SparseAdam:  # Its rule needs a graph that looks rows up.
-        return
-    twin = _twin(optimizer)
-    for group in twin.param_groups:
-        group["lr"] = PROOF_RATE
-    weights = {
-        f"weight_{i}": weight
-        for i, weight in enumerate(weight for group in twin.param_groups for weight in group["params"])
-    }
-    if not weights:
-        return
-
-    def step(gradients: list[Array]) -> list[Array]:
-        for weight, gradient in zip(weights.values(), gradients):
-            weight.grad = torch.tensor(gradient)
-        twin.step()
-        return [to_array(weight) for weight in weights.values()]
-
-    run = _gather(weights, [twin], [[]], {}, {"no_graph": True, "schedule": "hold"}).updated({})
-    # Muon rounds to bfloat16, where the order of a sum shows.
-    prove(type(optimizer).__name__, run, list(weights), step, 0.1 if _stock_name(optimizer).endswith("Muon") else 1e-3)
-
-
-def listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, (list, tuple)) else [] if given is None else [given]
+def _prove_updates(
+    module: nn.Module, run: Run, timed: Sequence[Schedulers], trace: Trace | None, rates: bool
+) -> Record:
+    record, first_group = Record(), 0
+    for each in timed:
+        groups = each.optimizer.param_groups
+        settings = [{key: value for key, value in group.items() if key not in _SCHEDULED} for group in groups]
+        objects = [each.optimizer, *each.schedulers, *additions_to_step(each.optimizer)]
+        key = ("update", *map(id, objects), repr(plain(settings)), rates)
+        proofs = trace.proofs if trace else {}
+        if key not in proofs:
+            require_idle_hooks(module, each.optimizer)
+            proofs[key] = prove_rule(each.optimizer) + (each.prove(run, first_group) if rates else Record())
+        record, first_group = record + proofs[key], first_group + len(groups)
+    return record
 
 
 def gather(
@@ -162,40 +113,52 @@ def gather(
     scaler: Any = None,
     step: int | None = None,
     schedule_steps: int = TABLE_STEPS,
+    training: bool | None = None,
+    prove: bool = True,
     **options: Any,
 ) -> Run:
-    if hasattr(optimizer, ORIGIN):
-        return getattr(optimizer, ORIGIN)()  # type: ignore[no-any-return]
     module, optimizers = bare(module), [unwrapped(each, "optimizer") for each in listed(optimizer)]
     schedulers = [unwrapped(each, "scheduler") for each in listed(scheduler)]
     if not optimizers:
         raise Error("a module does not know its optimizer. Pass that as `optimizer`.")
-    states, assumptions = [], []
     for each in optimizers:
-        _prove(each)
-        own = [scheduler for scheduler in schedulers if unwrapped(scheduler.optimizer, "optimizer") is each]
-        schedulers = [scheduler for scheduler in schedulers if scheduler not in own]
-        if len(optimizers) == 1 and (named := named_schedule(own)):
-            options.setdefault("schedule", named)
-        states.append(states_of(own, each, _twin(each), schedule_steps, may_be_named=len(optimizers) == 1))
-        if any("_rates" in state for state in states[-1]):
-            assumptions.append(tabulated(schedule_steps))
-        if each._optimizer_step_pre_hooks or each._optimizer_step_post_hooks:
-            assumptions.append("The optimizer's step hooks change nothing.")
-    if schedulers:
-        raise Error("a scheduler belongs to another optimizer than those that were passed.")
+        if not isinstance(each, Optimizer):
+            raise Error(f"`optimizer` is a {type(each).__name__}. Give a torch.optim.Optimizer, or a list of them.")
+    if scaler is not None and not hasattr(scaler, "get_scale"):
+        raise Error(f"`scaler` is a {type(scaler).__name__}. Give a torch.amp.GradScaler.")
+    require_readable(schedulers, optimizers)
+    freeze = options["freeze"] = [given] if isinstance(given := options.get("freeze") or (), str) else sorted(given)
+    if training is None and isinstance(graph, Trace) and not module.training:
+        training = graph.training
+    modes, trained = loop_modes(module, training, optimizers, freeze), _trained(module, optimizers, freeze)
+    scaled = scaler.state_dict() or None if scaler else None
 
-    weights = {name: tensor for name, tensor in module.state_dict(keep_vars=True).items() if isinstance(tensor, Tensor)}
-    frozen = [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
-    options["freeze"] = [*options.get("freeze", ()), *frozen, *idle_statistics(module)]
-    extras = {"scaler": scaler.state_dict() or None if scaler else None, "step": step, "assumptions": assumptions}
-    if isinstance(graph, Trace) and (loss is not None or example is not None or forward is not None):
-        raise Error("a traced graph has its own example, loss and forward. Pass them to `trace` only.")
-    if graph is True:
-        graph = Trace(module, example, loss, forward)
-    if isinstance(graph, Trace):
-        options |= graph.options_for(module)
-        assumptions += graph.assumptions
-    else:
-        options |= {"graph": graph, "loss": loss} if graph else {"no_graph": True}
-    return _gather(weights, optimizers, states, extras, options)
+    if origins := [getattr(each, ORIGIN) for each in optimizers if hasattr(each, ORIGIN)]:
+        if len(optimizers) > 1:
+            raise Error("an optimizer from to_torch continues a whole run. Pass it alone, as `optimizer`.")
+        revised, traced = {"scaler": scaled, "step": step, **options}, None
+        if graph is not False and origins[0].needs_trace(module, graph, example, loss, forward):
+            given = _Forward(module, graph, example, loss, forward)
+            stand_in = torch.optim.SGD([weight for weight in module.parameters() if id(weight) in trained], 1)
+            traced = _run_of(given, modes, [stand_in], [[]], {}, {"freeze": freeze})
+            traced = (given.prove(traced, modes, trained) if prove else SKIPPED).applied_to(traced)
+        elif graph is not False and prove:
+            origins[0].require_unchanged(module, example, loss, training)
+        if prove:
+            require_idle_hooks(module, optimizers[0])
+        return origins[0].revised(schedulers, schedule_steps, traced, no_graph=graph is False, **revised)  # type: ignore[no-any-return]
+
+    given = _Forward(module, graph, example, loss, forward)
+    timed = [Schedulers(each, schedulers, schedule_steps, may_be_named=len(optimizers) == 1) for each in optimizers]
+    follows_schedulers = not options.get("schedule") and not options.get("fresh_optimizer")
+    if timed[0].named and not options.get("schedule"):
+        options["schedule"] = timed[0].named
+    states = [each.states() for each in timed]
+    assumptions = [tabulated(schedule_steps) for own in states for state in own if "_rates" in state]
+    run = _run_of(
+        given, modes, optimizers, states, {"scaler": scaled, "step": step, "assumptions": assumptions}, options
+    )
+    if not prove:
+        return SKIPPED.applied_to(run)
+    updates = _prove_updates(module, run, timed, given.trace, follows_schedulers)
+    return (given.prove(run, modes, trained) + updates).applied_to(run)

@@ -1,12 +1,12 @@
-"""While a module is traced, keeps what the exporter would lose, and notices what a trace cannot hold."""
+"""While a module is traced, keeps what the exporter would lose."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from onnx_resume._native import Error
@@ -110,44 +110,13 @@ _REWRITES: dict[Any, Callable[..., Tensor]] = {
 }
 
 
-_TO_PYTHON = {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__"}
-# Under a trace, these give tensors too.
-_OF_THE_SHAPE = {"size", "shape", "numel"}
-
-
 class Mending(torch.overrides.TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.branches = self.takes_length = False
-        self._varying: dict[int, Tensor] = {}
-
-    def follow(self, tensors: Iterable[Tensor]) -> None:
-        """Their values change from step to step."""
-        self._varying.update({id(tensor): tensor for tensor in tensors})
-
-    def _notice(self, name: str, tensor: Tensor) -> None:
-        if name in _TO_PYTHON:
-            raise Error(
-                f"the forward pass calls {name} on a tensor, and the graph would keep that number for ever. Leave "
-                "it a tensor, with detach(); or export with graph=False."
-            )
-        self.branches |= name == "__bool__"
-        self.takes_length |= name == "__len__" and not isinstance(tensor, nn.Parameter)
-
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        read = flattened([args, kwargs])
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        varies = name not in _OF_THE_SHAPE and any(id(each) in self._varying or each.requires_grad for each in read)
-        if varies:
-            self._notice(name, read[0])
         result = _REWRITES.get(func, func)(*args, **kwargs or {})
-        if varies and not torch.is_grad_enabled() and any(each.requires_grad for each in read):
-            if isinstance(result, tuple):
-                result = type(result)([_stop(each) if isinstance(each, Tensor) else each for each in result])
-            elif isinstance(result, Tensor):
-                result = _stop(result)
-        if varies and name != "__len__":
-            self.follow(flattened(result))
-        return result
+        if torch.is_grad_enabled() or not any(each.requires_grad for each in flattened([args, kwargs])):
+            return result
+        if isinstance(result, tuple):
+            return type(result)([_stop(each) if isinstance(each, Tensor) else each for each in result])
+        return _stop(result) if isinstance(result, Tensor) else result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,13 @@ from onnx_resume._run import Run
 from onnx_resume.torch._operators import OPERATORS
 from onnx_resume.torch._optimizers import track_lookup
 from onnx_resume.torch._tensors import flattened, to_tensor
+
+# What a user's module may leave to the loss.
+ENDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "": lambda x: x,
+    "Softmax": lambda x: x.softmax(-1),
+    "Sigmoid": torch.sigmoid,
+}
 
 
 def _all_nodes(nodes: Iterable[Node]) -> list[Node]:
@@ -34,6 +41,7 @@ class Graph(nn.Module):
         self.read = {name for node in self.nodes for name in reads(node)}
         state = run.state()
         self.settings = {name: state[name].item() for name in ("dropout/seed", "dropout/active") if name in self.read}
+        self.checks: dict[str, str] = dict(self.program["checks"])
         self.plans: dict[Any, list[tuple[Node, set[str]]]] = {}
 
     def require_operators(self) -> None:
@@ -48,7 +56,24 @@ class Graph(nn.Module):
         if key not in self.plans:
             self.plans[key] = needed(self.nodes, wanted, values)
         known = {name: torch.tensor(value) for name, value in self.settings.items()} | dict(values)
-        return execute(self.plans[key], known, self._apply_node)
+        checks = self.checks.keys() & wanted
+
+        def checked(node: Node, values: dict[str, Any]) -> Any:
+            result = self._apply_node(node, values)
+            # At once, since a later node may break on such a batch.
+            if node["outputs"][0] in checks and not result:
+                raise Error(f"{self.checks[node['outputs'][0]]} That step was not taken.")
+            return result
+
+        return execute(self.plans[key], known, checked)
+
+    def checks_reading(self, names: Collection[str], known: Container[str] = ()) -> list[str]:
+        """Those that depend on one of the `names`, not looking behind what is `known`."""
+        return [
+            check
+            for check in self.checks
+            if any(name in names for node, _ in needed(self.nodes, [check], known) for name in reads(node))
+        ]
 
     def _apply_node(self, node: Node, values: dict[str, Any]) -> Any:
         settings = {
@@ -73,14 +98,14 @@ class Graph(nn.Module):
             stacked.append(results[split:])
         return [*states, *(torch.stack(parts) for parts in zip(*stacked[::order]))]
 
-    def loss(self, known: Mapping[str, Tensor], targets: Sequence[Any], device: torch.device) -> Tensor:
+    def loss(
+        self, known: Mapping[str, Tensor], targets: Sequence[Any], device: torch.device, checks: Sequence[str]
+    ) -> Tensor:
         if len(targets) != len(self.targets):
             raise Error(f"the loss takes the model's output and then {self.targets}.")
-        given = {
-            name: _as_input(target, self.program["types"][name], device) for name, target in zip(self.targets, targets)
-        }
+        given = {name: self.as_input(name, target, device) for name, target in zip(self.targets, targets)}
         try:
-            return self.compute({**known, **given}, [self.program["loss"]])[self.program["loss"]]
+            return self.compute({**known, **given}, [self.program["loss"], *checks])[self.program["loss"]]
         except KeyError as missing:
             raise Error(
                 f"the run's loss also reads {missing} inside the model, as a mask or an activity regularizer "
@@ -96,26 +121,25 @@ class Graph(nn.Module):
             if last and missing == activation:
                 values[last["inputs"][0]] = prediction
                 continue
-            values[name] = {"Softmax": lambda x: x.softmax(-1), "Sigmoid": torch.sigmoid}.get(missing, lambda x: x)(
-                prediction
-            )
+            values[name] = ENDINGS[missing](prediction)
             if last and activation in ("Softmax", "Sigmoid"):
                 values[last["inputs"][0]] = (
                     prediction.logit(1e-7) if activation == "Sigmoid" else prediction.clamp_min(1e-37).log()
                 )
         return values
 
-
-def _as_input(given: Any, declared: Mapping[str, Any], device: torch.device) -> Tensor:
-    tensor = torch.as_tensor(given, device=device).to(getattr(torch, declared["dtype"]))
-    # As in Keras, a last axis of length 1 may be there or not.
-    return (
-        tensor[..., None]
-        if tensor.ndim + 1 == declared["rank"]
-        else tensor.squeeze(-1)
-        if tensor.ndim == declared["rank"] + 1
-        else tensor
-    )
+    def as_input(self, name: str, given: Any, device: torch.device) -> Tensor:
+        shape, dtype = (self.program["types"][name][key] for key in ("shape", "dtype"))
+        tensor = torch.as_tensor(given, device=device).to(getattr(torch, dtype))
+        # As in Keras, a last axis of length 1 may be there or not.
+        if abs(tensor.ndim - len(shape)) == 1:
+            tensor = tensor[..., None] if tensor.ndim < len(shape) else tensor.squeeze(-1)
+        if tensor.ndim != len(shape) or any(0 <= fixed != extent for fixed, extent in zip(shape, tensor.shape)):
+            raise Error(
+                f"'{name}' has the shape {list(tensor.shape)}, but the run's graph needs {shape}, where -1 may vary. "
+                "Give batches of that shape, or go on with your own module and loss."
+            )
+        return tensor
 
 
 class GraphModule(nn.Module):
@@ -134,12 +158,13 @@ class GraphModule(nn.Module):
         if "step" in self._graph.read:  # Dropout's masks follow from it.
             self._add("step", torch.tensor(run.step))
         program = self._graph.program
+        self._loss_checks = self._graph.checks_reading(run.targets)
+        self._model_checks = [check for check in self._graph.checks if check not in self._loss_checks]
         within_model = {
             name for node, _ in needed(self._graph.nodes, program["predictions"]) for name in node["outputs"]
         }
-        loss_reads = {
-            name for node, _ in needed(self._graph.nodes, [program["loss"]], within_model) for name in reads(node)
-        }
+        of_loss = needed(self._graph.nodes, [program["loss"], *self._loss_checks], within_model)
+        loss_reads = {name for node, _ in of_loss for name in reads(node)}
         self._kept_for_loss = sorted((loss_reads | {program["loss"]}) & within_model)
 
     def _add(self, name: str, value: Tensor) -> None:
@@ -172,9 +197,11 @@ class GraphModule(nn.Module):
         if set(given) != set(graph.inputs) or len(inputs) > len(graph.inputs):
             raise Error(f"the model takes {graph.inputs}.")
         device = next(iter(tensors.values())).device
-        known = tensors | {name: _as_input(value, program["types"][name], device) for name, value in given.items()}
+        known = tensors | {name: graph.as_input(name, value, device) for name, value in given.items()}
         if not self.training:
-            values = graph.compute(known, program["outputs"])
+            # The checks were traced in training, and say nothing of a model that differs in inference.
+            checks = self._model_checks if program["outputs"] == program["predictions"] else []
+            values = graph.compute(known, [*program["outputs"], *checks])
             outputs = [values[name] for name in program["outputs"]]
             self._last = ([], known)
             return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -183,7 +210,8 @@ class GraphModule(nn.Module):
         # Autograd may have saved the old values, which are about to be overwritten.
         known |= {name: known[name].clone() for name in (*moved, "step") if name in known}
         lookups = [lookup[part] for lookup in program["lookups"] for part in ("ids", "rows")]
-        values = graph.compute(known, [*program["predictions"], *moved.values(), *self._kept_for_loss, *lookups])
+        wanted = [*program["predictions"], *moved.values(), *self._kept_for_loss, *lookups, *self._model_checks]
+        values = graph.compute(known, wanted)
         for lookup in program["lookups"]:
             track_lookup(tensors[lookup["table"]], values[lookup["ids"]], values[lookup["rows"]])
         with torch.no_grad():
@@ -203,7 +231,14 @@ class GraphModule(nn.Module):
                 name: value for name, value in known.items() if name in self._places or name in self._graph.inputs
             }
             known = leaves | self._graph.behind(predictions, [""] * len(predictions))
-        return self._graph.loss(known, targets, predictions[0].device)
+        try:
+            return self._graph.loss(known, targets, predictions[0].device, self._loss_checks)
+        except Error:
+            # The step is not taken, so what the forward pass has moved goes back.
+            tensors = self.tensors()
+            for name in tensors.keys() & {*dict(self._graph.program["statistics"]), "step"}:
+                tensors[name].data.copy_(known[name])
+            raise
 
 
 def loss_for(
@@ -216,6 +251,8 @@ def loss_for(
         name: to_tensor(value) for name, value in run.state().items() if name not in owned and name in graph.read
     }
 
+    checks: list[list[str]] = []
+
     def loss(output: Any, *targets: Any) -> Tensor:
         predictions = [
             each if axis is None else each.movedim(axis, -1) for each, (axis, _) in zip(flattened(output), outputs)
@@ -226,8 +263,13 @@ def loss_for(
                 for each, like, (axis, _) in zip(targets, predictions, outputs)
             )
         device = predictions[0].device
-        return graph.to(device).loss(
-            constants | weights() | graph.behind(predictions, [left_out for _, left_out in outputs]), targets, device
-        )
+        behind = graph.behind(predictions, [left_out for _, left_out in outputs])
+        if not checks:
+            # The module takes its own branches, so only those of the loss are checked.
+            of_module = graph.checks_reading(run.inputs, behind)
+            checks.append(
+                [each for each in graph.checks_reading({*run.targets, *behind}, behind) if each not in of_module]
+            )
+        return graph.to(device).loss(constants | weights() | behind, targets, device, checks[0])
 
     return loss

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onnx_resume._gather import plain
 from onnx_resume._links import Links
-from onnx_resume._native import Array
+from onnx_resume._native import Array, Error
 from onnx_resume._program import Update, torch_library
 from onnx_resume._run import Run
 from onnx_resume.torch._tensors import to_numbers, to_tensor
 
 _LOOKUPS = "onnx_resume_lookups"
+_IMPLEMENTATION = {"foreach", "fused", "capturable", "differentiable"}
 
 
 def track_lookup(table: Tensor, ids: Tensor, rows: Tensor) -> None:
@@ -52,10 +54,15 @@ class ExactOptimizer(torch.optim.Optimizer):
             counters -= set(parameter["slots"].values())
         # load_state_dict would cast them to the weights' type if they were in `state`.
         self.param_groups[0]["counters"] = {name: saved[name].item() for name in sorted(counters)}
+        described = [group for each in run.description["optimizers"] for group in each["groups"]]
+        self._is_scheduled = any(group["learning_rate"]["schedules"] for group in described)
+        # In a run from PyTorch, each weight counts only the updates in which it had a gradient.
+        if run.description["source"].get("framework") == "torch":
+            self.param_groups[0]["missed_updates"] = dict.fromkeys(update.parameters, 0)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {
-            key: getattr(self, key) for key in ("_outline", "_links", "_update", "_tensors")
+            key: getattr(self, key) for key in ("_outline", "_links", "_update", "_tensors", "_is_scheduled")
         }
 
     def _owner(self, name: str) -> Tensor:
@@ -75,6 +82,29 @@ class ExactOptimizer(torch.optim.Optimizer):
         for tensor in self._tensors.values():
             vars(tensor).pop(_LOOKUPS, None)
         super().zero_grad(set_to_none)
+
+    def _following(self, state: dict[str, Any], gradients: dict[str, Any], stepped: Sequence[str]) -> dict[str, Any]:
+        """The next state, in which each of the `stepped` weights has seen its own count."""
+        update, rates = self._update, [group["lr"] for group in self.param_groups]
+        missed = self.param_groups[0].get("missed_updates", {})
+        groups = [{each["name"] for each in group["parameters"]} for group in update.groups]
+        if missed and self._is_scheduled and any(group and group.isdisjoint(stepped) for group in groups):
+            raise Error(
+                "a whole parameter group has no gradient, as when two optimizers take turns, and the run's schedule "
+                'would count each turn as a batch. Export it with schedule="hold", and set the learning rates yourself.'
+            )
+        following: dict[str, Any] = {}
+        for lag in {missed.get(name, 0) for name in stepped}:
+            result = update(
+                torch_library(), state | {name: state[name] - lag for name in update.counts}, gradients, rates
+            )
+            own = [name for name in stepped if missed.get(name, 0) == lag]
+            own += [slot for name in own for slot in update.parameters[name]["slots"].values()]
+            following = result | following | {name: result[name] for name in own}
+            following |= {name: result[name] + lag for name in update.counts}
+        for name in missed.keys() - stepped:
+            missed[name] += int(following[update.counts[0]] - state[update.counts[0]])
+        return following
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -101,12 +131,8 @@ class ExactOptimizer(torch.optim.Optimizer):
             if lookups := vars(self._owner(name)).pop(_LOOKUPS, None):
                 rows, ids = (torch.cat(parts) for parts in zip(*lookups))
                 gradients[name] = (rows * scale, ids)
-        following = update(
-            library,
-            state | self._links.back(library, self._tensors),
-            gradients,
-            [group["lr"] for group in self.param_groups],
-        )
+        stepped = [name for name in update.parameters if reached.keys() & self._links.targets_of[name]]
+        following = self._following(state | self._links.back(library, self._tensors), gradients, stepped)
 
         # As in any torch optimizer, a weight without a gradient is passed over.
         for target, value in self._links.there(library, following).items():
@@ -132,6 +158,14 @@ class Exact:
     def run_state(self, _batches: int) -> dict[str, Any]:
         return {name: to_numbers(value) for name, value in self.optimizer.run_state().items()}
 
+    def missed_updates(self, _batches: int) -> dict[str, int]:
+        """For each weight, how many updates it has had no gradient in since the resume."""
+        return dict(self.optimizer.param_groups[0].get("missed_updates", {}))
+
+    def edited_groups(self) -> list[dict[str, Any]]:
+        """It has no setting but the learning rate."""
+        return [{} for _ in self.optimizer.param_groups]
+
 
 class Stock:
     """Fills one of torch's own optimizers, hooks it where its rule differs, and reads its state back."""
@@ -151,8 +185,43 @@ class Stock:
             if plan["hooked"]:
                 group["previous_lr"] = group["lr"]
             self._fill(index, saved)
+        self._settings = [self._fixed_settings(index) for index in range(len(self._members))]
         if plan["hooked"] or plan["clips"]:
             self.optimizer.register_step_pre_hook(self._before_step)
+
+    def _fixed_settings(self, index: int) -> dict[str, Any]:
+        """Those of the rule that neither the scheduler nor the hook writes."""
+        group, scheduled = (
+            self.optimizer.param_groups[index],
+            self._described["groups"][index].get("scheduled_settings", {}),
+        )
+        written = {"lr", *scheduled, *self._actions(index).get("options", ())}
+        settings = {key: plain(group[key]) for key in self.optimizer.defaults.keys() - written - _IMPLEMENTATION}
+        return settings | ({"betas": settings["betas"][1:]} if "beta1" in scheduled else {})
+
+    def edited_groups(self) -> list[dict[str, Any]]:
+        """For each group whose settings the user has changed, the class and its present options."""
+        edits: list[dict[str, Any]] = []
+        for index, (group, before) in enumerate(zip(self.optimizer.param_groups, self._settings)):
+            changed = sorted(key for key, value in self._fixed_settings(index).items() if value != before[key])
+            if changed and not self._plan["own_rule"]:
+                raise Error(
+                    f"`{changed[0]}` has changed since to_torch, in an optimizer that stands in for another "
+                    "framework's. Only its learning rate can change. Set it back."
+                )
+            options = {key: plain(group[key]) for key in self.optimizer.defaults.keys() - _IMPLEMENTATION}
+            edits.append({"class": self._plan["class"], "options": options} if changed else {})
+        return edits
+
+    def missed_updates(self, batches: int) -> dict[str, int]:
+        _, (count,) = self.counters(batches)
+        names = [name for members in self._members for name in members] if self._plan["own_rule"] else []
+        states = {name: self.optimizer.state[self._tensors[self._links.targets_of[name][0]]] for name in names}
+        return {
+            name: count - int(state["step"]) - self._parameters[name].get("missed_updates", 0)
+            for name, state in states.items()
+            if "step" in state
+        }
 
     def _actions(self, index: int) -> Any:
         group = self.optimizer.param_groups[index]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +12,13 @@ from torch import Tensor, nn
 from onnx_resume._links import Fit, Links, fit
 from onnx_resume._native import Array, Error
 from onnx_resume._program import NUMPY, torch_library
+from onnx_resume._proof.python_state import Reach, restored
 from onnx_resume._run import ORIGIN, Run
 from onnx_resume.torch._module import GraphModule, loss_for
 from onnx_resume.torch._optimizers import Exact, Schedule, Stock, track_lookup
+from onnx_resume.torch._origin import Origin
+from onnx_resume.torch._port import prove_module
+from onnx_resume.torch._scratch import distinct_tensors, is_module
 from onnx_resume.torch._tensors import flattened, to_numbers, to_tensor
 
 
@@ -31,7 +34,7 @@ class Resumed:
 
     def to_run(self) -> Run:
         """The run as it is now, with the graph and the source that it had."""
-        return getattr(self.optimizer, ORIGIN)()  # type: ignore[no-any-return]
+        return getattr(self.optimizer, ORIGIN).revised()  # type: ignore[no-any-return]
 
 
 def _fit(
@@ -39,8 +42,8 @@ def _fit(
 ) -> Fit:
     names, tensors = list(named), list(named.values())
 
-    def predict(values: dict[int, Array], inputs: list[Array], training: bool = False) -> list[Array]:
-        module.train(training)
+    def predict(values: dict[int, Array], inputs: list[Array]) -> list[Array]:
+        module.eval()
         trial = {name: buffer.clone() for name, buffer in module.named_buffers()}
         trial |= {names[target]: to_tensor(value, tensors[target]) for target, value in values.items()}
         like = next(tensor for tensor in tensors if tensor.is_floating_point())
@@ -54,13 +57,8 @@ def _fit(
         {"name": name, "shape": tuple(tensor.shape), "trainable": tensor.requires_grad}
         for name, tensor in named.items()
     ]
-    modes = {part: part.training for part in module.modules()}
-    try:
-        with torch.random.fork_rng([]):
-            return fit(run, "torch", listed, mapping, example, predict, functools.partial(predict, training=True))
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
+    with restored(Reach([module], is_module, through_code=False)), torch.random.fork_rng([]):
+        return fit(run, "torch", listed, mapping, example, predict)
 
 
 def _track_lookups(layer: nn.Embedding, inputs: tuple[Tensor], rows: Tensor) -> None:
@@ -107,31 +105,19 @@ def _scaler(run: Run, device: torch.device) -> Any:
     return scaler
 
 
-def _distinct_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Parameters and buffers in the order of the layers. A tied one comes once, under its first name."""
-    first: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in module.state_dict(keep_vars=True).items():
-        if torch.is_tensor(tensor):
-            first.setdefault(id(tensor), (name, tensor))
-    return dict(first.values())
-
-
-def resume(run: Run, own: nn.Module | None, mapping: Mapping[str, str] | None, example: Any) -> Resumed:
-    trained = {
-        name
-        for optimizer in run.description["optimizers"]
-        for group in optimizer["groups"]
-        for name in group["parameters"]
-    }
-    plan = run._ask("torch_optimizer")
+def resume(run: Run, own: nn.Module | None, mapping: Mapping[str, str] | None, example: Any, prove: bool) -> Resumed:
+    trained, plan = set(run._trained), run._ask("torch_optimizer")
     module: nn.Module
     loss: Callable[..., Tensor]
     if own is None:
+        if mapping or example is not None:
+            raise Error("`mapping` and `example` go with a module of your own.")
         module = built = GraphModule(run, trained)
         named = {name: tensor for name, tensor in built.tensors().items() if name != "step"}
-        tensors, links, loss = list(named.values()), Links.identity(list(named)), built.loss
+        found = Fit(Links.identity(list(named)), ((None, ""),) * len(run.outputs))
+        tensors, links, loss = list(named.values()), found.links, built.loss
     else:
-        module, named = own, _distinct_tensors(own)
+        module, named = own, distinct_tensors(own)
         found = _fit(run, own, named, mapping, example)
         tensors, links = list(named.values()), found.links
         for name in sorted(trained):
@@ -142,31 +128,13 @@ def resume(run: Run, own: nn.Module | None, mapping: Mapping[str, str] | None, e
             if run.outputs
             else _no_loss
         )
+        if prove and found.batch:
+            prove_module(run, own, found, loss, found.batch, "made-up data" if example is None else "the example")
 
     keeper = Stock(run, plan, links, tensors) if _suits(plan, links) else Exact(run, links, tensors)
-    optimizer = keeper.optimizer
-    scheduler = Schedule(run, optimizer, keeper.counters)
+    scheduler = Schedule(run, keeper.optimizer, keeper.counters)
     scaler = _scaler(run, tensors[0].device) if isinstance(keeper, Stock) else None
     if own is not None:
         _fill(run, own, links, tensors, trained)
-    rates = [group["lr"] for group in optimizer.param_groups]
-
-    def to_run() -> Run:
-        state = keeper.run_state(scheduler.last_epoch)
-        groups = [group for each in run.description["optimizers"] for group in each["groups"]]
-        for described, group, rate in zip(groups, optimizer.param_groups, rates):
-            if not described["learning_rate"]["schedules"] and group["lr"] != rate:
-                state[f"{described['name']}/learning_rate"] = float(group["lr"])
-        if scaler:
-            state |= {
-                "loss_scale/scale": scaler.get_scale(),
-                "loss_scale/good_steps": scaler.state_dict()["_growth_tracker"],
-            }
-        current = built.tensors() if own is None else own.state_dict()
-        return run.updated(
-            state
-            | links.back(NUMPY, {at: to_numbers(current[name]) for at, name in enumerate(named) if at in links.terms})
-        )
-
-    setattr(optimizer, ORIGIN, to_run)
-    return Resumed(module, optimizer, scheduler, loss, scaler)
+    setattr(keeper.optimizer, ORIGIN, Origin(run, module, named, found, keeper, scheduler, loss, scaler))
+    return Resumed(module, keeper.optimizer, scheduler, loss, scaler)

@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 import copy
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from torch.optim import Optimizer, lr_scheduler
 
 from onnx_resume._gather import plain, without_repeated_end
+from onnx_resume._native import Error
+from onnx_resume._proof.record import Record
+from onnx_resume._proof.update import prove_rates
+from onnx_resume._run import Run
+from onnx_resume.torch._gathering import unwrapped
+from onnx_resume.torch._updater import twin_of
+
+# Stepping a scheduler takes time for each group, so with many groups a formula is followed less far.
+_MOST_COMPARED = 40_000
 
 _TRANSFORMERS = {
     "_get_constant_lambda": "constant",
@@ -39,7 +50,7 @@ def _is_in_its_state(scheduler: Any) -> bool:
     return _is_stock(scheduler) and not holds_code and all(map(_is_in_its_state, getattr(scheduler, "_schedulers", ())))
 
 
-def named_schedule(schedulers: Sequence[Any]) -> dict[str, Any] | None:
+def _named_schedule(schedulers: Sequence[Any]) -> dict[str, Any] | None:
     if (
         len(schedulers) != 1
         or type(scheduler := schedulers[0]) is not lr_scheduler.LambdaLR
@@ -58,45 +69,95 @@ def named_schedule(schedulers: Sequence[Any]) -> dict[str, Any] | None:
     return {"name": name, "kwargs": kwargs}
 
 
-def _momentum(group: dict[str, Any]) -> float:
-    return float(group["betas"][0] if "betas" in group else group.get("momentum", 0))
+def _counting(scheduler: Any) -> Any:
+    """The part of it that has a count, if there is one."""
+    if hasattr(scheduler, "last_epoch"):
+        return scheduler
+    return _counting(scheduler._schedulers[0]) if getattr(scheduler, "_schedulers", None) else None
 
 
-def _table(schedulers: Sequence[Any], optimizer: Optimizer, twin: Optimizer, steps: int) -> dict[str, Any]:
-    copies = copy.deepcopy(list(schedulers), {id(optimizer): twin})
-    rates, momenta = [], []
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for _ in range(steps + 1):
-            rates.append([float(group["lr"]) for group in twin.param_groups])
-            momenta.append([_momentum(group) for group in twin.param_groups])
-            try:
-                for each in copies:
-                    each.step()
-            except (ValueError, IndexError):  # It has come to its end.
-                break
-    table = {"_rates": [without_repeated_end(list(column)) for column in zip(*rates)]}
-    if any(row != momenta[0] for row in momenta):
-        table["_momenta"] = [without_repeated_end(list(column)) for column in zip(*momenta)]
-    return table
+def require_readable(schedulers: Sequence[Any], optimizers: Sequence[Optimizer]) -> None:
+    for scheduler in schedulers:
+        if not _counting(scheduler) or not all(hasattr(scheduler, key) for key in ("optimizer", "step", "state_dict")):
+            raise Error(
+                f"`scheduler` is a {type(scheduler).__name__}, which is no torch.optim.lr_scheduler.LRScheduler. Give "
+                'its formula as a LambdaLR; or leave it out, and keep the present rate with schedule="hold".'
+            )
+        if not any(unwrapped(scheduler.optimizer, "optimizer") is each for each in optimizers):
+            raise Error("a scheduler belongs to another optimizer than those that were passed.")
 
 
-def states_of(
-    schedulers: Sequence[Any], optimizer: Optimizer, twin: Optimizer, steps: int, *, may_be_named: bool
-) -> list[dict[str, Any]]:
-    """`twin` is a copy of the optimizer that may be changed."""
-    states = [plain(scheduler.state_dict()) for scheduler in schedulers]
-    waits = any(hasattr(scheduler, "patience") for scheduler in schedulers)
-    if (
-        waits
-        or not schedulers
-        or (may_be_named and named_schedule(schedulers))
-        or (len(schedulers) == 1 and _is_in_its_state(schedulers[0]))
-    ):
-        return states
-    state = states[0] if len(states) == 1 else {"_schedulers": states}
-    counting = schedulers[0]
-    while not hasattr(counting, "last_epoch"):
-        counting = counting._schedulers[0]
-    opaque = {} if len(schedulers) == 1 and _is_stock(schedulers[0]) else {"_opaque": True}
-    return [state | {"last_epoch": counting.last_epoch} | opaque | _table(schedulers, optimizer, twin, steps)]
+def _numbers_of(group: dict[str, Any]) -> dict[str, float]:
+    """Under the names of a run's scheduled settings."""
+    numbers = {key: value for key, value in group.items() if isinstance(value, (int, float))}
+    return numbers | {"lr": float(group["lr"])} | dict(zip(("beta1", "beta2"), map(float, group.get("betas", ()))))
+
+
+class Schedulers:
+    """Those of `candidates` that belong to the optimizer. A copy of them shows what the next `steps` would bring."""
+
+    def __init__(self, optimizer: Optimizer, candidates: Sequence[Any], steps: int, *, may_be_named: bool) -> None:
+        self.optimizer, self._steps = optimizer, steps
+        self.schedulers = own = [each for each in candidates if unwrapped(each.optimizer, "optimizer") is optimizer]
+        self.named = _named_schedule(own) if may_be_named else None
+        # ReduceLROnPlateau goes by metrics, which nobody has yet.
+        self._has_future = bool(own) and not any(hasattr(each, "patience") for each in own)
+        self._is_code = self._has_future and not self.named and not (len(own) == 1 and _is_in_its_state(own[0]))
+
+    @functools.cached_property
+    def _future(self) -> list[dict[str, list[float]]]:
+        """For each group, the rate and whichever other setting moves, from now on."""
+        twin = twin_of(self.optimizer)
+        stand_ins = {id(each.optimizer): twin for each in self.schedulers} | {id(self.optimizer): twin}
+        copies = copy.deepcopy(self.schedulers, stand_ins)
+        rows = [[group.copy()] for group in twin.param_groups]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for _ in range(self._steps if self._is_code else min(self._steps, _MOST_COMPARED // len(rows))):
+                try:
+                    for each in copies:
+                        each.step()
+                except (ValueError, IndexError):  # It has come to its end.
+                    break
+                for own, group in zip(rows, twin.param_groups):
+                    own.append(group | {"lr": float(group["lr"])})
+        future = []
+        for own, group in zip(rows, self.optimizer.param_groups):
+            own[0]["lr"] = float(group["lr"])
+            moving = {
+                key for key, value in own[0].items() if key != "params" and any(row[key] is not value for row in own)
+            }
+            numbers = [_numbers_of({key: row[key] for key in {"lr", *moving}}) for row in own]
+            future.append({key: [row[key] for row in numbers] for key in numbers[0]})
+        return future
+
+    def _table(self) -> dict[str, Any]:
+        table = {"_rates": [without_repeated_end(list(own["lr"])) for own in self._future]}
+        momenta = []
+        for own, group in zip(self._future, self.optimizer.param_groups):
+            key = "beta1" if "betas" in group else "momentum"
+            momenta.append(without_repeated_end(list(own.get(key, [_numbers_of(group).get(key, 0.0)]))))
+        return table | ({"_momenta": momenta} if any(len(each) > 1 for each in momenta) else {})
+
+    def states(self) -> list[dict[str, Any]]:
+        schedulers = self.schedulers
+        states = [plain(scheduler.state_dict()) for scheduler in schedulers]
+        if not self._is_code:
+            return states
+        state = states[0] if len(states) == 1 else {"_schedulers": states}
+        opaque = {} if len(schedulers) == 1 and _is_stock(schedulers[0]) else {"_opaque": True}
+        return [state | {"last_epoch": _counting(schedulers[0]).last_epoch} | opaque | self._table()]
+
+    def prove(self, run: Run, first_group: int) -> Record:
+        # A loop that steps with fractions of an epoch has no next step that we could take for it.
+        if not self._has_future or isinstance(getattr(self.schedulers[0], "T_cur", 0), float):
+            return Record()
+        count = len(self._future[0]["lr"])
+        expected = {
+            (first_group + index, key): np.array(values)
+            for index, own in enumerate(self._future)
+            for key, values in own.items()
+        }
+        remedy = 'Write the learning rate as a LambdaLR, which becomes a table; or keep it with schedule="hold".'
+        prove_rates(run, _counting(self.schedulers[0]).last_epoch + np.arange(count), expected, remedy)
+        return Record([f"The learning rate is the scheduler's for its next {count - 1} steps."])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,3 +42,8 @@ def flattened(outputs: object) -> list[torch.Tensor]:
         return [outputs]
     parts = outputs.values() if isinstance(outputs, Mapping) else outputs if isinstance(outputs, (list, tuple)) else ()
     return [tensor for part in parts for tensor in flattened(part)]
+
+
+def function_name(func: Any) -> str:
+    """Of what a TorchFunctionMode is given. That of a property's getter is the property's."""
+    return str(func.__self__.__name__ if func.__name__ == "__get__" else func.__name__)

@@ -1,21 +1,31 @@
-"""A module's graph, traced once for many saves."""
+"""A module's graph, traced and proved once for many saves."""
 
 from __future__ import annotations
 
 import shutil
 import tempfile
-import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
-from onnx_resume._gather import plain
+from onnx_resume._gather import plain, refusing
+from onnx_resume._links import Links
 from onnx_resume._native import Error
+from onnx_resume._proof.record import Record
+from onnx_resume._proof.source import Batch, Objective
+from onnx_resume._proof.step import Claim, prove_step
+from onnx_resume._run import Run
+from onnx_resume.torch._example import Example, batches_in
 from onnx_resume.torch._graph import export_graph
+from onnx_resume.torch._guards import Site
+from onnx_resume.torch._modes import Modes, loop_modes
+from onnx_resume.torch._scratch import distinct_tensors
+from onnx_resume.torch._source import Setup, source_of
+from onnx_resume.torch._tensors import to_numbers, to_tensor
 
 # Other frameworks have these too, so the run keeps their names.
 NAMED_LOSSES: list[tuple[str, Any, Any]] = [
@@ -25,12 +35,19 @@ NAMED_LOSSES: list[tuple[str, Any, Any]] = [
     ("binary_cross_entropy_with_logits", functional.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss),
     ("cross_entropy", functional.cross_entropy, nn.CrossEntropyLoss),
 ]
+_CLAIM = Claim(
+    "the exported step does not train as the model does",
+    "Change that part of the model, or export with graph=False and go on in a module of your own.",
+)
 
 
-def _name_of(loss: Any, example: Any) -> Any:
+def _name_of(loss: Any, example: Example) -> Any:
+    if not callable(loss) or len(example.targets) != 1:
+        return loss
+    (target,) = example.targets.values()
     for name, function, kind in NAMED_LOSSES:
-        is_default = type(loss) is kind and _settings(loss, with_state=True) == _settings(kind(), with_state=True)
-        has_classes_last = name != "cross_entropy" or (example[1].ndim == 1 and not example[1].is_floating_point())
+        is_default = type(loss) is kind and settings_of(loss, with_state=True) == settings_of(kind(), with_state=True)
+        has_classes_last = name != "cross_entropy" or (target.ndim == 1 and not target.is_floating_point())
         if (loss is function or is_default) and has_classes_last:
             return name
     return loss
@@ -42,7 +59,7 @@ def bare(module: nn.Module) -> nn.Module:
     return bare(module._modules["_orig_mod"]) if "_orig_mod" in module._modules else module  # type: ignore[arg-type]
 
 
-def _settings(module: Any, *, with_state: bool) -> list[Any]:
+def settings_of(module: Any, *, with_state: bool) -> list[Any]:
     """What a trace holds as constants, as far as the layers show it. A run takes the state dict anew at each save."""
     settings: list[Any] = []
     for name, layer in module.named_modules() if isinstance(module, nn.Module) else ():
@@ -67,37 +84,89 @@ def _comparable(value: Any) -> Any:
     return id(value) if callable(value) else repr(plain(value))
 
 
+def prove_examples(
+    run: Run,
+    module: nn.Module,
+    modes: Modes,
+    examples: Sequence[Example],
+    names: dict[str, str],
+    trained: Collection[int],
+    objective: Objective,
+    others: Sequence[Any],
+    reads: Collection[Site] = (),
+) -> Record:
+    """`names` go from the example's tensors to the run's inputs and targets. `trained` are the ids of weights."""
+    tensors = list(distinct_tensors(module).values())
+    weights = [parameter["name"] for parameter in run.description["parameters"]][: len(tensors)]
+    like = examples[0].tensors
+
+    def compute(batch: Batch, asked: Objective) -> tuple[Sequence[Tensor], Tensor | None]:
+        given = {key: to_tensor(batch[names.get(key, key)]).to(tensors[0].device, like[key].dtype) for key in like}
+        outputs, loss = examples[0].call(module, given)
+        return outputs[: len(run.outputs)], loss if asked == "loss" else None
+
+    batches = [{names.get(key, key): to_numbers(value) for key, value in each.tensors.items()} for each in examples]
+    compared = [name for name, tensor in zip(weights, tensors) if id(tensor) in trained]
+    with source_of(Setup(module, modes, compute, Links.identity(weights), compared, None, others, reads)) as source:
+        return prove_step(run, source, batches, objective, _CLAIM)
+
+
 class Trace:
     """What `trace` returns. Pass it to `export` as `graph`."""
 
     def __init__(self, module: nn.Module, example: Any, loss: Any, forward: Callable[..., Any] | None) -> None:
         if example is None:
             raise Error("tracing the model needs a batch. Pass example=(x, y) and `loss`; or graph=False.")
-        self._module, self._example, self._loss, self._forward = module, example, loss, forward
+        if not (loss is None or isinstance(loss, str) or callable(loss)):
+            raise Error(f"`loss` is a {type(loss).__name__}. Give a function of the output and the targets, or a name.")
+        self._module, self._batches, self._loss, self._forward = module, batches_in(example), loss, forward
+        self._examples = [Example(batch, loss, forward) for batch in self._batches]
         self._folder = tempfile.mkdtemp()
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self._traced: list[Any] = []
         self._options: dict[str, Any] = {}
-        self.assumptions: list[str] = []
-        self.options_for(module)
+        self._reads: set[Site] = set()
+        # A module that was traced in training mode has been validated if it is in eval mode later.
+        self.training = module.training or None
+        # Each proof under a description of what it holds for.
+        self.proofs: dict[Any, Record] = {}
 
-    def options_for(self, module: nn.Module) -> dict[str, Any]:
+    def options_for(self, module: nn.Module, modes: Modes) -> dict[str, Any]:
         """The graph and the loss. It traces again if a layer or one of its settings has changed."""
         if module is not self._module:
             raise Error("the graph was traced from another module. Trace this one.")
-        settings = [_settings(module, with_state=False), _settings(self._loss, with_state=True)]
-        if settings != self._traced:
-            loss = _name_of(self._loss, self._example) if callable(self._loss) else self._loss
-            # A run may still map the earlier file.
-            (path := Path(self._folder, "graph.onnx")).unlink(missing_ok=True)
-            self.assumptions = export_graph(module, self._example, loss, self._forward, path)
-            for assumption in self.assumptions:
-                warnings.warn(assumption, stacklevel=5)
-            self._traced = settings
-            self._options = {"graph": path, "loss": loss if isinstance(loss, str) else "loss"}
+        with modes.applied(module):
+            settings = [settings_of(module, with_state=False), settings_of(self._loss, with_state=True)]
+            if settings != self._traced:
+                loss = _name_of(self._loss, self._examples[0])
+                examples = [Example(batch, loss, self._forward) for batch in self._batches]
+                # A run may still map the earlier file.
+                (path := Path(self._folder, "graph.onnx")).unlink(missing_ok=True)
+                self._traced, self.proofs = [], {}
+                self._reads = export_graph(module, examples, [self._loss, self._forward], path)
+                self._traced = settings
+                self._options = {"graph": path, "loss": loss if isinstance(loss, str) else "loss"}
         return self._options
+
+    def prove(self, run: Run, modes: Modes, trained: Collection[int]) -> Record:
+        """`run` has the graph from the last `options_for`."""
+        if (key := ("step", frozenset(trained))) not in self.proofs:
+            # A loss that goes by its name calls the target what it likes.
+            names = dict(zip(self._examples[0].targets, run.targets)) if self._options["loss"] != "loss" else {}
+            objective: Objective = "outputs" if isinstance(self._loss, str) else "loss"
+            others = [self._loss, self._forward]
+            self.proofs[key] = prove_examples(
+                run, self._module, modes, self._examples, names, trained, objective, others, self._reads
+            )
+        return self.proofs[key]
 
 
 def trace(module: nn.Module, *, example: Any, loss: Any = None, forward: Callable[..., Any] | None = None) -> Trace:
-    """Traces the module once, so that each `export(module, path, optimizer=..., graph=trace)` only writes tensors."""
-    return Trace(bare(module), example, loss, forward)
+    """Traces the module once, so that each `export(module, path, optimizer=..., graph=trace)` only writes tensors.
+
+    The first of those exports proves it.
+    """
+    with refusing("trace the model"):
+        traced = Trace(module := bare(module), example, loss, forward)
+        traced.options_for(module, loop_modes(module, None))
+        return traced

@@ -14,7 +14,8 @@ from torch.nn import functional
 from onnx_resume._native import Error
 from onnx_resume._run import ORIGIN, Run
 from onnx_resume._trial import Target, arrays_for, as_arrays
-from onnx_resume.torch._export import listed, unwrapped
+from onnx_resume.torch._gathering import listed, unwrapped
+from onnx_resume.torch._modes import Modes, loop_modes
 from onnx_resume.torch._tensors import flattened, to_tensor
 from onnx_resume.torch._trace import NAMED_LOSSES, Trace, bare
 
@@ -62,13 +63,14 @@ def _loss_of(model: nn.Module, batch: Any, loss: Any, forward: Callable[..., Any
 
 
 def _train(
-    model: nn.Module, batches: Sequence[Any], loss: Any, forward: Any, update: Callable[[Tensor], None]
+    model: nn.Module, modes: Modes, batches: Sequence[Any], loss: Any, forward: Any, update: Callable[[Tensor], None]
 ) -> list[float]:
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase):
             layer.dropout = 0.0
-    model, like, losses = model if model.training else model.train(), next(model.parameters()), []
+    like, losses = next(model.parameters()), []
     with (
+        modes.applied(model),
         torch.random.fork_rng([like.device] if like.device.type != "cpu" else [], device_type=like.device.type),
         torch.enable_grad(),
     ):
@@ -107,20 +109,21 @@ def _copied(module: nn.Module, optimizers: Sequence[Any], others: Any) -> Any:
 
 def export_options(module: nn.Module, batch: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
     if hasattr(options.get("optimizer"), ORIGIN):
-        return {"optimizer": options["optimizer"]}, None
+        return {key: value for key, value in options.items() if key not in ("loss", "forward")}, None
     if isinstance(options.get("graph"), Trace):
         raise Error("verify traces the module itself. Pass `loss`, and no traced graph.")
     warm = dict(options)
     if warm.get("graph", True) is True:
         example = warm.pop("example", _on(batch, next(module.parameters())))
         warm["graph"] = Trace(bare(module), example, warm.pop("loss", None), warm.pop("forward", None))
-    return warm, warm | {"fresh_optimizer": True}
+    return warm, warm | {"fresh_optimizer": True, "prove": False}
 
 
 def train_source(module: nn.Module, batches: Sequence[Any], options: Mapping[str, Any]) -> list[float]:
     given = [unwrapped(each, "optimizer") for each in listed(options["optimizer"])]
     others = [[unwrapped(each, "scheduler") for each in listed(options.get("scheduler"))]]
     others += [options.get(key) for key in ("scaler", "loss")]  # type: ignore[misc]
+    modes = loop_modes(bare(module), options.get("training"), given, options.get("freeze") or ())
     model, optimizers, (schedulers, scaler, loss) = _copied(bare(module), given, others)
     scaler = scaler or torch.amp.grad_scaler.GradScaler("cpu", enabled=False)
     counts = [int(state["step"]) for each in optimizers for state in each.state.values() if "step" in state]
@@ -143,7 +146,7 @@ def train_source(module: nn.Module, batches: Sequence[Any], options: Mapping[str
                 if not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
                     scheduler.step()
 
-    return _train(model, batches, _function_of(loss), options.get("forward"), update)
+    return _train(model, modes, batches, _function_of(loss), options.get("forward"), update)
 
 
 def train_target(run: Run, batches: Sequence[Any], target: Target) -> list[float]:
@@ -164,4 +167,4 @@ def train_target(run: Run, batches: Sequence[Any], target: Target) -> list[float
         resumed.optimizer.step()
         resumed.scheduler.step()
 
-    return _train(resumed.model, batches, loss, None, update)
+    return _train(resumed.model, loop_modes(resumed.model, None), batches, loss, None, update)

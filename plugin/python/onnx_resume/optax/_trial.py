@@ -23,11 +23,12 @@ def _train(params: Any, optimizer: Any, state: Any, objective: Any, batches: Seq
     return losses
 
 
-def export_options(params: Any, _batch: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
+def export_options(params: Any, batch: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
     if "objective" not in options or "optimizer" not in options:
         raise Error("to train the source, verify needs `optimizer`, and `objective(params, x, y)`, which is the loss.")
-    warm = {key: value for key, value in options.items() if key != "objective"}
-    return warm, warm | {"state": options["optimizer"].init(params), "step": None} if "recipe" in options else None
+    plain = {key: value for key, value in options.items() if key != "objective"}
+    cold = plain | {"state": options["optimizer"].init(params), "step": None, "prove": False, "example": None}
+    return {"example": batch, **options} if options.get("graph") else plain, cold if "recipe" in options else None
 
 
 def train_source(params: Any, batches: Sequence[Any], options: Mapping[str, Any]) -> list[float]:

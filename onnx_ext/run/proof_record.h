@@ -1,0 +1,13 @@
+// What a host has proved about a run, by comparing it with the model that it came from.
+#pragma once
+
+#include "onnx_ext/model.h"
+#include "optimizers/support/json.h"
+
+namespace onnx_resume {
+
+// `proof` has `proved`, a list of sentences for the manifest, and perhaps `shapes`, the inputs' and targets' shapes
+// with a number for each axis that was not proved to vary. Failures are refusals.
+Model WithProof(Model model, const Json& proof);
+
+}  // namespace onnx_resume

@@ -1,0 +1,105 @@
+"""Proves that a run's step is a live model's."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnx_resume._links import Fit, Links
+from onnx_resume._native import Error
+from onnx_resume._proof.record import Record
+from onnx_resume._proof.source import Objective
+from onnx_resume._proof.step import Claim, can_take, prove_penalties, prove_port, prove_step
+from onnx_resume._run import Run
+from onnx_resume.keras._example import Example, Feed
+from onnx_resume.keras._flavor import Keras, has_own
+from onnx_resume.keras._scratch import variables_restored
+from onnx_resume.keras._source import Setup, source_of
+
+_EXPORT = Claim("the run's step is not the model's", "")
+_PORT = Claim(
+    "the model does not train as the run does",
+    "Give it the run's dropout rates, regularizers, frozen layers and momentum of batch normalization, which in Keras "
+    "is 1 minus PyTorch's. If it needs real inputs, give `example`. To go on regardless, pass prove=False.",
+)
+
+
+def names_of_weights(run: Run) -> list[str]:
+    """The run's name for each of the weights that it was gathered from."""
+    origins = json.loads(run.description["source"]["origins"])
+    return [parameter["name"] for _, parameter in sorted(zip(origins, run.description["parameters"]))]
+
+
+def _constraint_beyond(run: Run, weights: Sequence[Any], links: Links) -> str | None:
+    """A trained weight of the model that has a constraint, where the run has none."""
+    free = {each["name"] for each in run.description["parameters"] if "constraint" not in each} & set(run._trained)
+    targets = sorted(target for name in free for target in links.targets_of[name])
+    found = [weights[at] for at in targets if getattr(weights[at], "constraint", None) is not None]
+    return getattr(found[0], "path", found[0].name) if found else None
+
+
+def require_fresh_step(keras: Keras, model: Any, data: Any) -> None:
+    """Keras 3 goes on with the step that it has compiled, whatever has changed in the layers since."""
+    if not keras.third or keras.backend == "torch" or model.train_function is None or model.run_eagerly:
+        return
+    variables = [*model.variables, *model.metrics_variables, *model.optimizer.variables]
+    losses = []
+    for step in (model.train_function, None):
+        compiled, model.train_function = model.train_function, step
+        try:
+            with variables_restored(keras, variables):
+                model.reset_metrics()
+                losses.append(model.train_on_batch(*data, return_dict=True).get("loss", 0))
+        finally:
+            model.train_function = compiled
+    if not np.isclose(*losses, 1e-3, 1e-6, equal_nan=True):
+        raise Error(
+            f"the step that Keras has compiled gives the loss {losses[0]:.6g}, and the layers as they are now give "
+            f"{losses[1]:.6g}. Something has changed since the model was compiled. Compile it again."
+        )
+
+
+def prove_export(
+    run: Run, keras: Keras, model: Any, weights: Sequence[Any], examples: Sequence[Example], loss: Any
+) -> tuple[Record, Any]:
+    """`loss` is the argument of `export`. Also returns the first batch, as `train_on_batch` takes it."""
+    links = Links.identity(names_of_weights(run))
+    if name := _constraint_beyond(run, weights, links):
+        raise Error(f"{name} has a constraint, which the run lacks.")
+    feed = Feed(keras, model, run, examples[0] if examples else None)
+    batches = [feed.batch(each) for each in examples or [None]]
+    is_stock = not has_own(model, "train_step") and not has_own(model, "compute_loss")
+    # With a step of the model's own, `loss` says what that computes. Otherwise it replaces the compiled loss.
+    replaces = loss is not None and is_stock
+    objective: Objective = "loss"
+    if replaces and (isinstance(loss, str) or not keras.third or keras.compiled_loss(model) is None):
+        objective = "outputs"
+    setup = Setup(keras, model, feed, weights, Fit(links), run._trained, loss=loss if replaces else None)
+    with source_of(setup) as source:
+        if is_stock and not (examples and examples[0].y is not None) and not can_take(source, batches[0], objective):
+            objective = "outputs"
+        record = prove_step(run, source, batches, objective, _EXPORT, "the example" if examples else "made-up data")
+        if source.has_penalties:
+            prove_penalties(run, source, batches[0], _EXPORT, is_port=False)
+    if record.shapes and not examples:
+        raise Error(
+            f"on made-up data, only one shape of {min(record.shapes)} could be proved. Give a batch as `example`."
+        )
+    return record, (feed.x(batches[0]), feed.y(batches[0]))
+
+
+def prove_model(run: Run, model: Any, found: Fit, which: str, *, keeps_loss: bool) -> None:
+    """For a compiled model that takes the run over, and need not have its weights yet."""
+    assert found.batch is not None
+    keras, batch = Keras(model), found.batch
+    if name := _constraint_beyond(run, model.weights, found.links):
+        raise Error(f"{_PORT.failed}: {name} has a constraint, and the run has none. Remove it, or pass prove=False.")
+    is_stock = not has_own(model, "train_step") and not has_own(model, "compute_loss")
+    setup = Setup(keras, model, Feed(keras, model, run), model.weights, found, run._trained, run.state())
+    with source_of(setup) as source:
+        prove_port(run, source, batch, which, ["outputs" if is_stock or not keeps_loss else "loss"], _PORT)
+        if keeps_loss and is_stock and run.targets:
+            prove_penalties(run, source, batch, _PORT, is_port=True)

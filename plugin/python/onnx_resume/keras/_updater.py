@@ -1,0 +1,79 @@
+"""Proves that a run updates weights as a live Keras optimizer does."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from onnx_resume._native import Array, Error
+from onnx_resume._proof.record import Record
+from onnx_resume._proof.update import LATER, prove_rates, prove_update, telling_counts
+from onnx_resume._run import Run
+from onnx_resume.keras import _live_optimizer as live
+from onnx_resume.keras._flavor import Keras
+from onnx_resume.keras._gathering import gathered
+
+
+class _Updater:
+    def __init__(self, keras: Keras, optimizer: Any) -> None:
+        self._keras, self._twin = keras, live.twin_of(optimizer, keras.module)
+        shapes = {"trial_matrix": (3, 3), "trial_vector": (3,)}
+        self._weights = [keras.variable(np.full(shape, 0.5, "float32"), name) for name, shape in shapes.items()]
+        self.step([np.full(shape, 1e-7, "float32") for shape in shapes.values()])
+        variables = live.variables_of(self._twin, self._weights, keras3=keras.third)
+        self._start = [(variable, keras.numbers(variable)) for variable in variables]
+        # tf.compat.v1 keeps powers of its betas, and no count.
+        self.count = getattr(self._twin, "_iterations", None)
+        self.run = self.gathered({})
+
+    def gathered(self, options: Mapping[str, Any]) -> Run:
+        options = {"no_graph": True, "fresh_optimizer": False, **options}
+        return gathered(self._keras, [("trial", self._weights)], self._weights, self._twin, 0, {}, options).updated({})
+
+    def restart(self, weights: Sequence[Array], later: int) -> Mapping[str, Any]:
+        for variable, value in [*self._start, *zip(self._weights, weights)]:
+            variable.assign(np.array(value))
+        if later:
+            self.count.assign_add(later)
+        return self.gathered({}).state()
+
+    def step(self, gradients: Sequence[Array]) -> Sequence[Array]:
+        self._twin.apply_gradients(list(zip(map(self._keras.ops.convert_to_tensor, gradients), self._weights)))
+        return list(map(self._keras.numbers, self._weights))
+
+
+def _prove_schedule(keras: Keras, optimizer: Any, updater: _Updater) -> Record:
+    """One of the user's own is a table of its real values already."""
+    if (schedule := live.schedule_of(optimizer)) is None or live.has_custom_schedule(optimizer):
+        return Record()
+    config = live.config_of(optimizer, keras.module, 0)["config"]["learning_rate"]
+    plain = {"class_name": "SGD", "config": {"learning_rate": config}}
+    run = updater.gathered({"optimizer": plain, "fresh_optimizer": True})
+    now = int(keras.numbers(optimizer.iterations))
+    positions = now + np.array([0, *telling_counts(config, now)])
+    rate_at = import_module("jax").jit(lambda count: schedule(count)) if keras.backend == "jax" else schedule
+    rates = [float(rate_at(keras.ops.convert_to_tensor(np.int32(position)))) for position in positions]
+    prove_rates(run, positions, {(0, "lr"): np.array(rates)}, "Wrap it in a subclass, which is then tabulated.")
+    return Record([f"The learning rate is {type(schedule).__name__}'s, also at later counts."])
+
+
+def prove_optimizer(keras: Keras, optimizer: Any) -> Record:
+    record = Record()
+    for each in live.innermost(optimizer):
+        name = type(each).__name__
+        if type(each).__module__.startswith("onnx_resume."):
+            continue
+        updater = _Updater(keras, each)
+        later = () if updater.count is None else LATER
+        if difference := prove_update(updater, later):
+            stock = next(kind for kind in type(each).__mro__ if live.is_stock(kind)).__name__
+            raise Error(
+                f"{name} does not update weights as {stock} does with its settings: {difference}. It probably "
+                "overrides the update. Use the stock class, or register the rule through the C interface."
+            )
+        proved = f"The update is {name}'s, with small and large gradients{', and at later counts' * bool(later)}."
+        record += Record([proved]) + _prove_schedule(keras, each, updater)
+    return record

@@ -1,0 +1,14 @@
+"""Leaving and entering Optax."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx_resume.optax._resume import Resumed
+
+__all__ = ["Resumed", "call"]
+
+
+def call(name: str, **kwargs: Any) -> dict[str, Any]:
+    """A transformation or a schedule of Optax for a recipe, as in `call("adamw", learning_rate=1e-3)`."""
+    return {"name": f"optax.{name}", "kwargs": kwargs}

@@ -1,0 +1,173 @@
+"""From a run to parameters, a transformation and its state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from onnx_resume._links import Fit, Links, fit
+from onnx_resume._native import Array, Error
+from onnx_resume._program import NUMPY, Update, jax_library
+from onnx_resume._run import Run
+from onnx_resume.optax._gathering import fields_of, map_fields, names_in
+from onnx_resume.optax._source import prove_functions
+
+
+class Resumed(NamedTuple):
+    params: Any
+    optimizer: Any
+    state: Any
+
+
+class Transformation(optax.GradientTransformation):  # type: ignore[misc]
+    """It remembers the run that it continues."""
+
+    to_run: Callable[[Any, Any], Run]
+
+
+def _build(item: Any) -> Any:
+    if isinstance(item, list):
+        return [_build(each) for each in item]
+    if not isinstance(item, dict):
+        return item
+    stock, kwargs = (
+        getattr(optax, item["name"].removeprefix("optax.")),
+        {key: _build(value) for key, value in item["kwargs"].items()},
+    )
+    if not item.get("raw_epsilon"):
+        return stock(**kwargs)
+    epsilon, log_beta = kwargs.pop("eps"), np.log(kwargs["b2"])
+    return optax.inject_hyperparams(stock, static_args=kwargs)(
+        eps=lambda count: epsilon / jnp.sqrt(-jnp.expm1(log_beta * (count + 1))), **kwargs
+    )
+
+
+def _stock(run: Run, plan: Mapping[str, Any], links: Links, params: Any) -> tuple[Transformation, Any]:
+    saved, structure = run.state(), jax.tree.structure(params)
+    described = run.description["optimizers"][0]
+    chain = optax.chain(*_build(plan["chain"]))
+    if fields_of(chain.init(params), params)[0] is None:
+        chain = optax.chain(chain, optax.scale_by_schedule(lambda _: 1))  # Only to count the steps.
+
+    def fill(field: str, _: Any) -> Any:
+        if field == "count":
+            return jnp.asarray(described["count"], "int32")
+        slot, sign = plan["fields"][field]
+        moved = links.there(NUMPY, {name: saved[f"{name}/{slot}"] * sign for name in links.targets_of})
+        return jax.tree.unflatten(structure, [jnp.asarray(moved[i]) for i in range(len(moved))])
+
+    def to_run(params: Any, state: Any) -> Run:
+        count, fields = fields_of(state, params)
+        values = links.back(NUMPY, dict(enumerate(map(np.asarray, jax.tree.leaves(params)))))
+        for field, (slot, sign) in plan["fields"].items():
+            values |= {
+                f"{name}/{slot}": value * sign
+                for name, value in links.back(NUMPY, dict(enumerate(map(np.asarray, fields[field])))).items()
+            }
+        if count is not None:
+            values |= {"step": run.step + count - described["count"], f"{described['name']}/count": count}
+            # Optax's Nadam has a constant momentum, whose product it does not store.
+            beta = described["groups"][0]["rule"].get("beta1")
+            values |= {
+                name: saved[name] * beta ** (count - described["count"])
+                for name in saved
+                if name.endswith("/momentum_product")
+            }
+        return run.updated(values)
+
+    optimizer = Transformation(chain.init, chain.update)
+    optimizer.to_run = to_run
+    return optimizer, map_fields(chain.init(params), params, fill)
+
+
+def _exact(run: Run, links: Links) -> tuple[Transformation, Any]:
+    update, library, saved = Update(run._ask("outline"), rates_are_given=False), jax_library(), run.state()
+    start = {
+        name: jnp.asarray(np.array(saved[name]))
+        for name in (*(entry["name"] for entry in update.state), *links.shadows)
+    }
+
+    def step(gradients: Any, state: Mapping[str, Any], params: Any) -> tuple[Any, dict[str, Any]]:
+        weights, structure = jax.tree.flatten(params)
+        scale = state[update.scale] if update.scale else 1
+        gradients = {
+            name: value * scale
+            for name, value in links.back(library, dict(enumerate(jax.tree.leaves(gradients)))).items()
+        }
+        following = update(
+            library,
+            {**state, **links.weights(library, dict(enumerate(weights)), state)},
+            gradients,
+            [group["base"] for group in update.groups],
+        )
+        moved = links.there(library, following)
+        updates = [moved[i] - weight if i in moved else jnp.zeros_like(weight) for i, weight in enumerate(weights)]
+        return jax.tree.unflatten(structure, updates), {
+            name: following.get(name, value) for name, value in state.items()
+        }
+
+    def to_run(params: Any, state: Mapping[str, Any]) -> Run:
+        values = {name: np.asarray(value) for name, value in state.items()}
+        return run.updated(
+            values | links.weights(NUMPY, dict(enumerate(map(np.asarray, jax.tree.leaves(params)))), values)
+        )
+
+    # `init` gives the state at which the run was resumed, and so the structure that a saved one is restored into.
+    optimizer = Transformation(lambda _: dict(start), step)
+    optimizer.to_run = to_run
+    return optimizer, dict(start)
+
+
+def resume(
+    run: Run,
+    params: Any,
+    mapping: Mapping[str, str] | None,
+    apply: Callable[..., Any] | None,
+    objective: Callable[..., Any] | None,
+    example: Any,
+    prove: bool,
+) -> Resumed:
+    if mapping and params is None:
+        raise Error("`mapping` goes with parameters of your own.")
+    if not apply and (objective or example is not None):
+        raise Error("`objective` and `example` go with `apply`.")
+    plan, saved = run._ask("optax_optimizer"), run.state()
+    if is_flat := params is None:
+        params = {
+            parameter["name"]: saved[parameter["name"]]
+            for parameter in run.description["parameters"]
+            if "float" in parameter["dtype"]
+        }
+        mapping = {name: name for name in params} if apply else None
+    listed = [
+        {"name": name, "shape": np.shape(leaf), "trainable": True}
+        for name, leaf in zip(names_in(params), jax.tree.leaves(params))
+    ]
+
+    def predict(values: dict[int, Array], inputs: list[Array]) -> list[Array]:
+        assert apply is not None
+        filled = jax.tree.unflatten(jax.tree.structure(params), [jnp.asarray(values[i]) for i in range(len(listed))])
+        return [np.asarray(output) for output in jax.tree.leaves(apply(filled, *inputs))]
+
+    found = (
+        Fit(Links.identity(sorted(params)))
+        if is_flat and not apply
+        else fit(run, "keras", listed, mapping, example, predict if apply else None)
+    )
+    if prove and apply and found.batch:
+        prove_functions(run, params, found, apply, objective, "made-up data" if example is None else "the example")
+    links = found.links
+    leaves, structure = jax.tree.flatten(params)
+    moved = links.there(NUMPY, saved)
+    params = jax.tree.unflatten(
+        structure, [jnp.array(moved[i], jnp.result_type(leaf)) for i, leaf in enumerate(leaves)]
+    )
+    all_trained = plan and set(run.description["optimizers"][0]["groups"][0]["parameters"]) == set(links.targets_of)
+    return Resumed(
+        params, *(_stock(run, plan, links, params) if all_trained and links.one_to_one else _exact(run, links))
+    )

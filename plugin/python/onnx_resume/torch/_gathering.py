@@ -1,0 +1,91 @@
+"""Hands a module's tensors and its optimizers' state to the library."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from onnx_resume._gather import Tensors, plain
+from onnx_resume._native import Error
+from onnx_resume._run import Run
+from onnx_resume.torch._tensors import to_array
+
+
+def listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, (list, tuple)) else [] if given is None else [given]
+
+
+def unwrapped(wrapped: Any, *keys: str) -> Any:
+    """Looks through the wrappers of Accelerate and Lightning."""
+    for key in keys:
+        if type(wrapped).__module__.startswith(("accelerate", "lightning", "pytorch_lightning")) and hasattr(
+            wrapped, key
+        ):
+            return unwrapped(getattr(wrapped, key), *keys)
+    return wrapped
+
+
+def stock_name(optimizer: Optimizer) -> str:
+    for kind in type(optimizer).__mro__:
+        if kind is not Optimizer and kind.__module__.startswith(("torch.optim", "transformers.optimization")):
+            return f"{kind.__module__}.{kind.__name__}"
+    raise Error(f"{type(optimizer).__name__} is none of torch's optimizers. Register its rule through the C interface.")
+
+
+def gathered(
+    weights: Mapping[str, Tensor],
+    optimizers: Sequence[Optimizer],
+    schedulers: Sequence[Any],
+    extras: Mapping[str, Any],
+    options: Mapping[str, Any],
+) -> Run:
+    tensors = Tensors()
+
+    def add(value: Any) -> int:
+        return (
+            tensors.add(to_array(value), is_copy=value.device.type != "cpu")
+            if isinstance(value, Tensor)
+            else tensors.add(value)
+        )
+
+    entries: dict[int, dict[str, Any]] = {}
+    for name, tensor in weights.items():
+        if id(tensor) not in entries:
+            entries[id(tensor)] = {"names": [], "tensor": add(tensor)}
+        entries[id(tensor)]["names"].append(name)
+    described = []
+    for optimizer, states in zip(optimizers, schedulers):
+        groups: list[Any] = []
+        slots: list[dict[str, int]] = []
+        for group in optimizer.param_groups:
+            if any(id(weight) not in entries for weight in group["params"]):
+                raise Error("the optimizer has a parameter that the module lacks. Export a module that holds them all.")
+            numbers = list(range(len(slots), len(slots) + len(group["params"])))
+            groups.append(
+                plain(
+                    {
+                        **group,
+                        "params": numbers,
+                        "param_names": [entries[id(weight)]["names"][0] for weight in group["params"]],
+                    }
+                )
+            )
+            slots += [
+                {key: add(value) for key, value in optimizer.state.get(weight, {}).items() if value is not None}
+                for weight in group["params"]
+            ]
+        described.append({"class": stock_name(optimizer), "groups": groups, "state": slots, "schedulers": states})
+    return tensors.run(
+        {
+            "framework": "torch",
+            "version": str(torch.__version__),
+            "weights": list(entries.values()),
+            "optimizers": described,
+            **extras,
+        },
+        options,
+    )

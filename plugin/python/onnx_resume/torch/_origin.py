@@ -1,0 +1,205 @@
+"""The run that an optimizer from `to_torch` continues, with what the user has changed since."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onnx_resume._gather import TABLE_STEPS, options_text, plain
+from onnx_resume._links import Fit
+from onnx_resume._native import Array, Error
+from onnx_resume._program import NUMPY
+from onnx_resume._proof.batches import made_up
+from onnx_resume._proof.gaps import TOLERANCE
+from onnx_resume._proof.step import Claim
+from onnx_resume._run import Run
+from onnx_resume.torch._example import batches_in
+from onnx_resume.torch._modes import loop_modes
+from onnx_resume.torch._module import GraphModule
+from onnx_resume.torch._optimizers import Exact, Schedule, Stock
+from onnx_resume.torch._port import prove_module
+from onnx_resume.torch._schedulers import Schedulers
+from onnx_resume.torch._scratch import scratch
+from onnx_resume.torch._tensors import flattened, to_numbers, to_tensor
+from onnx_resume.torch._trace import bare, settings_of
+
+_CHANGED = Claim(
+    "the module and its loss no longer train as the run that they resumed",
+    "If the module has the run's own names, pass `example` and `loss` to trace it anew. Otherwise undo the change, or "
+    "export with graph=False.",
+)
+
+
+def _require_same_loss(module: GraphModule, loss: Any, inputs: Sequence[Array], targets: Sequence[Array]) -> None:
+    """A module that was built from the graph is the run's model, so only the loss can differ."""
+    with scratch(module) as copies, torch.enable_grad():
+        copies.load({})
+        output = module.train()(*map(to_tensor, inputs))
+        given = [to_tensor(each).to(flattened(output)[0].device) for each in targets]
+        weights = [weight for weight in module.parameters() if weight.requires_grad]
+        values = [each(output, *given) for each in (module.loss, loss)]
+        results = [
+            (each, *torch.autograd.grad(each, weights, retain_graph=True, materialize_grads=True)) for each in values
+        ]
+    ours, theirs = (torch.cat([part.detach().flatten() for part in each]) for each in results)
+    if not (ours - theirs).norm() <= TOLERANCE * theirs.norm():
+        raise Error(
+            "`loss` is not the loss of the run that this module was built from, and such a module cannot be traced "
+            "anew. Resume with to_torch(a module of your own), or export with graph=False."
+        )
+
+
+class Origin:
+    def __init__(
+        self,
+        run: Run,
+        module: nn.Module,
+        named: Mapping[str, Tensor],
+        found: Fit,
+        keeper: Stock | Exact,
+        scheduler: Schedule,
+        loss: Callable[..., Tensor],
+        scaler: Any,
+    ) -> None:
+        self._run, self._module, self._named, self._found = run, module, named, found
+        self._keeper, self._scheduler, self._loss, self._scaler = keeper, scheduler, loss, scaler
+        self._rates = [float(group["lr"]) for group in keeper.optimizer.param_groups]
+        self._members = self._present_members()
+        self._settings = self._present_settings(None)
+
+    def _present_members(self) -> list[list[int]]:
+        return [list(map(id, group["params"])) for group in self._keeper.optimizer.param_groups]
+
+    def _present_settings(self, training: bool | None) -> list[Any]:
+        if isinstance(self._module, GraphModule):
+            return []
+        with loop_modes(self._module, training).applied(self._module):
+            return settings_of(self._module, with_state=False)
+
+    def needs_trace(self, module: nn.Module, graph: Any, example: Any, loss: Any, forward: Any) -> bool:
+        """Whether the arguments of `export` ask for another graph. If none would fit, the run's own must do."""
+        if module is not bare(self._module):
+            raise Error(
+                "the optimizer is from to_torch, and belongs to another module. Export the one that it returned."
+            )
+        names = [[term["parameter"] for term in self._found.links.terms.get(at, ())] for at in range(len(self._named))]
+        fits = not isinstance(module, GraphModule) and names == [[name] for name in self._named]
+        has_own_loss = self._run.description["source"].get("loss") == '"loss"' or not self._run.outputs
+        gives_loss = loss is not None and loss != self._loss
+        returns_loss = loss is None and isinstance(batches_in(example)[0], Mapping) and has_own_loss
+        return graph is not True or forward is not None or (fits and (gives_loss or returns_loss))
+
+    def require_unchanged(self, module: nn.Module, example: Any, loss: Any, training: bool | None) -> None:
+        """Proves the run's graph against the module and the `loss`, if either may have changed."""
+        if training is False and isinstance(module, GraphModule):
+            raise Error("a module that to_torch has built trains in training mode. Leave `training` out.")
+        gives_loss = loss is not None and loss != self._loss
+        if gives_loss and not (self._run.outputs and callable(loss) and example is not None):
+            raise Error("another `loss` after to_torch must be a function, and needs `example` and a run with a graph.")
+        settings = self._present_settings(training)
+        if not self._run.outputs or (settings == self._settings and not gives_loss):
+            return
+        run, found = self.revised(), self._found
+        batch = found.batch or made_up(run)
+        if gives_loss:
+            arrays = [found.inputs.back(to_numbers(each)) for each in flattened(batches_in(example)[0])]
+            batch = dict(zip(run.inputs + run.targets, arrays))
+        if isinstance(module, GraphModule):
+            return _require_same_loss(
+                module, loss, [batch[name] for name in run.inputs], [batch[name] for name in run.targets]
+            )
+        which, objectives = ("the example", ["loss"]) if gives_loss else ("made-up data", ["loss", "outputs"])
+        prove_module(
+            run,
+            module,
+            found,
+            loss or self._loss,
+            batch,
+            which,
+            claim=_CHANGED,
+            objectives=objectives,
+            training=training,
+        )  # type: ignore[arg-type]
+        self._settings = settings
+
+    def _present_state(self) -> dict[str, Any]:
+        state = self._keeper.run_state(self._scheduler.last_epoch)
+        if self._scaler:
+            state["loss_scale/scale"] = self._scaler.get_scale()
+            state["loss_scale/good_steps"] = self._scaler.state_dict()["_growth_tracker"]
+        module, links = self._module, self._found.links
+        current = module.tensors() if isinstance(module, GraphModule) else module.state_dict()
+        tensors = {at: to_numbers(current[name]) for at, name in enumerate(self._named) if at in links.terms}
+        return state | links.back(NUMPY, tensors)
+
+    def _left_the_schedule(self) -> list[bool]:
+        """For each group. A save may come between the optimizer's step and the scheduler's."""
+        step, counts = self._keeper.counters(self._scheduler.last_epoch)
+        now, before = (
+            self._run._ask("schedule", step=max(step - lag, 0), counts=[max(count - lag, 0) for count in counts])
+            for lag in (0, 1)
+        )
+        return [
+            all(each["lr"] is not None and not math.isclose(group["lr"], each["lr"], abs_tol=1e-19) for each in pair)
+            for group, *pair in zip(self._keeper.optimizer.param_groups, now, before)
+        ]
+
+    def revised(
+        self,
+        schedulers: Sequence[Any] = (),
+        schedule_steps: int = TABLE_STEPS,
+        forward: Run | None = None,
+        *,
+        step: int | None = None,
+        schedule: Any = None,
+        freeze: Sequence[str] = (),
+        **options: Any,
+    ) -> Run:
+        """The run as it is now. `forward` has a new graph for it, and the rest are the arguments of `export`."""
+        optimizer, run, links = self._keeper.optimizer, self._run, self._found.links
+        if self._present_members() != self._members:
+            raise Error("the optimizer has other parameters than it had from to_torch. Export with a new optimizer.")
+        if schedule not in (None, "hold"):
+            raise Error('after to_torch, `schedule` can only be "hold". Pass a scheduler as `scheduler`.')
+        state, edits = self._present_state(), self._keeper.edited_groups()
+        if step not in (None, state["step"]):
+            raise Error(f"`step` is {step}, but the resumed run is at step {state['step']}. Leave it out.")
+        new = Schedulers(
+            optimizer, [each for each in schedulers if each is not self._scheduler], schedule_steps, may_be_named=False
+        )
+        if new.schedulers and self._scheduler in schedulers:
+            raise Error("the scheduler from to_torch sets the learning rate by itself. Pass it or your own, not both.")
+
+        described = [group for each in run.description["optimizers"] for group in each["groups"]]
+        for index, (group, has_left) in enumerate(zip(optimizer.param_groups, self._left_the_schedule())):
+            if has_left and self._scheduler in schedulers and not schedule:
+                raise Error(
+                    f"the learning rate of group {index} is not the scheduler's, whose next step would set it back. "
+                    "Step the scheduler after every batch; or leave `scheduler` out to keep this rate."
+                )
+            if new.schedulers or (described[index]["learning_rate"]["schedules"] and (has_left or schedule)):
+                edits[index]["lr"] = float(group["lr"])
+            elif not described[index]["learning_rate"]["schedules"] and group["lr"] != self._rates[index]:
+                state[f"{described[index]['name']}/learning_rate"] = float(group["lr"])
+
+        tensors = list(self._named.values())
+        frozen = [name for name in run._trained if not any(tensors[at].requires_grad for at in links.targets_of[name])]
+        missed = self._keeper.missed_updates(self._scheduler.last_epoch)
+        changes = options | {
+            "groups": edits if any(edits) else None,
+            "freeze": [*freeze, *frozen],
+            "missed_updates": {name: count for name, count in missed.items() if count},
+        }
+        if new.schedulers and not schedule:
+            groups = [plain({**group, "params": []}) for group in optimizer.param_groups]
+            changes["schedulers"] = {"groups": groups, "states": new.states()}
+        changes = {key: value for key, value in changes.items() if value}
+        run = run.updated(state)
+        run = run._revised(options_text(changes), forward) if changes or forward else run
+        if "schedulers" in changes:
+            new.prove(run, 0)
+        return run

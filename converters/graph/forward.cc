@@ -35,6 +35,7 @@ class Rewriter {
     if (node.op == "Dropout") return Dropout(node, inputs);
     if (node.op == "BatchNormalization") return BatchNormalization(node, inputs);
     if (node.op == "Where") return SafeSoftmax(node, inputs);
+    if (node.op == "Log") return LogOfSigmoid(inputs.at(0));
     if (!training_) return {};
     if (node.op == "Gather") return Lookup(node, inputs);
     return node.op.starts_with("Random") || node.op == "Bernoulli" ? Values{Random(node, inputs)} : Values();
@@ -118,6 +119,21 @@ class Rewriter {
                     : rows};
   }
 
+  // Exporters write log(sigmoid(x)) and log(1 - sigmoid(x)) as they read, and those lose all digits for a large x.
+  Values LogOfSigmoid(Value p) const {
+    if (const Values sigmoid = OperandsOf(p, "Sigmoid"); !sigmoid.empty()) return {-Softplus(-sigmoid[0])};
+    const Values difference = OperandsOf(p, "Sub");
+    const Tensor* one = difference.empty() ? nullptr : builder_.ConstantOf(difference[0]);
+    if (!one || one->count() != 1 || one->Item() != 1 || difference[0].rank() > difference[1].rank()) return {};
+    const Values sigmoid = OperandsOf(difference[1], "Sigmoid");
+    return sigmoid.empty() ? Values() : Values{-Softplus(sigmoid[0])};
+  }
+
+  Values OperandsOf(Value x, std::string_view op) const {
+    const int producer = builder_.ProducerOf(x);
+    return producer >= 0 && builder_.node(producer).op == op ? builder_.node(producer).in : Values();
+  }
+
   // Where(IsNaN(s), 0, s) mends the softmax s of a row that is masked whole, but its gradient would still be NaN.
   Values SafeSoftmax(const Node& node, const Values& inputs) const {
     const int test = builder_.ProducerOf(inputs.at(0));
@@ -140,16 +156,12 @@ class Rewriter {
   // put the lowest float in the bias and not -inf, so their own test for NaN misses a query that may see no key.
   // An optimizer may have dropped a scale of 1, and then only the node's origin tells.
   Value AttentionBias(const Node& node, Value scores) const {
-    const auto operands = [&](Value x, std::string_view op) {
-      const int producer = builder_.ProducerOf(x);
-      return producer >= 0 && builder_.node(producer).op == op ? builder_.node(producer).in : Values();
-    };
-    const Values sum = operands(scores, "Add");
-    const Values product = sum.empty() ? Values() : operands(sum[0], "MatMul");
+    const Values sum = OperandsOf(scores, "Add");
+    const Values product = sum.empty() ? Values() : OperandsOf(sum[0], "MatMul");
     if (product.empty() || sum[1].rank() < 1) return {};
     if (MetadataOf(node, "namespace").find("scaled_dot_product_attention") != std::string::npos) return sum[1];
-    const Values query = operands(product[0], "Mul");
-    const Values key = operands(product[1], "Mul");
+    const Values query = OperandsOf(product[0], "Mul");
+    const Values key = OperandsOf(product[1], "Mul");
     return !query.empty() && !key.empty() && query[1].Is(key[1]) ? sum[1] : Value();
   }
 

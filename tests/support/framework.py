@@ -111,7 +111,7 @@ def plain(value):
 def export_live(model, folder):
     import onnx_resume
 
-    onnx_resume.export(model, folder / "cold.onnx", fresh_optimizer=True)
+    onnx_resume.export(model, folder / "cold.onnx", fresh_optimizer=True, prove=False)
     onnx_resume.export(model, folder / "run.onnx")
     return "run.onnx", []
 

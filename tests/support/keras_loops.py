@@ -2,7 +2,6 @@
 
 import importlib
 import pickle
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -116,11 +115,9 @@ def fit_and_pickle(k, folder, model="mlp", optimizer="adam"):
     model, example = _fitted(k, folder, model, optimizer)
     history = model.history.history
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "The run has")
-            for name, fresh in (("run", False), ("cold", True)):
-                run = onnx_resume.export(model, example=example, fresh_optimizer=fresh, schedule_steps=30)
-                Path(folder, f"{name}.pickle").write_bytes(pickle.dumps(run))
+        for name, fresh in (("run", False), ("cold", True)):
+            run = onnx_resume.export(model, example=example, fresh_optimizer=fresh, schedule_steps=30, prove=not fresh)
+            Path(folder, f"{name}.pickle").write_bytes(pickle.dumps(run))
     except onnx_resume.Error as error:
         return {"refusal": str(error)}
     return {"history": history, "losses": losses_of(model, Path(folder, "data.npz"))}

@@ -74,7 +74,12 @@ def record(_, recipe, folder, claimed=None):
     _write_graph(params, graph := Path(folder, "graph.onnx"))
     try:
         for name, given in (("run", state), ("cold", optimizer.init(params))):
-            settings = {"recipe": _calls(claimed or recipe, call), "graph": graph, "loss": "mse"}
+            settings = {
+                "recipe": _calls(claimed or recipe, call),
+                "graph": graph,
+                "loss": "mse",
+                "prove": name == "run",
+            }
             onnx_resume.export(params, Path(folder, f"{name}.onnx"), optimizer=optimizer, state=given, **settings)
     except onnx_resume.Error as error:
         return {"refusal": str(error)}

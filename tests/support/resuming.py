@@ -70,5 +70,7 @@ def leave_loop(loop, steps):
         "schedule_steps": 40,
         "steps_per_epoch": setup.epoch,
     }
-    runs = [onnx_resume.export(loop.model, fresh_optimizer=fresh, **options) for fresh in (False, True)]
+    runs = [
+        onnx_resume.export(loop.model, fresh_optimizer=fresh, prove=not fresh, **options) for fresh in (False, True)
+    ]
     return *runs, rows(data, STEPS_BEFORE), loop.train(rows(data, STEPS_BEFORE))

@@ -292,9 +292,11 @@ Json StateReader::Finish(const std::vector<Use>& uses) {
     Parameter& parameter = run_.parameters[weight];
     if (uses[weight] == Use::kUnused) {
       if (entry.slots) {
-        Refuse(Invalid(
-            "the optimizer has been training ", parameter.name,
-            ", but this loss does not depend on it. Give --loss a loss for each output; or hold it with --freeze."));
+        Refuse(Invalid("the optimizer has been training ", parameter.name,
+                       ", but in this graph the loss does not depend on it. ",
+                       options_.live ? "A backward hook can cut it off: remove that. If the loop no longer trains it, "
+                                       "pass `freeze`."
+                                     : "Give --loss a loss for each output; or hold it with --freeze."));
       }
       unused.push_back(parameter.name);
       continue;

@@ -2,44 +2,54 @@
 
 from __future__ import annotations
 
-import copy
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
 from onnx_resume._export import export
+from onnx_resume._gather import refusing
 from onnx_resume._native import Error
+from onnx_resume.torch._trace import Trace, bare
+from onnx_resume.torch._trainer import Update
 
 
 class SaveRun(TrainerCallback):  # type: ignore[misc]
     """Writes run.onnx into each checkpoint's folder: `trainer.add_callback(SaveRun(trainer, example))`.
 
-    `example` is a batch as the data collator makes it, labels included. `options` go to `export`.
+    `example` is a batch as the data collator makes it, labels included. `options` go to `export`. The model is traced
+    and proved once, at the first save.
     """
 
     def __init__(self, trainer: Any, example: Any, **options: Any) -> None:
         if trainer.args.neftune_noise_alpha:
             raise Error("the Trainer adds NEFTune noise to the embeddings, which a run cannot repeat. Switch it off.")
         self.trainer, self.example, self.options = trainer, example, options
+        self._graph: dict[str, Any] = {}
 
-    def _forward(self, model: Any, **batch: Any) -> dict[str, Any]:
-        """The Trainer's loss is not always the model's: it smooths labels, and counts them in its own way."""
-        alone = copy.copy(self.trainer)
-        alone.args = copy.copy(alone.args)
-        alone.args.average_tokens_across_devices = False  # The other processes are not here to answer.
-        _, count = alone.get_batch_samples(iter([batch]), 1, alone.args.device)
-        loss, outputs = alone.compute_loss(model, batch, return_outputs=True, num_items_in_batch=count)
-        return {**(outputs if hasattr(outputs, "keys") else {"outputs": outputs}), "loss": loss}
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._graph = {}
+
+    def _graph_options(self, model: Any) -> dict[str, Any]:
+        given = {key: self.options[key] for key in ("graph", "loss", "forward") if key in self.options}
+        if given.get("graph", True) is not True:
+            return given | {"example": self.example} if not isinstance(given["graph"], Trace) else given
+        example, forward = self.example, given.get("forward")
+        with refusing("trace the Trainer's step"):
+            if forward is None:
+                first, *others = example if isinstance(example, list) else [example]
+                update = Update(self.trainer, bare(model), first)
+                example, forward = [update.example, *map(dict, others)], update.forward
+            return {"graph": Trace(bare(model), example, given.get("loss"), forward), "loss": None, "forward": None}
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if not state.is_world_process_zero:
             return
+        self._graph = self._graph or self._graph_options(parts["model"])
         settings = {
             "optimizer": parts["optimizer"],
             "scheduler": parts["lr_scheduler"],
-            "example": self.example,
-            "forward": self._forward,
+            "training": True,
             "clip_global_norm": args.max_grad_norm or 0,
             "step": state.global_step,
             "schedule_steps": state.max_steps,
@@ -47,5 +57,5 @@ class SaveRun(TrainerCallback):  # type: ignore[misc]
         export(
             parts["model"],
             Path(args.output_dir, f"checkpoint-{state.global_step}", "run.onnx"),
-            **settings | self.options,
+            **settings | self.options | self._graph,
         )

@@ -14,14 +14,16 @@ def attributes(holder: Any, values: Mapping[str, Any]) -> Iterator[None]:
     """Sets them past any tracking that the holder does."""
     own = vars(holder)
     before = {key: own[key] for key in values if key in own}
-    put = functools.partial(setattr, holder) if isinstance(holder, type) else own.__setitem__
+    is_class = isinstance(holder, type)
+    put = functools.partial(setattr, holder) if is_class else own.__setitem__
+    remove = functools.partial(delattr, holder) if is_class else own.__delitem__
+    for key, value in values.items():
+        put(key, value)
     try:
-        for key, value in values.items():
-            put(key, value)
         yield
     finally:
         for key in values:
-            put(key, before[key]) if key in before else own.pop(key, None)
+            put(key, before[key]) if key in before else remove(key)
 
 
 def in_this_thread(holder: Any, functions: Mapping[str, Callable[..., Any]]) -> contextlib.AbstractContextManager[None]:

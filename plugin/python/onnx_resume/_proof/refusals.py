@@ -56,15 +56,8 @@ def explain(
         sentences.append(f"The loss is {ours.loss:.6g} in the run and {theirs.loss:.6g} in {source.name}.")
     if "output" in first:
         sentences.append(f"The output in training differs {_amount(first['output'][1])}.")
-    forward_differs = bool(sentences)
-    if forward_differs:
+    if sentences:
         sentences.append(where_outputs_part(layers, summaries, source.rounding))
-    if "gradient" in first:
-        name, gap = first["gradient"]
-        verb = f"is None in {source.name}" if theirs.gradients.get(name, gap) is None else f"differs {_amount(gap)}"
-        sentences.append(f"Nearest the loss, the gradient of {name} in {source.layer_of(name)} {verb}.")
-        if not forward_differs:
-            sentences.append(_where_gradients_part(source, name, layers))
     if "statistic" in first:
         name, gap = first["statistic"]
         sides = [side for side, each in (("the run", ours), (source.name, theirs)) if name in (each.statistics or ())]
@@ -73,4 +66,11 @@ def explain(
             if len(sides) == 1
             else f"The change of {name} differs {_amount(gap)}, as with another momentum."
         )
+    forward_differs = bool(sentences)
+    if "gradient" in first:
+        name, gap = first["gradient"]
+        verb = f"is None in {source.name}" if theirs.gradients.get(name, gap) is None else f"differs {_amount(gap)}"
+        sentences.append(f"Nearest the loss, the gradient of {name} in {source.layer_of(name)} {verb}.")
+        if not forward_differs:
+            sentences.append(_where_gradients_part(source, name, layers))
     return " ".join(filter(None, sentences))

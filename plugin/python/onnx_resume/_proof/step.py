@@ -28,7 +28,7 @@ _SOME_DRAWS = np.random.default_rng(0).uniform(0.001, 0.999, 1007)
 _LOW_FIRST = np.array([_LEAST_DRAW, 1 - _LEAST_DRAW, *_SOME_DRAWS], "float32")
 _HIGH_FIRST = 1 - _LOW_FIRST
 # Dropout keeps every element and only scales it, which is the same in any layout.
-_ALL_KEPT = np.array([0.999], "float32")
+ALL_KEPT = np.array([0.999], "float32")
 
 Verdict = Literal["agrees", "differs", "rejected"]
 
@@ -100,6 +100,7 @@ class _Comparison:
         if gaps := self.differences(trial, ours, theirs):
             try:
                 layers = self.source.layer_outputs(trial.batch, trial.weights, Draws(trial.table))
+                layers = [] if self.objective == "penalties" else layers
                 probe = Probe(self.run, self.objective, summaries=True)
                 summaries = probe.results(trial.batch, trial.weights, trial.table)["summaries"]
             except Exception:  # The refusal stands without the layer.
@@ -162,10 +163,10 @@ class _Comparison:
         watch = Watch(Reach(self.source.objects, self.source.is_layer, through_code=True))
         steady = repeats()
         if any(isinstance(each, np.random.Generator) or not steady for each in watch.used_generators()):
-            self.refuse(f"{DRAWS_IN_PYTHON}.")
+            raise Error(f"{DRAWS_IN_PYTHON}.")
         if not steady:
             changed = ", ".join(place.label for place, *_ in watch.counters()[:3])
-            self.refuse(
+            raise Error(
                 "the model gives another result each time that it is called on one batch, and a run cannot follow "
                 f"that. It draws random numbers of its own, or keeps state outside its buffers{changed and ': '}"
                 f"{changed}. Make that an input of the model."
@@ -173,7 +174,7 @@ class _Comparison:
         for applied, refusal in [*watch.disturbances(), *self.source.disturbances()]:
             with applied():
                 if not repeats():
-                    self.refuse(f"{refusal}.")
+                    raise Error(f"{refusal}.")
 
 
 def _woken(run: Run, source: Source) -> dict[str, Array]:
@@ -277,11 +278,11 @@ def prove_port(
     """
     for objective in objectives:
         comparison = _Comparison(run, source, objective, claim, is_port=True)
-        if objective == objectives[-1] or comparison.both_if_valid(_Trial(batch, _ALL_KEPT)):
+        if objective == objectives[-1] or comparison.both_if_valid(_Trial(batch, ALL_KEPT)):
             break
-    _first_comparison(comparison, _Trial(batch, _ALL_KEPT), which)
+    _first_comparison(comparison, _Trial(batch, ALL_KEPT), which)
     if woken := _woken(run, source):
-        trial = _Trial(batch, _ALL_KEPT, woken)
+        trial = _Trial(batch, ALL_KEPT, woken)
         if passes := comparison.both_if_valid(trial):
             comparison.require_same(trial, which, *passes)
 
@@ -289,5 +290,5 @@ def prove_port(
 def prove_penalties(run: Run, source: Source, batch: Batch, claim: Claim, *, is_port: bool) -> None:
     """A small penalty would be lost in the loss."""
     comparison = _Comparison(run, source, "penalties", claim, is_port=False)
-    trial = _Trial(batch, _ALL_KEPT if is_port else _LOW_FIRST)
+    trial = _Trial(batch, ALL_KEPT if is_port else _LOW_FIRST)
     comparison.require_same(trial, "one batch", *comparison.both(trial, "one batch"))

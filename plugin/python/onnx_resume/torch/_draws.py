@@ -8,31 +8,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from onnx_resume._native import Error
+from onnx_resume._proof.patches import in_this_thread
 from onnx_resume._proof.source import Draws
-from onnx_resume.torch._tensors import flattened, function_name
+from onnx_resume.torch._tensors import flattened
 
 _COARSE = (torch.float16, torch.bfloat16)
 
 
-class _Bernoulli(TorchFunctionMode):
-    """Dropout is made of this too, but a run drops the low numbers, and here takes the low ones for a 1."""
+@contextlib.contextmanager
+def _bernoulli_pinned(draws: Draws) -> Iterator[None]:
+    """Dropout is made of this too, but a run drops the low numbers, and here takes the low ones for a 1.
 
-    def __init__(self, draws: Draws) -> None:
-        super().__init__()
-        self._draws = draws
+    A TorchFunctionMode would not leave the source as it is: under one, some functions lose arguments.
+    """
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, function_name(func)
-        if name not in ("bernoulli", "bernoulli_"):
-            return func(*args, **kwargs)
-        like = args[0]
-        chance = args[1] if len(args) > 1 else kwargs.get("p", like if name == "bernoulli" else 0.5)
-        ones = torch.from_numpy(self._draws.uniform(like.shape)).to(like.device) < chance
-        return like.copy_(ones) if name == "bernoulli_" else ones.to(like.dtype)
+    def bernoulli(like: Tensor, p: Any = None, **_: Any) -> Tensor:
+        return (torch.from_numpy(draws.uniform(like.shape)).to(like.device) < (like if p is None else p)).to(like.dtype)
+
+    def in_place(like: Tensor, p: Any = 0.5, **_: Any) -> Tensor:
+        return like.copy_(bernoulli(like, p))
+
+    with (
+        in_this_thread(torch, {"bernoulli": bernoulli}),
+        in_this_thread(Tensor, {"bernoulli": bernoulli, "bernoulli_": in_place}),
+    ):
+        yield
 
 
 def _settings(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -122,5 +125,5 @@ def _plain_kernels() -> Iterator[None]:
 @contextlib.contextmanager
 def pinned(draws: Draws, device: torch.device) -> Iterator[Operations]:
     kernels = contextlib.nullcontext() if device.type == "cpu" else _plain_kernels()
-    with kernels, torch.enable_grad(), _Bernoulli(draws), Operations(draws) as operations:
+    with kernels, torch.enable_grad(), _bernoulli_pinned(draws), Operations(draws) as operations:
         yield operations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from typing import Any
@@ -65,7 +66,15 @@ class Graph(nn.Module):
                 raise Error(f"{self.checks[node['outputs'][0]]} That step was not taken.")
             return result
 
-        return execute(self.plans[key], known, checked)
+        try:
+            return execute(self.plans[key], dict(known), checked)
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError) as error:
+            for check in (check for check in self.checks if check in checks):
+                with contextlib.suppress(RuntimeError, IndexError):
+                    execute(needed(self.nodes, [check], values), dict(known), checked)
+            raise Error(f"the run's graph cannot take this batch: {error}") from error
 
     def checks_reading(self, names: Collection[str], known: Container[str] = ()) -> list[str]:
         """Those that depend on one of the `names`, not looking behind what is `known`."""

@@ -170,3 +170,11 @@ def test_rules_that_torch_lacks_come_from_keras(by_hand, tmp_path):
 )
 def test_refusals(by_hand, tmp_path, args, words):
     assert words in refusal("export", by_hand, *args, output=tmp_path / "none.onnx")
+
+
+def test_freeze_finds_a_matrix_that_the_exporter_has_renamed(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Tanh(), torch.nn.Linear(5, 3))
+    path = export_graph(model, torch.ones(2, 6, 4), tmp_path / "model.onnx", {"dynamo": False})
+    run("export", path, "--optimizer", "adam", "--loss", "mse", "--freeze", "0.*", "-o", tmp_path / "run.onnx")
+    trained = [each for each in inspect(tmp_path / "run.onnx")["parameters"] if each["slots"]]
+    assert sorted(each["shape"] for each in trained) == [[3], [5, 3]]

@@ -1,6 +1,7 @@
 """Real pretrained models, fine-tuned in PyTorch for three steps and continued for ten. They are downloaded."""
 
 import numpy as np
+import onnx_resume
 import pytest
 import torch
 import transformers
@@ -94,3 +95,26 @@ def test_continues_the_curve(tmp_path, name, prepare):
         )
     print(f"{name}: largest relative gap {gaps[0]:.1e}, and {gaps[1]:.1e} with a fresh optimizer")
     assert gaps[0] < 3e-4 and gaps[1] > 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "prepare"), [("distilbert/distilgpt2", language_model), ("microsoft/resnet-50", image_classifier)]
+)
+def test_the_proof_raises_no_false_alarm(name, prepare):
+    """With dropout and with batch statistics, which amplify rounding."""
+    torch.manual_seed(0)
+    model, x, y, optimizer = prepare(name)
+    wrapped, example = Logits(model).train(), (x[:ROWS], y[:ROWS])
+    for layer in (layer for layer in model.modules() if isinstance(layer, torch.nn.Dropout)):
+        layer.p = 0.1
+    cross_entropy(wrapped(example[0]), example[1]).backward()
+    optimizer.step()
+    options = {"optimizer": optimizer, "loss": cross_entropy, "example": example, "clip_global_norm": 0}
+    exported = onnx_resume.export(wrapped, **options)
+    assert "each gradient" in exported.proved[0] and not any("is fixed" in each for each in exported.proved)
+
+    # The allowance for rounding must not hide a fault of 30% at the far end.
+    next(wrapped.parameters()).register_hook(lambda gradient: 1.3 * gradient)
+    with pytest.raises(onnx_resume.Error, match="differs by"):
+        onnx_resume.export(wrapped, **options)

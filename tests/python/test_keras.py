@@ -68,7 +68,7 @@ def test_mnist_goes_into_a_hand_written_module(recorder, tmp_path):
 @pytest.mark.parametrize("framework", ["keras2", "keras3"])
 def test_an_overridden_update_is_refused(recorder, tmp_path, framework):
     reply = recorder.call(framework, "keras_loops.fit_and_pickle", folder=tmp_path, optimizer="overriding")
-    assert "Signed does not update weights as the rule 'adam' does" in reply["refusal"]
+    assert "Signed does not update weights as Adam does" in reply["refusal"]
 
 
 @pytest.mark.parametrize("framework", ["legacy", "keras3", "jax"])
@@ -166,7 +166,7 @@ def test_a_checkpoint_binds_to_an_exported_graph(recorder, tmp_path, framework):
 def test_a_model_must_have_the_same_regularizers(recorder, tmp_path):
     recording = recorder.record("legacy", "penalized")
     paths = {"path": recording.export(tmp_path / "run.onnx"), "data": recording.folder / "data.npz"}
-    with pytest.raises(AssertionError, match=r"a kernel_regularizer with l2=0\.01"):
+    with pytest.raises(AssertionError, match=r"In the penalties alone"):
         recorder.call("keras3", "keras_loops.resume", **paths)
     losses = recorder.call("keras3", "keras_loops.resume", scenario="penalized", **paths)["losses"]
     np.testing.assert_allclose(losses, recording.expected["losses"], **CURVE)

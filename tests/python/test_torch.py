@@ -7,9 +7,7 @@ import numpy as np
 import onnx_resume
 import pytest
 import torch
-import transformers
 from onnx_resume._gather import Tensors
-from onnx_resume.transformers import SaveRun
 from scenarios import SCENARIOS, STEPS_AFTER
 from scenarios.torch_setups import SETUPS
 from support.command import CURVE
@@ -178,93 +176,6 @@ def test_gates_are_reordered(record, tmp_path, kind):
         in_torch(run, run.to_torch(Recurrent(kind)), recording.data) for run in warm_and_cold(recording, tmp_path)
     )
     assert_only_warm_continues(*curves, recording.expected["losses"])
-
-
-SIZES = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "use_cache": False}
-LANGUAGE_MODELS = {
-    "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
-    "llama": {"intermediate_size": 8, "num_key_value_heads": 1},
-    "bert": {"intermediate_size": 8, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
-}
-
-
-@pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize("kind", LANGUAGE_MODELS)
-def test_the_trainer_callback(tmp_path, kind, masked):
-    torch.manual_seed(0)
-    family = transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
-    model = family.from_config(transformers.AutoConfig.for_model(kind, **SIZES, **LANGUAGE_MODELS[kind]))
-    tokens = torch.randint(20, (4, 6))
-    settings = {
-        "learning_rate": 0.02,
-        "adam_epsilon": 1e-3,
-        "weight_decay": 0.1,
-        "warmup_steps": 3,
-        "max_grad_norm": 0.3,
-        "label_smoothing_factor": 0.1 * (masked and kind == "llama"),
-    }
-    arguments = transformers.TrainingArguments(
-        tmp_path,
-        per_device_train_batch_size=4,
-        max_steps=12,
-        save_steps=5,
-        logging_steps=1,
-        use_cpu=True,
-        report_to=[],
-        **settings,
-    )
-    batch = {"input_ids": tokens, "labels": tokens}
-    if masked:
-        batch["attention_mask"] = torch.ones(4, 6, dtype=torch.long).tril(3)
-    dataset = [{name: value[row] for name, value in batch.items()} for row in range(4)]
-    # The last rows have no padding, which a trace must not take for the rule.
-    example = {name: value[2:] for name, value in batch.items()}
-    trainer = transformers.Trainer(model, arguments, train_dataset=dataset)
-    trainer.add_callback(SaveRun(trainer, example))
-    trainer.train()
-    run = onnx_resume.load(tmp_path / "checkpoint-5/run.onnx")
-    cold = run.updated({name: value * 0 for name, value in run.state().items() if name.endswith(("/m", "/v"))})
-    curves = ([resumed.step(batch) for _ in range(7)] for resumed in (run.trainer(), cold.trainer()))
-    assert_only_warm_continues(*curves, [entry["loss"] for entry in trainer.state.log_history[5:12]])
-
-
-class Around(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.inner, self.function = mlp(), function
-
-    def forward(self, x):
-        return self.function(self.inner(x), x)
-
-
-@pytest.mark.parametrize("number", [lambda output, x: output.detach().norm().item(), lambda output, x: float(x.max())])
-def test_a_number_that_a_trace_would_freeze_is_refused(number):
-    with pytest.raises(onnx_resume.Error, match="keep that number for ever"):
-        leave_torch(Setup(model=lambda: Around(lambda output, x: output / number(output, x))))
-
-
-def test_a_hook_on_a_gradient_is_refused():
-    with pytest.raises(onnx_resume.Error, match=r"0\.weight has a hook"):
-        leave_torch(Setup(prepare=lambda model: model[0].weight.register_hook(torch.sign)))
-
-
-def test_len_fixes_the_batch_size():
-    run, _, data, _ = leave_torch(Setup(model=lambda: Around(lambda output, x: output / len(x))))
-    assert any("Every batch has 2 rows" in each for each in run.assumptions)
-    with pytest.raises(onnx_resume.Error, match="Got: 6 Expected: 2"):
-        in_runtime(run, data)
-
-
-def test_a_branch_on_data_is_reported():
-    with pytest.warns(UserWarning, match="branches on a tensor"):
-        run, *_ = leave_torch(Setup(model=lambda: Around(lambda output, x: output if x.sum() < 99 else -output)))
-    assert any("branches" in each for each in run.assumptions)
-
-
-def test_dropout_that_the_run_lacks_is_reported(record, tmp_path):
-    run = onnx_resume.load(record("keras3", "adam").export(tmp_path / "run.onnx"))
-    with pytest.warns(UserWarning, match="The model has dropout and the run has none"):
-        run.to_torch(mlp().append(nn.Dropout()))
 
 
 def test_tensors_that_wait_in_a_file_are_the_same(monkeypatch):

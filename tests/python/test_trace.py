@@ -34,6 +34,7 @@ def test_a_later_save_is_that_of_a_new_trace(change):
     data = make_data(loop.setup, loop.model)
     example = [torch.tensor(array[:2]) for array in data.values()]
     graph = onnx_resume.torch.trace(loop.model, example=example, loss=loss)
+    onnx_resume.export(loop.model, optimizer=loop.optimizer, graph=graph)
     loop.train(rows(data, 0, 3))
     CHANGES[change](loop.model, loss)
     calls = Counted.calls

@@ -68,13 +68,15 @@ def test_dropout_is_off_on_both_sides():
     assert loop.model.block.dropout.p == 0.5
 
 
-def test_it_catches_what_an_export_cannot_see():
+def test_it_catches_what_an_unproved_export_has_missed():
     loop, steps, options = stopped(Setup())
     loop.optimizer.register_step_post_hook(
         lambda each, *_: each.param_groups[0]["params"][0].data.mul_(0.9) is None or None
     )
-    result = onnx_resume.verify(loop.model, steps, **options)
-    assert not result and result.gap > 1e-3 and "NOT on the same curve" in str(result) and "step hooks" in str(result)
+    with pytest.raises(onnx_resume.Error, match="a hook on the optimizer's step"):
+        onnx_resume.verify(loop.model, steps, **options)
+    result = onnx_resume.verify(loop.model, steps, prove=False, **options)
+    assert not result and result.gap > 1e-3 and "NOT on the same curve" in str(result)
 
 
 def test_it_says_when_the_batches_show_nothing():

@@ -320,12 +320,17 @@ def encoder():
     )
 
 
-def masked_rows():
+def masked_rows(scale=None):
     """The first query may see no key at all."""
 
     def forward(m, x):
         h = m.project(x)[:, None]
-        return functional.scaled_dot_product_attention(h, h, h, torch.ones(3, 3, dtype=torch.bool).tril(-1))[:, 0] + x
+        return (
+            functional.scaled_dot_product_attention(h, h, h, torch.ones(3, 3, dtype=torch.bool).tril(-1), scale=scale)[
+                :, 0
+            ]
+            + x
+        )
 
     return Lambda(forward, project=nn.Linear(4, 4))
 
@@ -375,6 +380,7 @@ for label, exporter in {"script": RECIPE, "dynamo": DYNAMO}.items():
 add("decoder_any_size", model=decoder, inputs=floats(2, 5, 6), exporter=RECIPE | {"opset_version": 13}, axes=(0, 2, 3))
 add("masked_rows", model=masked_rows, **SEQUENCES, exporter=DYNAMO)
 add("masked_rows_script", model=masked_rows, **SEQUENCES)
+add("masked_rows_unscaled", model=lambda: masked_rows(1.0), **SEQUENCES, exporter=DYNAMO_DEFAULTS)
 add("masked_rows_optimized", model=masked_rows, **SEQUENCES, exporter=DYNAMO_DEFAULTS)
 add("lowered_rows", model=lowered_rows, **SEQUENCES, exporter=DYNAMO)
 add("tied_split", model=tied, **TOKENS, exporter=SCRIPT_DEFAULTS)

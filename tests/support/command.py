@@ -66,8 +66,8 @@ def lowered_loop(path, data, batch_size, *args):
     state, losses = safetensors.numpy.load_file(step.with_suffix(".state.safetensors")), []
     for batch in batches(data, batch_size):
         results = dict(zip(names, session.run(None, feed(session, batch, state) | state), strict=True))
-        losses.append(float(results.pop("loss")))
-        state = {name.removeprefix("next/"): value for name, value in results.items()}
+        losses.append(float(results["loss"]))
+        state = {name: results[f"next/{name}"] for name in state}
     return losses, state
 
 

@@ -9,7 +9,7 @@ import onnx_resume
 import optax
 from onnx_resume.optax import call
 from scenarios import BATCH
-from scenarios.base import mlp
+from scenarios.base import chain, mlp
 
 
 def initial_params():
@@ -113,3 +113,71 @@ def verify(k, to, folder):
     )
     losses = _train(params, optimizer, state, x, y, first=4)[2]
     return {"gap": result.gap, "cold_gap": result.cold_gap, "source": result.source, "losses": losses}
+
+
+def _refusal(work):
+    try:
+        work()
+    except onnx_resume.Error as error:
+        return str(error)
+    return "accepted"
+
+
+def _squares(params, x, y):
+    return ((apply(params, x) - y) ** 2).mean()
+
+
+def proofs(_, folder):
+    """What becomes of each export."""
+    params, example = initial_params(), tuple(np.float32(np.random.default_rng(n).normal(size=(5, n))) for n in (4, 3))
+    _write_graph(params, graph := Path(folder, "graph.onnx"))
+    drops = {"init_value": 0.01, "transition_steps": 3000, "decay_rate": 0.1, "staircase": True}
+    optimizer = optax.adam(optax.exponential_decay(**drops))
+    options = {"optimizer": optimizer, "state": optimizer.init(params), "graph": graph, "loss": "mse"}
+
+    def recipe(**changes):
+        return call("adam", learning_rate=call("exponential_decay", **drops | changes))
+
+    def export(**changes):
+        return _refusal(lambda: onnx_resume.export(params, **{"recipe": recipe()} | options | changes))
+
+    def reversed_first(params, x, y):
+        first = jax.tree.map(lambda each: 2 * jax.lax.stop_gradient(each) - each, params[0])
+        return _squares([first, *params[1:]], x, y)
+
+    resumed = onnx_resume.export(params, recipe=recipe(), **options).to_optax(initial_params())
+    again = {"optimizer": resumed.optimizer, "state": resumed.state}
+    return {
+        "right": export(objective=jax.jit(_squares), example=example),
+        "a later milestone": export(recipe=recipe(transition_steps=3100)),
+        "another gradient": export(objective=reversed_first, example=example),
+        "no transformation": export(optimizer=None),
+        "an unknown keyword": export(freeze=["0/*"]),
+        "a second export": _refusal(lambda: onnx_resume.export(resumed.params, loss="mae", **again)),
+    }
+
+
+def ports(k):
+    """What becomes of functions that take over a run with dropout, and one with a penalty."""
+
+    def run_of(*noise, **first):
+        model = chain(k, (4,), k.layers.Dense(4, "tanh", name="a", **first), *noise, k.layers.Dense(3, name="b"))
+        model.compile("adam", "mse")
+        return onnx_resume.export(model, prove=False)
+
+    def network(params, x, rate=0.0):
+        hidden = jax.numpy.tanh(x @ params["a/kernel"] + params["a/bias"])
+        hidden = hidden * jax.random.bernoulli(jax.random.key(0), 1 - rate, hidden.shape) / (1 - rate)
+        return hidden @ params["b/kernel"] + params["b/bias"]
+
+    def port(run, rate=None, penalty=0.0):
+        def objective(params, x, y):
+            return ((network(params, x, rate) - y) ** 2).mean() + penalty * (params["a/kernel"] ** 2).sum()
+
+        return _refusal(lambda: run.to_optax(apply=network, objective=None if rate is None else jax.jit(objective)))
+
+    dropping, penalized = run_of(k.layers.Dropout(0.25)), run_of(kernel_regularizer="l2")
+    return {
+        "dropout": [port(dropping, rate) for rate in (0.25, 0.1, None)],
+        "penalty": [port(penalized, 0.0, 0.01), port(penalized, 0.0, 0.02), port(penalized)],
+    }

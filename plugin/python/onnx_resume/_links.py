@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,7 +116,7 @@ class Fit:
     links: Links
     # For each output: where the model has the channels that the graph has at the other end, and what it leaves out.
     outputs: tuple[tuple[int | None, str], ...] = ()
-    inputs: Adaptation = Adaptation()
+    inputs: Adaptation = field(default_factory=Adaptation)
     # The inputs on which the two agree, with made-up targets. None if they could not be compared.
     batch: Mapping[str, Array] | None = None
 

@@ -31,7 +31,7 @@ class SaveRun(TrainerCallback):  # type: ignore[misc]
         self._graph = {}
 
     def _graph_options(self, model: Any) -> dict[str, Any]:
-        given = {key: self.options[key] for key in ("graph", "loss", "forward") if key in self.options}
+        given: dict[str, Any] = {key: self.options[key] for key in ("graph", "loss", "forward") if key in self.options}
         if given.get("graph", True) is not True:
             return given | {"example": self.example} if not isinstance(given["graph"], Trace) else given
         example, forward = self.example, given.get("forward")

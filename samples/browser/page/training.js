@@ -42,6 +42,8 @@ export class Training {
     const end = Math.min(this.nextRow + batchSize, rows);
     const batch = Object.fromEntries(columns.map(([name, column]) => [name, rowsOf(column, this.nextRow, end)]));
     const results = await this.session.run({ ...batch, ...this.state });
+    const failed = Object.keys(results).find((name) => name.startsWith("check/") && !results[name].data[0]);
+    if (failed) throw new Error(`The batch fails ${failed}, so step ${this.step + 1} was not taken. See onnx-resume inspect.`);
     const loss = results.loss.data[0];
     // A dynamic loss scale skips such a step by itself.
     if (!Number.isFinite(loss) && !this.state["loss_scale/good_steps"])

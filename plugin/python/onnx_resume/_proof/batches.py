@@ -41,7 +41,7 @@ def shapes_with_fixed(run: Run, batch: Batch, fixed: Collection[Axes]) -> dict[s
     for name in run.description["shapes"].keys() & batch.keys():
         extents = {axis: axes.extent for axis, axes in _axes_of(run, name, batch[name]).items() if axes in fixed}
         if extents:
-            shapes[name] = [extents.get(axis, old) for axis, old in enumerate(run.description["shapes"][name])]
+            shapes[name] = [extents.get(axis, max(old, -1)) for axis, old in enumerate(run.description["shapes"][name])]
     return dict(sorted(shapes.items()))
 
 

@@ -44,6 +44,11 @@ def _attribute(label: str, holder: Any, key: str) -> Place:
     return Place(label, lambda: getattr(holder, key), functools.partial(setattr, holder, key))
 
 
+def _is_plain_object(value: Any) -> bool:
+    kind = type(value)
+    return hasattr(value, "__dict__") and not hasattr(kind, "dtype") and not kind.__module__.startswith(_FOREIGN)
+
+
 class Reach:
     """All that can be reached from some layers. With `through_code`, also their closures, globals and classes."""
 
@@ -82,9 +87,8 @@ class Reach:
             self._pending += [(part, label, depth) for part in parts]
         elif depth > 0 and isinstance(value, types.FunctionType):
             self._visit_function(value, depth - 1)
-        elif depth > 0 and hasattr(value, "__dict__") and not hasattr(type(value), "dtype"):
-            if not type(value).__module__.startswith(_FOREIGN):
-                self._visit_object(value, depth - 1)
+        elif depth > 0 and _is_plain_object(value):
+            self._visit_object(value, depth - 1)
 
     def _visit_container(self, value: Any, label: str, depth: int) -> None:
         self.containers += [value] * isinstance(value, _CONTAINERS)
@@ -166,9 +170,9 @@ def restored(reach: Reach) -> Iterator[None]:
         for place, old, new in zip(reach.places, values, _values(reach.places)):
             if new is not old and not isinstance(old, types.MethodType):
                 place.set(old)
-        for array, old in arrays:
-            if array.tobytes() != old.tobytes():
-                array[...] = old
+        for array, numbers in arrays:
+            if array.tobytes() != numbers.tobytes():
+                array[...] = numbers
         for generator, state in zip(reach.generators, states):
             _set_generator_state(generator, state)
 

@@ -73,7 +73,7 @@ class Source(Protocol):
     # Of the coarsest float type that it computes in.
     rounding: float
     # Objects whose attributes the forward pass may change.
-    objects: Sequence[Any]
+    objects: list[Any]
 
     def weight(self, name: str) -> Array: ...
 
@@ -88,4 +88,5 @@ class Source(Protocol):
 
     def is_layer(self, value: Any) -> bool: ...
 
-    def disturbances(self) -> Iterator[Disturbance]: ...
+    def disturbances(self) -> Iterator[Disturbance]:
+        """At least one."""

@@ -111,8 +111,8 @@ class _Comparison:
             )
         if self.is_port and (missing := set(ours.draws) - set(theirs.draws)):
             self.refuse(
-                f"{self.claim.failed}: a dropout layer of the run draws {min(missing)} numbers for this batch, and none "
-                "of the model's does. One of them drops whole channels, or is in another place."
+                f"{self.claim.failed}: a dropout layer of the run draws {min(missing)} numbers for this batch, and "
+                "none of the model's does. One of them drops whole channels, or is in another place."
             )
         self.agreed += 1
 
@@ -161,7 +161,14 @@ class _Comparison:
             return not Rounding().exceeded_by(gaps, self.source.rounding, all_may_vanish=True)
 
         watch = Watch(Reach(self.source.objects, self.source.is_layer, through_code=True))
-        steady = repeats()
+        # One pass can show both that it repeats and that the first disturbance does nothing.
+        others = list(self.source.disturbances())
+        with others[0].applied():
+            steady = repeats()
+        if steady:
+            del others[0]
+        else:
+            steady = repeats()
         if any(isinstance(each, np.random.Generator) or not steady for each in watch.used_generators()):
             raise Error(f"{DRAWS_IN_PYTHON}.")
         if not steady:
@@ -171,7 +178,7 @@ class _Comparison:
                 f"that. It draws random numbers of its own, or keeps state outside its buffers{changed and ': '}"
                 f"{changed}. Make that an input of the model."
             )
-        for applied, refusal in [*watch.disturbances(), *self.source.disturbances()]:
+        for applied, refusal in [*watch.disturbances(), *others]:
             with applied():
                 if not repeats():
                     raise Error(f"{refusal}.")

@@ -86,8 +86,7 @@ def prove_update(updater: Updater, later: Sequence[int], tolerance: float = 1e-3
         start = dict(zip(names, weights)) | {name: state[name] + trial.later for name in counters}
         for name, value in (start | dict(updater.restart(weights, trial.later))).items():
             given.setdefault(name, []).append(value)
-        for size in trial.gradient_sizes:
-            gradients = made_up(size)
+        for gradients in map(made_up, trial.gradient_sizes):
             for name, gradient in zip(names, gradients):
                 given.setdefault(f"gradient/{name}", []).append(gradient)
             weights = [np.array(weight, "float64") for weight in updater.step(gradients)]

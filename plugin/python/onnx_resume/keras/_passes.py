@@ -29,9 +29,9 @@ class Job(Protocol):
     keras: Keras
     model: Any
     # The weights come first, and then the seeds.
-    variables: Sequence[Any]
+    variables: list[Any]
     # The indices of those whose gradients are wanted.
-    trained: Sequence[int]
+    trained: list[int]
     # All that the model can reach.
     optimizers: Sequence[Any]
 
@@ -111,7 +111,8 @@ class InPlace:
     @contextlib.contextmanager
     def holding(self, values: Mapping[int, Array]) -> Iterator[dict[int, Array]]:
         """Yields the variables that have changed meanwhile, once it has ended."""
-        job, changed = self._job, {}
+        job = self._job
+        changed: dict[int, Array] = {}
         try:
             for index, value in values.items():
                 job.variables[index].assign(np.array(value, self.saved[index].dtype))

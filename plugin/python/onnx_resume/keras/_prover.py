@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from onnx_resume._links import Fit, Links
 from onnx_resume._native import Error
+from onnx_resume._proof.patches import attributes
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.source import Objective
 from onnx_resume._proof.step import Claim, can_take, prove_penalties, prove_port, prove_step
@@ -47,18 +49,16 @@ def require_fresh_step(keras: Keras, model: Any, data: Any) -> None:
         return
     variables = [*model.variables, *model.metrics_variables, *model.optimizer.variables]
     losses = []
-    for step in (model.train_function, None):
-        compiled, model.train_function = model.train_function, step
-        try:
-            with variables_restored(keras, variables):
-                model.reset_metrics()
-                losses.append(model.train_on_batch(*data, return_dict=True).get("loss", 0))
-        finally:
-            model.train_function = compiled
-    if not np.isclose(*losses, 1e-3, 1e-6, equal_nan=True):
+    # JAX knows a traced function by its identity, so the new one is wrapped.
+    for changes in ({}, {"train_function": None, "train_step": functools.partial(model.train_step)}):
+        with attributes(model, changes), variables_restored(keras, variables):
+            model.reset_metrics()
+            losses.append(model.train_on_batch(*data, return_dict=True).get("loss", 0))
+    if not np.isclose(losses[0], losses[1], rtol=1e-3, atol=1e-6, equal_nan=True):
         raise Error(
             f"the step that Keras has compiled gives the loss {losses[0]:.6g}, and the layers as they are now give "
-            f"{losses[1]:.6g}. Something has changed since the model was compiled. Compile it again."
+            f"{losses[1]:.6g}. Something has changed since the model was compiled. Compile it again"
+            f"{', after jax.clear_caches()' * (keras.backend == 'jax')}."
         )
 
 
@@ -70,7 +70,7 @@ def prove_export(
     if name := _constraint_beyond(run, weights, links):
         raise Error(f"{name} has a constraint, which the run lacks.")
     feed = Feed(keras, model, run, examples[0] if examples else None)
-    batches = [feed.batch(each) for each in examples or [None]]
+    batches = list(map(feed.batch, examples)) or [feed.batch(None)]
     is_stock = not has_own(model, "train_step") and not has_own(model, "compute_loss")
     # With a step of the model's own, `loss` says what that computes. Otherwise it replaces the compiled loss.
     replaces = loss is not None and is_stock

@@ -26,7 +26,7 @@ class _Updater:
         variables = live.variables_of(self._twin, self._weights, keras3=keras.third)
         self._start = [(variable, keras.numbers(variable)) for variable in variables]
         # tf.compat.v1 keeps powers of its betas, and no count.
-        self.count = getattr(self._twin, "_iterations", None)
+        self.count: Any = getattr(self._twin, "_iterations", None)
         self.run = self.gathered({})
 
     def gathered(self, options: Mapping[str, Any]) -> Run:

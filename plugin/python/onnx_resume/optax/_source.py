@@ -54,9 +54,7 @@ def _random_functions(draws: Draws) -> dict[str, Callable[..., Any]]:
 class _FunctionSource:
     name = "JAX"
 
-    def __init__(
-        self, run: Run, params: Any, links: Links, compute: Callable[..., Any], objects: Sequence[Any]
-    ) -> None:
+    def __init__(self, run: Run, params: Any, links: Links, compute: Callable[..., Any], objects: list[Any]) -> None:
         """`compute(params, batch, objective)` gives the loss or the outputs."""
         self._leaves, self._structure = jax.tree.flatten(params)
         self._links, self._compute, self._state, self._scale = links, compute, run.state(), 1.0

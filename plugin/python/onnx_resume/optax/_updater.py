@@ -41,7 +41,7 @@ class _Updater:
             jax.eval_shape(step, self._params, self._start, self._params)
             self._step = jax.jit(step)
         except jax.errors.JAXTypeError:  # Its schedule branches in Python.
-            self._step = step  # type: ignore[assignment]
+            self._step = step
         self.run = gathered(self._params, self._start, recipe, None, {"no_decay": no_decay}).updated({})
 
     def _tree(self, leaves: Sequence[Array]) -> Any:

@@ -38,7 +38,7 @@ def _bernoulli_pinned(draws: Draws) -> Iterator[None]:
         yield
 
 
-def _settings(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+def _settings(func: Any, args: Any, kwargs: Any) -> Any:
     declared = func._schema.arguments
     return (
         {each.name: each.default_value for each in declared}
@@ -47,18 +47,18 @@ def _settings(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     )
 
 
-def _normal(draws: Draws, shape: Any, given: dict[str, Any], device: torch.device) -> Tensor:
+def _normal(draws: Draws, shape: Any, given: dict[str, Any], device: torch.device) -> Any:
     return torch.from_numpy(draws.normal(shape)).to(device) * given.get("std", 1) + given.get("mean", 0)
 
 
-def _uniform(draws: Draws, shape: Any, given: dict[str, Any], device: torch.device) -> Tensor:
+def _uniform(draws: Draws, shape: Any, given: dict[str, Any], device: torch.device) -> Any:
     low, high = (
         given.get(key, given.get(other, usual)) for key, other, usual in (("from", "low", 0), ("to", "high", 1))
     )
     return torch.from_numpy(draws.uniform(shape)).to(device) * (high - low) + low
 
 
-def _kept(draws: Draws, shape: Any, given: dict[str, Any], device: torch.device) -> Tensor:
+def _kept(draws: Draws, shape: Any, given: dict[str, Any], device: torch.device) -> Any:
     return torch.from_numpy(draws.uniform(shape)).to(device) >= 1 - given["p"]
 
 

@@ -92,7 +92,7 @@ def _prove_updates(
         groups = each.optimizer.param_groups
         settings = [{key: value for key, value in group.items() if key not in _SCHEDULED} for group in groups]
         objects = [each.optimizer, *each.schedulers, *additions_to_step(each.optimizer)]
-        key = ("update", *map(id, objects), repr(plain(settings)), rates)
+        key = ("update", *map(id, objects), repr(plain(settings)), rates, bool(each.optimizer.state))
         proofs = trace.proofs if trace else {}
         if key not in proofs:
             require_idle_hooks(module, each.optimizer)

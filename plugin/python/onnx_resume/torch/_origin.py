@@ -15,6 +15,7 @@ from onnx_resume._native import Array, Error
 from onnx_resume._program import NUMPY
 from onnx_resume._proof.batches import made_up
 from onnx_resume._proof.gaps import TOLERANCE
+from onnx_resume._proof.source import Objective
 from onnx_resume._proof.step import Claim
 from onnx_resume._run import Run
 from onnx_resume.torch._example import batches_in
@@ -112,7 +113,8 @@ class Origin:
             return _require_same_loss(
                 module, loss, [batch[name] for name in run.inputs], [batch[name] for name in run.targets]
             )
-        which, objectives = ("the example", ["loss"]) if gives_loss else ("made-up data", ["loss", "outputs"])
+        which = "the example" if gives_loss else "made-up data"
+        objectives: list[Objective] = ["loss"] if gives_loss else ["loss", "outputs"]
         prove_module(
             run,
             module,
@@ -123,7 +125,7 @@ class Origin:
             claim=_CHANGED,
             objectives=objectives,
             training=training,
-        )  # type: ignore[arg-type]
+        )
         self._settings = settings
 
     def _present_state(self) -> dict[str, Any]:

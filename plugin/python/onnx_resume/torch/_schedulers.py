@@ -117,7 +117,9 @@ class Schedulers:
                 try:
                     for each in copies:
                         each.step()
-                except (ValueError, IndexError):  # It has come to its end.
+                except (ValueError, IndexError):
+                    # It has come to its end, and no loop gets past an update at its last rate.
+                    rows = [own[:-1] or own for own in rows]
                     break
                 for own, group in zip(rows, twin.param_groups):
                     own.append(group | {"lr": float(group["lr"])})

@@ -73,8 +73,8 @@ class ModuleSource:
         for target in self._targets:
             if copies.tensors[target]._post_accumulate_grad_hooks:
                 raise Error(
-                    f"{names[target]} has a hook that runs after its gradient is accumulated, and trying that out could "
-                    "step your optimizer. Remove it for the export, or export with graph=False."
+                    f"{names[target]} has a hook that runs after its gradient is accumulated, and trying that out "
+                    "could step your optimizer. Remove it for the export, or export with graph=False."
                 )
         for target, terms in setup.links.terms.items() if setup.state is not None else ():
             if isinstance(tensor := copies.tensors[target], nn.Parameter):

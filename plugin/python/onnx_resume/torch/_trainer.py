@@ -97,7 +97,7 @@ class Update:
     def _in_parts(self, model: nn.Module, **batch: Any) -> dict[str, Any]:
         most, rows = self._parts * self._size, _rows(batch)
         require(
-            (rows > most - self._size) & (rows <= most),
+            (rows + self._size - 1) // self._size == self._parts,
             f"the Trainer's loss depends on how an update is split, so a step takes {self._parts} batches of "
             f"{self._size} rows as one. Give it {most} rows.",
         )
@@ -108,7 +108,7 @@ class Update:
         def forward(model: nn.Module, **batch: Any) -> dict[str, Any]:
             rows, unit = _rows(batch), self._size * self._devices
             require(
-                (rows % unit == 0) | (rows < unit) & (self._devices == 1),
+                rows % unit * (rows // unit if self._devices == 1 else 1) == 0,
                 f"the Trainer takes the mean of each batch of {self._size} rows by itself. Give a multiple of {unit} "
                 "rows.",
             )

@@ -105,7 +105,7 @@ def prove_rule(optimizer: Optimizer) -> Record:
 
 
 def _hook_tables(optimizer: Optimizer) -> list[dict[int, Any]]:
-    own = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    own: list[Any] = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
     return [*own, registry._global_optimizer_pre_hooks, registry._global_optimizer_post_hooks]
 
 
@@ -127,8 +127,9 @@ def require_idle_hooks(module: nn.Module, optimizer: Optimizer) -> None:
         with scratch(module, [optimizer, *tables, *additions], through_code=True), torch.no_grad():
             if not with_them:
                 vars(optimizer).pop("step", None)
-                for table, key in [(table, key) for table in tables for key in table if table[key] in additions]:
-                    del table[key]
+                for table in tables:
+                    for key in [key for key, hook in table.items() if hook in additions]:
+                        del table[key]
             weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
             optimizer.state = collections.defaultdict(dict, {w: copy.deepcopy(s) for w, s in optimizer.state.items()})
             torch.manual_seed(0)

@@ -34,6 +34,7 @@ def pickled(recorder, framework, folder, **settings):
                 for framework in ("legacy", "keras3")
                 for name in ("own_schedule", "scaled_own_schedule")
             ),
+            ("keras2", "mlp", "nadam"),
             *((framework, "subclassed", "adam") for framework in ("tf_keras", "keras3")),
         ],
         covering=list,

@@ -87,6 +87,7 @@ def overriding(k):
 
 OPTIMIZERS = {
     "adam": lambda k, model: k.optimizers.Adam(0.01, epsilon=1e-3),
+    "nadam": lambda k, model: k.optimizers.Nadam(0.01, epsilon=1e-3),
     "own_schedule": lambda k, model: own_schedule(k),
     "scaled_own_schedule": lambda k, model: k.keras.mixed_precision.LossScaleOptimizer(own_schedule(k)),
     "overriding": lambda k, model: overriding(k),

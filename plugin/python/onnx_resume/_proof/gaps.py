@@ -19,6 +19,8 @@ Key = tuple[Kind, str]
 TOLERANCE = 1e-4
 # A gradient that should be 0, as of a bias before a normalization, is rounding of this share of the largest one.
 _RESIDUE = 1e-5
+# Below this share it is rounding even if it never moves.
+_NOTHING = FLOAT32_ROUNDING / 8
 _BLOCK = 1 << 18
 
 
@@ -111,7 +113,8 @@ class Rounding:
 
         def allowed(key: Key, gap: Gap) -> float:
             vanishes = key in self._residues or (all_may_vanish and key[0] == "gradient")
-            residue = max(_RESIDUE, unit) * largest * math.sqrt(gap.count) * vanishes
+            share = max(_RESIDUE, unit) if vanishes else _NOTHING * (key[0] == "gradient")
+            residue = share * largest * math.sqrt(gap.count)
             return (
                 max(TOLERANCE, 2 * unit) * gap.size + 2 * unit * gap.stored + residue + 4 * self._measured.get(key, 0)
             )

@@ -235,15 +235,10 @@ def _first_comparison(comparison: _Comparison, trial: _Trial, which: str) -> Non
     comparison.require_same(trial, which, ours, theirs)
 
 
-def can_take(source: Source, batch: Batch, objective: Objective) -> bool:
-    """Whether the source has a finite loss on a batch of our own making."""
-    try:
-        loss = source.take(batch, {}, Draws(_LOW_FIRST), objective).loss
-    except Error:
-        raise
-    except Exception:
-        return False
-    return loss is None or math.isfinite(loss)
+def makes_sense(run: Run, source: Source, batch: Batch) -> bool:
+    """Whether the loss takes a batch of our own making. An impossible label may give it a huge value."""
+    passes = _Comparison(run, source, "loss", Claim("", ""), is_port=False).both_if_valid(_Trial(batch, _LOW_FIRST))
+    return passes is not None and not any(abs(each.loss or 0) > 1e20 for each in passes)
 
 
 def prove_step(

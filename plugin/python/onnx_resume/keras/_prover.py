@@ -14,7 +14,7 @@ from onnx_resume._native import Error
 from onnx_resume._proof.patches import attributes
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.source import Objective
-from onnx_resume._proof.step import Claim, can_take, prove_penalties, prove_port, prove_step
+from onnx_resume._proof.step import Claim, makes_sense, prove_penalties, prove_port, prove_step
 from onnx_resume._run import Run
 from onnx_resume.keras._example import Example, Feed
 from onnx_resume.keras._flavor import Keras, has_own
@@ -79,9 +79,13 @@ def prove_export(
         objective = "outputs"
     setup = Setup(keras, model, feed, weights, Fit(links), run._trained, loss=loss if replaces else None)
     with source_of(setup) as source:
-        if is_stock and not (examples and examples[0].y is not None) and not can_take(source, batches[0], objective):
-            objective = "outputs"
-        record = prove_step(run, source, batches, objective, _EXPORT, "the example" if examples else "made-up data")
+        which, has_targets = "the example" if examples else "made-up data", examples and examples[0].y is not None
+        try:
+            record = prove_step(run, source, batches, objective, _EXPORT, which)
+        except Error:
+            if has_targets or not is_stock or objective != "loss" or makes_sense(run, source, batches[0]):
+                raise
+            record = prove_step(run, source, batches, "outputs", _EXPORT, which)
         if source.has_penalties:
             prove_penalties(run, source, batches[0], _EXPORT, is_port=False)
     if record.shapes and not examples:

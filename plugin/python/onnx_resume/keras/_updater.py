@@ -38,6 +38,10 @@ class _Updater:
             variable.assign(np.array(value))
         if later:
             self.count.assign_add(later)
+        # Keras 2's Nadam also counts in Python, and its product of momenta soon vanishes.
+        if hasattr(self._twin, "_u_product_counter"):
+            self._twin._u_product_counter = int(self.count.numpy()) + 1
+            self._twin._u_product.assign(self._twin._u_product * float(not later))
         return self.gathered({}).state()
 
     def step(self, gradients: Sequence[Array]) -> Sequence[Array]:

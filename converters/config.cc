@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "optimizers/support/limits.h"
 
@@ -55,7 +56,8 @@ double Config::Number(std::string_view key, std::optional<double> fallback) {
 
 int64_t Config::Int(std::string_view key, std::optional<int64_t> fallback) {
   const Json& value = Get(key);
-  if (value.is_null() && fallback) return *fallback;
+  // There, None is no default but means all axes.
+  if (value.is_null() && fallback && !(key == "axis" && Mentions(key))) return *fallback;
   if (!IsWhole(value)) RefuseValue(key, "a whole number");
   return value.get<int64_t>();
 }
@@ -95,6 +97,12 @@ Ints Config::IntList(std::string_view key, const Ints& fallback, size_t length) 
   return value.get<Ints>();
 }
 
+Ints Config::Axes(int64_t rank) {
+  Ints all(rank);
+  std::iota(all.begin(), all.end(), 0);
+  return IntList("axis", Mentions("axis") ? all : Ints{-1});
+}
+
 std::vector<double> Config::Numbers(std::string_view key) {
   const Json& value = Get(key);
   if (!value.is_array() || !std::ranges::all_of(value, &Json::is_number)) RefuseValue(key, "a list of numbers");
@@ -104,6 +112,7 @@ std::vector<double> Config::Numbers(std::string_view key) {
 std::vector<std::string> Config::Texts(std::string_view key) {
   const Json& value = Get(key);
   if (value.is_null()) return {};
+  if (value.is_string()) return {value.get<std::string>()};
   if (!value.is_array() || !std::ranges::all_of(value, &Json::is_string)) RefuseValue(key, "a list of strings");
   return value.get<std::vector<std::string>>();
 }

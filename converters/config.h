@@ -23,6 +23,7 @@ class Config {
   bool Has(std::string_view key) const { return !Member(json_, key).is_null(); }
   // Even as null.
   bool Mentions(std::string_view key) const { return json_.contains(key); }
+  bool WasRead(std::string_view key) const { return read_.contains(key); }
   const Json& Get(std::string_view key);
   void Set(const std::string& key, Json value) { json_[key] = std::move(value); }
   // Gives the key `from` its newer name.
@@ -38,6 +39,8 @@ class Config {
   std::string Choice(std::string_view key, std::initializer_list<std::string_view> choices);
   // A list; or one number, repeated `length` times.
   Ints IntList(std::string_view key, const Ints& fallback, size_t length = 1);
+  // The key `axis`: the last one by default, and all of them if it is null.
+  Ints Axes(int64_t rank);
   std::vector<double> Numbers(std::string_view key);
   std::vector<std::string> Texts(std::string_view key);
 

@@ -1,6 +1,7 @@
 #include "converters/export.h"
 
 #include "converters/keras/export.h"
+#include "converters/questions.h"
 #include "converters/reading.h"
 #include "converters/torch/export.h"
 #include "onnx_ext/lower/lower.h"
@@ -41,7 +42,6 @@ Attempt Open(const std::filesystem::path& path, const ExportOptions& options) {
                 "an ONNX model.");
     return [path](const ExportOptions& given, bool) { return torch::StartOnGraph(path, given); };
   }
-  RefuseGiven({{"--train", !options.train.empty()}}, "a checkpoint, whose optimizer says what is trained.");
   if (const torch::FormatEntry* format = keras::IsSeveralFiles(path) ? nullptr : torch::FindFormat(path)) {
     RefuseGiven(keras_only, "a PyTorch checkpoint. Give its model with --graph.");
     return Trying(path, At(path.string(), [&] { return torch::ReadCheckpoint(path, *format, options.ignore_keys); }),
@@ -51,7 +51,9 @@ Attempt Open(const std::filesystem::path& path, const ExportOptions& options) {
   RefuseGiven({{"--schedule", !options.schedule.is_null()},
                {"--steps-per-epoch", options.steps_per_epoch.has_value()},
                {"--clip-global-norm", options.clip_global_norm.has_value()},
+               {"--loss-factor", options.loss_factor.has_value()},
                {"--freeze", !options.freeze.empty()},
+               {"--train", !options.train.empty()},
                {"--padding-idx", !options.padding_rows.empty()},
                {"--ignore-key", !options.ignore_keys.empty()}},
               "a Keras checkpoint. Put it in the configs of --optimizer or --model-config.");
@@ -78,7 +80,13 @@ bool IsOnnxFile(const std::filesystem::path& path) {
 }
 
 absl::StatusOr<Exported> ExportCheckpoint(const std::filesystem::path& path, const ExportOptions& options) {
-  return Catching([&] { return Open(path, options)(options, /*is_last=*/true); });
+  return Catching([&] {
+    Exported exported = Open(path, options)(options, /*is_last=*/true);
+    return At(path.string(), [&] {
+      SettleQuestions(options, exported.run);
+      return std::move(exported);
+    });
+  });
 }
 
 absl::StatusOr<Reading> ReadWhatCanBe(const std::filesystem::path& path, ExportOptions options) {

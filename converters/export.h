@@ -29,12 +29,17 @@ struct ExportOptions {
   std::vector<std::string> train;
   std::vector<std::string> padding_rows;  // Each is GLOB=ROW.
   std::vector<std::string> ignore_keys;
+  std::optional<double> loss_factor;
+  // The loop did nothing beyond forward, backward and step, unless another option says so.
+  bool plain_loop = false;
   bool fresh_optimizer = false;
   bool no_graph = false;
   // For a description only: the weights, and no optimizer.
   bool weights_only = false;
   // A live loop knows what is frozen, its graph is mended already, and an output that is the loss is not served.
   bool live = false;
+  // Questions name their options as Python's keywords.
+  bool as_keywords = false;
 };
 
 struct Exported {

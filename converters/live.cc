@@ -7,6 +7,7 @@
 #include "converters/keras/export.h"
 #include "converters/optax/state.h"
 #include "converters/options.h"
+#include "converters/questions.h"
 #include "converters/torch/export.h"
 #include "optimizers/support/refusal.h"
 
@@ -31,6 +32,8 @@ torch::Checkpoint TorchCheckpoint(const Json& state, Tensors tensors) {
     }
   }
   checkpoint.scaler = Member(state, "scaler");
+  checkpoint.shows_no_clipping = Member(state, "unclipped") == true;
+  checkpoint.is_known_new = Member(state, "is_new") == true;
   if (Member(state, "step").is_number()) checkpoint.batches = state["step"].get<int64_t>();
   return checkpoint;
 }
@@ -85,7 +88,7 @@ const std::vector<LiveSource>& LiveSources() {
   static const std::vector<LiveSource> sources = {
       {"torch",
        {"clip_global_norm", "freeze", "fresh_optimizer", "graph", "loss", "no_graph", "padding_idx", "schedule",
-        "steps_per_epoch"},
+        "steps_per_epoch", "train"},
        "Check its spelling.",
        [](const Json& state, Tensors tensors, const ExportOptions& options) {
          return torch::Export(TorchCheckpoint(state, tensors), options);
@@ -111,12 +114,13 @@ Exported ExportLive(const Json& state, const std::vector<NamedTensor>& tensors, 
   const LiveSource* source = FindEntry(LiveSources(), TextMember(state, "framework"));
   if (!source) Refuse(Invalid("the framework must be one of ", EntryNames(LiveSources()), "."));
   for (const auto& [key, value] : given_options.items()) {
-    if (std::ranges::count(source->options, key) == 0)
+    if (key != "plain_loop" && std::ranges::count(source->options, key) == 0)
       Refuse(Invalid("a live export from ", source->name, " has no option `", key, "`. ", source->remedy));
   }
   ExportOptions options = OptionsFromJson(given_options);
   options.live = true;
   Exported exported = source->read(state, tensors, options);
+  SettleQuestions(options, exported.run);
   for (const Json& assumption : Member(state, "assumptions")) exported.run.Assume(assumption.get<std::string>());
   for (const auto& [key, value] : Member(state, "source").items()) exported.run.source[key] = value.get<std::string>();
   if (Member(state, "asks_origins") == true) exported.run.source["origins"] = DumpJson(exported.origins);
@@ -138,8 +142,11 @@ ExportOptions OptionsFromJson(const Json& json) {
                         .train = c.Texts("train"),
                         .padding_rows = c.Texts("padding_idx"),
                         .ignore_keys = c.Texts("ignore_key"),
+                        .plain_loop = c.Flag("plain_loop"),
                         .fresh_optimizer = c.Flag("fresh_optimizer"),
-                        .no_graph = c.Flag("no_graph")};
+                        .no_graph = c.Flag("no_graph"),
+                        .as_keywords = true};
+  if (c.Has("loss_factor")) options.loss_factor = c.Number("loss_factor");
   if (c.Has("steps_per_epoch")) options.steps_per_epoch = c.Count("steps_per_epoch");
   if (c.Has("clip_global_norm")) options.clip_global_norm = c.Number("clip_global_norm");
   c.Finish();

@@ -148,9 +148,9 @@ bool HasOnePlainGroup(const Run& run) {
   const bool on_own_count = group.clock.period == 1 && group.clock.stride == 1 &&
                             ScheduleCount(run, optimizer, group) == optimizer.count &&
                             !(run.loss_scale && group.clock.counts_batches);
-  return !group.maximize && group.scheduled_settings.empty() && (on_own_count || group.rate.schedules.empty()) &&
-         !HasUnconvertibleSetting(group.rule) && std::ranges::all_of(group.rate.schedules, is_plain) &&
-         std::ranges::all_of(optimizer.steps, is_plain) &&
+  return !group.maximize && !group.rate.known_before && group.scheduled_settings.empty() &&
+         (on_own_count || group.rate.schedules.empty()) && !HasUnconvertibleSetting(group.rule) &&
+         std::ranges::all_of(group.rate.schedules, is_plain) && std::ranges::all_of(optimizer.steps, is_plain) &&
          std::ranges::none_of(run.parameters,
                               [](const Parameter& each) { return each.constraint || each.missed_updates != 0; });
 }

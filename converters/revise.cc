@@ -4,6 +4,8 @@
 
 #include "converters/objective.h"
 #include "converters/options.h"
+#include "converters/questions.h"
+#include "converters/torch/import.h"
 #include "converters/torch/optimizer/classes.h"
 #include "converters/torch/optimizer/timing.h"
 #include "onnx_ext/lower/forward_part.h"
@@ -94,6 +96,9 @@ void ReviseOptimizers(Config& changes, Run& run) {
     if (const Json& missed = Member(changes.Get("missed_updates"), parameter.name); !missed.is_null())
       parameter.missed_updates += missed.get<int64_t>();
   }
+  if (changes.Has("plateau") || changes.Has("drop_plateau"))
+    torch::KeepPlateau(changes.Flag("drop_plateau") ? Json() : changes.Get("plateau"), run);
+  changes.Ignore({"plateau"});
   if (changes.Has("scaler")) run.loss_scale = torch::LossScaleOf(changes.Get("scaler"));
   if (!changes.Has("clip_global_norm")) return;
   const double limit = changes.Number("clip_global_norm");
@@ -121,9 +126,11 @@ Model Revise(const Model& model, const Model& forward, const Json& changes) {
   if (&forward != &model) MoveOnto(other, run);
   std::unique_ptr<Network> network =
       keeps_graph ? NetworkOf(forward, other) : std::make_unique<Network>(run.parameters);
+  config.Ignore({"plain_loop"});
   Freeze(config.Texts("freeze"), run);
   ReviseOptimizers(config, run);
   config.Finish();
+  SettleQuestions({.live = true, .as_keywords = true}, run);
 
   if (network->loss) {
     const std::vector<Use> uses = UsesOf(*network);

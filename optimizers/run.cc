@@ -7,6 +7,14 @@
 
 namespace onnx_resume {
 
+void Run::Conclude(const std::string& fact) {
+  if (std::ranges::count(evidence, fact) == 0) evidence.push_back(fact);
+}
+
+void Run::Ask(const OpenQuestion& question) {
+  if (std::ranges::count(questions, question) == 0) questions.push_back(question);
+}
+
 void Run::Assume(const std::string& assumption) {
   if (std::ranges::find(assumptions, assumption) == assumptions.end()) assumptions.push_back(assumption);
 }

@@ -45,6 +45,7 @@ struct Spec {
 struct Scheduled {
   double base = 0;
   std::vector<Spec> schedules = {};
+  std::optional<int64_t> known_before = {};  // From this count on, nothing says what the source would do.
 
   bool operator==(const Scheduled&) const = default;
 };
@@ -124,6 +125,19 @@ struct Check {
   std::string message;  // What it means when it fails, and the remedy.
 };
 
+// Something that changes the run, and that its source does not record.
+struct OpenQuestion {
+  std::string text;
+  // The option that answers it, without its dashes, once for each of the values.
+  std::string option = {};
+  std::vector<std::string> values = {};
+  // What holds if the loop did nothing beyond forward, backward and step. Empty if that does not settle it.
+  std::string plain_answer = {};
+  bool is_open_when_live = false;
+
+  bool operator==(const OpenQuestion&) const = default;
+};
+
 struct Run {
   int64_t step = 0;  // Batches seen.
   // Every weight of the model. One that is in no group is frozen, or is a statistic.
@@ -131,13 +145,20 @@ struct Run {
   std::vector<Optimizer> optimizers;
   std::optional<LossScale> loss_scale;
   std::map<std::string, std::string> source;
-  // What the source did not hold, and what was taken in its place.
+  // Differences that no move can avoid, such as the random stream and rounding.
   std::vector<std::string> assumptions;
   std::vector<Check> checks = {};
   // What was compared with the live source at the export.
   std::vector<std::string> proved = {};
+  // What the source shows without saying it, and what the user has said.
+  std::vector<std::string> evidence = {};
+  std::vector<std::string> answers = {};
+  // No file is written while one is open.
+  std::vector<OpenQuestion> questions = {};
 
   void Assume(const std::string& assumption);
+  void Conclude(const std::string& fact);
+  void Ask(const OpenQuestion& question);
 };
 
 // The names under which a graph holds a run's state and hyperparameters.

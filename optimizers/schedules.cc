@@ -1,5 +1,6 @@
 #include "optimizers/schedules.h"
 
+#include <cmath>
 #include <numbers>
 
 #include "optimizers/program.h"
@@ -13,9 +14,16 @@ Value HalfCosine(Value fraction) { return 0.5 * (1 + Cos(std::numbers::pi * frac
 // From `low` at 0 to `high` at 1.
 Value Mix(Operand low, Operand high, Value fraction) { return (high - low) * fraction + low; }
 
+// Float32 cannot count beyond 2^24, and a compiler may turn its division into a product.
+bool IsCountedInIntegers(const BoundSpec& s) {
+  const double steps = s->Number("steps");
+  return steps >= 1 && steps <= 0x1p24 && steps == std::floor(steps);
+}
+
 Value Periods(const BoundSpec& s, Value count) {
-  const Value periods = ToFloat(count) / s["steps"];
-  return s->Flag("staircase") ? Floor(periods) : periods;
+  if (!s->Flag("staircase")) return ToFloat(count) / s["steps"];
+  if (s->Flag("by_reciprocal")) return Floor(ToFloat(count) * (1 / s["steps"]));
+  return IsCountedInIntegers(s) ? ToFloat(count / Cast(s["steps"], DType::kInt64)) : Floor(ToFloat(count) / s["steps"]);
 }
 
 Value Piecewise(const BoundSpec& s, Value rate, Value count) {
@@ -65,8 +73,9 @@ Value WarmRestarts(const BoundSpec& s, Value rate, Value count) {
 
 Value Cyclic(const BoundSpec& s, Value rate, Value count) {
   const Value n = ToFloat(count);
-  const Value cycles = Floor(n / s["steps"]);
-  const Value done = (n - cycles * s["steps"]) / s["steps"];
+  const Value length = IsCountedInIntegers(s) ? Cast(s["steps"], DType::kInt64) : Value();
+  const Value cycles = length ? ToFloat(count / length) : Floor(n / s["steps"]);
+  const Value done = (length ? ToFloat(Mod(count, length)) : n - cycles * s["steps"]) / s["steps"];
   const Value height = Where(LessOrEqual(done, s["rising"]), done / s["rising"], (1 - done) / (1 - s["rising"]));
   const Value fading = ToFloat(Pow(ToDouble(s["factor"]), ToDouble(s->Flag("fades_each_step") ? n : cycles)));
   return Mix(rate, s["peak"], height * fading);
@@ -158,6 +167,18 @@ Value ApplySchedules(const Scheduled& scheduled, const std::string& name, Value 
         ApplyWithinRange(BoundSpec::Of(count.algebra(), ScheduleName(name, i), scheduled.schedules[i]), value, count);
   }
   return value;
+}
+
+Scheduled UnderXla(Scheduled scheduled) {
+  for (Spec& spec : scheduled.schedules) {
+    const auto steps = static_cast<float>(spec.Number("steps"));
+    // Later stairs than these are too small to matter.
+    for (int stair = 1; stair <= 1000 && spec.Flag("staircase") && steps >= 1; ++stair) {
+      const float count = std::ceil(static_cast<float>(stair) * steps);
+      if (std::floor(count * (1 / steps)) != std::floor(count / steps)) spec.settings["by_reciprocal"] = true;
+    }
+  }
+  return scheduled;
 }
 
 double ValueAt(const Scheduled& scheduled, int64_t count) {

@@ -18,6 +18,9 @@ const std::vector<ScheduleEntry>& Schedules();
 // `count` is int64. The hyperparameters are named after `name`.
 Value ApplySchedules(const Scheduled& scheduled, const std::string& name, Value count);
 
+// XLA divides by a constant by multiplying with its reciprocal, so some staircases fall one step late.
+Scheduled UnderXla(Scheduled scheduled);
+
 // The value for the update that follows `count` finished ones.
 double ValueAt(const Scheduled& scheduled, int64_t count);
 

@@ -77,6 +77,10 @@ class UpdateBuilder {
     auto moving = step.parameters.begin();
     for (const Group& group : optimizer.groups) {
       const Value time = Read(group.clock, count);
+      if (const auto end = group.rate.known_before) {
+        const Value is_known = Less(time, static_cast<double>(*end));
+        update_.rates_are_known = update_.rates_are_known ? And(update_.rates_are_known, is_known) : is_known;
+      }
       GroupNow now{BoundSpec::Of(count.algebra(), group.name, group.rule),
                    update_.rates.emplace_back(ApplySchedules(group.rate, RateName(group), time)),
                    group.decay ? ApplySchedules(group.decay->amount, DecayName(group), time) : Value()};

@@ -20,7 +20,14 @@ void StartFresh(Optimizer& optimizer, std::vector<Parameter>& parameters);
 struct Update {
   std::map<std::string, Value> next;  // By the name of the state that each replaces.
   std::vector<Value> rates;           // Of each group, in order.
+  Value rates_are_known;              // A bool, if a schedule is known only so far.
 };
+
+// The check that holds while they are, and its message.
+inline constexpr const char* kScheduleCheck = "schedule";
+inline constexpr const char* kScheduleHasEnded =
+    "the run does not know its learning rate from here on. Export the live loop with a larger schedule_steps; or go on "
+    "in PyTorch or Keras, with a schedule of your own.";
 
 // `state` has the parameters and OptimizerState(run) by name. `gradients` has those of the scaled loss, by parameter.
 // The run must pass ValidateRun. `apply_rule` lets an algebra stand something else in for a rule's formulas.

@@ -89,6 +89,12 @@ class Machine {
   void PushText(Kind kind, size_t width) { Push({.kind = kind, .text = Take(Unsigned(width))}); }
 
   // Shapes and strides repeat a few numbers many times.
+  // Before protocol 2, a bool is an integer with a leading 0.
+  void PushIntLine(std::string_view line) {
+    if (line == "00" || line == "01") return Push({.kind = Kind::kBool, .integer = line == "01"});
+    PushInt(std::strtoll(std::string(line).c_str(), nullptr, 10));
+  }
+
   void PushInt(int64_t number) {
     Pickled*& shared = integers_[number];
     if (!shared) shared = New({.kind = Kind::kInt, .integer = number});
@@ -169,7 +175,7 @@ class Machine {
       case 'J': PushLong(Take(4)); break;
       case '\x8a': PushLong(Take(Unsigned(1))); break;
       case '\x8b': PushLong(Take(Unsigned(4))); break;
-      case 'I': PushInt(std::strtoll(std::string(Line()).c_str(), nullptr, 10)); break;
+      case 'I': PushIntLine(Line()); break;
       case 'G': Push({.kind = Kind::kFloat, .number = std::bit_cast<double>(__builtin_bswap64(Unsigned(8)))}); break;
       case '\x8c': case 'U': PushText(Kind::kText, 1); break;
       case 'X': case 'T': PushText(Kind::kText, 4); break;
@@ -285,7 +291,7 @@ Ints Pickled::Integers() const {
 }
 
 std::string Pickled::KeyText() const {
-  return is(Kind::kInt) ? absl::StrCat(integer) : is(Kind::kFloat) ? absl::StrCat(number) : std::string(text);
+  return is(Kind::kInt) ? absl::StrCat(integer) : is(Kind::kFloat) ? DumpJson(number) : std::string(text);
 }
 
 Pickled& PickleStore::Read(const Bytes& bytes, size_t& position, absl::FunctionRef<void(Pickled&)> revise,

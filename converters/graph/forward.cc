@@ -195,9 +195,12 @@ void KeepLargeConstants(const SourceGraph& source, Binding& binding, Run& run) {
     binding.places[name] = {run.parameters.size(), AxisRange(0, std::ssize(tensor.shape()))};
     run.parameters.push_back({free_name(name), tensor});
   }
-  if (!constants.empty())
-    run.Assume(
-        "These tensors of the graph are constants, and not computed from a trained weight: " + SomeOf(constants) + ".");
+  if (constants.empty()) return;
+  run.Ask({"Has the exporter computed " + SomeOf(constants) +
+               " from a weight? Then export the graph without constant folding.",
+           "",
+           {},
+           "These tensors of the graph are constants: " + SomeOf(constants) + "."});
 }
 
 void DeclareInputs(const SourceGraph& source, Network& network, Run& run) {
@@ -212,8 +215,8 @@ void DeclareInputs(const SourceGraph& source, Network& network, Run& run) {
   }
   if (const Shape first = network.inputs.empty() ? Shape() : network.inputs[0].shape();
       !first.empty() && first[0] >= 0) {
-    run.Assume(absl::StrCat("Every batch has ", first[0],
-                            " rows, as the graph demands. For other sizes, export it with a dynamic first axis."));
+    run.Conclude(absl::StrCat("Every batch has ", first[0],
+                              " rows, as the graph demands. For other sizes, export it with a dynamic first axis."));
   }
 }
 
@@ -259,8 +262,8 @@ Forward BuildForward(const SourceGraph& source, Binding binding, const ForwardHo
   for (const ValueInfo& output : graph.outputs) {
     served_names.push_back(builder.UniqueName(IsReserved(output.name) ? "model_" + output.name : output.name));
     if (served_names.back() != output.name && output.name != hooks.hidden_output)
-      run.Assume(absl::StrCat("The graph's output '", output.name, "' is called '", served_names.back(),
-                              "' in the run, which needs that name."));
+      run.Conclude(absl::StrCat("The graph's output '", output.name, "' is called '", served_names.back(),
+                                "' in the run, which needs that name."));
   }
 
   absl::flat_hash_map<int, size_t> parameter_of;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "optimizers/support/json.h"
@@ -22,8 +23,9 @@ struct Dialect {
   int major = 0;  // 0 if nothing says.
   int minor = 0;
   int patch = 0;
-  bool inside_tensorflow = false;  // Before 2.4, tf.keras marked its version with "-tf".
-  std::string backend;             // Empty if nothing says.
+  bool inside_tensorflow = false;     // Before 2.4, tf.keras marked its version with "-tf".
+  std::string backend;                // Empty if nothing says.
+  std::optional<bool> compiled = {};  // By XLA, as JAX does by default and TensorFlow on a GPU.
 
   // "2.13.1", "2.2.4-tf".
   static Dialect FromVersion(std::string_view version);

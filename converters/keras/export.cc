@@ -12,6 +12,7 @@
 #include "converters/keras/optimizer/classes.h"
 #include "converters/keras/optimizer/state.h"
 #include "converters/keras/weights.h"
+#include "converters/questions.h"
 #include "optimizers/update.h"
 
 namespace onnx_resume::keras {
@@ -77,12 +78,19 @@ class Exporter {
     checkpoint_.TakeTrainingConfig(Member(model_, "compile_config"));
     if (dialect.major == 0 && !model_.is_null()) {
       const bool keras3 = DumpJson(model_).find("\"batch_shape\"") != std::string::npos;
-      dialect = {.major = keras3 ? 3 : 2, .minor = 15, .backend = dialect.backend};
-      run_.Assume(absl::StrCat("Nothing says which Keras wrote this. It is taken to behave like ", dialect.major, ".",
-                               dialect.minor, "."));
+      dialect = {.major = keras3 ? 3 : 2, .minor = 15, .backend = dialect.backend, .compiled = dialect.compiled};
+      run_.Ask({absl::StrCat("Nothing says which Keras wrote it. Does that differ from ", dialect.major,
+                             ".15? Then put its keras_version into the model's config."),
+                "model-config",
+                {"FILE.json"},
+                absl::StrCat("It trains as Keras ", dialect.major, ".15 does.")});
     }
     if (dialect.AtLeast(3, 17))
       run_.Assume("Keras " + checkpoint_.version + " trains as 3.16 does, the newest version that we know.");
+    if (dialect.backend.empty() && DumpJson(checkpoint_.optimizer_config).find("backend.torch") != std::string::npos) {
+      dialect.backend = "torch";
+      run_.Conclude("The optimizer is that of the torch backend.");
+    }
     if (!options_.keras_backend.empty()) {
       if (dialect.major == 2 && options_.keras_backend != "tensorflow")
         Refuse(Invalid("Keras 2 wrote this, so --keras-backend can only be tensorflow."));
@@ -134,10 +142,13 @@ class Exporter {
     setup_ = ReadOptimizer(config, context);
     if (FirstOptimizer().wraps_inner_optimizer && checkpoint_.dialect.keras3() && !setup_.keras3_scale_wrapper)
       WrapInDefaultLossScale(setup_);
-    if (config.is_string() && !options_.fresh_optimizer)
-      run_.Assume(
-          "The optimizer is known only by its name, so each setting that the file does not store is its default.");
-    for (const std::string& assumption : setup_.assumptions) run_.Assume(assumption);
+    if (config.is_string() && !options_.optimizer.is_null()) {
+      run_.Ask({"The optimizer is known only by its name. Is a setting other than its learning rate not the default?",
+                "optimizer",
+                {"FILE.json"},
+                "The optimizer has its default settings."});
+    }
+    for (const std::string& fact : setup_.evidence) run_.Conclude(fact);
     run_.source["optimizer"] =
         absl::StrCat(setup_.optimizers[0].type->name, " (", NameOf(setup_.optimizers[0].generation), ")");
     run_.source["optimizer_config"] = DumpJson(config);
@@ -163,7 +174,7 @@ class Exporter {
       specs_ = Discover();
       if (FindUnmarkedSharing(blocks, checkpoint_.dialect, written_model_, specs_)) {
         model_ = Untangle(written_model_);
-        run_.Assume(
+        run_.Conclude(
             "Layers of nested models with the same name and the same weights are one shared layer, not copies.");
       }
       DropRepeats(blocks, specs_.size());
@@ -281,26 +292,29 @@ class Exporter {
   void StartAfresh() {
     for (Optimizer& optimizer : run_.optimizers) StartFresh(optimizer, run_.parameters);
     run_.step = 0;
-    run_.Assume("As requested, the optimizer starts afresh. The run leaves its old loss curve.");
+    if (!options_.live)
+      run_.answers.emplace_back("The optimizer starts afresh, and the run leaves its old loss curve.");
   }
 
   void NoteWhatFilesLack() {
     for (const KerasOptimizer& optimizer : setup_.optimizers) {
       if (optimizer.group.decay && !optimizer.type->addons && options_.no_decay.empty() && !options_.live) {
-        run_.Assume(
-            "Every trained weight decays. Keras does not save exclude_from_weight_decay(); repeat it with --no-decay "
-            "GLOB.");
+        run_.Ask({"Were some weights left out with exclude_from_weight_decay(), which Keras does not save?",
+                  "no-decay",
+                  {"GLOB"},
+                  "Every trained weight decays."});
       }
     }
-    if (const Dialect& dialect = checkpoint_.dialect; dialect.keras3() && !dialect.AtLeast(3, 4, 1) && from_config_) {
-      run_.Assume("No layer has an activity_regularizer. This Keras does not save one; add it in --model-config.");
+    if (const Dialect& dialect = checkpoint_.dialect;
+        dialect.keras3() && !dialect.AtLeast(3, 4, 1) && from_config_ && !options_.live) {
+      run_.Assume(
+          "This Keras loses a layer's activity_regularizer when it saves, so the run has none, as after load_model. "
+          "Add it in --model-config.");
     }
     if (options_.no_graph)
       run_.Assume(
           "The run has no forward graph. Gradients come from outside, dense, and weight constraints are not applied.");
-    run_.Assume(
-        "No callback changes the rate from here on, and no sample or class weights are used. A checkpoint shows "
-        "neither.");
+    if (options_.fresh_optimizer) AskNothingOfNewRun(run_);
   }
 
   Checkpoint checkpoint_;

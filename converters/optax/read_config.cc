@@ -50,6 +50,8 @@ Scheduled ReadSchedule(const std::string& name, Config& c) {
   } else {
     Refuse(Unsupported("no other dialect has this schedule."));
   }
+  // Optax takes these for a constant rate.
+  if (c.Number("transition_steps", 1) <= 0 || c.Number("decay_rate", 1) == 0) return {c.Number("init_value")};
   return {c.Number("init_value"), {spec}};
 }
 

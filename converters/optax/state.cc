@@ -6,6 +6,7 @@
 #include "converters/config.h"
 #include "converters/optax/config.h"
 #include "converters/options.h"
+#include "optimizers/schedules.h"
 #include "optimizers/support/refusal.h"
 #include "optimizers/update.h"
 
@@ -62,7 +63,8 @@ Recipe ReadRecipe(Json chain) {
 
 Run RunOfState(const Json& chain, const std::vector<NamedTensor>& weights,
                std::map<std::string, std::vector<Tensor>> fields, int64_t count, const Strings& no_decay) {
-  const Recipe recipe = At("the recipe", [&] { return ReadRecipe(chain); });
+  Recipe recipe = At("the recipe", [&] { return ReadRecipe(chain); });
+  recipe.group.rate = UnderXla(recipe.group.rate);
   Run run{.step = count, .source = {{"framework", "optax"}, {"format", "live Optax"}}};
   Optimizer& optimizer = run.optimizers.emplace_back("optimizer", count, recipe.steps);
   std::array<std::vector<size_t>, 2> members;
@@ -76,6 +78,12 @@ Run RunOfState(const Json& chain, const std::vector<NamedTensor>& weights,
   std::set<std::string> used;
   // Adafactor's state has all three for each weight, with placeholders.
   if (recipe.rule().kind == "adafactor") used = {"v_row", "v_col", "v"};
+  // A momentum of 0 keeps a trace, and never reads it.
+  for (const Json& link : chain) {
+    const Json& given =
+        Member(Member(link, "kwargs"), TextMember(link, "name") == "optax.trace" ? "decay" : "momentum");
+    if (given == 0) used.insert("trace");
+  }
   for (size_t i = 0; i < weights.size(); ++i) {
     for (const SlotSpec& slot : SlotsOf(optimizer, recipe.group, weights[i].tensor.shape())) {
       const auto [name, sign] = FieldOf(recipe.rule(), slot.name);
@@ -101,6 +109,7 @@ Json StockPlan(const Run& run) {
                     "PyTorch, in Keras on TensorFlow, or with `train`."));
   }
   if (!HasOnePlainGroup(run)) return nullptr;
+  if (const Scheduled& rate = run.optimizers[0].groups[0].rate; UnderXla(rate) != rate) return nullptr;
   const Optimizer& optimizer = run.optimizers[0];
   Recipe recipe{optimizer.groups[0], optimizer.steps, run.loss_scale};
   Spec& rule = recipe.group.rule;

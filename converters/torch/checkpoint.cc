@@ -1,14 +1,13 @@
 #include "converters/torch/checkpoint.h"
 
 #include <absl/strings/ascii.h>
-#include <absl/strings/match.h>
-#include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
 #include <algorithm>
 #include <set>
 
 #include "converters/options.h"
+#include "converters/torch/entries.h"
 #include "optimizers/support/folder.h"
 #include "optimizers/support/refusal.h"
 
@@ -24,13 +23,10 @@ bool Has(const Pickled& object, std::string_view key) { return !object[key].is(K
 
 bool IsWeight(const Pickled* object) { return object->tensor && IsFloat(object->tensor->dtype()); }
 
-// A copy that training does not act on, such as `model_ema`.
-bool IsSideCopy(const std::string& path) {
-  static const std::set<std::string_view> words = {"ema",  "swa",     "avg",    "average", "averaged",
-                                                   "best", "teacher", "target", "shadow"};
-  const std::string lower = absl::AsciiStrToLower(path);
-  const std::vector<std::string_view> parts = absl::StrSplit(lower, absl::ByAnyChar("._- "));
-  return std::ranges::any_of(parts, [](std::string_view part) { return words.contains(part); });
+// A record of a tensor that is complex, sparse, quantized, of 8-bit floats or of a subclass.
+bool IsUnreadTensor(const Pickled& object) {
+  return object.is(Kind::kCall) && object.text.starts_with("torch.") &&
+         object.text.find("._rebuild_") != std::string::npos;
 }
 
 struct StateDict {
@@ -38,6 +34,7 @@ struct StateDict {
   std::vector<NamedTensor> tensors = {};
   bool sorted = false;
   bool certain = false;  // It is named as a module names its tensors.
+  Strings unread = {};   // The paths of tensors that a run cannot hold.
 };
 
 void AddSlot(Slots& slots, std::string_view name, const Pickled& value) {
@@ -66,8 +63,29 @@ class Finder {
   }
 
  private:
+  bool IsIgnored(const std::string& path) {
+    unused_.erase(path);
+    return ignored_.contains(path);
+  }
+
+  static std::string PathOf(const std::string& parent, const std::string& key) {
+    return parent.empty() ? key : absl::StrCat(parent, ".", key);
+  }
+
   void TakeLightning(const Pickled& root) {
     checkpoint_.written_by = absl::StrCat("Lightning ", root["pytorch-lightning_version"].text);
+    checkpoint_.is_lightning = true;
+    for (const auto& [name, state] : root["callbacks"].entries) {
+      budget_.Take(name->text);
+      const auto question = QuestionOnCallback(name->KeyText());
+      if (!IsIgnored("callbacks") && !IsIgnored(CallbackPath(name->KeyText())) && question)
+        checkpoint_.questions.push_back(*question);
+    }
+    // Under WeightAveraging, `state_dict` is the average.
+    if (Has(root, "current_model_state")) {
+      if (!IsIgnored("state_dict")) checkpoint_.questions.push_back(QuestionOnSideCopy("state_dict"));
+      ignored_.insert({"state_dict", "averaging_state"});
+    }
     ignored_.insert({"callbacks", "loops", "hyper_parameters", "datamodule_hyper_parameters"});
     const Pickled& progress = root["loops"]["fit_loop"]["epoch_loop.batch_progress"];
     const int64_t total = progress["total"]["processed"].integer;
@@ -75,7 +93,7 @@ class Finder {
     const int64_t updates = root["global_step"].integer;
     const int64_t epoch = root["epoch"].integer;
     if (total > updates)
-      checkpoint_.assumptions.emplace_back(
+      checkpoint_.evidence.emplace_back(
           "Lightning accumulated gradients. A step here is one update, so give it the rows of all its batches at "
           "once.");
     const int64_t length = epoch > 0 && total > current             ? (total - current) / epoch
@@ -88,6 +106,8 @@ class Finder {
     if (depth > kSearchDepth || !seen_.insert(&object).second) return;
     if (Has(object, "param_groups") || IsFlatOptimizer(object)) {
       optimizers_.emplace_back(path, &object);
+    } else if (IsForeignScheduler(object)) {
+      AskOnScheduler(path);
     } else if (Has(object, "last_epoch") || Has(object, "_schedulers")) {
       schedulers_.push_back(budget_.ToJson(object));
     } else if (Has(object, "_growth_tracker")) {
@@ -102,11 +122,23 @@ class Finder {
   }
 
   void VisitChild(const std::string& key, const Pickled& child, const std::string& parent, int depth) {
-    const std::string path = parent.empty() ? key : absl::StrCat(parent, ".", key);
+    const std::string path = PathOf(parent, key);
     budget_.Take(path);
-    unused_.erase(path);
-    if (!ignored_.contains(path)) Visit(child, path, depth + 1);
+    if (IsIgnored(path)) return;
+    const size_t before = schedulers_.size() + checkpoint_.questions.size() + dicts_.size() + optimizers_.size();
+    Visit(child, path, depth + 1);
+    const bool is_unread =
+        before == schedulers_.size() + checkpoint_.questions.size() + dicts_.size() + optimizers_.size();
+    // Deeper down, such names are those of a config.
+    if (depth > 0 || !is_unread ||
+        (child.entries.empty() && !child.state &&
+         !(child.is(Kind::kList) && !child.items.empty() && child.items[0]->is(Kind::kDict))))
+      return;
+    if (IsNamedLikeScheduler(key)) AskOnScheduler(path);
+    if (IsAverage(key) && Has(child, "decay")) checkpoint_.questions.push_back(QuestionOnSideCopy(path));
   }
+
+  void AskOnScheduler(const std::string& path) { checkpoint_.questions.push_back(QuestionOnScheduler(path)); }
 
   void VisitDict(const Pickled& dict, const std::string& path, int depth) {
     static const std::set<std::string_view> batch_counts = {
@@ -116,6 +148,7 @@ class Finder {
     bool has_weight = false;
     for (const auto& [key, value] : dict.entries) {
       const std::string name = key->KeyText();
+      if (IsIgnored(PathOf(path, name))) continue;
       if (depth == 0 && value->is(Kind::kInt) && value->integer >= 0) {
         if (name == "global_step" || (batch_counts.contains(name) && !checkpoint_.batches))
           checkpoint_.batches = value->integer;
@@ -126,6 +159,7 @@ class Finder {
                            " is a tensor subclass, such as one rank's share of a DTensor. Save whole tensors, or use "
                            "torch.distributed.checkpoint."));
       }
+      if (IsUnreadTensor(*value)) found.unread.push_back(PathOf(path, name));
       if (!value->tensor) {
         VisitChild(name, *value, path, depth);
         continue;
@@ -135,6 +169,8 @@ class Finder {
       has_weight |= IsWeight(value) && value->tensor->count() > 1;
       found.certain |= IsWeight(value) && (name.find('.') != std::string::npos || name == "weight" || dict.state);
     }
+    found.certain |=
+        std::ranges::any_of(found.unread, [](const std::string& each) { return each.ends_with("weight"); });
     if (has_weight || found.certain) dicts_.push_back(std::move(found));
   }
 
@@ -147,8 +183,11 @@ class Finder {
     for (const char* kind : {"_parameters", "_buffers"}) {
       for (const auto& [name, value] : module[kind].entries) {
         budget_.Take(prefix + name->KeyText());
-        if (value->tensor && std::count(unsaved_names.begin(), unsaved_names.end(), Json(name->KeyText())) == 0)
-          dict.tensors.push_back({prefix + name->KeyText(), *value->tensor});
+        const std::string path = PathOf(dict.path, prefix + name->KeyText());
+        if (std::count(unsaved_names.begin(), unsaved_names.end(), Json(name->KeyText())) > 0 || IsIgnored(path))
+          continue;
+        if (value->tensor) dict.tensors.push_back({prefix + name->KeyText(), *value->tensor});
+        if (IsUnreadTensor(*value)) dict.unread.push_back(path);
       }
     }
     for (const auto& [name, child] : module["_modules"].entries)
@@ -160,17 +199,22 @@ class Finder {
       std::erase_if(dicts_, [](const StateDict& dict) { return !dict.certain; });
     if (!std::ranges::all_of(dicts_, IsSideCopy, &StateDict::path)) {
       std::erase_if(dicts_, [&](const StateDict& dict) {
-        if (IsSideCopy(dict.path))
-          checkpoint_.assumptions.push_back("The weights under '" + dict.path +
-                                            "' are a copy that the optimizer does not train. The run leaves them out.");
+        if (IsSideCopy(dict.path)) checkpoint_.questions.push_back(QuestionOnSideCopy(dict.path));
         return IsSideCopy(dict.path);
       });
     }
+    if (!dicts_.empty() && std::ranges::all_of(dicts_, IsAverage, &StateDict::path))
+      checkpoint_.only_average = dicts_[0].path;
     if (dicts_.empty())
       Refuse(
           Invalid("it holds no state_dict of a model. Save that beside the optimizer's, in one file or one folder."));
     Strings paths;
     for (const StateDict& dict : dicts_) {
+      if (!dict.unread.empty()) {
+        Refuse(Unsupported("a run cannot hold ", SomeOf(dict.unread),
+                           ": it has no tensors that are complex, sparse, quantized or of 8-bit floats. Convert them; "
+                           "or leave out with --ignore-key those that the model computes for itself."));
+      }
       paths.push_back(dict.path);
       checkpoint_.order_is_known &= !dict.sorted;
       for (const auto& [name, tensor] : dict.tensors) {
@@ -184,9 +228,12 @@ class Finder {
         }
       }
     }
-    if (paths.size() > 1)
-      checkpoint_.assumptions.push_back("The entries " + SomeOf(paths) +
-                                        " are the parts of one model, in that order; see --ignore-key.");
+    if (paths.size() > 1) {
+      checkpoint_.questions.push_back({"Is one of " + SomeOf(paths) + " not a part of the model?",
+                                       "ignore-key",
+                                       {"KEY"},
+                                       SomeOf(paths) + " are the parts of one model, in that order."});
+    }
   }
 
   std::optional<size_t> WeightOf(const Tensor& tensor) const {
@@ -284,7 +331,7 @@ Checkpoint ReadCheckpoint(const std::filesystem::path& path, const FormatEntry& 
   Checkpoint checkpoint{std::string(format.name)};
   Finder(checkpoint, ignored_keys).Find(root);
   if (IsFile(path / ".metadata") && IsFile(path / "__1_0.distcp")) {
-    checkpoint.assumptions.emplace_back(
+    checkpoint.evidence.emplace_back(
         "The ranks averaged their gradients. A step here is one update, so give it the rows of all ranks at once.");
   }
   if (IsFile(path / "trainer_state.json")) {

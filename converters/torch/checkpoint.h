@@ -6,6 +6,7 @@
 
 #include "converters/graph/binding.h"
 #include "converters/torch/formats/formats.h"
+#include "optimizers/run.h"
 
 namespace onnx_resume::torch {
 
@@ -42,7 +43,14 @@ struct Checkpoint {
   std::optional<int64_t> epoch = {};
   std::optional<int64_t> steps_per_epoch = {};
   std::optional<TrainerFiles> trainer = {};
-  Strings assumptions = {};
+  bool is_lightning = false;
+  // The key of its weights, if they are only an average of the trained ones.
+  std::string only_average = {};
+  // What only a live loop can show.
+  bool shows_no_clipping = false;
+  bool is_known_new = false;
+  Strings evidence = {};
+  std::vector<OpenQuestion> questions = {};
 };
 
 // The entries under `ignored_keys` are left out.

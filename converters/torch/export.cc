@@ -6,6 +6,8 @@
 #include <algorithm>
 
 #include "converters/graph/module_names.h"
+#include "converters/questions.h"
+#include "converters/torch/evidence.h"
 #include "converters/torch/import.h"
 #include "converters/torch/losses.h"
 #include "converters/torch/optimizer/new_optimizer.h"
@@ -45,7 +47,10 @@ class Exporter {
                    {"format", checkpoint_.format},
                    {"written_by", checkpoint_.written_by}};
     if (!options_.live) TieEqualCopies(checkpoint_);
-    for (const std::string& assumption : checkpoint_.assumptions) run_.Assume(assumption);
+    run_.evidence = checkpoint_.evidence;
+    for (const OpenQuestion& question : checkpoint_.questions) {
+      if (question.option != "schedule" || options_.schedule.is_null()) run_.Ask(question);
+    }
     for (size_t i = 0; i < weights_.size(); ++i) {
       run_.parameters.push_back({weights_[i].names[0], weights_[i].value});
       for (const std::string& name : weights_[i].names) index_of_[name] = i;
@@ -56,12 +61,16 @@ class Exporter {
     TakeTrainerArguments(checkpoint_, options_, run_);
     const Strings listed = BindGraph();
     frozen_ = Matching("--freeze", options_.freeze);
+    goes_on_ = Matching("--train", graph_only_ ? Strings() : options_.train);
 
     std::array<std::vector<size_t>, 2> chosen;
     if (starts_new) chosen = ChooseWeights();
     const bool stock = !starts_new || AddStockOptimizer(chosen[0], chosen[1], options_, checkpoint_);
     StateReader state(checkpoint_, options_, frozen_, run_);
     updates_ = state.updates();
+    has_stepped_ = state.HasStepped();
+    if (!has_stepped_ && !SignOfProgress(checkpoint_).empty()) has_stepped_ = true;
+    if (!has_stepped_ && (checkpoint_.is_known_new || checkpoint_.batches == 0)) has_stepped_ = false;
     std::vector<size_t> trained = stock ? PlaceState(state, listed) : chosen[0];
     if (!stock) trained.insert(trained.end(), chosen[1].begin(), chosen[1].end());
     std::unique_ptr<Network> network = graph_ ? BuildNetwork(trained) : std::make_unique<Network>(run_.parameters);
@@ -69,13 +78,15 @@ class Exporter {
 
     Json layout;
     if (stock) {
-      layout = state.Finish(uses);
+      layout = state.Finish(uses, goes_on_, graph_ != nullptr);
+      AskOnIdleWeights(state.IdleWeights(), trained, *network);
     } else {
       for (std::vector<size_t>& group : chosen)
         std::erase_if(group, [&](size_t weight) { return uses[weight] == Use::kUnused; });
       AddRecipeOptimizer(chosen[0], chosen[1], options_, run_);
     }
     AddSurroundings(starts_new);
+    if (options_.fresh_optimizer || has_stepped_ == false) AskNothingOfNewRun(run_);
     if (stock) KeepLayout(NamesToWrite(), layout, run_);
     return {std::move(run_), std::move(network)};
   }
@@ -92,8 +103,13 @@ class Exporter {
           Invalid("it holds only weights, and no optimizer. Save optimizer.state_dict() with them; or start a new one "
                   "with --fresh-optimizer --optimizer NAME."));
     }
+    if (!checkpoint_.only_average.empty() && !options_.fresh_optimizer) {
+      Refuse(Invalid("its only weights, under '", checkpoint_.only_average,
+                     "', are an average. The optimizer's state belongs to the trained ones, which it lacks. Save those "
+                     "too; or go on from the average with --fresh-optimizer."));
+    }
     if (options_.fresh_optimizer && !graph_only_)
-      run_.Assume("As requested, the optimizer starts afresh. The run leaves its old loss curve.");
+      run_.answers.emplace_back("The optimizer starts afresh, and the run leaves its old loss curve.");
     if (!replaces) return false;
     checkpoint_.optimizers.clear();
     checkpoint_.batches.reset();
@@ -196,6 +212,51 @@ class Exporter {
                                                                                      : std::nullopt;
   }
 
+  // A layer counts the batches that it sees in training mode.
+  bool SeemsToTrain(size_t running_mean, std::optional<size_t> counter) {
+    const std::string& name = weights_[running_mean].names[0];
+    const int64_t seen = counter ? weights_[*counter].value.ToInts()[0] : -1;
+    const int64_t updates = updates_.value_or(checkpoint_.batches.value_or(0));
+    if (seen == 0 && has_stepped_ == true) {
+      run_.Conclude(name + " has never seen a batch, so its layer is in eval mode.");
+      return false;
+    }
+    const bool has_missed = seen >= 0 && seen + 1 < updates;
+    // A count of 0 under plain SGD may also be that of a run that has not begun.
+    if (has_missed || (seen == 0 && !has_stepped_)) {
+      lagging_norms_.push_back(name);
+    } else if (seen != updates && !(checkpoint_.is_lightning && updates > 0 && seen % updates == 0)) {
+      doubtful_norms_.push_back(name);
+    }
+    return true;
+  }
+
+  void AskOnBatchNorms() {
+    if (!lagging_norms_.empty() && !options_.fresh_optimizer) {
+      run_.Ask(
+          {"These batch normalizations have seen fewer batches than the loop took. Are they in eval mode? If not, "
+           "name them with --train.",
+           "freeze", lagging_norms_});
+    }
+    if (!doubtful_norms_.empty()) {
+      run_.Ask({"Was a batch normalization in eval mode?", "freeze", doubtful_norms_,
+                "Batch normalization is in training mode."});
+    }
+  }
+
+  void AskOnIdleWeights(const std::vector<size_t>& idle, const std::vector<size_t>& trained, const Network& network) {
+    Strings names;
+    for (const size_t weight : idle) names.push_back(weights_[weight].names[0]);
+    if (names.empty()) return;
+    run_.Conclude("These have never had a gradient, so they are not trained: " + SomeOf(names) + ".");
+    if (graph_ && MayHideDetach(network, idle, trained)) {
+      run_.Ask(
+          {"In the graph, these get a gradient that they never had. If they are behind a detach(), which a graph "
+           "file loses, export the live module. Or are they frozen?",
+           "freeze", names});
+    }
+  }
+
   BatchNormUse UseOfBatchNorm(const Node& node, size_t running_mean) {
     BatchNormUse use{.trains = node.Int("training_mode") != 0, .momentum = node.Get("momentum", 0.9F)};
     if (running_mean >= weights_.size()) return use;
@@ -204,15 +265,19 @@ class Exporter {
     use.counter = BatchCounterOf(running_mean);
     const double batches = use.counter ? weights_[*use.counter].value.Item() : 0;
     if (!graph_->in_training_mode && !graph_is_mended_ && (use.counter || graph_only_)) use.trains = true;
-    if (frozen_[running_mean] || (use.counter && batches == 0 && updates_ > 0 && !options_.live)) use.trains = false;
-    if (use.trains && !options_.live)
-      run_.Assume("Batch normalization is in training mode. To keep a layer in eval mode, --freeze its running mean.");
+    if (frozen_[running_mean]) use.trains = false;
+    if (use.trains && !options_.live && !goes_on_[running_mean]) use.trains = SeemsToTrain(running_mean, use.counter);
     // For momentum=None the exporter writes the share of the next batch.
     if (use.trains && use.counter && batches > 0 && std::abs((1 - use.momentum) * (batches + 1) - 1) < 1e-3) {
       use.cumulative = !HasOneDigit(1 - use.momentum);
-      run_.Assume(absl::StrCat(
-          "Batch normalization has momentum=", use.cumulative ? "None" : absl::StrCat(1 - use.momentum),
-          ". The graph would be the same for ", use.cumulative ? absl::StrCat(1 - use.momentum) : "None", "."));
+      if (use.cumulative) {
+        run_.Conclude("Batch normalization has momentum=None.");
+      } else {
+        run_.Ask({"Does batch normalization have momentum=None? Then export the graph at another step.",
+                  "",
+                  {},
+                  absl::StrCat("Batch normalization has momentum=", 1 - use.momentum, ".")});
+      }
     }
     return use;
   }
@@ -234,10 +299,15 @@ class Exporter {
     if (!graph_->from_torch() || frozen_[table] || graph_is_mended_) return std::nullopt;
     const std::optional<int64_t> row =
         FindPaddingRow(parameter, checkpoint_.trainer ? PaddingToken(*checkpoint_.trainer, rows) : std::nullopt);
-    if (row)
-      run_.Assume(
+    if (row) {
+      run_.Conclude(
           absl::StrCat("Row ", *row, " of ", parameter.name, " has never had a gradient, so it is the padding_idx."));
-    run_.Assume("No other embedding has a padding_idx, which exporters lose; see --padding-idx.");
+    } else if (!EachRowHasHadGradients(parameter)) {
+      run_.Ask({"Does " + parameter.name + " have a padding_idx, which exporters lose?",
+                "padding-idx",
+                {parameter.name + "=ROW"},
+                parameter.name + " has no padding_idx."});
+    }
     return row;
   }
 
@@ -260,7 +330,7 @@ class Exporter {
   std::unique_ptr<Network> BuildNetwork(const std::vector<size_t>& trained) {
     RequireBound(binding_, weights_, trained, kExportCall);
     if (std::ranges::any_of(trained, [&](size_t weight) { return binding_.found[weight].differs; })) {
-      run_.Assume(
+      run_.Conclude(
           "The graph has other values than the checkpoint, as if from another step. The run takes the checkpoint's.");
     }
     std::set<std::string> used;
@@ -279,12 +349,23 @@ class Exporter {
       Refuse(Invalid("the model has dropout (", setting,
                      " in config.json), which the exporter has removed from the graph. ", kExportCall));
     }
-    if (!graph_only_ && !graph_is_mended_) {
-      run_.Assume(
-          absl::StrCat("The model", graph_->in_training_mode ? "" : " has no dropout that the graph lacks,",
-                       " calls no detach() and moves no other buffer in its forward pass. Exporters lose those."));
+    AskOnBatchNorms();
+    if (!graph_is_mended_) {
+      const std::string lost = graph_->in_training_mode ? "dropout inside attention" : "dropout";
+      run_.Ask(
+          {"Does the model use detach(), " + lost +
+               ", or a buffer that its forward pass moves? A graph file loses those. Then load the checkpoint into "
+               "the module, and export that from Python.",
+           "",
+           {},
+           "The model trains as its graph computes, with no detach(), " + lost + " or moving buffer that it lacks."});
     }
     AddLoss(options_.loss, forward, run_);
+    if (const double factor = options_.loss_factor.value_or(1); factor != 1) {
+      if (!(factor > 0 && std::isfinite(factor))) Refuse(Invalid("--loss-factor must be above 0."));
+      forward.network->loss = forward.network->loss * factor;
+      run_.source["loss"] = DumpJson(kLossName);
+    }
     return std::move(forward.network);
   }
 
@@ -296,11 +377,21 @@ class Exporter {
                   "and --freeze."));
     }
     if (options_.steps_per_epoch > 1 && optimizer.groups[0].rate.schedules.empty())
-      run_.Assume("--steps-per-epoch changes nothing, since the rate has no schedule.");
+      run_.Conclude("--steps-per-epoch changes nothing, since the rate has no schedule.");
+    if (options_.loss_factor && !graph_) Refuse(Invalid("--loss-factor needs a graph, and with it a loss."));
     if (options_.clip_global_norm > 0) optimizer.steps.push_back(ClipGlobalNorm(options_.clip_global_norm.value_or(0)));
-    if (!options_.clip_global_norm && !starts_new)
-      run_.Assume(
-          "The loop neither clips nor accumulates gradients. A checkpoint shows neither; see --clip-global-norm.");
+    // Rprop reads only the signs.
+    const bool ignores_scale = std::ranges::all_of(
+        optimizer.groups, [](const Group& group) { return group.rule.kind == "rprop" && !group.decay; });
+    if (checkpoint_.shows_no_clipping && !options_.clip_global_norm) {
+      run_.Conclude("Nothing has changed the gradients since the backward pass, so the loop does not clip.");
+    } else if (!options_.clip_global_norm && !starts_new && !ignores_scale) {
+      run_.Ask({options_.live ? "Does it clip gradients?" : "Did it clip gradients?",
+                "clip-global-norm",
+                {"N"},
+                "The loop neither clips gradients nor scales the loss.",
+                true});
+    }
     if (!graph_) run_.Assume("The run has no forward graph. Gradients come from outside.");
     if (checkpoint_.scaler.is_null()) return;
     run_.loss_scale = LossScaleOf(checkpoint_.scaler);
@@ -335,7 +426,11 @@ class Exporter {
   std::map<std::string, size_t> index_of_;
   std::vector<bool> frozen_;
   std::set<size_t> normalized_;  // Running means that a node reads.
-  int64_t updates_ = 0;
+  std::vector<bool> goes_on_;    // Named with --train.
+  Strings lagging_norms_;
+  Strings doubtful_norms_;
+  std::optional<int64_t> updates_;
+  std::optional<bool> has_stepped_;
 };
 
 }  // namespace

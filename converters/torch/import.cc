@@ -254,6 +254,38 @@ void WriteCheckpoint(const Run& run, const Json& layout, SaveWriter& out) {
   }
 }
 
+Json* FindPlateau(Json& json) {
+  if (!json.is_structured()) return nullptr;
+  if (json.contains("patience") && json.contains("num_bad_epochs")) return &json;
+  for (Json& child : json) {
+    if (Json* found = FindPlateau(child)) return found;
+  }
+  return nullptr;
+}
+
+int64_t PeriodOf(const Run& run) {
+  const std::vector<Group>& groups = run.optimizers.at(0).groups;
+  return groups.empty() || groups[0].rate.schedules.empty() ? 1 : groups[0].clock.period;
+}
+
+// A checkpoint cannot make the loop do these, so its user must say that it will.
+void RequireOfLoop(const Run& run, const Loop& loop) {
+  Strings duties;
+  for (const Optimizer& optimizer : run.optimizers) {
+    for (const Spec& step : loop.clips ? std::vector<Spec>() : optimizer.steps) {
+      duties.push_back(absl::StrCat("call ", step.kind == "clip_value" ? "clip_grad_value_" : "clip_grad_norm_",
+                                    step.kind == "clip_norm" ? " on each weight" : "", " with ", step.Number("limit"),
+                                    "   --loop-clips"));
+    }
+  }
+  if (const int64_t period = PeriodOf(run); period != loop.steps_per_epoch)
+    duties.push_back(absl::StrCat("step the scheduler once in ", period, " updates   --steps-per-epoch ", period));
+  if (duties.empty()) return;
+  Refuse(Invalid("a checkpoint cannot hold all that this run does. Say that your loop will:\n    ",
+                 absl::StrJoin(duties, "\n    "),
+                 "\n  Or use onnx_resume.load(path).to_torch(), which does it for you."));
+}
+
 Strings NotesFor(const Run& run, const Json& layout) {
   Strings notes;
   for (const Json& optimizer : layout["optimizers"]) {
@@ -265,17 +297,8 @@ Strings NotesFor(const Run& run, const Json& layout) {
           absl::StrCat("scheduler     ", type ? type->name : "LambdaLR, made with the same schedule as before"));
     }
   }
-  for (const Optimizer& optimizer : run.optimizers) {
-    for (const Spec& step : optimizer.steps) {
-      notes.push_back(absl::StrCat("your loop     calls ",
-                                   step.kind == "clip_value" ? "clip_grad_value_" : "clip_grad_norm_", " with ",
-                                   step.Number("limit")));
-    }
-    if (const int64_t period = optimizer.groups.empty() ? 1 : optimizer.groups[0].clock.period; period > 1) {
-      notes.push_back(absl::StrCat("your loop     steps the scheduler once in ", period, " batches; ",
-                                   run.step % period, " of those are done"));
-    }
-  }
+  if (const int64_t period = PeriodOf(run); period > 1)
+    notes.push_back(absl::StrCat("epoch         ", run.step % period, " of its ", period, " batches are done"));
   if (!run.source.contains(kLayoutKey))
     notes.emplace_back(
         "model         has the run's own names and layouts; onnx_resume.load(path).to_torch(module) maps them to a "
@@ -296,12 +319,31 @@ Json KeptOptimizers(const Run& run) {
   return layout.ok() ? Member(*layout, "optimizers") : Json::array();
 }
 
-absl::StatusOr<Strings> Import(const Run& run, const std::filesystem::path& path) {
+Json PlateauState(const Run& run) {
+  if (!run.source.contains(kLayoutKey) || run.source.at(kLayoutKey).find("\"patience\"") == std::string::npos)
+    return nullptr;
+  Json layout = ParseJson(run.source.at(kLayoutKey)).value_or(Json());
+  const Json* state = FindPlateau(layout);
+  return state ? *state : Json();
+}
+
+void KeepPlateau(const Json& state, Run& run) {
+  if (PlateauState(run).is_null()) return;
+  Json layout = OrRefuse(ParseJson(run.source.at(kLayoutKey)));
+  if (Json* kept = FindPlateau(layout); kept && !state.is_null()) *kept = WithoutInfinities(state);
+  for (Json& optimizer : layout.at("optimizers")) {
+    if (state.is_null() && FindPlateau(optimizer)) optimizer["schedulers"] = Json::array();
+  }
+  run.source[kLayoutKey] = DumpJson(layout);
+}
+
+absl::StatusOr<Strings> Import(const Run& run, const std::filesystem::path& path, const Loop& loop) {
   return Catching([&] {
     Run converted = run;
     const Json layout = run.source.contains(kLayoutKey) ? KeptLayout(run) : DerivedLayout(converted);
     if (DumpJson(layout["optimizers"]).find("\"_opaque\"") != std::string::npos)
       RefuseInexact("its scheduler is custom code, whose state we cannot advance");
+    RequireOfLoop(run, loop);
     SaveWriter out;
     out.Dict([&] { WriteCheckpoint(converted, layout, out); });
     OrRefuse(out.Save(path));

@@ -16,7 +16,18 @@ void KeepLayout(const std::vector<Strings>& names, const Json& optimizers, Run& 
 // The optimizers of that layout, with their options as they are now. Empty if there is none, or the run was edited.
 Json KeptOptimizers(const Run& run);
 
-// Writes a file for torch.load. Returns what the user's loop must know.
-absl::StatusOr<Strings> Import(const Run& run, const std::filesystem::path& path);
+// The state of the run's ReduceLROnPlateau, or null.
+Json PlateauState(const Run& run);
+// Replaces it; null takes that scheduler away.
+void KeepPlateau(const Json& state, Run& run);
+
+// What the user says that their loop will do.
+struct Loop {
+  bool clips = false;
+  int64_t steps_per_epoch = 1;
+};
+
+// Writes a file for torch.load, if such a loop continues the run from it. Returns what it holds.
+absl::StatusOr<Strings> Import(const Run& run, const std::filesystem::path& path, const Loop& loop);
 
 }  // namespace onnx_resume::torch

@@ -117,8 +117,7 @@ Value OutputLoss(const Json& loss, Value prediction, const std::string& target, 
   }
   if (!entry) {
     const keras::Dialect dialect = keras::Dialect::FromVersion("3.15");
-    return keras::OutputLoss(loss, keras::FlowOfGraphOutput(prediction), target, dialect, network,
-                             [&](const std::string& text) { run.Assume(text); });
+    return keras::OutputLoss(loss, keras::FlowOfGraphOutput(prediction), target, dialect, network, run);
   }
   return At("the loss " + name, [&] {
     const bool is_torch_name = name == entry->name || name.find('.') != std::string::npos;
@@ -165,7 +164,7 @@ void AddLoss(const Json& given, Forward& forward, Run& run) {
     const Value value = forward.outputs[own - names.begin()];
     if (!IsFloat(value.dtype()))
       Refuse(Invalid("the output '", *own, "' is ", NameOf(value.dtype()), ", so it cannot be the loss."));
-    if (ElementCount(value.shape()) != 1) run.Assume("The loss is the mean of the output '" + *own + "'.");
+    if (ElementCount(value.shape()) != 1) run.Conclude("The loss is the mean of the output '" + *own + "'.");
     network.loss = Mean(value, AxisRange(0, value.rank()));
     return;
   }
@@ -173,8 +172,10 @@ void AddLoss(const Json& given, Forward& forward, Run& run) {
   std::vector<OutputName> outputs;
   for (const std::string& name : names) outputs.push_back({"", name});
   if (IsSingleLoss(objective.loss) && outputs.size() > 1) {
-    run.Assume("The loss is on the first output, '" + names[0] +
-               "'. For others, give --loss a JSON object with a loss for each name.");
+    run.Ask({"Does the loss read another output than '" + names[0] + "'? Give a JSON object with a loss for each name.",
+             "loss",
+             {"FILE.json"},
+             "The loss is on the first output, '" + names[0] + "'."});
     outputs.resize(1);
   }
   network.loss = TotalLoss(objective, outputs, {}, network.builder,

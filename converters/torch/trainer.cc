@@ -42,12 +42,18 @@ void TakeTrainerArguments(const Checkpoint& checkpoint, ExportOptions& options, 
   const Json& processes = Member(arguments.Get("distributed_state"), "num_processes");
   const int64_t parts =
       arguments.Int("gradient_accumulation_steps", 1) * (processes.is_number() ? processes.get<int64_t>() : 1);
-  run.Assume(
-      "The Trainer's loss is that of --loss. It may have divided by another count of labels, as it does for GPT-2; "
-      "onnx_resume.transformers.SaveRun keeps its very loss.");
+  run.Conclude("The Trainer's arguments give the clipping and the schedule.");
+  if (!options.no_graph && !options.loss_factor) {
+    run.Ask(
+        {"Did the Trainer divide the loss by another number than that of its labels? For GPT-2 on rows of T tokens "
+         "the factor is (T - 1) / T; for a classifier it may be the number of accumulated batches.",
+         "loss-factor",
+         {"N"},
+         "The Trainer's loss is that of --loss."});
+  }
   if (const int64_t rows = checkpoint.trainer->state.value("train_batch_size", int64_t{0}); parts > 1) {
-    run.Assume(absl::StrCat("The Trainer made each update from ", parts,
-                            " batches. A step here is one update, so use --batch-size ", rows * parts, "."));
+    run.Conclude(absl::StrCat("The Trainer made each update from ", parts,
+                              " batches. A step here is one update, so use --batch-size ", rows * parts, "."));
   }
   if (arguments.Flag("bf16") || arguments.Flag("fp16"))
     run.Assume("The Trainer computed in mixed precision. Each step here computes in float32.");

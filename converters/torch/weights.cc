@@ -42,6 +42,8 @@ bool LooksTrainable(const NamedTensor& initializer, Role role, bool from_torch) 
   return (!IsGeneratedName(name) || name.starts_with("onnx::")) && !name.ends_with("inv_freq") && IsNoMask(tensor);
 }
 
+bool SumsGradients(std::string_view slot) { return slot == "m" || slot == "v" || slot == "momentum"; }
+
 bool IsZero(std::string_view bytes) { return bytes.find_first_not_of('\0') == std::string_view::npos; }
 
 bool IsZeroRow(const Tensor& table, int64_t row) {
@@ -105,7 +107,7 @@ void TieEqualCopies(Checkpoint& checkpoint) {
   if (tied.size() == weights.size() || 3 * (weights.size() - tied.size()) > weights.size()) return;
   for (const NamedWeight& weight : tied) {
     if (weight.names.size() > 1)
-      checkpoint.assumptions.push_back(SomeOf(weight.names) + " are equal, and so one tied weight.");
+      checkpoint.evidence.push_back(SomeOf(weight.names) + " are equal, and so one tied weight.");
   }
   weights = std::move(tied);
 }
@@ -157,13 +159,19 @@ void FillInputs(SourceGraph& source, const std::vector<NamedWeight>& weights) {
   graph.inputs = std::move(data);
 }
 
+bool EachRowHasHadGradients(const Parameter& table) {
+  return table.value.count() > 0 && std::ranges::any_of(table.slots, [&](const auto& slot) {
+           return SumsGradients(slot.first) && slot.second.shape() == table.value.shape() &&
+                  RowsOfZeroBytes(slot.second).empty();
+         });
+}
+
 std::optional<int64_t> FindPaddingRow(const Parameter& table, std::optional<int64_t> suggested) {
   const Shape& shape = table.value.shape();
   bool has_history = false;
   const auto untouched = [&](int64_t row) {
     return std::ranges::all_of(table.slots, [&](const auto& slot) {
-      const bool sums_gradients =
-          slot.second.shape() == shape && (slot.first == "m" || slot.first == "v" || slot.first == "momentum");
+      const bool sums_gradients = slot.second.shape() == shape && SumsGradients(slot.first);
       has_history |= sums_gradients;
       return !sums_gradients || IsZeroRow(slot.second, row);
     });

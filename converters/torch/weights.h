@@ -21,6 +21,9 @@ std::vector<NamedWeight> WeightsOfGraph(const SourceGraph& source, Globs& train)
 // A graph that was exported without its parameters has them as inputs.
 void FillInputs(SourceGraph& source, const std::vector<NamedWeight>& weights);
 
+// Then the table has no padding_idx.
+bool EachRowHasHadGradients(const Parameter& table);
+
 // The row of a table that has never had a gradient although it is all zeros, as only a padding_idx is; or else
 // `suggested`, if that row has never had one.
 std::optional<int64_t> FindPaddingRow(const Parameter& table, std::optional<int64_t> suggested);

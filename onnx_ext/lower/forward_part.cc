@@ -8,6 +8,7 @@
 #include "onnx_ext/run/build_model.h"
 #include "onnx_ext/run/manifest.h"
 #include "optimizers/support/refusal.h"
+#include "optimizers/update.h"
 
 namespace onnx_resume {
 
@@ -35,6 +36,7 @@ Model WithoutUpdate(Model model, const Run& run) {
   for (const ValueInfo& output : algorithm.outputs) {
     if (output.name != kRateName && !output.name.starts_with(kNextPrefix)) needed.insert(output.name);
   }
+  needed.erase(absl::StrCat(kCheckPrefix, kScheduleCheck));
   absl::flat_hash_map<std::string, std::string> next_of(bindings.begin(), bindings.end());
   for (const size_t index : TrainedParameters(run)) next_of[run.parameters[index].name] = run.parameters[index].name;
   bindings.clear();

@@ -77,7 +77,7 @@ Json UpdateProgram(Run run, bool rates_are_given, std::vector<NamedTensor>& tens
   for (Optimizer& optimizer : run.optimizers) {
     program["counts"].push_back(CountName(optimizer));
     for (Group& group : optimizer.groups) {
-      if (rates_are_given) group.rate.schedules.clear();
+      if (rates_are_given) group.rate = {group.rate.base};
       builder.Leaf({RateName(group), {DType::kFloat32, Shape{}}});
       Json members = Json::array();
       for (const size_t index : group.parameters) {
@@ -93,7 +93,10 @@ Json UpdateProgram(Run run, bool rates_are_given, std::vector<NamedTensor>& tens
   }
   if (run.loss_scale) program["scale"] = kLossScaleName;
   Values outputs;
-  for (const auto& [name, value] : BuildUpdate(run, state, gradients, ApplyRuleInGraph).next) {
+  const Update update = BuildUpdate(run, state, gradients, ApplyRuleInGraph);
+  if (update.rates_are_known)
+    program["check"] = Json::array({builder.NameOf(outputs.emplace_back(update.rates_are_known)), kScheduleHasEnded});
+  for (const auto& [name, value] : update.next) {
     program["next"].push_back(Json::array({name, builder.NameOf(outputs.emplace_back(value))}));
   }
   program["nodes"] = JsonWriter{tensors}.Nodes(builder.Export(builder.Ancestors(outputs)));
@@ -127,6 +130,7 @@ Json ForwardProgram(const Model& model, const Run& run, const Strings& operators
   Json program = {{"loss", root(kLossName)}, {"statistics", Json::array()}, {"lookups", Json::array()}};
   program["checks"] = Json::array();
   for (const auto& [name, message] : ChecksOf(model, OrRefuse(ReadManifest(model)))) {
+    if (name == kScheduleCheck) continue;  // The host's scheduler sees to that.
     const auto found = conditions.find(kCheckPrefix + name);
     const Value holds = found != conditions.end() ? found->second : importer.Find(kCheckPrefix + name);
     program["checks"].push_back(Json::array({builder.NameOf(roots.emplace_back(holds)), message}));

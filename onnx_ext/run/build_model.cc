@@ -88,7 +88,9 @@ class RunModelBuilder {
       outputs.push_back(
           builder_.Distinct(network_.predictions[i], kPredictionPrefix + builder_.NameOf(network_.outputs.at(i))));
     }
-    Value all_hold;
+    Value all_hold = update.rates_are_known;
+    if (all_hold)
+      all_hold = outputs.emplace_back(builder_.Distinct(all_hold, absl::StrCat(kCheckPrefix, kScheduleCheck)));
     for (size_t i = 0; i < run_.checks.size(); ++i) {
       const Value holds =
           outputs.emplace_back(builder_.Distinct(network_.checks.at(i), kCheckPrefix + run_.checks[i].name));

@@ -2,15 +2,20 @@
 
 #include <absl/strings/strip.h>
 
+#include <algorithm>
 #include <cmath>
 #include <deque>
 
 #include "onnx_ext/run/build_model.h"
 #include "optimizers/support/refusal.h"
+#include "optimizers/update.h"
 #include "optimizers/validate.h"
 
 namespace onnx_resume {
 namespace {
+
+constexpr std::array kRecords = {std::pair("proved", &Run::proved), std::pair("evidence", &Run::evidence),
+                                 std::pair("answers", &Run::answers)};
 
 Json ToJson(const Spec& spec) {
   Json json = {{"kind", spec.kind}};
@@ -25,7 +30,9 @@ Json ToJson(const std::vector<Spec>& specs) {
 }
 
 Json ToJson(const Scheduled& scheduled) {
-  return {{"base", scheduled.base}, {"schedules", ToJson(scheduled.schedules)}};
+  Json json = {{"base", scheduled.base}, {"schedules", ToJson(scheduled.schedules)}};
+  if (scheduled.known_before) json["known_before"] = *scheduled.known_before;
+  return json;
 }
 
 Json ToJson(const Parameter& parameter) {
@@ -61,6 +68,12 @@ Json ToJson(const Group& group, const Run& run) {
 // JSON has no infinity, so such a hyperparameter is written as null and then taken from the graph.
 double NumberFrom(const Json& json) { return json.is_null() ? NAN : json.get<double>(); }
 
+// JSON does not tell 1 from 1.0, and other programs write either.
+bool IsCount(std::string_view kind, std::string_view key) {
+  constexpr std::array kCounts = {"batches", "growth", "iterations", "overwrite_every", "period", "start", "stop"};
+  return kind != "custom" && kind != "averaged_sgd" && std::ranges::count(kCounts, key) > 0;
+}
+
 Spec SpecFrom(const Json& json) {
   Spec spec{json.at("kind").get<std::string>()};
   for (const auto& [key, value] : json.items()) {
@@ -68,7 +81,9 @@ Spec SpecFrom(const Json& json) {
     Setting& setting = spec.settings[key];
     if (value.is_boolean()) {
       setting = value.get<bool>();
-    } else if (value.is_number_integer()) {
+    } else if (value.is_number() && IsCount(spec.kind, key)) {
+      if (value.get<double>() != std::floor(value.get<double>()) || std::abs(value.get<double>()) >= 0x1p63)
+        Refuse(Corrupt("'", key, "' of ", spec.kind, " is no whole number."));
       setting = value.get<int64_t>();
     } else if (value.is_string()) {
       setting = value.get<std::string>();
@@ -87,7 +102,10 @@ std::vector<Spec> SpecsFrom(const Json& json) {
   return specs;
 }
 
-Scheduled ScheduledFrom(const Json& json) { return {NumberFrom(json.at("base")), SpecsFrom(json.at("schedules"))}; }
+Scheduled ScheduledFrom(const Json& json) {
+  return {NumberFrom(json.at("base")), SpecsFrom(json.at("schedules")),
+          json.contains("known_before") ? std::optional(json["known_before"].get<int64_t>()) : std::nullopt};
+}
 
 Run RunFrom(const Json& manifest, const std::map<std::string, const Tensor*>& initializers) {
   const auto tensor = [&](std::string_view name) {
@@ -100,7 +118,7 @@ Run RunFrom(const Json& manifest, const std::map<std::string, const Tensor*>& in
   Run run{.step = counter(kStepName)};
   manifest.at("source").get_to(run.source);
   manifest.at("assumptions").get_to(run.assumptions);
-  run.proved = manifest.value("proved", Strings());
+  for (const auto& [key, sentences] : kRecords) run.*sentences = manifest.value(key, Strings());
   for (const Json& check : Member(manifest, "checks")) run.checks.push_back({check.at("name"), check.at("message")});
   std::map<std::string, size_t> index_of;
   for (const Json& json : manifest.at("parameters")) {
@@ -179,7 +197,9 @@ Json RunToJson(const Run& run) {
   json["parameters"] = Json::array();
   for (const Parameter& parameter : run.parameters) json["parameters"].push_back(ToJson(parameter));
   for (const Check& check : run.checks) json["checks"].push_back({{"name", check.name}, {"message", check.message}});
-  if (!run.proved.empty()) json["proved"] = run.proved;
+  for (const auto& [key, sentences] : kRecords) {
+    if (!(run.*sentences).empty()) json[key] = run.*sentences;
+  }
   return json;
 }
 
@@ -207,7 +227,7 @@ absl::StatusOr<Run> RunFromManifest(const Json& manifest, const Model& model) {
 Json OutlineOf(const Run& run) {
   Json outline = RunToJson(run);
   outline.update({{"source", Json::object()}, {"assumptions", Json::array()}, {"format_version", kFormatVersion}});
-  for (const char* key : {"checks", "proved"}) outline.erase(key);
+  for (const char* key : {"checks", "proved", "evidence", "answers"}) outline.erase(key);
   std::vector<NamedTensor> tensors = OptimizerState(run);
   for (const Parameter& parameter : run.parameters) tensors.push_back({parameter.name, parameter.value});
   for (const auto& [name, tensor] : tensors)
@@ -233,7 +253,7 @@ absl::StatusOr<Run> RunFromOutline(const Json& outline, const std::map<std::stri
 }
 
 std::vector<Check> ChecksOf(const Model& model, const Json& manifest) {
-  std::map<std::string, std::string> messages;
+  std::map<std::string, std::string> messages = {{kScheduleCheck, kScheduleHasEnded}};
   for (const Json& check : Member(manifest, "checks"))
     messages[TextMember(check, "name")] = TextMember(check, "message");
   std::vector<Check> checks;

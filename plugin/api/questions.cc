@@ -17,6 +17,7 @@
 #include "optimizers/schedules.h"
 #include "optimizers/support/refusal.h"
 #include "optimizers/support/registry.h"
+#include "optimizers/update.h"
 #include "plugin/command/describe.h"
 #include "plugin/trainer/dataset.h"
 #include "plugin/trainer/made_up_data.h"
@@ -90,6 +91,7 @@ Json Schedule(Q q) {
       const int64_t position = ScheduleCount(moment, counted, group);
       Json& values = groups.emplace_back(
           Json{{"lr", group.rate.schedules.empty() ? Json() : Json(ValueAt(group.rate, position))}});
+      if (position >= group.rate.known_before.value_or(INT64_MAX)) values["refusal"] = kScheduleHasEnded;
       for (const auto& [key, scheduled] : group.scheduled_settings) values[key] = ValueAt(scheduled, position);
     }
   }
@@ -148,11 +150,16 @@ Json TryUpdates(Q q) {
   return nullptr;
 }
 
-Json UpdateProgramOf(Q q) {
+// Of the run, or of the outline that stands in for it.
+Json OfOptimizer(Q q, absl::FunctionRef<Json(const Run&)> answer) {
   const Json& outline = Member(q.arguments, "outline");
-  const Run run =
-      outline.is_string() ? OrRefuse(RunFromOutline(OrRefuse(ParseJson(outline.get<std::string>())))) : Described(q);
-  return UpdateProgram(run, Member(q.arguments, "rates_are_given") == true, q.returned);
+  if (!outline.is_string()) return answer(Described(q));
+  return answer(OrRefuse(RunFromOutline(OrRefuse(ParseJson(outline.get<std::string>())))));
+}
+
+Json UpdateProgramOf(Q q) {
+  const bool rates_are_given = Member(q.arguments, "rates_are_given") == true;
+  return OfOptimizer(q, [&](const Run& run) { return UpdateProgram(run, rates_are_given, q.returned); });
 }
 
 Json KerasOptimizer(Q q) {
@@ -173,7 +180,10 @@ Json KerasOptimizer(Q q) {
 
 Json Import(Q q) {
   const std::string path = q.arguments.at("path");
-  if (q.arguments.at("to") == "torch") return OrRefuse(torch::Import(Described(q), path));
+  if (q.arguments.at("to") == "torch") {
+    const torch::Loop loop{Member(q.arguments, "loop_clips") == true, q.arguments.value("steps_per_epoch", int64_t{1})};
+    return OrRefuse(torch::Import(Described(q), path, loop));
+  }
   const auto confirm = [&](const Model& rebuilt, std::string_view name) {
     return RequireSameLoss(q.model, rebuilt, name);
   };
@@ -207,7 +217,9 @@ Json Ask(std::string_view name, const Question& question) {
       {"keras_optimizer", KerasOptimizer},
       {"optax_optimizer", [](Q q) { return optax::StockPlan(Described(q)); }},
       {"torch_optimizer", [](Q q) { return torch::HookedPlan(Described(q)); }},
-      {"torch_hook", [](Q q) { return torch::BeforeStep(Described(q), q.arguments); }},
+      {"plateau", [](Q q) { return torch::PlateauState(q.run); }},
+      {"torch_hook",
+       [](Q q) { return OfOptimizer(q, [&](const Run& run) { return torch::BeforeStep(run, q.arguments); }); }},
   };
   const Entry* entry = FindEntry(entries, name);
   if (!entry) Refuse(Invalid("the question '", name, "' is not one of ", EntryNames(entries), "."));

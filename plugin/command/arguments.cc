@@ -1,5 +1,7 @@
+#include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
+
 #include <CLI/CLI.hpp>
-#include <algorithm>
 #include <csignal>
 #include <iostream>
 
@@ -23,13 +25,13 @@ struct Arguments {
   SourceArguments source;
   TrainArguments train;
   DiffArguments diff;
+  ImportArguments importing;
   std::vector<std::string> files;
   std::vector<double> weights;
   std::string file;
   std::string state;
   std::string output;
   std::string dialect;
-  std::string keras_version;
   bool flag = false;
   bool found_differences = false;
 };
@@ -50,14 +52,16 @@ void AddSourceOptions(CLI::App& app, SourceArguments& source) {
       ->check(CLI::Range(int64_t{1}, int64_t{INT32_MAX}, "POSITIVE"));
   app.add_option("--clip-global-norm", source.clip_global_norm, "The limit of clip_grad_norm_; 0 for none")
       ->check(CLI::Range(0.0, 1e30, "NONNEGATIVE"));
+  app.add_option("--loss-factor", source.loss_factor, "What the loop multiplied the loss by")
+      ->check(CLI::Range(1e-30, 1e30, "POSITIVE"));
+  app.add_flag("--plain-loop", source.plain_loop, "The loop did nothing else beyond forward, backward and step");
   const auto repeatable = [&](const char* name, std::vector<std::string>& values, const char* type,
                               const std::string& purpose) {
     app.add_option(name, values, purpose + "; may be repeated")->type_name(type)->allow_extra_args(false);
   };
   repeatable("--no-decay", source.no_decay, "GLOB", "Weights that do not decay");
   repeatable("--freeze", source.freeze, "GLOB", "Weights and running statistics that stay as they are");
-  repeatable("--train", source.train, "GLOB",
-             "Initializers of an ONNX model to train although they look like constants");
+  repeatable("--train", source.train, "GLOB", "Tensors that are trained although they look constant or frozen");
   repeatable("--padding-idx", source.padding_rows, "GLOB=ROW", "An embedding's row that gets no gradient");
   repeatable("--ignore-key", source.ignore_keys, "KEY", "An entry of a PyTorch checkpoint to leave out");
   app.add_option("--keras-backend", source.keras_backend, "The backend that Keras 3 ran on")
@@ -80,6 +84,7 @@ void AddTrainOptions(CLI::App& app, TrainArguments& train) {
   app.add_flag("--no-shuffle", train.no_shuffle, "Take the rows in order");
   app.add_option("--seed", train.seed, "For shuffling and dropout; the run keeps it")->check(non_negative);
   app.add_flag("--no-dropout", train.no_dropout, "Switch off dropout and noise layers");
+  app.add_flag("--hold-rate", train.hold_rate, "Keep the learning rate, where ReduceLROnPlateau would lower it");
   app.add_option("--threads", train.threads, "By default, one for each core")->check(CLI::Range(1, 1024));
   app.add_option("--save-every", train.save_every, "Also write the output after this many steps")->check(positive);
   app.add_option("--log", train.log, "Write step,loss,learning_rate for each step")->type_name("FILE.csv");
@@ -148,12 +153,17 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
       ->allow_extra_args(false);
   merge.add_option("-o,--output", a.output, "Where to write the run; may be an input")->required();
 
-  CLI::App& importing = add("import", "Write a run as a framework's own checkpoint",
-                            [&] { return Import(a.file, a.dialect, a.keras_version, a.output); });
-  importing.add_option("run", a.file, "The run file")->required();
-  importing.add_option("--to", a.dialect, "The framework")->required()->check(CLI::IsMember({"keras", "torch"}));
-  importing.add_option("--keras-version", a.keras_version, "The Keras that will load the file, such as 3.16");
-  importing.add_option("-o,--output", a.output, "The .keras or .pt file to write")->required();
+  CLI::App& importing =
+      add("import", "Write a run as a framework's own checkpoint", [&] { return Import(a.importing); });
+  importing.add_option("run", a.importing.run, "The run file")->required();
+  importing.add_option("--to", a.importing.target, "The framework")
+      ->required()
+      ->check(CLI::IsMember({"keras", "torch"}));
+  importing.add_option("--keras-version", a.importing.keras_version, "The Keras that will load the file, such as 3.16");
+  importing.add_flag("--loop-clips", a.importing.loop_clips, "Your PyTorch loop will clip gradients as the run does");
+  importing.add_option("--steps-per-epoch", a.importing.steps_per_epoch,
+                       "It will step the scheduler once in so many updates");
+  importing.add_option("-o,--output", a.importing.output, "The .keras or .pt file to write")->required();
 
   std::vector<std::string> dialects;
   for (const ConfigDialect& dialect : ConfigDialects()) dialects.emplace_back(dialect.name);
@@ -194,9 +204,10 @@ int Main(int argc, char** argv, const std::function<absl::Status(const std::stri
   });
   if (!std::cout.flush()) status.Update(Invalid("cannot write to standard output"));
   if (status.ok()) return arguments.found_differences ? kDifferent : 0;
-  std::string message(status.message());
-  std::ranges::replace(message, '\n', ' ');
-  Note("onnx-resume: " + message);
+  // Only a list of questions has several lines, and those are indented.
+  bool is_first = true;
+  for (const std::string_view line : absl::StrSplit(status.message(), "\n  "))
+    Note((std::exchange(is_first, false) ? "onnx-resume: " : "  ") + absl::StrReplaceAll(line, {{"\n", " "}}));
   return app.got_subcommand("diff") ? kNotCompared : kRefused;
 }
 

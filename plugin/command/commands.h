@@ -23,11 +23,13 @@ struct SourceArguments {
   std::string schedule;
   std::optional<int64_t> steps_per_epoch;
   std::optional<double> clip_global_norm;
+  std::optional<double> loss_factor;
   std::vector<std::string> freeze;
   std::vector<std::string> train;
   std::vector<std::string> padding_rows;
   std::vector<std::string> ignore_keys;
   std::vector<std::string> no_decay;
+  bool plain_loop = false;
   bool fresh_optimizer = false;
   bool no_graph = false;
 };
@@ -45,6 +47,16 @@ struct TrainArguments {
   int threads = 0;
   bool no_shuffle = false;
   bool no_dropout = false;
+  bool hold_rate = false;
+};
+
+struct ImportArguments {
+  std::string run;
+  std::string target;
+  std::string output;
+  std::string keras_version;
+  bool loop_clips = false;
+  std::optional<int64_t> steps_per_epoch;
 };
 
 struct DiffArguments {
@@ -67,8 +79,7 @@ absl::Status Update(const std::string& path, const std::string& state_path, cons
 // Without weights, all count the same.
 absl::Status MergeRuns(const std::vector<std::string>& paths, const std::vector<double>& weights,
                        const std::string& output);
-absl::Status Import(const std::string& path, const std::string& target, const std::string& keras_version,
-                    const std::string& output);
+absl::Status Import(const ImportArguments& arguments);
 absl::Status Train(const TrainArguments& arguments);
 absl::Status Convert(const std::string& config, const std::string& dialect, bool approximate);
 // The manual's tables, from the registries.

@@ -3,6 +3,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
+#include "converters/questions.h"
 #include "onnx_ext/run/manifest.h"
 #include "optimizers/schedules.h"
 #include "optimizers/spec_text.h"
@@ -63,6 +64,9 @@ Fields RunFields(const Run& run) {
                                                                      : ""));
   }
   for (const std::string& proved : run.proved) fields.emplace_back("proved", proved);
+  for (const std::string& fact : run.evidence) fields.emplace_back("found", fact);
+  for (const std::string& answer : run.answers) fields.emplace_back("you said", answer);
+  for (const OpenQuestion& question : run.questions) fields.emplace_back("export asks", TextOf(question));
   for (const auto& check : run.checks) fields.emplace_back("refuses if", check.message);
   return fields;
 }
@@ -77,6 +81,8 @@ Fields GroupFields(const Run& run, const Optimizer& optimizer, const Group& grou
   Fields fields = {{"rule", TextOf(group.rule) + (group.maximize ? ", maximizing" : "")},
                    {"rate", Text(group.rate, now)}};
   for (const auto& [key, scheduled] : group.scheduled_settings) fields.emplace_back(key, Text(scheduled, now));
+  if (const auto end = group.rate.known_before)
+    fields.emplace_back("known for", absl::StrCat(std::max<int64_t>(*end - now, 0), " more steps of the schedule"));
   if (group.clock.period > 1) fields.emplace_back("scheduled", absl::StrCat("once in ", group.clock.period, " steps"));
   if (const auto& decay = group.decay)
     fields.emplace_back("decay", absl::StrCat(decay->kind, " ", Text(decay->amount, now)));
@@ -99,6 +105,7 @@ void PrintRun(const Run& run, bool with_table) {
 Json DescribeAsJson(const Run& run) {
   Json json = {{"step", run.step}};
   json.update(RunToJson(run));
+  for (const OpenQuestion& question : run.questions) json["questions"].push_back(TextOf(question));
   json["source"].erase("model_config");
   json["source"].erase("torch_layout");
   for (size_t i = 0; i < run.optimizers.size(); ++i) {

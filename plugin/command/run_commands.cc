@@ -89,9 +89,11 @@ absl::Status MergeRuns(const std::vector<std::string>& paths, const std::vector<
   return absl::OkStatus();
 }
 
-absl::Status Import(const std::string& path, const std::string& target, const std::string& keras_version,
-                    const std::string& output) {
+absl::Status Import(const ImportArguments& arguments) {
+  const auto& [path, target, output, keras_version, loop_clips, steps_per_epoch] = arguments;
   if (target != "keras" && !keras_version.empty()) return Invalid("--keras-version goes with --to keras.");
+  if (target != "torch" && (loop_clips || steps_per_epoch))
+    return Invalid("--loop-clips and --steps-per-epoch go with --to torch.");
   RETURN_IF_ERROR(CheckDistinct(output, {path}));
   ASSIGN_OR_RETURN(const Model model, LoadLazily(path));
   if (model.training.empty()) return Within(path, ValidateTraining(model));
@@ -103,9 +105,10 @@ absl::Status Import(const std::string& path, const std::string& target, const st
   const auto confirm = [&](const Model& rebuilt, std::string_view name) {
     return RequireSameLoss(model, rebuilt, name);
   };
-  ASSIGN_OR_RETURN(const Strings notes,
-                   Within(path, target == "torch" ? torch::Import(run, output)
-                                                  : keras::Import(run, output, {keras_version}, confirm)));
+  ASSIGN_OR_RETURN(
+      const Strings notes,
+      Within(path, target == "torch" ? torch::Import(run, output, {loop_clips, steps_per_epoch.value_or(1)})
+                                     : keras::Import(run, output, {keras_version}, confirm)));
   for (const std::string& note : notes) Say(note);
   Say(absl::StrCat("wrote         ", output, " at step ", run.step));
   return absl::OkStatus();

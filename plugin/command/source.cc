@@ -43,6 +43,8 @@ absl::StatusOr<ExportOptions> OptionsFrom(const SourceArguments& source) {
                         .train = source.train,
                         .padding_rows = source.padding_rows,
                         .ignore_keys = source.ignore_keys,
+                        .loss_factor = source.loss_factor,
+                        .plain_loop = source.plain_loop,
                         .fresh_optimizer = source.fresh_optimizer,
                         .no_graph = source.no_graph};
   if (!source.schedule.empty()) {

@@ -8,6 +8,7 @@
 #include <iostream>
 #include <thread>
 
+#include "converters/torch/import.h"
 #include "onnx_ext/graph/noise.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/run_file.h"
@@ -147,6 +148,11 @@ absl::Status Train(const TrainArguments& arguments) {
   ASSIGN_OR_RETURN(Model model, LoadVerified(arguments.run));
   if (model.training.empty()) return Within(arguments.run, ValidateTraining(model));
   ASSIGN_OR_RETURN(const Run run, Within(arguments.run, DescribeRun(model)));
+  if (!arguments.hold_rate && !torch::PlateauState(run).is_null()) {
+    return Invalid(arguments.run,
+                   " is under ReduceLROnPlateau, which needs metrics that `train` does not have. Add --hold-rate to "
+                   "keep the present learning rate; or go on in PyTorch.");
+  }
   const Json position = ParseJson(model.metadata[kPositionKey]).value_or(Json());
   const int64_t seed = TakeSeed(arguments, position, model);
   // A foreign graph may have no counter, and then only our own note tells the step.

@@ -110,7 +110,7 @@ def test_the_proof_raises_no_false_alarm(name, prepare):
         layer.p = 0.1
     cross_entropy(wrapped(example[0]), example[1]).backward()
     optimizer.step()
-    options = {"optimizer": optimizer, "loss": cross_entropy, "example": example, "clip_global_norm": 0}
+    options = {"optimizer": optimizer, "loss": cross_entropy, "example": example}
     exported = onnx_resume.export(wrapped, **options)
     assert "each gradient" in exported.proved[0] and not any("is fixed" in each for each in exported.proved)
 

@@ -7,7 +7,7 @@ def test_export(recorder, tmp_path):
         "right": "accepted",
         "a later milestone": "3099 updates from now",
         "another gradient": "in '0' differs by 200%",
-        "no transformation": "Pass that as `optimizer`",
+        "no transformation": "`optimizer` is a str",
         "an unknown keyword": "no option `freeze`",
         "a second export": "`loss` cannot apply",
     }

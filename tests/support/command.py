@@ -16,7 +16,9 @@ TENSORS = {"rtol": 1e-3, "atol": 1e-4}
 onnxruntime.set_default_logger_severity(3)
 
 
-def run(*args, status=0):
+def run(*args, status=0, plain_loop=True):
+    """The tests' loops are plain ones, apart from what their options say."""
+    args += ("--plain-loop",) * (plain_loop and args[:1] == ("export",))
     done = subprocess.run(["onnx-resume", *map(str, args)], capture_output=True, text=True, timeout=120)
     assert status in (None, done.returncode), f"exit status {done.returncode}: {done.stderr}"
     return done

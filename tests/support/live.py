@@ -40,7 +40,7 @@ class Live:
 
     def export(self, path=None, **options):
         usual = {"optimizer": self.optimizer, "scheduler": self.loop.scheduler, "loss": self.loop.setup.criterion}
-        usual |= {"example": self.example, "clip_global_norm": 0}
+        usual |= {"example": self.example}
         return onnx_resume.export(self.model, path, **usual | options)
 
     def assert_continues(self, **options):

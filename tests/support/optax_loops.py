@@ -151,7 +151,7 @@ def proofs(_, folder):
         "right": export(objective=jax.jit(_squares), example=example),
         "a later milestone": export(recipe=recipe(transition_steps=3100)),
         "another gradient": export(objective=reversed_first, example=example),
-        "no transformation": export(optimizer=None),
+        "no transformation": export(optimizer="adam"),
         "an unknown keyword": export(freeze=["0/*"]),
         "a second export": _refusal(lambda: onnx_resume.export(resumed.params, loss="mae", **again)),
     }

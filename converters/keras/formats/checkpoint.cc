@@ -103,6 +103,7 @@ bool StoredObject::HasVariables() const {
 }
 
 void Checkpoint::TakeTrainingConfig(const Json& config) {
+  if (const Json& flag = Member(config, "jit_compile"); flag.is_boolean()) dialect.compiled = flag.get<bool>();
   if (loss.is_null()) {
     loss = Untangle(Member(config, "loss"));
     loss_weights = Untangle(Member(config, "loss_weights"));
@@ -114,7 +115,9 @@ void Checkpoint::TakeTrainingConfig(const Json& config) {
 void Checkpoint::TakeVersion(const std::string& keras_version, const std::string& backend) {
   if (version.empty() && !keras_version.empty()) {
     version = keras_version;
+    const std::optional<bool> compiled = dialect.compiled;
     dialect = Dialect::FromVersion(version);
+    dialect.compiled = compiled;
   }
   if (dialect.backend.empty()) dialect.backend = backend;
 }

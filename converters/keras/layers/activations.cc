@@ -57,9 +57,13 @@ Flows SoftmaxLayer(LayerCall& c) {
   if (c.mask())
     Refuse(Unsupported("it gets a mask, which versions of Keras apply differently. Use Activation('softmax')."));
   c.config.Ignore({"robust_masking"});
-  const Ints axes = c.config.IntList("axis", {-1});
-  if (axes.size() == 1) return {{Softmax(x, axes[0]), {}, Axis(axes[0], x.rank()) == x.rank() - 1 ? x : Value()}};
-  return {{Exp(x - Reduce("ReduceLogSumExp", x, axes, /*keep_axes=*/true))}};
+  const Ints axes = c.dialect().keras3() ? c.config.Axes(x.rank()) : c.config.IntList("axis", {-1});
+  // Keras 3 keeps the logits for a loss whatever the axis is.
+  const bool keeps_logits = c.dialect().keras3() ? axes.size() == 1 || !c.config.Has("axis")
+                                                 : axes.size() == 1 && Axis(axes[0], x.rank()) == x.rank() - 1;
+  const Value logits = keeps_logits ? x : Value();
+  if (axes.size() == 1) return {{Softmax(x, axes[0]), {}, logits}};
+  return {{Exp(x - Reduce("ReduceLogSumExp", x, axes, /*keep_axes=*/true)), {}, logits}};
 }
 
 }  // namespace

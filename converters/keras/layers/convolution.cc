@@ -105,8 +105,12 @@ bool RepeatsEdges(LayerCall& c, const Window& window) {
   if (!c.dialect().keras3() || c.dialect().AtLeast(3, 16)) return false;
   const bool known = AllKnown(window.Pads());
   if (known && Numbers(window.before) == Numbers(window.after)) return false;
-  if (c.dialect().backend.empty())
-    c.Assume("The backend was not torch, which pads average pooling differently; see --keras-backend.");
+  if (c.dialect().backend.empty() && !c.dialect().compiled) {
+    c.run().Ask({"Was the backend torch, which pads average pooling differently?",
+                 "keras-backend",
+                 {"torch"},
+                 "The backend was not torch."});
+  }
   if (c.dialect().backend != "torch") return false;
   if (!known) Refuse(Unsupported("on the torch backend its padding depends on the input's size, which is not fixed."));
   return true;

@@ -30,7 +30,7 @@ class LayerCall {
   bool trainable() const { return place_.trainable; }
   Network& network() { return tracer_.network(); }
   GraphBuilder& builder() { return network().builder; }
-  void Assume(const std::string& assumption) const { tracer_.hooks().assume(assumption); }
+  Run& run() const { return *tracer_.hooks().run; }
 
   // By position or by keyword. Null if it was not given.
   const Json& Argument(size_t position, std::string_view keyword);

@@ -6,7 +6,7 @@ namespace onnx_resume::keras {
 namespace {
 
 Noise& NoiseOf(LayerCall& c) {
-  c.Assume(
+  c.run().Assume(
       "The source's random state is not in the file. Dropout and noise go on with the same distribution, from a stream "
       "of their own.");
   return c.network().noise;

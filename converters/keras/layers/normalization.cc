@@ -77,7 +77,7 @@ Flows BatchNormalization(LayerCall& c) {
   c.config.Ignore({"renorm_clipping", "renorm_momentum"});
   const Dialect& dialect = c.dialect();
   const Value x = c.x();
-  const Features features(x, c.config.IntList("axis", {-1}));
+  const Features features(x, c.config.Axes(x.rank()));
   const Shape stored = features.axes().size() == 1 ? features.shape() : features.spread();
   const Affine affine(c, features, stored);
   const Moments moving = {c.Weight("moving_mean", stored, {.is_statistic = true}),
@@ -87,9 +87,12 @@ Flows BatchNormalization(LayerCall& c) {
   const double epsilon = std::max(c.config.Number("epsilon", 1e-3), fused ? 1.001e-5 : 0);
   const double momentum = c.config.Number("momentum", 0.99);
   if (!c.trainable() && dialect.inside_tensorflow && !dialect.AtLeast(2, 3)) {
-    c.Assume(
-        "TensorFlow 2 wrote this, so a frozen BatchNormalization uses its running statistics. TensorFlow 1 used the "
-        "batch's.");
+    c.run().Ask(
+        {"Did TensorFlow 1 write it? There a frozen BatchNormalization used the batch's statistics. Then give "
+         "the model without that freezing.",
+         "model-config",
+         {"FILE.json"},
+         "A frozen BatchNormalization uses its running statistics, as in TensorFlow 2."});
   }
   // Standalone Keras normalizes by the batch even when the layer is frozen.
   if (!c.training || (!c.trainable() && !dialect.standalone())) {
@@ -104,9 +107,10 @@ Flows BatchNormalization(LayerCall& c) {
   if (dialect.standalone() && dialect.AtLeast(2, 1, 3)) {
     variance = variance * (samples / (samples - (1 + epsilon)));
     if (!dialect.AtLeast(2, 2, 5)) {
-      c.Assume(
-          "This Keras corrects the bias of running statistics by a count that it does not save. The step is taken for "
-          "it.");
+      c.run().Assume(
+          "This Keras corrects the bias of running statistics by a count that it does not save, and loses it on "
+          "loading "
+          "too. The run takes its step for it, which no loss in training reads.");
       share = share / (1 - Pow(momentum, ToFloat(c.network().step + 1)));
     }
   }
@@ -123,7 +127,7 @@ Flows BatchNormalization(LayerCall& c) {
 
 Flows LayerNormalization(LayerCall& c) {
   const Value x = c.x();
-  const Features features(x, c.config.IntList("axis", {-1}));
+  const Features features(x, c.config.Axes(x.rank()));
   Moments moments = MomentsOver(x, features.axes());
   if (c.config.Flag("rms_scaling")) {
     c.config.Set("scale", true);
@@ -135,7 +139,7 @@ Flows LayerNormalization(LayerCall& c) {
 
 Flows RmsNormalization(LayerCall& c) {
   const Value x = c.x();
-  const Features features(x, c.config.IntList("axis", {-1}));
+  const Features features(x, c.config.Axes(x.rank()));
   const Value root = Sqrt(Mean(Square(x), features.axes(), /*keep_axes=*/true) + c.config.Number("epsilon", 1e-6));
   return {{x / root * features.Spread(c.Weight("scale", features.shape()))}};
 }
@@ -179,7 +183,7 @@ std::vector<LayerEntry> NormalizationLayers() {
       {"LayerNormalization", LayerNormalization, true},
       {"Normalization", Normalization},
       {"RMSNormalization", RmsNormalization},
-      {"UnitNormalization", [](LayerCall& c) { return Flows{{UnitNormalize(c.x(), c.config.IntList("axis", {-1}))}}; },
+      {"UnitNormalization", [](LayerCall& c) { return Flows{{UnitNormalize(c.x(), c.config.Axes(c.x().rank()))}}; },
        true},
   };
 }

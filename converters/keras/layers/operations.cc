@@ -29,6 +29,7 @@ Value ValueOf(C c, const Json& json, DType constant_type = DType::kFloat32) {
 Value First(C c) { return ValueOf(c, Setting(c, 0, {"x", "x1"})); }
 Value Second(C c) { return ValueOf(c, Setting(c, 1, {"y", "x2", "b"})); }
 int64_t AxisOr(C c, int64_t fallback) {
+  if (c.config.Mentions("axis")) return c.config.Int("axis");
   return Setting(c, 1, {"axis"}).is_null() ? fallback : Setting(c, 1, {"axis"}).get<int64_t>();
 }
 
@@ -67,7 +68,7 @@ Flows Activation(C c, const std::string& name) {
 Flows SoftmaxOperation(C c) {
   const Value x = First(c);
   const int64_t axis = Axis(AxisOr(c, -1), x.rank());
-  return {{Softmax(x, axis), {}, axis == x.rank() - 1 ? x : Value()}};
+  return {{Softmax(x, axis), {}, c.dialect().keras3() || axis == x.rank() - 1 ? x : Value()}};
 }
 
 Flows Gelu(C c) {

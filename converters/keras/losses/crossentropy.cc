@@ -27,7 +27,13 @@ Value Smoothed(C c, double classes) {
   return smoothing == 0 ? c.y : c.y * (1 - smoothing) + smoothing / classes;
 }
 
-Value SmoothedOverClasses(C c) { return Smoothed(c, static_cast<double>(c.p().shape().back())); }
+// Older versions count the classes on the last axis, wherever they are.
+Value SmoothedOverClasses(C c, bool counts_on_axis) {
+  const int64_t classes = c.p().shape().at(counts_on_axis ? ClassAxis(c) : c.p().rank() - 1);
+  if (classes < 0 && c.config.Number("label_smoothing", 0) != 0)
+    Refuse(Unsupported("label smoothing needs the number of classes, and that axis has no fixed length."));
+  return Smoothed(c, static_cast<double>(classes));
+}
 
 Value Normalized(C c, Value probabilities) {
   return Clipped(probabilities / Sum(probabilities, {ClassAxis(c)}, /*keep_axes=*/true));
@@ -49,7 +55,7 @@ Value BinaryEntropy(C c, Value y, Value logits, Value probabilities) {
 }  // namespace
 
 Value CategoricalCrossentropy(C c) {
-  const Value y = SmoothedOverClasses(c);
+  const Value y = SmoothedOverClasses(c, c.dialect.keras3() ? c.dialect.AtLeast(3, 16) : c.dialect.AtLeast(2, 14));
   const int64_t axis = ClassAxis(c);
   const Value logits = Logits(c);
   if (!logits) return -Sum(y * Log(Normalized(c, c.p())), {axis});
@@ -97,7 +103,9 @@ Value CategoricalFocalCrossentropy(C c) {
   const Value p = Normalized(c, logits ? Softmax(logits, ClassAxis(c)) : c.p());
   const Value alpha = BuilderOf(p).Constant(
       TensorFromJson(c.config.Has("alpha") ? c.config.Get("alpha") : Json(0.25), DType::kFloat32));
-  return -Sum(Pow(1 - p, c.config.Number("gamma", 2)) * alpha * SmoothedOverClasses(c) * Log(p), {ClassAxis(c)});
+  return -Sum(
+      Pow(1 - p, c.config.Number("gamma", 2)) * alpha * SmoothedOverClasses(c, c.dialect.AtLeast(3, 16)) * Log(p),
+      {ClassAxis(c)});
 }
 
 Value GeneralizedCrossentropy(C c) {

@@ -27,7 +27,7 @@ Value Huber(C c) {
 }
 
 Value CosineSimilarity(C c) {
-  const Ints axes = c.config.IntList("axis", {-1});
+  const Ints axes = c.config.Axes(c.p().rank());
   const double smallest = c.dialect.keras3() ? kEpsilon : 1e-6;
   return -Sum(UnitNormalize(c.y, axes, smallest) * UnitNormalize(c.p(), axes, smallest), axes);
 }
@@ -181,21 +181,21 @@ Flow FlowOfGraphOutput(Value output) {
 }
 
 Value OutputLoss(const Json& loss, const Flow& prediction, const std::string& target_name, const Dialect& dialect,
-                 Network& network, const std::function<void(const std::string&)>& assume) {
+                 Network& network, Run& run) {
   const Json& settings = Member(loss, "config");
   LossCall call{Config(settings.is_object() ? settings : Json()), dialect, prediction};
   const LossEntry& entry = FindLoss(loss, call.config);
   return At(absl::StrCat("the loss ", entry.name), [&] {
     const char* unsaved = entry.name == "Huber" ? "delta" : entry.name == "CosineSimilarity" ? "axis" : nullptr;
     if (unsaved && settings.is_object() && !call.config.Mentions(unsaved)) {
-      assume(absl::StrCat("This Keras does not save the ", unsaved, " of ", entry.name,
-                          ". The default is taken; give another with --loss."));
+      run.Ask({absl::StrCat("This Keras does not save the ", unsaved, " of ", entry.name, ". What was it?"),
+               "loss",
+               {"FILE.json"},
+               entry.name == "Huber" ? "" : "CosineSimilarity is over the last axis."});
     }
-    if (prediction.logits && DependsOnTensorFlowRelease(entry, call)) {
-      assume(
-          "TensorFlow 2.4 wrote this, so the loss takes the logits of the last activation. 2.3 has the same version "
-          "number, and does not.");
-    }
+    if (prediction.logits && DependsOnTensorFlowRelease(entry, call))
+      run.Assume(
+          "TensorFlow 2.3 clipped probabilities at 1e-7 and 2.4 did not, under one version number. The run does not.");
     call.prediction.value = ToFloat(prediction.value);
     call.y = network.targets.emplace_back(DeclareTarget(entry, call, target_name));
     const Value reduced = Reduced(call, entry.compute(call));

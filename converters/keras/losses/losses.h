@@ -44,7 +44,7 @@ Value Ctc(LossCall& call);
 
 // Declares the target, adds it to the network, and returns the reduced loss.
 Value OutputLoss(const Json& loss, const Flow& prediction, const std::string& target_name, const Dialect& dialect,
-                 Network& network, const std::function<void(const std::string&)>& assume);
+                 Network& network, Run& run);
 
 // By name or serialized. `config` is its settings.
 const LossEntry& FindLoss(const Json& loss, Config& config);

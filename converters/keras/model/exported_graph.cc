@@ -75,7 +75,10 @@ ExportedGraph::ExportedGraph(const std::filesystem::path& path, const Checkpoint
   }
   if (features.has_dropout && !forward_.has_dropout)
     Refuse(Unsupported("the model has dropout, which the exporter has removed from the graph. ", kRemedy));
-  run.Assume("Custom layers do in training what the graph does, and add nothing to the loss.");
+  run.Ask({"Does a custom layer behave differently in training, or add to the loss? Then export the live model.",
+           "",
+           {},
+           "Custom layers do in training what the graph does, and add nothing to the loss."});
 
   Network& network = *forward_.network;
   std::vector<OutputName> outputs;
@@ -83,8 +86,7 @@ ExportedGraph::ExportedGraph(const std::filesystem::path& path, const Checkpoint
   network.builder.SetPrefix("loss/");
   run.source["loss"] = DumpJson(checkpoint.loss);
   const auto loss_of = [&](size_t output, const Json& loss, const std::string& target) {
-    return OutputLoss(loss, FlowOfGraphOutput(forward_.outputs[output]), target, checkpoint.dialect, network,
-                      [&](const std::string& text) { run.Assume(text); });
+    return OutputLoss(loss, FlowOfGraphOutput(forward_.outputs[output]), target, checkpoint.dialect, network, run);
   };
   network.loss = TotalLoss({checkpoint.loss.empty() ? Json() : checkpoint.loss, checkpoint.loss_weights}, outputs, {},
                            network.builder, loss_of);

@@ -24,13 +24,14 @@ std::vector<OutputName> OutputsOf(const Json& model) {
 
 std::vector<WeightSpec> DiscoverWeights(const Json& model, const Dialect& dialect) {
   Network scratch({});
+  Run unread;
   std::map<std::vector<int>, std::pair<WeightSpec, Value>> found;
   const auto declare = [&](const WeightSpec& spec) {
     if (!found.contains(spec.order))
       found[spec.order] = {spec, scratch.builder.Leaf({spec.name, {DType::kFloat32, spec.shape}})};
     return found[spec.order].second;
   };
-  Tracer tracer(model, dialect, scratch, {declare, [](const std::string&) {}});
+  Tracer tracer(model, dialect, scratch, {declare, &unread});
   tracer.Run(tracer.DeclareInputs(), /*training=*/false);
   std::vector<WeightSpec> weights;
   weights.reserve(found.size());
@@ -44,8 +45,7 @@ std::vector<Use> BuildNetwork(const Json& model, const Objective& objective, con
   std::map<std::string, size_t> index_of;
   for (size_t i = 0; i < weights.size(); ++i) index_of[weights[i].name] = i;
   const Tracer::Hooks hooks = {
-      [&](const WeightSpec& spec) { return ToFloat(network.parameters[index_of.at(spec.name)]); },
-      [&](const std::string& assumption) { run.Assume(assumption); }};
+      [&](const WeightSpec& spec) { return ToFloat(network.parameters[index_of.at(spec.name)]); }, &run};
   builder.Reserve(kLossName);
   builder.Reserve(kRateName);
 
@@ -77,7 +77,7 @@ std::vector<Use> BuildNetwork(const Json& model, const Objective& objective, con
   network.loss =
       TotalLoss({objective.loss.empty() ? Json() : objective.loss, objective.loss_weights}, outputs, training.penalties,
                 builder, [&](size_t output, const Json& loss, const std::string& target) {
-                  return OutputLoss(loss, predictions.at(output), target, dialect, network, hooks.assume);
+                  return OutputLoss(loss, predictions.at(output), target, dialect, network, run);
                 });
   for (const auto& [name, value] : training.statistics) network.statistics[index_of.at(name)] = value;
   for (const auto& [name, lookups] : training.lookups) network.lookups[index_of.at(name)] = lookups;
@@ -85,8 +85,8 @@ std::vector<Use> BuildNetwork(const Json& model, const Objective& objective, con
   if (dialect.keras3() && dialect.backend.empty() &&
       std::ranges::any_of(predictions, [](const Flow& flow) { return static_cast<bool>(flow.logits); })) {
     run.Assume(
-        "The backend was tensorflow, whose losses take the logits of a softmax or sigmoid. Others clip probabilities "
-        "at 1e-7; see --keras-backend.");
+        "The loss takes the logits of its softmax or sigmoid, as on TensorFlow. Other backends round probabilities "
+        "below 1e-7 up to that; see --keras-backend.");
   }
   training.policies.erase("float32");
   if (!training.policies.empty()) {

@@ -57,7 +57,7 @@ class Tracer {
  public:
   struct Hooks {
     std::function<Value(const WeightSpec&)> weight;  // As float32.
-    std::function<void(const std::string&)> assume;
+    onnx_resume::Run* run;                           // For what the layers find, ask and assume.
   };
 
   Tracer(const Json& model, Dialect dialect, Network& network, Hooks hooks);

@@ -302,7 +302,9 @@ Scheduled ReadScheduled(Config& config, const char* key, std::optional<double> f
   const std::string name = TextMember(given, "class_name");
   if (name == absl::StrCat(kOwnPackage, "Table")) {  // A live schedule's values from `start` on.
     Config table(Member(given, "config"));
-    return {1, {{"table", {{"start", table.Int("start")}, {"values", table.Numbers("values")}}}}};
+    return {1,
+            {{"table", {{"start", table.Int("start")}, {"values", table.Numbers("values")}}}},
+            table.Has("steps") ? std::optional(table.Int("start") + table.Int("steps")) : std::nullopt};
   }
   const ScheduleClass* type = IsBuiltIn(given) ? FindEntry(ScheduleClasses(), name) : nullptr;
   if (!type) {

@@ -6,6 +6,7 @@
 #include <regex>
 
 #include "converters/keras/optimizer/classes.h"
+#include "optimizers/schedules.h"
 
 namespace onnx_resume::keras {
 namespace {
@@ -59,6 +60,15 @@ std::optional<SparseRows> SparseBehaviour(const KerasOptimizer& optimizer, const
   return rows != SparseRows{} || first_step.starts_with("clip") ? std::optional(rows) : std::nullopt;
 }
 
+// The torch backend shows in the optimizer's class, and JAX compiles its step unless it is told not to.
+void AskForBackend(const Dialect& dialect, Run& run) {
+  if (dialect.compiled == false) return run.Conclude("The step was not compiled, so the backend was tensorflow.");
+  run.Ask({"With this optimizer and model, the backends train differently. Was it another than tensorflow?",
+           "keras-backend",
+           {"tensorflow|jax|torch"},
+           dialect.compiled ? "" : "The backend was tensorflow."});
+}
+
 }  // namespace
 
 void AssignGroups(const OptimizerSetup& setup, const std::vector<std::string>& no_decay, const Run& run,
@@ -107,7 +117,7 @@ void AddOptimizers(const OptimizerSetup& setup, const Dialect& dialect, const st
   for (const TrainedWeight& weight : weights) {
     Parameter& parameter = run.parameters[weight.parameter];
     if (weight.use == Use::kUnused) {
-      run.Assume("The loss does not depend on " + parameter.name + ". As in Keras, it is not updated.");
+      run.Conclude("The loss does not depend on " + parameter.name + ". As in Keras, it is not updated.");
       continue;
     }
     const KerasOptimizer& source = setup.optimizers[weight.optimizer];
@@ -119,14 +129,14 @@ void AddOptimizers(const OptimizerSetup& setup, const Dialect& dialect, const st
       group = groups.insert(group, weight.group);
       group->name = run.optimizers[weight.optimizer].name +
                     (groups.size() == 1 ? "" : absl::StrCat("/group_", groups.size() - 1));
+      if (dialect.backend != "torch" && dialect.compiled.value_or(dialect.backend == "jax"))
+        group->rate = UnderXla(group->rate);
     }
     group->parameters.push_back(weight.parameter);
     if (weight.use == Use::kLookupOnly) parameter.sparse_rows = SparseBehaviour(source, *group, dialect);
     if (source.generation == Generation::kKeras3 && dialect.backend.empty() &&
         (parameter.sparse_rows || group->rule.Has("x_from"))) {
-      run.Assume(
-          "The backend was tensorflow. With this optimizer and model the others train differently; see "
-          "--keras-backend.");
+      AskForBackend(dialect, run);
     }
   }
 }

@@ -98,7 +98,7 @@ void ReadModernOptions(Config& config, const Dialect& dialect, KerasOptimizer& o
     optimizer.group.decay = {"rate_scaled", {decay}};
   for (const char* ignored : {"lr", "decay"}) {
     if (config.Number(ignored, 0) != 0)
-      setup.assumptions.push_back(absl::StrCat("'", ignored, "' is ignored, as this Keras ignores it."));
+      setup.evidence.push_back(absl::StrCat("'", ignored, "' is ignored, as this Keras ignores it."));
   }
   if (optimizer.generation == kKeras3) {
     ReadAccumulation(config, dialect, optimizer);

@@ -40,7 +40,7 @@ struct OptimizerSetup {
   Routing routing = Routing::kSingle;
   std::optional<LossScale> loss_scale = {};
   bool keras3_scale_wrapper = false;
-  std::vector<std::string> assumptions = {};
+  std::vector<std::string> evidence = {};
 };
 
 // What is known apart from the config. A config's own signs count only if `generation` is absent.

@@ -181,8 +181,12 @@ class Restorer {
       chosen[weight.optimizer] = *owner;
       stored.erase(owner);
     }
-    if (stored.size() > 1)
-      run_.Assume("The inner optimizers without slots are in the checkpoint in the order of the config.");
+    if (stored.size() > 1) {
+      run_.Ask({"Does the checkpoint list the inner optimizers without slots in another order than the config?",
+                "optimizer",
+                {"FILE.json"},
+                "The inner optimizers are in the order of the config."});
+    }
     for (size_t i = 0, next = 0; i < chosen.size(); ++i) FromBundle(chosen[i] ? *chosen[i] : *stored[next++], i);
   }
 
@@ -244,7 +248,7 @@ class Restorer {
     run_.step = std::max(run_.step, optimizer.count);
     if (counts_[index] && ReadsCountLate(source)) {
       ++optimizer.count;
-      run_.Assume(
+      run_.Conclude(
           "This Keras advances its count while a step reads it, and in practice the step sees the advanced count. So "
           "does this run.");
     }
@@ -265,7 +269,7 @@ class Restorer {
       }
     }
     if (!counts_[index])
-      run_.Assume(
+      run_.Conclude(
           "The file holds no iteration count. This optimizer does not need one, and steps are numbered from 0.");
   }
 
@@ -297,8 +301,8 @@ class Restorer {
           kOrFresh));
     }
     if (stored < 0)
-      run_.Assume(
-          "The file does not hold Nadam's product of momenta. It is taken to have all but vanished, as it does in a "
+      run_.Conclude(
+          "The file does not hold Nadam's product of momenta. By now it has all but vanished, as it does in a "
           "compiled fit().");
     return product;
   }

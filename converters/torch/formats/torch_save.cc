@@ -63,7 +63,17 @@ std::optional<Tensor> RebuildTensor(const Pickled& call, Storages& storages) {
   Tensor tensor = OrRefuse(Tensor::View(dtype, shape, rest, call.Item(3).Integers()));
   if (storages.views.emplace(tensor.address(), shape).second)
     OrRefuse(storages.expansion.Take(static_cast<double>(tensor.byte_size())));
-  return tensor;
+  // A view may owe a negation, which its last argument then names.
+  const bool negates = call.items.size() > 6 && (*call.items.back())["neg"].integer != 0;
+  return negates ? tensor.Affine(-1, 0) : tensor;
+}
+
+// A tensor with attributes, such as an nn.Buffer. The arguments are a function, a class, and that function's own.
+void UnwrapPlainTensor(Pickled& call) {
+  if (call.items.size() < 3 ||
+      (call.Item(1).text != "torch.Tensor" && !call.Item(1).text.starts_with("torch.nn.parameter.")))
+    return;
+  call = {.kind = Kind::kCall, .text = call.Item(0).text, .items = call.Item(2).items};
 }
 
 // The arguments are a type, such as dtype("f8"), and the bytes.
@@ -77,13 +87,16 @@ void ReviseNumPyScalar(Pickled& call) {
   if (!types.contains(code)) return;
   const auto scalar = Tensor::View(types.at(code), {}, Bytes::Borrow(call.Item(1).text));
   if (scalar.ok())
-    call = {.kind = IsFloat(scalar->dtype()) ? Kind::kFloat : Kind::kInt,
+    call = {.kind = IsFloat(scalar->dtype()) ? Kind::kFloat
+                    : code == "b1"           ? Kind::kBool
+                                             : Kind::kInt,
             .integer = scalar->ToInts()[0],
             .number = scalar->Item()};
 }
 
 void Revise(Pickled& object, Storages& storages) {
   if (!object.is(Kind::kCall)) return;
+  if (object.text.starts_with("torch._tensor._rebuild_from_type")) UnwrapPlainTensor(object);
   const std::string_view name = object.text;
   if (name == "torch._utils._rebuild_tensor" || name.starts_with("torch._utils._rebuild_tensor_v")) {
     if (const auto tensor = RebuildTensor(object, storages))

@@ -263,12 +263,6 @@ const OptimizerClass& RecognizeOptimizer(const Json& groups, const std::set<std:
                        EntryNames(OptimizerClasses()), "), name it with --optimizer."));
   }
   if (type->name != "Adam") return *type;
-  const auto decays = [](const Json& group) { return group.value("weight_decay", 0.0) != 0; };
-  if (!first.contains("decoupled_weight_decay") && std::ranges::any_of(groups, decays)) {
-    Refuse(
-        Invalid("this PyTorch writes the same state for Adam and AdamW, whose weight decay differs. Say which it is "
-                "with --optimizer adam or --optimizer adamw."));
-  }
   return Member(first, "decoupled_weight_decay") == true ? *FindOptimizerClass("AdamW") : *type;
 }
 

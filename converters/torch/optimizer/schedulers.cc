@@ -101,9 +101,17 @@ Curve WarmRestarts(C c) {
               {"to", c.Share(c.Number("eta_min"))}}}}}};
 }
 
+bool CyclesMomentum(const Json& state) {
+  const Json& flag = Member(state, "cycle_momentum");
+  return flag == true || (flag.is_number() && flag != 0);
+}
+
 Curve Cyclic(C c) {
   const std::string mode = TextMember(c.state, "mode");
-  if (!Member(c.state, "_scale_fn_custom").is_null()) return {kUnknown};
+  // A function is saved as None, but its scale_mode may give it away.
+  const std::string scale_mode = TextMember(c.state, "scale_mode");
+  const bool is_usual = scale_mode.empty() || scale_mode == (mode == "exp_range" ? "iterations" : "cycle");
+  if (!Member(c.state, "_scale_fn_custom").is_null() || !is_usual) return {kUnknown};
   Spec cycle{"cyclic",
              {{"steps", c.Number("total_size")},
               {"rising", c.Number("step_ratio")},
@@ -113,7 +121,7 @@ Curve Cyclic(C c) {
                                                : 1.0},
               {"fades_each_step", mode == "exp_range"}}};
   Curve curve{kSets, {c.base(), {cycle}}};
-  if (Member(c.state, "cycle_momentum") != true) return curve;
+  if (!CyclesMomentum(c.state)) return curve;
   cycle.settings["peak"] = c.OfGroup("base_momentums");
   curve.momentum = {c.OfGroup("max_momentums"), {cycle}};
   return curve;
@@ -142,8 +150,7 @@ Scheduled Phases(C c, const std::string& quantity) {
 }
 
 Curve OneCycle(C c) {
-  return {kSets, Phases(c, "lr"),
-          Member(c.state, "cycle_momentum") == true ? std::optional(Phases(c, "momentum")) : std::nullopt};
+  return {kSets, Phases(c, "lr"), CyclesMomentum(c.state) ? std::optional(Phases(c, "momentum")) : std::nullopt};
 }
 
 // It anneals from whatever rate it found, which only the present rate shows.
@@ -167,8 +174,9 @@ Curve Tabulated(C c) {
     for (double& value : values) value = peak == 0 ? 0 : value / peak;
     return Scheduled{peak, {Confined({"table", {{"values", values}}}, c.Int("last_epoch"))}};
   };
-  return {kSets, table(c.state.at("_rates")),
-          c.state.contains("_momenta") ? std::optional(table(c.state["_momenta"])) : std::nullopt};
+  Scheduled rate = table(c.state.at("_rates"));
+  if (c.state.contains("_known_steps")) rate.known_before = c.Int("last_epoch") + c.Int("_known_steps");
+  return {kSets, rate, c.state.contains("_momenta") ? std::optional(table(c.state["_momenta"])) : std::nullopt};
 }
 
 Curve Sequential(C c) {
@@ -182,6 +190,8 @@ Curve Sequential(C c) {
     const std::optional<int64_t> stop = i < milestones.size() ? std::optional(milestones[i]) : std::nullopt;
     const Curve child = ReadScheduler(children[i], c.options, c.index);
     if (child.kind == kUnknown && stop && *stop <= c.Int("last_epoch")) continue;
+    if (const auto end = child.rate.known_before; end && start + *end < stop.value_or(INT64_MAX))
+      all.rate.known_before = std::min(start + *end, all.rate.known_before.value_or(INT64_MAX));
     if (child.kind == kUnknown || (child.momentum && (stop || start > c.Int("last_epoch")))) return {kUnknown};
     if (child.rate.base != all.rate.base) {
       const double share = child.rate.base / all.rate.base;
@@ -208,6 +218,11 @@ Curve Chained(C c) {
   for (const Curve& curve : curves) {
     const bool falls_to_zero = curve.kind == kCosine && curve.rate.schedules[0].Number("to") == 0;
     if (curve.kind != kMultiplies && curve.kind != kHolds && !falls_to_zero) return {kUnknown};
+    // From its trough, torch's cosine rises without the other factors.
+    if (const int64_t trough = falls_to_zero ? WholeSteps(curve.rate.schedules[0].Number("steps")) : 0; falls_to_zero) {
+      if (PositionOf(c.state) > trough) return {kUnknown};
+      product.rate.known_before = std::min(trough + 1, product.rate.known_before.value_or(INT64_MAX));
+    }
     product.rate.schedules.insert(product.rate.schedules.end(), curve.rate.schedules.begin(),
                                   curve.rate.schedules.end());
   }

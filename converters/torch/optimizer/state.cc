@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cfloat>
 
+#include "converters/torch/evidence.h"
 #include "converters/torch/optimizer/timing.h"
 #include "converters/torch/trainer.h"
 #include "converters/torch/weights.h"
@@ -71,10 +72,36 @@ StateReader::StateReader(Checkpoint& checkpoint, const ExportOptions& options, c
                          Run& run)
     : checkpoint_(checkpoint), options_(options), frozen_(frozen), run_(run) {
   for (size_t i = 0; i < checkpoint.optimizers.size(); ++i) ReadOptimizer(i);
-  if (checkpoint.optimizers.size() > 1)
-    run.Assume("All the optimizers take a step on every batch, with the gradients of the one loss.");
+  if (checkpoint.optimizers.size() > 1 && !options.no_graph) {
+    run.Ask(
+        {"Do the optimizers take turns, or have losses of their own? Then leave all but one out, or use --no-graph.",
+         "ignore-key",
+         {"KEY"},
+         "All the optimizers take a step on every batch, with the gradients of the one loss."});
+  }
+  const std::string progress = SignOfProgress(checkpoint);
+  if (HasStepped() == false && !progress.empty() && !options.fresh_optimizer && !options.live) {
+    Refuse(Invalid("it was saved at ", progress,
+                   ", but its optimizer has no state, as when a new one was made for the save. Save the one that "
+                   "trained; or start it afresh with --fresh-optimizer."));
+  }
   for (const OptimizerClass* type : classes_)
     absl::StrAppend(&run.source["optimizer"], run.source["optimizer"].empty() ? "" : ", ", type->FullName());
+}
+
+std::optional<bool> StateReader::HasStepped() const {
+  if (std::ranges::any_of(entries_, [](const Entry& entry) { return entry.slots != nullptr; })) return true;
+  const bool keeps_none =
+      std::ranges::any_of(optimizer_.groups, [](const Group& group) { return group.rule.kind == "sgd"; });
+  return keeps_none || entries_.empty() ? std::nullopt : std::optional(false);
+}
+
+std::vector<size_t> StateReader::IdleWeights() const {
+  std::vector<size_t> idle;
+  for (const Entrant& entrant : entrants_) {
+    if (const auto weight = entrant.weight; weight && !entrant.trained && !frozen_[*weight]) idle.push_back(*weight);
+  }
+  return idle;
 }
 
 const OptimizerClass& StateReader::ClassOf(const StoredOptimizer& stored) const {
@@ -89,7 +116,17 @@ const OptimizerClass& StateReader::ClassOf(const StoredOptimizer& stored) const 
   for (const auto& [id, own] : stored.state) {
     for (const auto& [name, tensor] : own) slots.insert(name);
   }
-  if (options_.optimizer.is_null()) return RecognizeOptimizer(stored.groups, slots);
+  if (options_.optimizer.is_null()) {
+    const OptimizerClass& shown = RecognizeOptimizer(stored.groups, slots);
+    const auto decays = [](const Json& group) { return group.value("weight_decay", 0.0) != 0; };
+    if (shown.name == "Adam" && !stored.groups[0].contains("decoupled_weight_decay") &&
+        std::ranges::any_of(stored.groups, decays)) {
+      run_.Ask({"This PyTorch writes the same state for Adam and AdamW, whose weight decay differs. Which is it?",
+                "optimizer",
+                {"adam|adamw"}});
+    }
+    return shown;
+  }
   const OptimizerClass* named =
       options_.optimizer.is_string() ? FindOptimizerClass(options_.optimizer.get<std::string>()) : nullptr;
   if (!named)
@@ -125,11 +162,20 @@ void StateReader::ReadOptimizer(size_t index) {
     Group& group = optimizer_.groups.emplace_back(At(type.name, [&] { return ReadGroup(type, config); }));
     group.name = optimizer_.groups.size() == 1 ? optimizer_.name
                                                : absl::StrCat(optimizer_.name, "/group_", optimizer_.groups.size() - 1);
+    // A number may be the loop's own note. A switch that is on belongs to another rule.
+    for (const auto& [key, value] : options.items()) {
+      if (value == true && !config.WasRead(key) && !options_.live) {
+        Refuse(Unsupported("its groups have '", key, "' switched on, which torch's ", type.name,
+                           " lacks. So it is another library's optimizer. To go on with a new one, add "
+                           "--fresh-optimizer --optimizer NAME."));
+      }
+    }
     if (const absl::Status unread = Catching([&] { config.Finish(); }); !unread.ok()) {
       if (options_.optimizer.is_null() && !options_.live)
         Refuse(Unsupported(unread.message(), " If the optimizer is torch's own ", type.name,
                            ", say so with --optimizer ", absl::AsciiStrToLower(type.name), "."));
-      run_.Assume(absl::StrCat("The keys of a parameter group that ", type.name, " does not have change nothing."));
+      if (!options_.live && &options == &stored.groups[0])
+        run_.answers.push_back(absl::StrCat("The optimizer is torch's own ", type.name, ", which ignores other keys."));
     }
     const bool keeps_state = has_state && group.rule.kind != "sgd";
     for (size_t i = 0; const Json& id : options["params"]) {
@@ -209,9 +255,13 @@ void StateReader::PlaceByNumber(const SourceGraph* graph, const Binding* binding
   // Frozen weights may or may not have been given to the optimizer.
   if (!by_order.ok() && std::erase_if(candidates.order, [&](size_t weight) { return frozen_[weight]; }) > 0)
     by_order = attempt();
-  if (OrRefuse(by_order))
-    run_.Assume(
-        "The optimizer has weights of the same shape in the model's order. It saves no names; see --param-names.");
+  // The Trainer makes its optimizer in the model's order.
+  if (OrRefuse(by_order) && !checkpoint_.trainer) {
+    run_.Ask({"Was the optimizer given weights of one shape in another order than the model's?",
+              "param-names",
+              {"FILE"},
+              "The optimizer has the weights in the model's order."});
+  }
 }
 
 void StateReader::TakeSlots(const Entrant& entrant, const Entry& entry) {
@@ -264,9 +314,33 @@ void StateReader::KeepSparseRows(size_t weight, Use use) {
   table.sparse_rows = {.freeze_weights = true, .freeze_slots = true};
 }
 
-Json StateReader::Finish(const std::vector<Use>& uses) {
+void StateReader::AskOnMissedUpdates(const std::vector<bool>& goes_on, bool has_graph) const {
+  std::vector<bool> keeps_pace(checkpoint_.optimizers.size());
+  std::vector<Strings> behind(keeps_pace.size());
+  for (size_t i = 0; i < entrants_.size(); ++i) {
+    if (!entrants_[i].trained || !entries_[i].slots) continue;
+    const size_t weight = entrants_[i].weight.value_or(0);
+    if (run_.parameters[weight].missed_updates <= 0) keeps_pace[entries_[i].optimizer] = true;
+    if (run_.parameters[weight].missed_updates > 0 && !goes_on[weight])
+      behind[entries_[i].optimizer].push_back(run_.parameters[weight].name);
+  }
+  for (size_t i = 0; i < behind.size(); ++i) {
+    if (behind[i].empty() || (!keeps_pace[i] && !has_graph)) continue;
+    if (keeps_pace[i]) {
+      run_.Ask({"These have missed some updates. Are they frozen now?", "freeze", behind[i],
+                "These have missed some updates, and are trained from here on: " + SomeOf(behind[i]) + "."});
+    } else {
+      run_.Ask(
+          {"One optimizer has taken fewer steps than another, and a run steps all on every batch. Leave out the "
+           "graph, to keep their paces in a loop of your own. Or does it step with the others from here on?",
+           "train", behind[i], "", true});
+    }
+  }
+}
+
+Json StateReader::Finish(const std::vector<Use>& uses, const std::vector<bool>& goes_on, bool has_graph) {
   const Progress progress = ProgressOf(checkpoint_, updates_);
-  const bool stepped = std::ranges::any_of(entries_, [](const Entry& entry) { return entry.slots != nullptr; });
+  const bool stepped = HasStepped() == true;
   run_.step = options_.fresh_optimizer ? 0 : progress.batches.value_or(0);
   Json layout = Json::array();
   for (size_t index = 0, first = 0; index < checkpoint_.optimizers.size();
@@ -283,7 +357,6 @@ Json StateReader::Finish(const std::vector<Use>& uses) {
   optimizer_.count = updates_.value_or(std::max<int64_t>(run_.step, stepped));
 
   Optimizer starting = optimizer_;
-  Strings behind;
   Strings unused;
   for (size_t i = 0; i < entrants_.size(); ++i) {
     if (!entrants_[i].trained) continue;
@@ -322,15 +395,15 @@ Json StateReader::Finish(const std::vector<Use>& uses) {
     if (!parameter || parameter->slots.empty()) continue;
     parameter->missed_updates =
         optimizer_.count - (entries_[i].slots ? StepOf(*entries_[i].slots).value_or(optimizer_.count) : 0);
-    if (parameter->missed_updates > 0 && entries_[i].slots) behind.push_back(parameter->name);
   }
-  if (!behind.empty())
-    run_.Assume("These have missed some updates, and get a gradient in every step from here on: " + SomeOf(behind) +
-                ". If they are frozen now, use --freeze.");
+  AskOnMissedUpdates(goes_on, has_graph);
   if (!unused.empty())
-    run_.Assume("The loss does not depend on these, so they are not updated: " + SomeOf(unused) + ".");
-  if (!stepped && options_.freeze.empty() && !options_.live)
-    run_.Assume("Every parameter of the optimizer is trained. Nothing shows requires_grad=False; see --freeze.");
+    run_.Conclude("The loss does not depend on these, so they are not updated: " + SomeOf(unused) + ".");
+  const bool hides_freezing =
+      std::ranges::any_of(optimizer_.groups, [](const Group& group) { return group.rule.kind == "sgd"; });
+  if (hides_freezing && options_.freeze.empty())
+    run_.Ask(
+        {"Did a weight have requires_grad=False?", "freeze", {"GLOB"}, "Every weight of the optimizer is trained."});
   run_.optimizers.push_back(optimizer_);
   return layout;
 }

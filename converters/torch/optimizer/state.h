@@ -21,10 +21,16 @@ class StateReader {
   std::vector<size_t> Place(const SourceGraph* graph, const Binding* binding, const Strings& names);
 
   // Adds the optimizer. Returns what `import` needs to write the optimizers' state dicts again.
-  Json Finish(const std::vector<Use>& uses);
+  // `goes_on` flags the weights of --train.
+  Json Finish(const std::vector<Use>& uses, const std::vector<bool>& goes_on, bool has_graph);
 
-  // 0 if nothing shows it.
-  int64_t updates() const { return updates_.value_or(0); }
+  // The weights that an optimizer has, and that have never had a gradient while others have.
+  std::vector<size_t> IdleWeights() const;
+
+  // Nothing if no optimizer counts them.
+  std::optional<int64_t> updates() const { return updates_; }
+  // Nothing if only plain SGD could tell, which keeps no state.
+  std::optional<bool> HasStepped() const;
 
  private:
   // What goes with each entrant.
@@ -40,6 +46,7 @@ class StateReader {
   void PlaceByName(const Strings& listed);
   void PlaceByNumber(const SourceGraph* graph, const Binding* binding);
   void TakeSlots(const Entrant& entrant, const Entry& entry);
+  void AskOnMissedUpdates(const std::vector<bool>& goes_on, bool has_graph) const;
   void KeepSparseRows(size_t weight, Use use);
 
   Checkpoint& checkpoint_;

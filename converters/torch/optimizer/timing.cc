@@ -40,7 +40,7 @@ class Scheduling {
       : stored_(stored), checkpoint_(checkpoint), options_(options), progress_(progress), run_(run) {}
 
   void Apply(const Json& schedule, std::span<Group> groups) {
-    if (TextMember(schedule, "name") == "hold") return Hold("As requested, the rate stays where it is.");
+    if (TextMember(schedule, "name") == "hold") return stored_.schedulers.clear();
     if (schedule.is_null() && stored_.schedulers.empty()) return RequireUnscheduled();
     const Json saved = stored_.schedulers.size() == 1 ? stored_.schedulers[0]
                        : stored_.schedulers.empty()   ? Json()
@@ -49,13 +49,20 @@ class Scheduling {
         saved.is_null() ? progress_.batches.value_or(0) / options_.steps_per_epoch.value_or(1) : PositionOf(saved);
     if (schedule.is_null() && Member(saved, "T_cur").is_number_float()) TakeFractionalEpochs(saved);
     std::vector<Curve> curves = schedule.is_null() ? Read(saved) : Given(schedule, saved.is_null());
-    if (std::ranges::count(curves, kUnknown, &Curve::kind) > 0) return RequireAtBase();
+    if (std::ranges::count(curves, kUnknown, &Curve::kind) > 0) {
+      return AskForSchedule(
+          "The checkpoint does not hold the scheduler's formula, as with LambdaLR, transformers' schedules, CyclicLR's "
+          "scale_fn, a class of your own, or several that take turns.");
+    }
+    if (schedule.is_null() && DumpJson(saved).find("\"step_ratio\"") != std::string::npos)
+      AskForSchedule("Does CyclicLR have a scale_fn, which it does not save?", "CyclicLR has no scale_fn.");
     if (DumpJson(saved).find("\"patience\"") != std::string::npos && schedule.is_null()) {
-      run_.Assume("ReduceLROnPlateau needs metrics that a run does not have, so it lowers the rate no further.");
+      run_.Conclude("ReduceLROnPlateau goes on only in PyTorch, since it needs your metrics.");
     }
     for (Json& state : stored_.schedulers) {
       state.erase("_rates");
       state.erase("_momenta");
+      state.erase("_known_steps");
     }
     if (curves[0].kind == kHolds) return;
     const Clock clock =
@@ -64,8 +71,10 @@ class Scheduling {
       if (!options_.fresh_optimizer) Fit(curves[i], groups[i].rate.base, /*set_by_hand=*/saved.is_null());
       groups[i].rate = curves[i].rate;
       groups[i].clock = clock;
-      if (const auto& momentum = curves[i].momentum)
+      if (const auto& momentum = curves[i].momentum) {
+        RequireMomentum(*momentum, groups[i], saved, stored_.groups[i]);
         groups[i].scheduled_settings[groups[i].rule.Has("beta1") ? "beta1" : "momentum"] = *momentum;
+      }
     }
   }
 
@@ -76,34 +85,32 @@ class Scheduling {
     });
   }
 
-  void Hold(const std::string& assumption) {
-    stored_.schedulers.clear();
-    run_.Assume(assumption);
+  void AskForSchedule(const std::string& text, const std::string& plain_answer = "") const {
+    run_.Ask({text + " Give its schedule, or 'hold' to keep the present rate.",
+              "schedule",
+              {"KIND:KEY=VALUE,..."},
+              plain_answer,
+              plain_answer.empty()});
   }
 
-  void RequireUnscheduled() {
-    if (!AtBase() && options_.live)
-      Refuse(
-          Invalid("a scheduler has changed the optimizer's rate. Pass it as `scheduler`; or keep the present rate with "
-                  "schedule=\"hold\"."));
-    if (!AtBase())
-      Refuse(Invalid("a scheduler has changed the optimizer's rate, but its state is not in the checkpoint. ",
-                     kScheduleRemedy));
-    if (!stored_.state.empty() && !options_.live)
-      run_.Assume(
-          "The rate is constant: the checkpoint has no scheduler, and would not show a loop that sets the rate "
-          "itself.");
+  void RequireUnscheduled() const {
+    if (!stored_.groups[0].contains("initial_lr") && AtBase())
+      return AskForSchedule("Did it set the learning rate by hand?", "The learning rate is constant.");
+    if (options_.fresh_optimizer && AtBase()) return;
+    AskForSchedule(options_.live ? "A scheduler is on the optimizer. Pass it as `scheduler`. Or else:"
+                                 : "A scheduler was on the optimizer, but its state is not in the checkpoint.");
   }
 
-  void RequireAtBase() {
-    if (!AtBase() || position_ == 0) {
+  // Where its momentum is 0, SGD passes over its buffer, and no rule of ours does.
+  static void RequireMomentum(const Scheduled& momentum, const Group& group, const Json& state, const Json& options) {
+    const Json& least = options.contains("base_momentum") ? options["base_momentum"] : Member(state, "base_momentums");
+    const bool reaches_zero =
+        momentum.base == 0 || least == 0 || (least.is_array() && std::ranges::count(least, Json(0)) > 0);
+    if (!group.rule.Has("beta1") && (reaches_zero || !group.rule.Has("momentum"))) {
       Refuse(
-          Unsupported("the checkpoint does not hold the scheduler's formula, as with LambdaLR, transformers' "
-                      "schedules, a class of your own, or several that take turns. ",
-                      kScheduleRemedy));
+          Unsupported("the scheduler takes the momentum to 0, where PyTorch stops updating its buffer. Give it a "
+                      "base_momentum above 0; or keep the present settings with --schedule hold."));
     }
-    run_.Assume(
-        "The scheduler's formula is not in the checkpoint. The rate is at its base, and stays there; see --schedule.");
   }
 
   // As after scheduler.step(epoch + batch / batches).
@@ -166,11 +173,12 @@ class Scheduling {
     if (curve.kind == kCosine) FitCosine(curve.rate, position_, rate);
     if (!IsAt(curve.rate, position_, rate)) {
       Refuse(Invalid("after ", position_, " steps the schedule gives the rate ", expected, ", but the checkpoint has ",
-                     rate, ". So that is not the run's schedule. ", kScheduleRemedy));
+                     rate, ". So that is not the run's schedule, or CyclicLR has a scale_fn. ", kScheduleRemedy));
     }
-    run_.Assume(
-        "The rate is not where its scheduler alone would have taken it. As in PyTorch, the scheduler goes on from the "
-        "present rate.");
+    run_.Conclude("The rate is not where its scheduler alone would have taken it. The scheduler goes on from there.");
+    if (options_.schedule.is_null())
+      AskForSchedule("Does the loop go on changing the rate beside the scheduler?",
+                     "Only the scheduler changes the rate.");
   }
 
   Clock FindClock() {
@@ -178,52 +186,74 @@ class Scheduling {
     if (options_.steps_per_epoch) return ByEpoch(*options_.steps_per_epoch);
     if (!progress_.batches) {
       const bool counts_epochs = checkpoint_.epoch && position_ > 0 && std::abs(*checkpoint_.epoch - position_) <= 1;
-      if (counts_epochs) RefuseUnknownPace(absl::StrCat("in ", *checkpoint_.epoch, " epochs"));
-      run_.Assume(
-          "The scheduler is stepped after every batch. Nothing in the checkpoint shows that; see --steps-per-epoch.");
       run_.step = std::max(run_.step, position_);
-      return Following(1);
+      return counts_epochs ? AskForPace(absl::StrCat(*checkpoint_.epoch, " epochs")) : AskIfEveryBatch();
     }
     const int64_t batches = *progress_.batches;
     const int64_t ahead = position_ - batches;
-    if (ahead == 0 || (!progress_.exact && std::abs(ahead) == 1) ||
-        (ahead > 0 && ahead < batches && !checkpoint_.scaler.is_null()))
+    const bool is_skipping = ahead > 0 && ahead < batches && !checkpoint_.scaler.is_null();
+    if (is_skipping || (ahead == 0 && (progress_.exact || checkpoint_.is_lightning || checkpoint_.trainer)))
       return Following(1);
-    if (ahead < 0 && checkpoint_.steps_per_epoch) return ByEpoch(*checkpoint_.steps_per_epoch);
-    if (batches < 2 || ahead < 0 || position_ % batches != 0)
-      RefuseUnknownPace(absl::StrCat("in ", batches, " updates"));
-    run_.Assume(absl::StrCat("The scheduler is stepped ", position_ / batches,
-                             " times for each update, as it has been so far."));
+    // The loop's own count may begin at 0.
+    if (!progress_.exact && (ahead == 0 || ahead == 1)) return AskIfEveryBatch();
+    if (ahead < 0 && checkpoint_.steps_per_epoch) {
+      // Lightning saves after the scheduler's step, so one that is behind has a `frequency`.
+      const int64_t length = *checkpoint_.steps_per_epoch;
+      if (batches / length != position_)
+        return AskForPace(absl::StrCat(batches / length, " epochs of ", length, " updates"));
+      run_.Conclude(absl::StrCat("The scheduler is stepped once in an epoch of ", length, " batches."));
+      return {true, 0, length};
+    }
+    if (batches < 2 || ahead < 0 || position_ % batches != 0) return AskForPace(absl::StrCat(batches, " updates"));
+    run_.Conclude(absl::StrCat("The scheduler is stepped ", position_ / batches,
+                               " times for each update, as it has been so far."));
     return Following(position_ / batches);
   }
 
   Clock Following(int64_t stride) const { return {!checkpoint_.trainer, position_ - run_.step * stride, 1, stride}; }
 
-  [[noreturn]] void RefuseUnknownPace(const std::string& span) const {
-    Refuse(Invalid("the scheduler was stepped ", position_, " times ", span,
-                   ", so perhaps not after every batch. Say how many updates lie between two of its steps with "
-                   "--steps-per-epoch N, which may be 1."));
+  Clock AskIfEveryBatch() const {
+    run_.Ask({"Was the scheduler stepped less often than after every update, as once in an epoch of N?",
+              "steps-per-epoch",
+              {"N"},
+              "The scheduler is stepped after every update, and before the checkpoint is saved."});
+    return Following(1);
+  }
+
+  Clock AskForPace(const std::string& span) const {
+    const bool may_count_from_one = !progress_.exact && progress_.batches == position_ + 1 && !options_.live;
+    run_.Ask(
+        {absl::StrCat("The scheduler was stepped ", position_, " times in ", span,
+                      ". How many updates lie between two of its steps? With 1, a step that is due is taken first.",
+                      may_count_from_one ? " If the loop's count is that of the next step, use --ignore-key." : ""),
+         "steps-per-epoch",
+         {"N"},
+         "",
+         true});
+    return Following(1);
   }
 
   Clock ByEpoch(int64_t length) {
     // Skipped steps and loops that count from 0 leave the count short.
     const bool may_be_short = !progress_.exact || !checkpoint_.scaler.is_null();
-    if (!progress_.batches)
-      run_.Assume(
-          "The checkpoint was saved at the end of an epoch, after the scheduler's step. It holds no count of batches.");
+    if (!progress_.batches && length > 1) {
+      run_.Ask(
+          {"Was it saved within an epoch, or before the scheduler's step? Then save its count of batches as `step`.",
+           "",
+           {},
+           "The checkpoint was saved at the end of an epoch, after the scheduler's step."});
+    }
     if (may_be_short && (!progress_.batches || run_.step / length + 1 == position_))
       run_.step = std::max(run_.step, position_ * length);
     const int64_t behind = run_.step / length - position_;
     if (behind == 1 && run_.step % length == 0) {
-      run_.Assume("The checkpoint was saved just before the scheduler's step, so the run takes that step first.");
+      run_.Conclude("The checkpoint was saved just before the scheduler's step, so the run takes that step first.");
     } else if (behind != 0 && length == 1) {
       return Following(1);
     } else if (behind != 0) {
       Refuse(Invalid("with epochs of ", length, " steps, ", run_.step, " updates make ", run_.step / length,
                      " epochs, but the scheduler was stepped ", position_, " times. Check --steps-per-epoch."));
     }
-    if (length > 1 && !options_.steps_per_epoch)
-      run_.Assume(absl::StrCat("The scheduler is stepped once in an epoch of ", length, " batches."));
     return {true, 0, length};
   }
 

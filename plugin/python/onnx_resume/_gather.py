@@ -105,9 +105,3 @@ def without_repeated_end(values: list[float]) -> list[float]:
     while len(values) > 1 and values[-1] == values[-2]:
         values.pop()
     return values
-
-
-def tabulated(steps: int) -> str:
-    return (
-        f"The schedule is code, so its next {steps} values are a table. After those the rate stays; see schedule_steps."
-    )

@@ -59,6 +59,11 @@ def execute(
     return values
 
 
+def _require(holds: Any, message: str) -> None:
+    if not holds:
+        raise Error(message)
+
+
 @dataclass(frozen=True)
 class Library:
     """A tensor library. Its functions are called by NumPy's names, unless `renamed` has another."""
@@ -68,6 +73,7 @@ class Library:
     sum_rows: Callable[[Any, Any, int], Any]
     renamed: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     wide_types: Callable[[], Any] = contextlib.nullcontext
+    require: Callable[[Any, str], Any] = _require
 
     def __getitem__(self, name: str) -> Any:
         return self.renamed.get(name) or getattr(self.module, name)
@@ -92,6 +98,7 @@ def jax_library() -> Library:
         lambda x, dtype: jax.numpy.asarray(x).astype(dtype),
         jax.ops.segment_sum,
         wide_types=lambda: switch(True),
+        require=lambda holds, message: jax.debug.callback(lambda known: _require(known, message), holds),
     )
 
 
@@ -106,7 +113,9 @@ def tensorflow_library() -> Library:
         "sum": tf.reduce_sum,
         "take": lambda x, at, axis: tf.gather(x, at, axis=axis),
     }
-    return Library(tf, tf.cast, tf.math.unsorted_segment_sum, renamed)
+    return Library(
+        tf, tf.cast, tf.math.unsorted_segment_sum, renamed, require=lambda holds, text: tf.Assert(holds, [text])
+    )
 
 
 def torch_library() -> Library:
@@ -159,7 +168,8 @@ class Update:
         self.scale: str | None = program.get("scale")
         self.parameters = {parameter["name"]: parameter for group in self.groups for parameter in group["parameters"]}
         self._next = dict(program["next"])
-        self._plan = needed(program["nodes"], self._next.values())
+        self._check: list[str] = program.get("check", [])
+        self._plan = needed(program["nodes"], [*self._next.values(), *self._check[:1]])
         self._constants = {
             node["outputs"][0]: np.array(tensors[node["attributes"]["value"]["tensor"]][1])
             for node in program["nodes"]
@@ -196,7 +206,14 @@ class Update:
                 values,
                 lambda node, known: self._apply(library, node, [known[name] for name in node["inputs"]]),
             )
-            return {name: library.cast(values[value], _type_name(state[name])) for name, value in self._next.items()}
+            following = {
+                name: library.cast(values[value], _type_name(state[name])) for name, value in self._next.items()
+            }
+            if not self._check:
+                return following
+            # Under XLA, TensorFlow drops an assertion. The state then at least stays.
+            library.require(holds := values[self._check[0]], self._check[1])
+            return {name: library["where"](holds, value, state[name]) for name, value in following.items()}
 
     def _apply(self, library: Library, node: Node, x: list[Any]) -> Any:
         op, settings = node["op"], node["attributes"]

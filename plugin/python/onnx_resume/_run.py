@@ -80,8 +80,18 @@ class Run:
 
     @property
     def assumptions(self) -> list[str]:
-        """What the source did not say, and what was taken instead."""
+        """Differences that no move can avoid, such as the random stream and rounding."""
         return list(self.description["assumptions"])
+
+    @property
+    def evidence(self) -> list[str]:
+        """What the source shows of its training loop without saying it."""
+        return list(self.description.get("evidence", ()))
+
+    @property
+    def answers(self) -> list[str]:
+        """What the export was told."""
+        return list(self.description.get("answers", ()))
 
     @property
     def history(self) -> dict[str, list[Any]]:
@@ -106,8 +116,13 @@ class Run:
             raise _native.Error(f"the run takes the inputs {self.inputs}, but {len(inputs)} were given.")
         return [array for _, array in _native.ask(self._handle, "infer", None, dict(zip(self.inputs, inputs)))[1]]
 
-    def trainer(self, *, threads: int = 0, dropout: bool = True) -> Trainer:
+    def trainer(self, *, threads: int = 0, dropout: bool = True, hold_rate: bool = False) -> Trainer:
         """Goes on with ONNX Runtime, as the command `train` does."""
+        if not hold_rate and self._ask("plateau") is not None:
+            raise _native.Error(
+                "the run is under ReduceLROnPlateau, which needs metrics that a trainer does not have. Pass "
+                'hold_rate=True, or export with schedule="hold", to keep the present learning rate; or use to_torch.'
+            )
         return Trainer(_native.create_trainer(self._handle, threads, dropout))
 
     def to_torch(

@@ -63,7 +63,7 @@ def _in_runtime(run: Run, batches: Sequence[Any], target: Target) -> list[float]
         raise Error("`build`, `mapping` and `target_loss` go with to='torch', 'keras' or 'optax'.")
     if not run.outputs:
         raise Error("the run has no forward graph, so it cannot go on in ONNX Runtime. Give `to` and `build`.")
-    trainer = run.trainer()
+    trainer = run.trainer(hold_rate=True)
     return [trainer.step(arrays_for(run, batch)) for batch in batches]
 
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnx_resume._gather import TABLE_STEPS, plain, tabulated
+from onnx_resume._gather import TABLE_STEPS, plain
 from onnx_resume._native import Array, Error, PathLike
 from onnx_resume._proof.record import SKIPPED
 from onnx_resume._run import ORIGIN, Run
 from onnx_resume.keras import _live_optimizer as live
 from onnx_resume.keras._example import Example, examples_in
-from onnx_resume.keras._flavor import Keras
+from onnx_resume.keras._flavor import Keras, is_compiled
 from onnx_resume.keras._gathering import built_in_layers, distinct_weights, gathered, trained_weights, weights_by_layer
 from onnx_resume.keras._graph import write_graph
 from onnx_resume.keras._prover import names_of_weights, prove_export, require_fresh_step
@@ -68,7 +68,7 @@ class Exporter:
         examples = self._examples(example) if model.built else examples_in(self._keras, model, example)
         if examples and not model.built:
             model(self._keras.tree.map_structure(self._keras.ops.convert_to_tensor, examples[0].x))
-        self._record = prove_optimizer(self._keras, model.optimizer) if prove else SKIPPED
+        self._record = prove_optimizer(self._keras, model) if prove else SKIPPED
         if graph is True:
             self._way = self._first_that_trains_alike(examples)
         else:
@@ -92,12 +92,11 @@ class Exporter:
 
     def _gathered(self, way: _Way, **extras: Any) -> Run:
         keras, model = self._keras, self._model
-        is_tabulated = any(map(live.has_custom_schedule, live.innermost(model.optimizer)))
         extras |= {
             "model_config": way.config,
             "loss": keras.loss(model.loss if self._loss is None else self._loss),
             "loss_weights": plain(getattr(keras.compiled_loss(model), "_user_loss_weights", None)),
-            "assumptions": [tabulated(self._schedule_steps)] * is_tabulated,
+            "jit_compile": is_compiled(model),
         }
         layers, trained = weights_by_layer(model), trained_weights(keras, model)
         # A trial needs no long table.

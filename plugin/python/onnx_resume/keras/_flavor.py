@@ -79,6 +79,11 @@ def has_own(model: Any, method: str) -> bool:
     return found is not None and not (getattr(found, "__module__", None) or "").startswith(_PACKAGES)
 
 
+def is_compiled(model: Any) -> bool:
+    """Whether its step goes through XLA."""
+    return bool(getattr(model, "jit_compile", False)) and not model.run_eagerly and Keras(model).backend != "torch"
+
+
 def settings_of(model: Any) -> list[Any]:
     """What a graph holds as constants, as far as the layers show it."""
 

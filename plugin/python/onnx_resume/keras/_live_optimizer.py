@@ -141,7 +141,7 @@ def config_of(optimizer: Any, keras: Any, schedule_steps: int) -> dict[str, Any]
         values = [float(holder[key](np.int64(count))) for count in range(start, start + schedule_steps + 1)]
         config["learning_rate"] = {
             "class_name": "onnx_resume>Table",
-            "config": {"start": start, "values": without_repeated_end(values)},
+            "config": {"start": start, "steps": len(values), "values": without_repeated_end(values)},
         }
     else:
         config = base.get_config(optimizer)  # type: ignore[attr-defined]

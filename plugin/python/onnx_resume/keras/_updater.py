@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
@@ -13,7 +14,7 @@ from onnx_resume._proof.record import Record
 from onnx_resume._proof.update import LATER, prove_rates, prove_update, telling_counts
 from onnx_resume._run import Run
 from onnx_resume.keras import _live_optimizer as live
-from onnx_resume.keras._flavor import Keras
+from onnx_resume.keras._flavor import Keras, is_compiled
 from onnx_resume.keras._gathering import gathered
 
 
@@ -29,9 +30,11 @@ class _Updater:
         self.count: Any = getattr(self._twin, "_iterations", None)
         self.run = self.gathered({})
 
-    def gathered(self, options: Mapping[str, Any]) -> Run:
+    def gathered(self, options: Mapping[str, Any], **extras: Any) -> Run:
         options = {"no_graph": True, "fresh_optimizer": False, **options}
-        return gathered(self._keras, [("trial", self._weights)], self._weights, self._twin, 0, {}, options).updated({})
+        return gathered(self._keras, [("trial", self._weights)], self._weights, self._twin, 0, extras, options).updated(
+            {}
+        )
 
     def restart(self, weights: Sequence[Array], later: int) -> Mapping[str, Any]:
         for variable, value in [*self._start, *zip(self._weights, weights)]:
@@ -49,24 +52,28 @@ class _Updater:
         return list(map(self._keras.numbers, self._weights))
 
 
-def _prove_schedule(keras: Keras, optimizer: Any, updater: _Updater) -> Record:
+def _prove_schedule(keras: Keras, optimizer: Any, updater: _Updater, *, compiled: bool) -> Record:
     """One of the user's own is a table of its real values already."""
     if (schedule := live.schedule_of(optimizer)) is None or live.has_custom_schedule(optimizer):
         return Record()
     config = live.config_of(optimizer, keras.module, 0)["config"]["learning_rate"]
     plain = {"class_name": "SGD", "config": {"learning_rate": config}}
-    run = updater.gathered({"optimizer": plain, "fresh_optimizer": True})
+    run = updater.gathered({"optimizer": plain, "fresh_optimizer": True}, jit_compile=compiled)
     now = int(keras.numbers(optimizer.iterations))
     positions = now + np.array([0, *telling_counts(config, now)])
-    rate_at = import_module("jax").jit(lambda count: schedule(count)) if keras.backend == "jax" else schedule
+    rate_at = schedule
+    if compiled and keras.backend == "jax":
+        rate_at = import_module("jax").jit(functools.partial(schedule))
+    elif compiled:
+        rate_at = import_module("tensorflow").function(functools.partial(schedule.__call__), jit_compile=True)
     rates = [float(rate_at(keras.ops.convert_to_tensor(np.int32(position)))) for position in positions]
     prove_rates(run, positions, {(0, "lr"): np.array(rates)}, "Wrap it in a subclass, which is then tabulated.")
     return Record([f"The learning rate is {type(schedule).__name__}'s, also at later counts."])
 
 
-def prove_optimizer(keras: Keras, optimizer: Any) -> Record:
+def prove_optimizer(keras: Keras, model: Any) -> Record:
     record = Record()
-    for each in live.innermost(optimizer):
+    for each in live.innermost(model.optimizer):
         name = type(each).__name__
         if type(each).__module__.startswith("onnx_resume."):
             continue
@@ -79,5 +86,5 @@ def prove_optimizer(keras: Keras, optimizer: Any) -> Record:
                 "overrides the update. Use the stock class, or register the rule through the C interface."
             )
         proved = f"The update is {name}'s, with small and large gradients{', and at later counts' * bool(later)}."
-        record += Record([proved]) + _prove_schedule(keras, each, updater)
+        record += Record([proved]) + _prove_schedule(keras, each, updater, compiled=is_compiled(model))
     return record

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from onnx_resume._native import Error, PathLike
-from onnx_resume._proof.record import SKIPPED
+from onnx_resume._proof.record import SKIPPED, Record
 from onnx_resume._run import Run
 from onnx_resume.optax._gathering import gathered
 from onnx_resume.optax._resume import Transformation
@@ -52,11 +52,13 @@ def gather(
         )
     if (objective is None) != (example is None):
         raise Error("`objective` and `example` prove the graph together. Give both.")
-    if prove and not hasattr(optimizer, "update"):
-        raise Error("the recipe is proved against the real transformation. Pass that as `optimizer`, or prove=False.")
+    if optimizer is not None and not hasattr(optimizer, "update"):
+        raise Error(f"`optimizer` is a {type(optimizer).__name__}. Give the transformation that made the state.")
     recipe = recipe.get("chain", [recipe]) if isinstance(recipe, Mapping) else recipe
     run = gathered(params, state, recipe, step, {"graph": graph or None, **options})
     if not prove:
         return SKIPPED.applied_to(run)
-    record = prove_recipe(params, optimizer, state, recipe, options.get("no_decay", ()))
+    record = Record(["Not the update: export was given no `optimizer` to compare the recipe with."])
+    if optimizer is not None:
+        record = prove_recipe(params, optimizer, state, recipe, options.get("no_decay", ()))
     return (prove_graph(run, params, objective, example) + record if objective else record).applied_to(run)

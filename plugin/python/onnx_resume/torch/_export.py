@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from onnx_resume._gather import TABLE_STEPS, plain, tabulated
+from onnx_resume._gather import TABLE_STEPS, plain
 from onnx_resume._native import Error, PathLike
 from onnx_resume._proof.batches import made_up
 from onnx_resume._proof.record import SKIPPED, Record
 from onnx_resume._run import ORIGIN, Run
 from onnx_resume.torch._example import Example, batches_in
 from onnx_resume.torch._gathering import gathered, listed, unwrapped
+from onnx_resume.torch._hook import StepHook
 from onnx_resume.torch._modes import Modes, loop_modes, statistics_of
 from onnx_resume.torch._schedulers import Schedulers, require_readable
 from onnx_resume.torch._tensors import to_tensor
@@ -65,6 +66,18 @@ def _trained(module: nn.Module, optimizers: Sequence[Optimizer], freeze: Sequenc
     held = {id(weight) for name, weight in named if any(name == each or fnmatchcase(name, each) for each in freeze)}
     weights = [weight for each in optimizers for group in each.param_groups for weight in group["params"]]
     return {id(weight) for weight in weights if weight.requires_grad} - held
+
+
+def _signs_of_loop(optimizers: Sequence[Optimizer]) -> dict[str, bool]:
+    """PyTorch counts the changes that are made to a tensor in place."""
+    weights = [weight for each in optimizers for group in each.param_groups for weight in group["params"]]
+    versions = [weight.grad._version for weight in weights if weight.grad is not None]
+    return {
+        # Clipping changes every gradient, and the backward pass by itself only a few.
+        "unclipped": 2 * versions.count(0) > len(versions),
+        # Making a weight and loading it are two such changes.
+        "is_new": not versions and all(weight._version <= 2 for weight in weights),
+    }
 
 
 def _run_of(
@@ -140,7 +153,7 @@ def gather(
         if graph is not False and origins[0].needs_trace(module, graph, example, loss, forward):
             given = _Forward(module, graph, example, loss, forward)
             stand_in = torch.optim.SGD([weight for weight in module.parameters() if id(weight) in trained], 1)
-            traced = _run_of(given, modes, [stand_in], [[]], {}, {"freeze": freeze})
+            traced = _run_of(given, modes, [stand_in], [[]], {"is_new": True}, {"freeze": freeze})
             traced = (given.prove(traced, modes, trained) if prove else SKIPPED).applied_to(traced)
         elif graph is not False and prove:
             origins[0].require_unchanged(module, example, loss, training)
@@ -148,16 +161,19 @@ def gather(
             require_idle_hooks(module, optimizers[0])
         return origins[0].revised(schedulers, schedule_steps, traced, no_graph=graph is False, **revised)  # type: ignore[no-any-return]
 
+    if any(isinstance(hook, StepHook) for each in optimizers for hook in each._optimizer_step_pre_hooks.values()):
+        raise Error(
+            "the optimizer is a copy of one from to_torch, and has lost its run. Call to_torch again, load the copy's "
+            "state_dict into that optimizer, and export that."
+        )
     given = _Forward(module, graph, example, loss, forward)
     timed = [Schedulers(each, schedulers, schedule_steps, may_be_named=len(optimizers) == 1) for each in optimizers]
     follows_schedulers = not options.get("schedule") and not options.get("fresh_optimizer")
     if timed[0].named and not options.get("schedule"):
         options["schedule"] = timed[0].named
     states = [each.states() for each in timed]
-    assumptions = [tabulated(schedule_steps) for own in states for state in own if "_rates" in state]
-    run = _run_of(
-        given, modes, optimizers, states, {"scaler": scaled, "step": step, "assumptions": assumptions}, options
-    )
+    extras = {"scaler": scaled, "step": step, **_signs_of_loop(optimizers)}
+    run = _run_of(given, modes, optimizers, states, extras, options)
     if not prove:
         return SKIPPED.applied_to(run)
     updates = _prove_updates(module, run, timed, given.trace, follows_schedulers)

@@ -13,6 +13,7 @@ from onnx_resume._links import Links
 from onnx_resume._native import Array, Error
 from onnx_resume._program import Update, torch_library
 from onnx_resume._run import Run
+from onnx_resume.torch._hook import StepHook
 from onnx_resume.torch._tensors import to_numbers, to_tensor
 
 _LOOKUPS = "onnx_resume_lookups"
@@ -172,7 +173,7 @@ class Stock:
 
     def __init__(self, run: Run, plan: Mapping[str, Any], links: Links, tensors: Sequence[Tensor]) -> None:
         self._run, self._plan, self._links, self._tensors = run, plan, links, tensors
-        self._described = run.description["optimizers"][0]
+        self._described, self._hook = run.description["optimizers"][0], StepHook(run, plan)
         self._parameters = {parameter["name"]: parameter for parameter in run.description["parameters"]}
         self._members = [group["parameters"] for group in self._described["groups"]]
         self.optimizer: torch.optim.Optimizer = getattr(torch.optim, plan["class"])(
@@ -187,7 +188,7 @@ class Stock:
             self._fill(index, saved)
         self._settings = [self._fixed_settings(index) for index in range(len(self._members))]
         if plan["hooked"] or plan["clips"]:
-            self.optimizer.register_step_pre_hook(self._before_step)
+            self._hook.attach(self.optimizer)
 
     def _fixed_settings(self, index: int) -> dict[str, Any]:
         """Those of the rule that neither the scheduler nor the hook writes."""
@@ -224,17 +225,7 @@ class Stock:
         }
 
     def _actions(self, index: int) -> Any:
-        group = self.optimizer.param_groups[index]
-        if self._plan["own_rule"]:
-            return {"forms": {}}
-        updates = int(self.optimizer.state[group["params"][0]].get("step", 0)) if group["params"] else 0
-        return self._run._ask(
-            "torch_hook",
-            group=index,
-            updates=updates,
-            lr=float(group["lr"]),
-            previous_lr=float(group.get("previous_lr", group["lr"])),
-        )
+        return self._hook.actions(self.optimizer, index)
 
     def _fill(self, index: int, saved: Mapping[str, Array]) -> None:
         forms = self._actions(index)["forms"]
@@ -257,35 +248,6 @@ class Stock:
                     if self._plan["counts_steps"]:
                         self.optimizer.state[weight]["step"] = torch.tensor(float(steps))
 
-    @torch.no_grad()
-    def _before_step(
-        self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Any, Any] | None:
-        # A hook runs before the closure that would make the gradients, so it calls that itself.
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        gradients = [
-            weight.grad for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None
-        ]
-        for clip in self._plan["clips"] if gradients else ():
-            _clip(gradients, clip)
-        for index, group in enumerate(optimizer.param_groups if self._plan["hooked"] else ()):
-            actions = self._actions(index)
-            group.update(actions["options"])
-            group["previous_lr"] = group["lr"]
-            for weight in group["params"]:
-                self._edit(weight, actions)
-        return ((args[0], lambda: loss), {}) if closure else None
-
-    def _edit(self, weight: Tensor, actions: Mapping[str, Any]) -> None:
-        if weight.grad is not None and actions["weight"] != 1:
-            weight.mul_(actions["weight"])
-        for slot, (factor, addend) in actions["slots"].items():
-            stored = self.optimizer.state[weight].get(self._plan["slots"][slot])
-            if stored is not None and (factor, addend) != (1, 0):
-                stored.mul_(factor).add_(addend if weight.grad is not None else 0)
-
     def counters(self, batches: int) -> tuple[int, list[int]]:
         """Only the scheduler counts `batches`, and only some optimizers count their updates."""
         counts = [int(own["step"]) for own in self.optimizer.state.values() if "step" in own]
@@ -307,18 +269,6 @@ class Stock:
         return state
 
 
-def _clip(gradients: Sequence[Tensor], clip: Mapping[str, Any]) -> None:
-    limit = clip["limit"]
-    if clip["kind"] == "clip_value":
-        for gradient in gradients:
-            gradient.clamp_(-limit, limit)
-        return
-    for together in [gradients] if clip["kind"] == "clip_global_norm" else [[each] for each in gradients]:
-        norm = torch.stack([each.float().square().sum().to(together[0].device) for each in together]).sum().sqrt()
-        for gradient in together:
-            gradient.mul_((limit / (norm + clip["epsilon"]).clamp_min(limit)).to(gradient.device))
-
-
 class Schedule(torch.optim.lr_scheduler.LRScheduler):
     """Sets the rates, and any momentum that follows a schedule. Step it after every batch, whatever the source did."""
 
@@ -330,6 +280,8 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
 
     def step(self, epoch: int | None = None) -> None:
         self.load_state_dict({"last_epoch": self.last_epoch + 1})
+        if self._refusal:
+            raise Error(self._refusal)
 
     def state_dict(self) -> dict[str, Any]:
         return {"last_epoch": self.last_epoch}
@@ -337,7 +289,9 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.last_epoch = state_dict["last_epoch"]
         step, counts = self._counters(self.last_epoch)
-        for group, values in zip(self.optimizer.param_groups, self._run._ask("schedule", step=step, counts=counts)):
+        settings = self._run._ask("schedule", step=step, counts=counts)
+        self._refusal = next((each["refusal"] for each in settings if "refusal" in each), None)
+        for group, values in zip(self.optimizer.param_groups, settings):
             if "beta1" in values and "betas" in group:
                 values["betas"] = (values.pop("beta1"), group["betas"][1])
             group.update({key: value for key, value in values.items() if value is not None and key in group})

@@ -65,7 +65,9 @@ class Origin:
         scheduler: Schedule,
         loss: Callable[..., Tensor],
         scaler: Any,
+        plateau: Any,
     ) -> None:
+        self._plateau = plateau
         self._run, self._module, self._named, self._found = run, module, named, found
         self._keeper, self._scheduler, self._loss, self._scaler = keeper, scheduler, loss, scaler
         self._rates = [float(group["lr"]) for group in keeper.optimizer.param_groups]
@@ -167,6 +169,7 @@ class Origin:
             raise Error("the optimizer has other parameters than it had from to_torch. Export with a new optimizer.")
         if schedule not in (None, "hold"):
             raise Error('after to_torch, `schedule` can only be "hold". Pass a scheduler as `scheduler`.')
+        schedulers = [each for each in schedulers if each is not self._plateau]
         state, edits = self._present_state(), self._keeper.edited_groups()
         if step not in (None, state["step"]):
             raise Error(f"`step` is {step}, but the resumed run is at step {state['step']}. Leave it out.")
@@ -194,6 +197,8 @@ class Origin:
         changes = options | {
             "groups": edits if any(edits) else None,
             "freeze": [*freeze, *frozen],
+            "plateau": self._plateau and not schedule and plain(self._plateau.state_dict()),
+            "drop_plateau": self._plateau is not None and bool(schedule or new.schedulers),
             "missed_updates": {name: count for name, count in missed.items() if count},
         }
         if new.schedulers and not schedule:

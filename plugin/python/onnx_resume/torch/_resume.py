@@ -24,13 +24,17 @@ from onnx_resume.torch._tensors import flattened, to_numbers, to_tensor
 
 @dataclass(frozen=True)
 class Resumed:
-    """Clipping is inside `optimizer.step()`. `scaler` is there if the source had a GradScaler, and need not be used."""
+    """Clipping is inside `optimizer.step()`. `scaler` is there if the source had a GradScaler, and need not be used.
+
+    `plateau` is the source's ReduceLROnPlateau, if it had one. Step it with your metric, as before.
+    """
 
     model: nn.Module
     optimizer: torch.optim.Optimizer
     scheduler: Schedule
     loss: Callable[..., Tensor]
     scaler: Any = None
+    plateau: Any = None
 
     def to_run(self) -> Run:
         """The run as it is now, with the graph and the source that it had."""
@@ -105,6 +109,17 @@ def _scaler(run: Run, device: torch.device) -> Any:
     return scaler
 
 
+def _plateau(run: Run, optimizer: torch.optim.Optimizer) -> Any:
+    if (state := run._ask("plateau")) is None:
+        return None
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+    # An infinity comes as text in a dict.
+    plateau.load_state_dict(
+        {key: float(*each.values()) if isinstance(each, dict) else each for key, each in state.items()}
+    )
+    return plateau
+
+
 def resume(run: Run, own: nn.Module | None, mapping: Mapping[str, str] | None, example: Any, prove: bool) -> Resumed:
     trained, plan = set(run._trained), run._ask("torch_optimizer")
     module: nn.Module
@@ -136,5 +151,6 @@ def resume(run: Run, own: nn.Module | None, mapping: Mapping[str, str] | None, e
     scaler = _scaler(run, tensors[0].device) if isinstance(keeper, Stock) else None
     if own is not None:
         _fill(run, own, links, tensors, trained)
-    setattr(keeper.optimizer, ORIGIN, Origin(run, module, named, found, keeper, scheduler, loss, scaler))
-    return Resumed(module, keeper.optimizer, scheduler, loss, scaler)
+    plateau = _plateau(run, keeper.optimizer)
+    setattr(keeper.optimizer, ORIGIN, Origin(run, module, named, found, keeper, scheduler, loss, scaler, plateau))
+    return Resumed(module, keeper.optimizer, scheduler, loss, scaler, plateau)

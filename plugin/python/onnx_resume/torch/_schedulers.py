@@ -134,7 +134,9 @@ class Schedulers:
         return future
 
     def _table(self) -> dict[str, Any]:
-        table = {"_rates": [without_repeated_end(list(own["lr"])) for own in self._future]}
+        table: dict[str, Any] = {"_rates": [without_repeated_end(list(own["lr"])) for own in self._future]}
+        if len(self._future[0]["lr"]) > self._steps:  # Otherwise the scheduler has come to its own end.
+            table["_known_steps"] = self._steps + 1
         momenta = []
         for own, group in zip(self._future, self.optimizer.param_groups):
             key = "beta1" if "betas" in group else "momentum"

@@ -112,7 +112,8 @@ def export_options(module: nn.Module, batch: Any, options: Mapping[str, Any]) ->
         return {key: value for key, value in options.items() if key not in ("loss", "forward")}, None
     if isinstance(options.get("graph"), Trace):
         raise Error("verify traces the module itself. Pass `loss`, and no traced graph.")
-    warm = dict(options)
+    # The loop that it is compared with is a plain one.
+    warm = {"plain_loop": True, **options}
     if warm.get("graph", True) is True:
         example = warm.pop("example", _on(batch, next(module.parameters())))
         warm["graph"] = Trace(bare(module), example, warm.pop("loss", None), warm.pop("forward", None))

@@ -62,7 +62,9 @@ class _Updater:
             for weight in group["params"]
         }
         if self.names:
-            self.run = gathered(self.names, [self._start], [[]], {}, {"no_graph": True, "schedule": "hold"})
+            self.run = gathered(
+                self.names, [self._start], [[]], {}, {"no_graph": True, "schedule": "hold", "plain_loop": True}
+            )
 
     def _weights(self) -> list[Tensor]:
         return [weight for group in self._twin.param_groups for weight in group["params"]]

@@ -134,6 +134,7 @@ struct OpenQuestion {
   // What holds if the loop did nothing beyond forward, backward and step. Empty if that does not settle it.
   std::string plain_answer = {};
   bool is_open_when_live = false;
+  bool leaves_state_unread = false;
 
   bool operator==(const OpenQuestion&) const = default;
 };

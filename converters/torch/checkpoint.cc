@@ -33,8 +33,9 @@ struct StateDict {
   std::string path;
   std::vector<NamedTensor> tensors = {};
   bool sorted = false;
-  bool certain = false;  // It is named as a module names its tensors.
-  Strings unread = {};   // The paths of tensors that a run cannot hold.
+  bool certain = false;          // It is named as a module names its tensors.
+  bool counts_averaged = false;  // It is an AveragedModel's.
+  Strings unread = {};           // The paths of tensors that a run cannot hold.
 };
 
 void AddSlot(Slots& slots, std::string_view name, const Pickled& value) {
@@ -165,6 +166,7 @@ class Finder {
         continue;
       }
       budget_.Take(name);
+      found.counts_averaged |= name == "n_averaged";
       found.tensors.push_back({name, *value->tensor});
       has_weight |= IsWeight(value) && value->tensor->count() > 1;
       found.certain |= IsWeight(value) && (name.find('.') != std::string::npos || name == "weight" || dict.state);
@@ -197,14 +199,16 @@ class Finder {
   void TakeWeights() {
     if (std::ranges::any_of(dicts_, &StateDict::certain))
       std::erase_if(dicts_, [](const StateDict& dict) { return !dict.certain; });
-    if (!std::ranges::all_of(dicts_, IsSideCopy, &StateDict::path)) {
-      std::erase_if(dicts_, [&](const StateDict& dict) {
-        if (IsSideCopy(dict.path)) checkpoint_.questions.push_back(QuestionOnSideCopy(dict.path));
-        return IsSideCopy(dict.path);
-      });
+    const auto is_average = [](const StateDict& dict) { return dict.counts_averaged || IsAverage(dict.path); };
+    const auto is_side_copy = [](const StateDict& dict) { return dict.counts_averaged || IsSideCopy(dict.path); };
+    if (!std::ranges::all_of(dicts_, is_side_copy)) {
+      for (const StateDict& dict : dicts_) {
+        if (is_side_copy(dict)) checkpoint_.questions.push_back(QuestionOnSideCopy(dict.path));
+      }
+      std::erase_if(dicts_, is_side_copy);
     }
-    if (!dicts_.empty() && std::ranges::all_of(dicts_, IsAverage, &StateDict::path))
-      checkpoint_.only_average = dicts_[0].path;
+    if (!dicts_.empty() && std::ranges::all_of(dicts_, is_average))
+      checkpoint_.only_average = dicts_[0].path.empty() ? "n_averaged" : dicts_[0].path;
     if (dicts_.empty())
       Refuse(
           Invalid("it holds no state_dict of a model. Save that beside the optimizer's, in one file or one folder."));

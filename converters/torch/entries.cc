@@ -43,10 +43,12 @@ bool IsNamedLikeScheduler(const std::string& key) {
 }
 
 OpenQuestion QuestionOnScheduler(const std::string& path) {
-  return {"'" + path + "' looks like a scheduler that we cannot read. What is the schedule? If that entry is none, " +
-              "use --ignore-key.",
-          "schedule",
-          {"KIND:KEY=VALUE,..."}};
+  return {
+      .text = "'" + path +
+              "' looks like a scheduler that we cannot read. If it is none, use --ignore-key. What is the schedule?",
+      .option = "schedule",
+      .values = {"KIND:KEY=VALUE,..."},
+      .leaves_state_unread = true};
 }
 
 std::string CallbackPath(const std::string& name) { return "callbacks." + name.substr(0, name.find('{')); }

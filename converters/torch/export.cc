@@ -67,10 +67,8 @@ class Exporter {
     if (starts_new) chosen = ChooseWeights();
     const bool stock = !starts_new || AddStockOptimizer(chosen[0], chosen[1], options_, checkpoint_);
     StateReader state(checkpoint_, options_, frozen_, run_);
-    updates_ = state.updates();
-    has_stepped_ = state.HasStepped();
-    if (!has_stepped_ && !SignOfProgress(checkpoint_).empty()) has_stepped_ = true;
-    if (!has_stepped_ && (checkpoint_.is_known_new || checkpoint_.batches == 0)) has_stepped_ = false;
+    const std::optional<bool> has_stepped = HasStepped(checkpoint_, state.HasStepped());
+    norm_modes_ = {has_stepped, state.updates().value_or(checkpoint_.batches.value_or(0)), checkpoint_.is_lightning};
     std::vector<size_t> trained = stock ? PlaceState(state, listed) : chosen[0];
     if (!stock) trained.insert(trained.end(), chosen[1].begin(), chosen[1].end());
     std::unique_ptr<Network> network = graph_ ? BuildNetwork(trained) : std::make_unique<Network>(run_.parameters);
@@ -86,7 +84,7 @@ class Exporter {
       AddRecipeOptimizer(chosen[0], chosen[1], options_, run_);
     }
     AddSurroundings(starts_new);
-    if (options_.fresh_optimizer || has_stepped_ == false) AskNothingOfNewRun(run_);
+    if (options_.fresh_optimizer || has_stepped == false) AskNothingOfNewRun(run_);
     if (stock) KeepLayout(NamesToWrite(), layout, run_);
     return {std::move(run_), std::move(network)};
   }
@@ -212,38 +210,6 @@ class Exporter {
                                                                                      : std::nullopt;
   }
 
-  // A layer counts the batches that it sees in training mode.
-  bool SeemsToTrain(size_t running_mean, std::optional<size_t> counter) {
-    const std::string& name = weights_[running_mean].names[0];
-    const int64_t seen = counter ? weights_[*counter].value.ToInts()[0] : -1;
-    const int64_t updates = updates_.value_or(checkpoint_.batches.value_or(0));
-    if (seen == 0 && has_stepped_ == true) {
-      run_.Conclude(name + " has never seen a batch, so its layer is in eval mode.");
-      return false;
-    }
-    const bool has_missed = seen >= 0 && seen + 1 < updates;
-    // A count of 0 under plain SGD may also be that of a run that has not begun.
-    if (has_missed || (seen == 0 && !has_stepped_)) {
-      lagging_norms_.push_back(name);
-    } else if (seen != updates && !(checkpoint_.is_lightning && updates > 0 && seen % updates == 0)) {
-      doubtful_norms_.push_back(name);
-    }
-    return true;
-  }
-
-  void AskOnBatchNorms() {
-    if (!lagging_norms_.empty() && !options_.fresh_optimizer) {
-      run_.Ask(
-          {"These batch normalizations have seen fewer batches than the loop took. Are they in eval mode? If not, "
-           "name them with --train.",
-           "freeze", lagging_norms_});
-    }
-    if (!doubtful_norms_.empty()) {
-      run_.Ask({"Was a batch normalization in eval mode?", "freeze", doubtful_norms_,
-                "Batch normalization is in training mode."});
-    }
-  }
-
   void AskOnIdleWeights(const std::vector<size_t>& idle, const std::vector<size_t>& trained, const Network& network) {
     Strings names;
     for (const size_t weight : idle) names.push_back(weights_[weight].names[0]);
@@ -266,7 +232,10 @@ class Exporter {
     const double batches = use.counter ? weights_[*use.counter].value.Item() : 0;
     if (!graph_->in_training_mode && !graph_is_mended_ && (use.counter || graph_only_)) use.trains = true;
     if (frozen_[running_mean]) use.trains = false;
-    if (use.trains && !options_.live && !goes_on_[running_mean]) use.trains = SeemsToTrain(running_mean, use.counter);
+    if (use.trains && !options_.live && !goes_on_[running_mean]) {
+      const auto seen = use.counter ? std::optional(weights_[*use.counter].value.ToInts()[0]) : std::nullopt;
+      use.trains = norm_modes_.SeemsToTrain(weights_[running_mean].names[0], seen, run_);
+    }
     // For momentum=None the exporter writes the share of the next batch.
     if (use.trains && use.counter && batches > 0 && std::abs((1 - use.momentum) * (batches + 1) - 1) < 1e-3) {
       use.cumulative = !HasOneDigit(1 - use.momentum);
@@ -349,7 +318,7 @@ class Exporter {
       Refuse(Invalid("the model has dropout (", setting,
                      " in config.json), which the exporter has removed from the graph. ", kExportCall));
     }
-    AskOnBatchNorms();
+    norm_modes_.Ask(options_.fresh_optimizer, run_);
     if (!graph_is_mended_) {
       const std::string lost = graph_->in_training_mode ? "dropout inside attention" : "dropout";
       run_.Ask(
@@ -427,10 +396,7 @@ class Exporter {
   std::vector<bool> frozen_;
   std::set<size_t> normalized_;  // Running means that a node reads.
   std::vector<bool> goes_on_;    // Named with --train.
-  Strings lagging_norms_;
-  Strings doubtful_norms_;
-  std::optional<int64_t> updates_;
-  std::optional<bool> has_stepped_;
+  NormModes norm_modes_;
 };
 
 }  // namespace

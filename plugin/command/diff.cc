@@ -1,6 +1,7 @@
 #include <absl/strings/str_format.h>
 
 #include "converters/matching/differences.h"
+#include "converters/questions.h"
 #include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/run/build_model.h"
 #include "onnx_ext/run/manifest.h"
@@ -24,6 +25,9 @@ DescribedRun ReadSide(SourceArguments source, const std::string& path) {
   Reading reading = OrRefuse(ReadWhatCanBe(source));
   // To call two files the same, all that they hold must have been read.
   if (reading.exported.omits_optimizer) Refuse(reading.optimizer_obstacle);
+  for (const OpenQuestion& question : reading.exported.run.questions) {
+    if (question.leaves_state_unread) Refuse(Unsupported(source.path, " cannot be compared whole. ", TextOf(question)));
+  }
   if (!source.graph.empty() || !source.model_config.empty()) OrRefuse(reading.obstacle);
   DescribedRun side{std::move(reading.exported.run)};
   if (reading.obstacle.ok() && !source.no_graph)

@@ -38,7 +38,7 @@ def onnx_resume(folder: Path, arguments: str) -> None:
 
 
 def in_one_process(folder: Path, options: str = "") -> list[float]:
-    onnx_resume(folder, f"export shards --graph model.onnx --loss cross_entropy{options} -o run.onnx")
+    onnx_resume(folder, f"export shards --graph model.onnx --loss cross_entropy --plain-loop{options} -o run.onnx")
     batches = f"--data rest.npz --batch-size {rank.BATCH_SIZE} --steps {STEPS_ALONE} --no-shuffle"
     onnx_resume(folder, f"train run.onnx {batches} --log log.csv -o next.onnx")
     with (folder / "log.csv").open() as log:

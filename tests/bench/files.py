@@ -71,7 +71,7 @@ def _there_and_back(label, checkpoint, *options, rounds=9):
     def copying(source):
         return _writing(folder / "out.copy", "sh", "-c", 'cp "$0" "$1" && sync "$1"', source)
 
-    exporting = _writing(folder / "out.onnx", "onnx-resume", "export", checkpoint, *options, "-o")
+    exporting = _writing(folder / "out.onnx", "onnx-resume", "export", checkpoint, *options, "--plain-loop", "-o")
     peer, ours = in_turns(copying(checkpoint), exporting, rounds=rounds)
     report(f"`export`, {label}", ours, Cost(peer.seconds), "cp")
     report(f"`inspect` of the checkpoint, {label}", *in_turns(partial(inspecting, checkpoint)))

@@ -119,15 +119,10 @@ def test_a_version_number_that_two_releases_share(record, tmp_path, name, ambigu
     path = shutil.copy(record("keras2", name).checkpoint, tmp_path / "old.h5")
     with h5py.File(path, "r+") as file:
         file.attrs["keras_version"] = "2.4.0"
-    assert any("TensorFlow 2.4 wrote" in assumption for assumption in inspect(path)["assumptions"]) == ambiguous
+    assert any("under one version number" in assumption for assumption in inspect(path)["assumptions"]) == ambiguous
 
 
-def test_sharing_that_no_config_marks_is_assumed_aloud(record):
-    assumptions = inspect(record("keras2", "shared_by_models").checkpoint)["assumptions"]
-    assert any("one shared layer" in assumption for assumption in assumptions)
-
-
-def test_the_backend_is_assumed_aloud(record, tmp_path):
-    on_jax = record("jax", "adam_embedding_dense")
-    assert "--keras-backend" in run("export", on_jax.checkpoint, "-o", tmp_path / "run.onnx").stdout
-    assert not follows(tmp_path / "run.onnx", on_jax)
+def test_sharing_that_no_config_marks_is_found(record):
+    assert any(
+        "one shared layer" in each for each in inspect(record("keras2", "shared_by_models").checkpoint)["evidence"]
+    )

@@ -38,7 +38,8 @@ def test_continues_the_curve(tmp_path, name):
         np.testing.assert_allclose(lowered_loop(path, stopped.data, BATCH)[0], expected, **CURVE)
 
     _, _, halfway = train(path, rows(stopped.data, 0, HALF), BATCH)
-    run("import", halfway, "--to", "torch", "-o", tmp_path / "back.pt")
+    duties = ("--steps-per-epoch", setup.epoch, *(["--loop-clips"] if setup.clip else []))
+    run("import", halfway, "--to", "torch", *duties, "-o", tmp_path / "back.pt")
     resumed = Loop(setup).load(tmp_path / "back.pt")
     np.testing.assert_allclose(resumed.train(rows(stopped.data, HALF)), expected[HALF:], **CURVE)
     # Running statistics and the scale never show in the loss.

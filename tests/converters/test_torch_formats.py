@@ -279,12 +279,17 @@ def test_trainer(tmp_path, kind, exporter, arguments):
     graph = export_graph(Logits(saved), data["x"][:2], tmp_path / "graph.onnx", *filter(None, [exporter]))
     (folder / "model.safetensors").unlink()
     saved.save_pretrained(folder, max_shard_size="1KB")
+    # Before PyTorch 2.6, only the Trainer's arguments told AdamW from Adam.
+    state = torch.load(folder / "optimizer.pt")
+    for group in state["param_groups"]:
+        group.pop("decoupled_weight_decay", None)
+    torch.save(state, folder / "optimizer.pt")
     export = ("export", folder, "--graph", graph, "--loss", "cross_entropy")
     for flags, same in ((("--fresh-optimizer",), False), ((), True)):
         run(*export, *flags, "-o", tmp_path / "run.onnx")
         assert np.allclose(train(tmp_path / "run.onnx", data, BATCH)[0], expected, **CURVE) == same
 
-    run("import", tmp_path / "run.onnx", "--to", "torch", "-o", tmp_path / "back.pt")
+    run("import", tmp_path / "run.onnx", "--to", "torch", "--loop-clips", "-o", tmp_path / "back.pt")
     torch.testing.assert_close(torch.load(tmp_path / "back.pt")["model"], dict(saved.state_dict()))
 
     if kind == "llama":  # Its matrices have no biases beside them to show their order.

@@ -115,8 +115,8 @@ def test_old_adamw_is_told_from_adam_by_the_user(tmp_path):
         tmp_path,
         edited(lambda state: state["optimizer"]["param_groups"][0].pop("decoupled_weight_decay")),
     )
-    assert "--optimizer adamw" in refused(stopped)
-    assert "no slot" in refused(stopped, "--optimizer", "adamax")
+    assert "--optimizer 'adam|adamw'" in refused(stopped)
+    assert "not of Adamax" in refused(stopped, "--optimizer", "adamax")
     continues(stopped, "--optimizer", "adamw")
 
 
@@ -125,6 +125,9 @@ def test_options_and_slots_that_torch_does_not_have(tmp_path):
         Setup(), tmp_path, edited(lambda state: state["optimizer"]["param_groups"][0].update(lr_scale=0.5))
     )
     assert "lr_scale" in refused(stopped)
+    switched = edited(lambda state: state["optimizer"]["param_groups"][0].update(caution=True))
+    (tmp_path / "switched").mkdir()
+    assert "'caution' switched on" in refused(Stopped(Setup(), tmp_path / "switched", switched), "--optimizer", "adam")
     assert "not of RAdam" in refused(stopped, "--optimizer", "radam")
     continues(stopped, "--optimizer", "adam")
     stopped = Stopped(
@@ -186,7 +189,8 @@ def test_a_plateau_keeps_its_rate_and_says_so(tmp_path):
         torch.save(loop.state() | {"scheduler": scheduler.state_dict()}, path)
 
     stopped = Stopped(Setup(), tmp_path, save)
-    continues(stopped)
+    losses = train(stopped.export(), stopped.data, BATCH, "--hold-rate")[0]
+    np.testing.assert_allclose(losses, stopped.uninterrupted(), **CURVE)
     assert "ReduceLROnPlateau" in stopped.printed
     run("import", tmp_path / "run.onnx", "--to", "torch", "-o", tmp_path / "back.pt")
     assert torch.load(tmp_path / "back.pt")["scheduler"] == torch.load(stopped.checkpoint)["scheduler"]

@@ -150,7 +150,7 @@ def test_a_renamed_run_keeps_its_data(large, folder):
 
 
 def test_writers_at_the_same_time_leave_one_whole_run(large, folder):
-    options = [("--clip-global-norm", "1"), ("--fresh-optimizer",)] * 2
+    options = [("--clip-global-norm", "1", "--plain-loop"), ("--fresh-optimizer",)] * 2
     commands = [["onnx-resume", *map(str, large.arguments(*each)), "-o", folder / "run.onnx"] for each in options]
     writers = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in commands]
     assert [writer.wait() for writer in writers] == [0] * 4
@@ -192,7 +192,7 @@ def test_a_flipped_bit_in_a_checkpoint_names_the_tensor(large, folder):
         message = refusal("export", checkpoint, *large.arguments()[2:], output=folder / "run.onnx")
         assert f"'{name}'" in message and "checksum" in message
         with pytest.raises(onnx_resume.Error, match=name):
-            onnx_resume.export(checkpoint, graph=large.graph, loss="mse")
+            onnx_resume.export(checkpoint, graph=large.graph, loss="mse", plain_loop=True)
 
 
 def test_a_flipped_bit_in_a_large_keras_file(record, folder):

@@ -130,7 +130,7 @@ def test_memory_does_not_follow_the_size_of_a_transposed_tensor(tmp_path):
     weight = torch.nn.Parameter(torch.arange(9000 * 8000, dtype=torch.int32).view(torch.float32).view(9000, 8000).t())
     torch.save({"model": {"weight": weight}, "optimizer": torch.optim.SGD([weight]).state_dict()}, tmp_path / "a.pt")
     for arguments in [
-        ("export", tmp_path / "a.pt", "--no-graph", "-o", tmp_path / "run.onnx"),
+        ("export", tmp_path / "a.pt", "--no-graph", "--plain-loop", "-o", tmp_path / "run.onnx"),
         ("import", tmp_path / "run.onnx", "--to", "torch", "-o", tmp_path / "b.pt"),
     ]:
         done, megabytes = measured(tmp_path, *arguments)

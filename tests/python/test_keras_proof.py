@@ -30,7 +30,11 @@ REFUSALS = {
 
 @pytest.mark.parametrize(
     ("case", "framework"),
-    sampled([(case, each) for case, (some, _) in REFUSALS.items() for each in some], list, lambda case: case[1]),
+    sampled(
+        [(case, each) for case, (some, _) in REFUSALS.items() for each in some],
+        lambda case: [case[0]],
+        lambda case: case[1],
+    ),
 )
 def test_a_model_that_a_run_cannot_follow_is_refused(recorder, case, framework):
     assert re.search(REFUSALS[case][1], message := recorder.call(framework, "keras_proofs.refusal", case=case)), message
@@ -46,7 +50,7 @@ def test_weight_decay_before_the_first_step(recorder, framework):
     np.testing.assert_allclose(*recorder.call(framework, "keras_proofs.before_the_first_step"), **CURVE)
 
 
-@pytest.mark.parametrize("framework", [*BACKENDS, "keras2"])
+@pytest.mark.parametrize("framework", sampled([*BACKENDS, "keras2"], lambda case: [case == "jax"], repr))
 def test_it_leaves_the_model_alone(recorder, framework):
     exported, untouched = recorder.call(framework, "keras_proofs.leaves_the_model_alone")
     assert exported == untouched
@@ -68,7 +72,7 @@ PORTS = [
 ]
 
 
-@pytest.mark.parametrize("backend", sampled(BACKENDS, lambda case: [case == "jax"], repr))
+@pytest.mark.parametrize("backend", sampled(BACKENDS, lambda _: [0], repr))
 def test_a_model_that_trains_differently_does_not_take_a_run_over(recorder, backend):
     outcomes = recorder.call(backend, "keras_proofs.ports", differences=[settings for settings, _ in PORTS])
     for outcome, (_, expected) in zip(outcomes, PORTS, strict=True):

@@ -27,6 +27,13 @@ OPTAX = {
     "adadelta": [("adadelta", {"learning_rate": 1.0, "eps": 1e-3})],
     "adafactor": [("adafactor", {"learning_rate": 0.3, "min_dim_size_to_factor": 3, "weight_decay_rate": 0.02})],
     "adafactor_unfactored": [("adafactor", RATE | {"multiply_by_parameter_scale": False, "clipping_threshold": None})],
+    "no_momentum": [("scale_by_adam", {}), ("sgd", RATE | {"momentum": 0.0})],
+    "no_transition": [
+        (
+            "adam",
+            {"learning_rate": ["exponential_decay", {"init_value": 0.02, "transition_steps": 0, "decay_rate": 0.5}]},
+        )
+    ],
     "nesterov": [("sgd", RATE | {"momentum": 0.9, "nesterov": True})],
     "centered": [("rmsprop", {"learning_rate": 0.005, "momentum": 0.5, "centered": True, "eps": 1e-3})],
     "chain": [("clip_by_global_norm", {"max_norm": 0.3}), ("adamw", {"learning_rate": WARM_COSINE})],

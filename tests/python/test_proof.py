@@ -80,7 +80,11 @@ class Clipping(torch.optim.Adam):
 
 @pytest.mark.parametrize(("kind", "when"), [(Late, "10000 updates from now"), (Clipping, "after a large gradient")])
 def test_an_update_that_differs_only_sometimes_is_caught(kind, when):
-    refused(Live(Setup(optimizer=lambda model: kind(model.parameters(), 0.02))), f"{kind.__name__} does not .* {when}")
+    refused(
+        Live(Setup(optimizer=lambda model: kind(model.parameters(), 0.02))),
+        f"{kind.__name__} does not .* {when}",
+        plain_loop=True,
+    )
 
 
 class Counting(nn.Module):

@@ -74,3 +74,23 @@ add(
     edit_inputs=saturate,
     model=lambda k: chain(k, (4,), k.layers.Dense(3), k.layers.Activation("softmax")),
 )
+
+
+def on_the_middle_axis(k):
+    return chain(k, (4,), k.layers.Dense(15), k.layers.Reshape((3, 5)), k.layers.Softmax(axis=1))
+
+
+def over_all_axes(k):
+    n = k.layers
+    return chain(k, (4,), n.Dense(5), n.Softmax(axis=None), n.Dense(3))
+
+
+for name, kind in {"smoothed": "CategoricalCrossentropy", "smoothed_focal": "CategoricalFocalCrossentropy"}.items():
+    add(
+        f"loss_{name}_on_an_axis",
+        frameworks=(*BOTH, "tf_keras"),
+        model=on_the_middle_axis,
+        loss=lambda k, kind=kind: getattr(k.losses, kind)(label_smoothing=0.2, axis=1),
+        targets=lambda random, shape: one_hot(random, (shape[0], shape[2], shape[1])).transpose(0, 2, 1),
+    )
+add("axis_none", frameworks=K3, model=over_all_axes)

@@ -128,6 +128,16 @@ SCHEDULES = {
     "restarts": lambda s: s.CosineDecayRestarts(0.1, 1, m_mul=0.8, alpha=0.05),
     "restarts_even": lambda s: s.CosineDecayRestarts(0.1, 3, t_mul=1.0),
 }
+# Under XLA this one falls at step 42, since 41 * (1 / 41) is below 1.
+add("late_stair", frameworks=("jax",), optimizer=lambda k: late_stair(k))
+
+
+def late_stair(k):
+    optimizer = k.optimizers.SGD(k.schedules.ExponentialDecay(0.1, 41, 0.1, staircase=True), 0.5)
+    optimizer._iterations.assign(30)
+    return optimizer
+
+
 for name, schedule in SCHEDULES.items():
     add(name, frameworks=("keras3", "legacy"), optimizer=lambda k, *, s=schedule: k.optimizers.SGD(s(k.schedules), 0.5))
 add(

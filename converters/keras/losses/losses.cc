@@ -188,7 +188,8 @@ Value OutputLoss(const Json& loss, const Flow& prediction, const std::string& ta
   return At(absl::StrCat("the loss ", entry.name), [&] {
     const char* unsaved = entry.name == "Huber" ? "delta" : entry.name == "CosineSimilarity" ? "axis" : nullptr;
     if (unsaved && settings.is_object() && !call.config.Mentions(unsaved)) {
-      run.Ask({absl::StrCat("This Keras does not save the ", unsaved, " of ", entry.name, ". What was it?"),
+      run.Ask({absl::StrCat("This Keras does not save the ", unsaved, " of ", entry.name,
+                            entry.name == "Huber" ? ". What was it?" : ". Was it another than the last?"),
                "loss",
                {"FILE.json"},
                entry.name == "Huber" ? "" : "CosineSimilarity is over the last axis."});

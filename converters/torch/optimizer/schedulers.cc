@@ -179,6 +179,15 @@ Curve Tabulated(C c) {
   return {kSets, rate, c.state.contains("_momenta") ? std::optional(table(c.state["_momenta"])) : std::nullopt};
 }
 
+// In older versions, a phase that follows an empty first one begins a step late, as its own count shows.
+int64_t LagOfPhase(const Json& state, size_t phase) {
+  const Json& milestones = state.at("_milestones");
+  const int64_t position = PositionOf(state);
+  const bool is_running =
+      phase > 0 && milestones.at(phase - 1) == 0 && (phase >= milestones.size() || position < milestones[phase]);
+  return is_running && PositionOf(state.at("_schedulers").at(phase)) == position - 1 ? 1 : 0;
+}
+
 Curve Sequential(C c) {
   const Json& children = c.state.at("_schedulers");
   Ints milestones;
@@ -186,7 +195,7 @@ Curve Sequential(C c) {
     milestones.push_back(WholeSteps(Whole("milestones", milestone)));
   Curve all{kSets, {c.Option("initial_lr")}};
   for (size_t i = 0; i < children.size(); ++i) {
-    const int64_t start = i == 0 ? 0 : milestones.at(i - 1);
+    const int64_t start = (i == 0 ? 0 : milestones.at(i - 1)) + LagOfPhase(c.state, i);
     const std::optional<int64_t> stop = i < milestones.size() ? std::optional(milestones[i]) : std::nullopt;
     const Curve child = ReadScheduler(children[i], c.options, c.index);
     if (child.kind == kUnknown && stop && *stop <= c.Int("last_epoch")) continue;
@@ -333,11 +342,13 @@ Json NewSchedulerState(const Json& call, const Json& groups) {
 void AdvanceScheduler(Json& state, int64_t position, const Json& rates) {
   if (state.contains("patience")) return;
   state["_last_lr"] = rates;
+  Ints lags(Member(state, "_schedulers").size());
+  for (size_t i = 0; i < lags.size() && state.contains("_milestones"); ++i) lags[i] = LagOfPhase(state, i);
   if (state.contains("last_epoch")) state["last_epoch"] = position;
   if (state.contains("_schedulers")) {
     const Json milestones = Member(state, "_milestones");
     for (size_t i = 0; i < state["_schedulers"].size(); ++i) {
-      const int64_t start = i == 0 || milestones.is_null() ? 0 : WholeSteps(milestones.at(i - 1));
+      const int64_t start = i == 0 || milestones.is_null() ? 0 : WholeSteps(milestones.at(i - 1)) + lags[i];
       const int64_t last = i < milestones.size() ? std::min(position, WholeSteps(milestones[i]) - 1) : position;
       if (last >= start) AdvanceScheduler(state["_schedulers"][i], last - start, rates);
     }

@@ -121,6 +121,8 @@ const OptimizerClass& StateReader::ClassOf(const StoredOptimizer& stored) const 
     const auto decays = [](const Json& group) { return group.value("weight_decay", 0.0) != 0; };
     if (shown.name == "Adam" && !stored.groups[0].contains("decoupled_weight_decay") &&
         std::ranges::any_of(stored.groups, decays)) {
+      if (checkpoint_.trainer && TextMember(checkpoint_.trainer->arguments, "optim").starts_with("adamw_torch"))
+        return *FindOptimizerClass("AdamW");
       run_.Ask({"This PyTorch writes the same state for Adam and AdamW, whose weight decay differs. Which is it?",
                 "optimizer",
                 {"adam|adamw"}});
@@ -367,7 +369,8 @@ Json StateReader::Finish(const std::vector<Use>& uses, const std::vector<bool>& 
       if (entry.slots) {
         Refuse(Invalid("the optimizer has been training ", parameter.name,
                        ", but in this graph the loss does not depend on it. ",
-                       options_.live ? "A backward hook can cut it off: remove that. If the loop no longer trains it, "
+                       options_.live ? "A backward hook or a custom autograd.Function can cut it off: remove that. If "
+                                       "the loop no longer trains it, "
                                        "pass `freeze`."
                                      : "Give --loss a loss for each output; or hold it with --freeze."));
       }

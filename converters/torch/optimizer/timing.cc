@@ -50,9 +50,11 @@ class Scheduling {
     if (schedule.is_null() && Member(saved, "T_cur").is_number_float()) TakeFractionalEpochs(saved);
     std::vector<Curve> curves = schedule.is_null() ? Read(saved) : Given(schedule, saved.is_null());
     if (std::ranges::count(curves, kUnknown, &Curve::kind) > 0) {
-      return AskForSchedule(
+      AskForSchedule(
           "The checkpoint does not hold the scheduler's formula, as with LambdaLR, transformers' schedules, CyclicLR's "
           "scale_fn, a class of your own, or several that take turns.");
+      run_.questions.back().leaves_state_unread = true;
+      return;
     }
     if (schedule.is_null() && DumpJson(saved).find("\"step_ratio\"") != std::string::npos)
       AskForSchedule("Does CyclicLR have a scale_fn, which it does not save?", "CyclicLR has no scale_fn.");
@@ -202,6 +204,11 @@ class Scheduling {
       if (batches / length != position_)
         return AskForPace(absl::StrCat(batches / length, " epochs of ", length, " updates"));
       run_.Conclude(absl::StrCat("The scheduler is stepped once in an epoch of ", length, " batches."));
+      run_.Ask(
+          {"Is the scheduler stepped before an epoch's end, as with a `frequency` of steps? A run cannot follow that.",
+           "schedule",
+           {"hold"},
+           "The scheduler is stepped at the end of each epoch."});
       return {true, 0, length};
     }
     if (batches < 2 || ahead < 0 || position_ % batches != 0) return AskForPace(absl::StrCat(batches, " updates"));

@@ -14,7 +14,8 @@ BEFORE, AFTER, ROWS, TOKENS = 3, 10, 4, 32
 
 
 def text(name):
-    tokens = transformers.AutoTokenizer.from_pretrained(name)((ROOT / "docs/commands.md").read_text())["input_ids"]
+    """One that never changes. Where a ReLU's input lands within rounding of 0, PyTorch leaves its own float64 curve."""
+    tokens = transformers.AutoTokenizer.from_pretrained(name)((ROOT / "LICENSE").read_text())["input_ids"]
     return torch.tensor(tokens * 2)[: (BEFORE + AFTER) * ROWS * (TOKENS + 1)].view(-1, TOKENS + 1)
 
 

@@ -11,7 +11,6 @@ from onnx.reference import ReferenceEvaluator
 from scenarios import BATCH
 from support.command import ROOT, initializers, inspect, lowered_loop, refusal, run, train
 
-RANDOM = np.random.default_rng(0)
 HEADER = '<ir_version: 7, opset_import: ["": {}, "ai.onnx.preview.training": 1]>'
 
 
@@ -39,7 +38,8 @@ def test_bare_optimizers_are_lowered_in_place(tmp_path, node, slots, time):
     )
     onnx.save(model, tmp_path / "bare.onnx")
     run("lower", tmp_path / "bare.onnx", "-o", tmp_path / "lowered.onnx")
-    feed = {name: RANDOM.uniform(0.1, 1, 2 + i % 2).astype("float32") for i, name in enumerate(inputs)}
+    random = np.random.default_rng(0)
+    feed = {name: random.uniform(0.1, 1, 2 + i % 2).astype("float32") for i, name in enumerate(inputs)}
     feed |= {"R": np.array(0.1, "float32"), "T": np.array(time)}
     ours = onnxruntime.InferenceSession(tmp_path / "lowered.onnx").run(outputs, feed)
     np.testing.assert_allclose(
@@ -89,7 +89,8 @@ def hand_built(opset=13):
 def test_hand_built_training_info_trains(tmp_path, opset):
     path = tmp_path / "foreign.onnx"
     onnx.save(hand_built(opset), path)
-    x, y = RANDOM.normal(size=(12, 2)), RANDOM.normal(size=(12, 1))
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(12, 2)), random.normal(size=(12, 1))
     weight, velocity, expected = np.array([[1.0], [-1.0]]), np.array([[0.5], [0.25]]), []
     for rows in np.split(np.arange(12), 3):
         error = x[rows] @ weight - y[rows]

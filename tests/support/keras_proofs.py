@@ -14,6 +14,7 @@ BATCHES = [(values(_random, (BATCH, 4)), values(_random, (BATCH, 3))) for _ in r
 
 
 def _network(k, *middle, **first):
+    k.keras.utils.set_random_seed(1)
     return chain(k, (4,), k.layers.Dense(8, "tanh", name="a", **first), *middle, k.layers.Dense(3, name="b"))
 
 
@@ -50,7 +51,7 @@ def _outcome(work):
 
 def broken_layer(k):
     real = k.layers.LayerNormalization.call
-    with mock.patch.object(k.layers.LayerNormalization, "call", lambda self, x: 1.01 * real(self, x)):
+    with mock.patch.object(k.layers.LayerNormalization, "call", lambda self, x: 1.1 * real(self, x)):
         return onnx_resume.export(_trained(k, _network(k, k.layers.LayerNormalization(name="norm"))))
 
 
@@ -97,6 +98,7 @@ def _with_own_step(k, shift):
         def train_step(self, *given):
             return super().train_step(*given[:-1], (given[-1][0], given[-1][1] + shift))
 
+    k.keras.utils.set_random_seed(1)
     return _trained(k, Shifted([k.keras.Input((4,)), k.layers.Dense(8, "tanh"), k.layers.Dense(3)]))
 
 

@@ -140,8 +140,8 @@ class Update:
         if by_token:
             # Very unequal batches show whether each token has the same weight.
             uneven = _repeated(self.example, parts * self._size)
-            seen = (uneven["labels"][: self._size] != _IGNORED_LABEL).cumsum(-1)
-            uneven["labels"][: self._size][seen > 2] = _IGNORED_LABEL
+            first = uneven["labels"][: self._size].view(-1)
+            first[(first != _IGNORED_LABEL).cumsum(0) > 2] = _IGNORED_LABEL
             if is_near(ratio(uneven), 1):
                 return self._whole, self.example
         elif isinstance(labels, Tensor):

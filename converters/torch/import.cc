@@ -278,8 +278,12 @@ void RequireOfLoop(const Run& run, const Loop& loop) {
                                     "   --loop-clips"));
     }
   }
-  if (const int64_t period = PeriodOf(run); period != loop.steps_per_epoch)
-    duties.push_back(absl::StrCat("step the scheduler once in ", period, " updates   --steps-per-epoch ", period));
+  // At an epoch's end, the file is what the run's own loop would have saved. Within one, that loop would step too late.
+  const int64_t period = PeriodOf(run);
+  if (loop.steps_per_epoch ? loop.steps_per_epoch != period : run.step % period != 0) {
+    duties.push_back(absl::StrCat("step the scheduler after ", period - run.step % period,
+                                  " more updates, and then once in ", period, "   --steps-per-epoch ", period));
+  }
   if (duties.empty()) return;
   Refuse(Invalid("a checkpoint cannot hold all that this run does. Say that your loop will:\n    ",
                  absl::StrJoin(duties, "\n    "),

@@ -24,7 +24,7 @@ void KeepPlateau(const Json& state, Run& run);
 // What the user says that their loop will do.
 struct Loop {
   bool clips = false;
-  int64_t steps_per_epoch = 1;
+  std::optional<int64_t> steps_per_epoch = {};
 };
 
 // Writes a file for torch.load, if such a loop continues the run from it. Returns what it holds.

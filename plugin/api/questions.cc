@@ -181,7 +181,8 @@ Json KerasOptimizer(Q q) {
 Json Import(Q q) {
   const std::string path = q.arguments.at("path");
   if (q.arguments.at("to") == "torch") {
-    const torch::Loop loop{Member(q.arguments, "loop_clips") == true, q.arguments.value("steps_per_epoch", int64_t{1})};
+    torch::Loop loop{.clips = Member(q.arguments, "loop_clips") == true};
+    if (q.arguments.contains("steps_per_epoch")) loop.steps_per_epoch = q.arguments["steps_per_epoch"].get<int64_t>();
     return OrRefuse(torch::Import(Described(q), path, loop));
   }
   const auto confirm = [&](const Model& rebuilt, std::string_view name) {

@@ -105,10 +105,9 @@ absl::Status Import(const ImportArguments& arguments) {
   const auto confirm = [&](const Model& rebuilt, std::string_view name) {
     return RequireSameLoss(model, rebuilt, name);
   };
-  ASSIGN_OR_RETURN(
-      const Strings notes,
-      Within(path, target == "torch" ? torch::Import(run, output, {loop_clips, steps_per_epoch.value_or(1)})
-                                     : keras::Import(run, output, {keras_version}, confirm)));
+  ASSIGN_OR_RETURN(const Strings notes,
+                   Within(path, target == "torch" ? torch::Import(run, output, {loop_clips, steps_per_epoch})
+                                                  : keras::Import(run, output, {keras_version}, confirm)));
   for (const std::string& note : notes) Say(note);
   Say(absl::StrCat("wrote         ", output, " at step ", run.step));
   return absl::OkStatus();

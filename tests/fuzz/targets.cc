@@ -67,7 +67,9 @@ void ReadAll(const Run& run) {
   DumpJson(RunToJson(run));
 }
 
-void Checkpoint(const fs::path& path) { ReadAll(OrRefuse(ExportCheckpoint(path, {.no_graph = true})).run); }
+void Checkpoint(const fs::path& path) {
+  ReadAll(OrRefuse(ExportCheckpoint(path, {.plain_loop = true, .no_graph = true})).run);
+}
 
 void Pickle(std::string_view input) { Checkpoint(WriteFiles(input, "pickle", {"file"}) / "file"); }
 void Shards(std::string_view input) {

@@ -40,6 +40,7 @@ find_library(ZLIB_NG_LIBRARY z-ng REQUIRED)
 
 include_directories(SYSTEM ${DLPACK_HEADERS})
 
+add_subdirectory(base)
 add_subdirectory(optimizers)
 add_subdirectory(onnx_ext)
 add_subdirectory(converters)

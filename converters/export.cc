@@ -1,14 +1,14 @@
 #include "converters/export.h"
 
+#include "base/refusal.h"
+#include "converters/assemble/questions.h"
 #include "converters/keras/export.h"
-#include "converters/questions.h"
 #include "converters/reading.h"
 #include "converters/torch/export.h"
 #include "onnx_ext/lower/lower.h"
 #include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/run/build_model.h"
 #include "onnx_ext/run/run_file.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

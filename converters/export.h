@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "base/json.h"
 #include "onnx_ext/run/network.h"
-#include "optimizers/support/json.h"
 
 namespace onnx_resume {
 

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "converters/objective.h"
-#include "converters/recipe.h"
+#include "base/refusal.h"
+#include "converters/assemble/objective.h"
+#include "converters/config/recipe.h"
 #include "converters/torch/losses.h"
-#include "optimizers/support/refusal.h"
 #include "optimizers/update.h"
 #include "optimizers/validate.h"
 

@@ -2,14 +2,14 @@
 
 #include <algorithm>
 
-#include "converters/config.h"
+#include "base/refusal.h"
+#include "converters/assemble/questions.h"
+#include "converters/config/config.h"
+#include "converters/config/options.h"
 #include "converters/host.h"
 #include "converters/keras/export.h"
 #include "converters/optax/state.h"
-#include "converters/options.h"
-#include "converters/questions.h"
 #include "converters/torch/export.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

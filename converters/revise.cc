@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "converters/objective.h"
-#include "converters/options.h"
-#include "converters/questions.h"
+#include "converters/assemble/objective.h"
+#include "converters/assemble/questions.h"
+#include "converters/config/options.h"
 #include "converters/torch/import.h"
 #include "converters/torch/optimizer/classes.h"
 #include "converters/torch/optimizer/timing.h"

@@ -9,7 +9,7 @@
 #include <variant>
 #include <vector>
 
-#include "optimizers/tensor.h"
+#include "base/tensor.h"
 
 namespace onnx_resume {
 

@@ -1,9 +1,6 @@
 onnx_resume_library(optimizers)
-target_link_libraries(onnx_resume_optimizers
-  PUBLIC absl::status absl::statusor absl::strings absl::str_format absl::flat_hash_map nlohmann_json::nlohmann_json
-  PRIVATE Eigen3::Eigen Threads::Threads ${XXHASH_LIBRARY})
+target_link_libraries(onnx_resume_optimizers PUBLIC onnx_resume_base PRIVATE Eigen3::Eigen Threads::Threads)
 # Results must not depend on whether the processor fuses a multiply and an add.
 target_compile_options(onnx_resume_optimizers PRIVATE -ffp-contract=off)
-set_source_files_properties(
-  kernel/array_ops.cc kernel/buffer.cc kernel/strip_machine.cc strided.cc support/json.cc tensor.cc
+set_source_files_properties(kernel/array_ops.cc kernel/buffer.cc kernel/strip_machine.cc
   PROPERTIES COMPILE_OPTIONS "${ONNX_RESUME_HOT_OPTIONS}" SKIP_UNITY_BUILD_INCLUSION ON)

@@ -6,8 +6,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "optimizers/support/refusal.h"
-#include "optimizers/support/registry.h"
+#include "base/refusal.h"
+#include "base/registry.h"
 
 namespace onnx_resume {
 namespace {

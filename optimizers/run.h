@@ -10,7 +10,7 @@
 #include <variant>
 #include <vector>
 
-#include "optimizers/tensor.h"
+#include "base/tensor.h"
 
 namespace onnx_resume {
 

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "base/registry.h"
 #include "optimizers/program.h"
-#include "optimizers/support/registry.h"
 
 namespace onnx_resume {
 namespace {

@@ -1,7 +1,7 @@
 #include "optimizers/update.h"
 
+#include "base/registry.h"
 #include "optimizers/schedules.h"
-#include "optimizers/support/registry.h"
 
 namespace onnx_resume {
 namespace {

@@ -4,10 +4,10 @@
 #include <cmath>
 #include <set>
 
+#include "base/limits.h"
+#include "base/registry.h"
+#include "base/status.h"
 #include "optimizers/schedules.h"
-#include "optimizers/support/limits.h"
-#include "optimizers/support/registry.h"
-#include "optimizers/support/status.h"
 #include "optimizers/update.h"
 
 namespace onnx_resume {

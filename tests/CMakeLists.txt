@@ -1,7 +1,7 @@
 find_package(Catch2 CONFIG REQUIRED)
 include(Catch)
 
-file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} optimizers/*.cc onnx_ext/*.cc converters/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} base/*.cc optimizers/*.cc onnx_ext/*.cc converters/*.cc)
 add_executable(unit_tests ${sources} fuzz/targets.cc fuzz/seeded_test.cc)
 onnx_resume_unite_folders(unit_tests)
 target_compile_definitions(unit_tests PRIVATE ONNX_RESUME_CORPUS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/corpus")

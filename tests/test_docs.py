@@ -40,7 +40,9 @@ def test_the_tested_versions_are_the_installed_ones():
 
 def test_the_examples_of_extending_are_in_the_source():
     source = "".join(
-        path.read_text() for name in ("optimizers", "onnx_ext", "converters") for path in (ROOT / name).rglob("*.cc")
+        path.read_text()
+        for name in ("base", "optimizers", "onnx_ext", "converters")
+        for path in (ROOT / name).rglob("*.cc")
     )
     examples = blocks(ROOT / "docs/extending.md")
     assert len(examples) == 3 and all(code in source for _, code in examples)

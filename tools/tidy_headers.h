@@ -9,4 +9,4 @@
 #include <ranges>
 #include <set>
 
-#include "optimizers/support/json.h"
+#include "base/json.h"

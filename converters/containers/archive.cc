@@ -6,7 +6,7 @@
 #include <charconv>
 #include <memory>
 
-#include "optimizers/support/limits.h"
+#include "base/limits.h"
 
 namespace onnx_resume {
 namespace {

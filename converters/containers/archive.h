@@ -7,7 +7,7 @@
 #include <map>
 #include <string>
 
-#include "optimizers/support/bytes.h"
+#include "base/bytes.h"
 
 namespace onnx_resume {
 

@@ -8,8 +8,8 @@
 #include <cstring>
 #include <map>
 
-#include "optimizers/support/limits.h"
-#include "optimizers/support/refusal.h"
+#include "base/limits.h"
+#include "base/refusal.h"
 #include "tensorflow.pb.h"
 
 namespace onnx_resume {

@@ -8,9 +8,9 @@
 #include <cstring>
 #include <set>
 
+#include "base/limits.h"
 #include "converters/containers/hdf5_handle.h"
 #include "converters/containers/hdf5_strings.h"
-#include "optimizers/support/limits.h"
 
 namespace onnx_resume {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "optimizers/tensor.h"
+#include "base/tensor.h"
 
 namespace onnx_resume {
 

@@ -5,7 +5,7 @@
 
 #include <mutex>
 
-#include "optimizers/support/refusal.h"
+#include "base/refusal.h"
 
 namespace onnx_resume {
 

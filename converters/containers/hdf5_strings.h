@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "optimizers/support/bytes.h"
+#include "base/bytes.h"
 
 namespace onnx_resume {
 

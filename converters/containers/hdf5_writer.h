@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "optimizers/tensor.h"
+#include "base/tensor.h"
 
 namespace onnx_resume {
 

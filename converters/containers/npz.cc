@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/limits.h"
 #include "converters/containers/archive.h"
-#include "optimizers/support/limits.h"
 
 namespace onnx_resume {
 namespace {

@@ -6,7 +6,7 @@
 #include <map>
 #include <string>
 
-#include "optimizers/tensor.h"
+#include "base/tensor.h"
 
 namespace onnx_resume {
 

@@ -8,7 +8,7 @@
 #include <bit>
 #include <cstring>
 
-#include "optimizers/support/refusal.h"
+#include "base/refusal.h"
 
 namespace onnx_resume {
 namespace {

@@ -6,9 +6,9 @@
 #include <string_view>
 #include <vector>
 
-#include "optimizers/support/json.h"
-#include "optimizers/support/limits.h"
-#include "optimizers/tensor.h"
+#include "base/json.h"
+#include "base/limits.h"
+#include "base/tensor.h"
 
 namespace onnx_resume {
 

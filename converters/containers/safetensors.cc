@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "optimizers/support/json.h"
-#include "optimizers/support/limits.h"
-#include "optimizers/support/refusal.h"
+#include "base/json.h"
+#include "base/limits.h"
+#include "base/refusal.h"
 
 namespace onnx_resume {
 

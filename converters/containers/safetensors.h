@@ -5,8 +5,8 @@
 #include <map>
 #include <vector>
 
-#include "optimizers/support/output_file.h"
-#include "optimizers/tensor.h"
+#include "base/output_file.h"
+#include "base/tensor.h"
 
 namespace onnx_resume {
 

@@ -1,7 +1,7 @@
 #include "converters/containers/zip_writer.h"
 
+#include "base/status.h"
 #include "converters/containers/archive.h"
-#include "optimizers/support/status.h"
 
 namespace onnx_resume {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "optimizers/support/output_file.h"
-#include "optimizers/tensor.h"
+#include "base/output_file.h"
+#include "base/tensor.h"
 
 namespace onnx_resume {
 

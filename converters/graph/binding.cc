@@ -11,9 +11,9 @@
 #include <numeric>
 #include <set>
 
-#include "converters/options.h"
+#include "base/refusal.h"
+#include "converters/config/options.h"
 #include "onnx_ext/graph/ops.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

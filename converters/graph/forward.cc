@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <set>
 
-#include "converters/options.h"
+#include "base/refusal.h"
+#include "converters/config/options.h"
 #include "onnx_ext/lower/importer.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/build_model.h"
 #include "onnx_ext/run/manifest.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

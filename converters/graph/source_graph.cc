@@ -6,9 +6,9 @@
 #include <cfloat>
 #include <set>
 
+#include "base/refusal.h"
 #include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/proto/onnx_tools.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

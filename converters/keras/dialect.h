@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "optimizers/support/json.h"
+#include "base/json.h"
 
 namespace onnx_resume::keras {
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "converters/assemble/questions.h"
 #include "converters/keras/import/optimizer.h"
 #include "converters/keras/model/exported_graph.h"
 #include "converters/keras/model/regularizers.h"
@@ -12,7 +13,6 @@
 #include "converters/keras/optimizer/classes.h"
 #include "converters/keras/optimizer/state.h"
 #include "converters/keras/weights.h"
-#include "converters/questions.h"
 #include "optimizers/update.h"
 
 namespace onnx_resume::keras {

@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "optimizers/support/refusal.h"
+#include "base/refusal.h"
 
 namespace onnx_resume::keras {
 namespace {

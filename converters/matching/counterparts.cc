@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/bands.h"
+#include "base/refusal.h"
 #include "converters/matching/matching.h"
-#include "optimizers/bands.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

@@ -8,9 +8,9 @@
 #include <cmath>
 #include <set>
 
+#include "base/refusal.h"
 #include "onnx_ext/graph/noise.h"
 #include "optimizers/spec_text.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

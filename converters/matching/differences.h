@@ -2,8 +2,8 @@
 
 #include <optional>
 
+#include "base/bands.h"
 #include "converters/matching/counterparts.h"
-#include "optimizers/bands.h"
 
 namespace onnx_resume {
 

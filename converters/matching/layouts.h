@@ -3,8 +3,8 @@
 
 #include <set>
 
+#include "base/json.h"
 #include "onnx_ext/model.h"
-#include "optimizers/support/json.h"
 
 namespace onnx_resume {
 

@@ -6,12 +6,12 @@
 #include <algorithm>
 #include <deque>
 
+#include "base/refusal.h"
+#include "converters/config/options.h"
 #include "converters/matching/layouts.h"
-#include "converters/options.h"
 #include "onnx_ext/graph/ops.h"
 #include "onnx_ext/lower/importer.h"
 #include "onnx_ext/proto/onnx_tools.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

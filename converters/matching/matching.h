@@ -2,9 +2,9 @@
 // Failures are refusals.
 #pragma once
 
+#include "base/json.h"
 #include "onnx_ext/model.h"
 #include "optimizers/run.h"
-#include "optimizers/support/json.h"
 
 namespace onnx_resume {
 

@@ -2,7 +2,7 @@
 // arguments. Failures are refusals.
 #pragma once
 
-#include "converters/recipe.h"
+#include "converters/config/recipe.h"
 
 namespace onnx_resume::optax {
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <set>
 
-#include "converters/config.h"
+#include "base/refusal.h"
+#include "converters/config/config.h"
+#include "converters/config/options.h"
 #include "converters/optax/config.h"
-#include "converters/options.h"
 #include "optimizers/schedules.h"
-#include "optimizers/support/refusal.h"
 #include "optimizers/update.h"
 
 namespace onnx_resume::optax {

@@ -1,9 +1,9 @@
 // Optax's state, whose fields mirror the parameters, to and from a Run. Failures are refusals.
 #pragma once
 
+#include "base/json.h"
 #include "onnx_ext/model.h"
 #include "optimizers/run.h"
-#include "optimizers/support/json.h"
 
 namespace onnx_resume::optax {
 

@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <set>
 
-#include "converters/options.h"
+#include "base/folder.h"
+#include "base/refusal.h"
+#include "converters/config/options.h"
 #include "converters/torch/entries.h"
-#include "optimizers/support/folder.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume::torch {
 namespace {

@@ -2,7 +2,7 @@
 // a GradScaler, clipping, the optimizer, then schedulers, each stepped after every update. Failures are refusals.
 #pragma once
 
-#include "converters/recipe.h"
+#include "converters/config/recipe.h"
 
 namespace onnx_resume::torch {
 

@@ -5,8 +5,9 @@
 
 #include <algorithm>
 
+#include "base/refusal.h"
+#include "converters/assemble/questions.h"
 #include "converters/graph/module_names.h"
-#include "converters/questions.h"
 #include "converters/torch/evidence.h"
 #include "converters/torch/import.h"
 #include "converters/torch/losses.h"
@@ -15,7 +16,6 @@
 #include "converters/torch/trainer.h"
 #include "converters/torch/weights.h"
 #include "onnx_ext/run/build_model.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume::torch {
 namespace {

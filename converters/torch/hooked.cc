@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/refusal.h"
 #include "converters/torch/config.h"
 #include "converters/torch/import.h"
 #include "converters/torch/optimizer/classes.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume::torch {
 namespace {

@@ -2,8 +2,8 @@
 // Failures are refusals.
 #pragma once
 
+#include "base/json.h"
 #include "optimizers/run.h"
-#include "optimizers/support/json.h"
 
 namespace onnx_resume::torch {
 

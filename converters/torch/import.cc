@@ -5,13 +5,13 @@
 
 #include <algorithm>
 
+#include "base/refusal.h"
 #include "converters/torch/config.h"
 #include "converters/torch/formats/writer.h"
 #include "converters/torch/optimizer/classes.h"
 #include "converters/torch/optimizer/schedulers.h"
 #include "onnx_ext/run/manifest.h"
 #include "optimizers/schedules.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume::torch {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <filesystem>
 
+#include "base/json.h"
 #include "onnx_ext/model.h"
 #include "optimizers/run.h"
-#include "optimizers/support/json.h"
 
 namespace onnx_resume::torch {
 

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "converters/assemble/objective.h"
+#include "converters/config/options.h"
 #include "converters/keras/losses/losses.h"
-#include "converters/objective.h"
-#include "converters/options.h"
 
 namespace onnx_resume::torch {
 namespace {

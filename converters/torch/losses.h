@@ -1,7 +1,7 @@
 // PyTorch's losses, for a source graph. Failures are refusals.
 #pragma once
 
-#include "converters/config.h"
+#include "converters/config/config.h"
 #include "converters/graph/forward.h"
 
 namespace onnx_resume::torch {

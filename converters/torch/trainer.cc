@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "converters/config.h"
-#include "optimizers/support/refusal.h"
+#include "base/refusal.h"
+#include "converters/config/config.h"
 
 namespace onnx_resume::torch {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "optimizers/support/refusal.h"
+#include "base/refusal.h"
 
 namespace onnx_resume::torch {
 namespace {

@@ -1,7 +1,7 @@
 // What a state dict does not say about its tensors: which are tied, and which are buffers. Failures are refusals.
 #pragma once
 
-#include "converters/options.h"
+#include "converters/config/options.h"
 #include "converters/torch/checkpoint.h"
 #include "optimizers/run.h"
 

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/refusal.h"
 #include "onnx_ext/graph/ops.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <set>
 
+#include "base/refusal.h"
 #include "onnx_ext/gradient/rules.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

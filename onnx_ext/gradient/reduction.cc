@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include "base/refusal.h"
 #include "onnx_ext/gradient/rules.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

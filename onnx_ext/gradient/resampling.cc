@@ -1,8 +1,8 @@
 // Operators that take an image to another grid.
 #include <algorithm>
 
+#include "base/refusal.h"
 #include "onnx_ext/gradient/rules.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/refusal.h"
+#include "base/registry.h"
 #include "onnx_ext/run/extensions.h"
-#include "optimizers/support/refusal.h"
-#include "optimizers/support/registry.h"
 
 namespace onnx_resume {
 

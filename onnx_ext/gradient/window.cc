@@ -1,8 +1,8 @@
 // Convolutions and pooling.
 #include "onnx_ext/graph/window.h"
 
+#include "base/refusal.h"
 #include "onnx_ext/gradient/rules.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "base/refusal.h"
 #include "optimizers/program.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

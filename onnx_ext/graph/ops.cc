@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/refusal.h"
 #include "optimizers/program.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 

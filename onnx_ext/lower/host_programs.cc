@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <set>
 
+#include "base/refusal.h"
 #include "onnx_ext/graph/ops.h"
 #include "onnx_ext/lower/importer.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/build_model.h"
 #include "onnx_ext/run/extensions.h"
 #include "onnx_ext/run/manifest.h"
-#include "optimizers/support/refusal.h"
 #include "optimizers/update.h"
 
 namespace onnx_resume {

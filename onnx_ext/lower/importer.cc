@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
+#include "base/refusal.h"
+#include "base/registry.h"
 #include "onnx_ext/expansion/expansions.h"
 #include "onnx_ext/gradient/differentiate.h"
 #include "onnx_ext/gradient/rules.h"
 #include "onnx_ext/run/extensions.h"
 #include "onnx_ext/run/standard_optimizers.h"
-#include "optimizers/support/refusal.h"
-#include "optimizers/support/registry.h"
 
 namespace onnx_resume {
 namespace {

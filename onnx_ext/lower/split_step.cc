@@ -4,8 +4,8 @@
 #include <cmath>
 #include <ranges>
 
+#include "base/refusal.h"
 #include "onnx_ext/graph/ops.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

@@ -8,8 +8,8 @@
 #include <array>
 #include <climits>
 
-#include "optimizers/support/limits.h"
-#include "optimizers/support/refusal.h"
+#include "base/limits.h"
+#include "base/refusal.h"
 
 namespace onnx_resume {
 namespace {

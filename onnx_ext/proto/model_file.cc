@@ -4,10 +4,10 @@
 
 #include <set>
 
+#include "base/folder.h"
+#include "base/refusal.h"
 #include "onnx_ext/proto/convert.h"
 #include "onnx_ext/proto/hollow.h"
-#include "optimizers/support/folder.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

@@ -6,8 +6,8 @@
 #include <filesystem>
 #include <functional>
 
+#include "base/output_file.h"
 #include "onnx_ext/model.h"
-#include "optimizers/support/output_file.h"
 
 namespace onnx_resume {
 

@@ -6,8 +6,8 @@
 
 #include <set>
 
+#include "base/refusal.h"
 #include "onnx_ext/proto/convert.h"
-#include "optimizers/support/refusal.h"
 
 // Its header defines every adapter inline, which takes half a minute to compile.
 namespace onnx::version_conversion {

@@ -5,8 +5,8 @@
 #include <onnx/shape_inference/attribute_binder.h>
 #include <onnx/shape_inference/implementation.h>
 
+#include "base/refusal.h"
 #include "onnx_ext/proto/convert.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

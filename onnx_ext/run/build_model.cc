@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <set>
 
+#include "base/refusal.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/rule_functions.h"
 #include "onnx_ext/run/standard_optimizers.h"
-#include "optimizers/support/refusal.h"
 #include "optimizers/update.h"
 #include "optimizers/validate.h"
 

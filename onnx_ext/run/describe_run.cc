@@ -1,9 +1,9 @@
 #include <cmath>
 
+#include "base/refusal.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/run_file.h"
 #include "onnx_ext/run/standard_optimizers.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

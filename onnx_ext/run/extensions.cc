@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
+#include "base/refusal.h"
+#include "base/registry.h"
 #include "onnx_ext/lower/importer.h"
 #include "onnx_ext/proto/onnx_tools.h"
-#include "optimizers/support/refusal.h"
-#include "optimizers/support/registry.h"
 
 namespace onnx_resume {
 namespace {

@@ -6,8 +6,8 @@
 #include <cmath>
 #include <deque>
 
+#include "base/refusal.h"
 #include "onnx_ext/run/build_model.h"
-#include "optimizers/support/refusal.h"
 #include "optimizers/update.h"
 #include "optimizers/validate.h"
 

@@ -6,9 +6,9 @@
 #include <functional>
 #include <optional>
 
+#include "base/json.h"
 #include "onnx_ext/model.h"
 #include "optimizers/run.h"
-#include "optimizers/support/json.h"
 
 namespace onnx_resume {
 

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/bands.h"
+#include "base/refusal.h"
 #include "onnx_ext/graph/noise.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/run_file.h"
 #include "onnx_ext/run/state.h"
-#include "optimizers/bands.h"
-#include "optimizers/support/refusal.h"
 #include "optimizers/update.h"
 
 namespace onnx_resume {

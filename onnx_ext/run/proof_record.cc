@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/refusal.h"
 #include "onnx_ext/run/manifest.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

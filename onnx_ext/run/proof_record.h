@@ -1,8 +1,8 @@
 // What a host has proved about a run, by comparing it with the model that it came from.
 #pragma once
 
+#include "base/json.h"
 #include "onnx_ext/model.h"
-#include "optimizers/support/json.h"
 
 namespace onnx_resume {
 

@@ -5,10 +5,10 @@
 
 #include <set>
 
+#include "base/refusal.h"
 #include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/manifest.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

@@ -1,7 +1,7 @@
 #include "onnx_ext/run/standard_optimizers.h"
 
+#include "base/refusal.h"
 #include "onnx_ext/graph/ops.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <absl/strings/strip.h>
 
+#include "base/bands.h"
+#include "base/refusal.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/build_model.h"
-#include "optimizers/bands.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

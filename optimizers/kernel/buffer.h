@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <memory>
 
-#include "optimizers/tensor.h"
+#include "base/tensor.h"
 
 namespace onnx_resume {
 

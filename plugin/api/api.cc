@@ -6,6 +6,7 @@
 #include <mutex>
 #include <thread>
 
+#include "base/refusal.h"
 #include "converters/host.h"
 #include "converters/live.h"
 #include "converters/revise.h"
@@ -15,7 +16,6 @@
 #include "onnx_ext/run/proof_record.h"
 #include "onnx_ext/run/run_file.h"
 #include "onnx_ext/run/state.h"
-#include "optimizers/support/refusal.h"
 #include "plugin/api/questions.h"
 #include "plugin/api/tensors.h"
 #include "plugin/command/commands.h"

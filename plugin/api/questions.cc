@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
-#include "converters/config.h"
+#include "base/refusal.h"
+#include "base/registry.h"
+#include "converters/config/config.h"
 #include "converters/keras/import/import.h"
 #include "converters/keras/import/optimizer.h"
 #include "converters/keras/import/upgrade.h"
@@ -15,8 +17,6 @@
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/state.h"
 #include "optimizers/schedules.h"
-#include "optimizers/support/refusal.h"
-#include "optimizers/support/registry.h"
 #include "optimizers/update.h"
 #include "plugin/command/describe.h"
 #include "plugin/trainer/dataset.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "optimizers/support/refusal.h"
+#include "base/refusal.h"
 
 namespace onnx_resume {
 namespace {

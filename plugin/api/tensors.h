@@ -1,7 +1,7 @@
 // Between DLPack and our tensors. Failures are refusals.
 #pragma once
 
-#include "optimizers/tensor.h"
+#include "base/tensor.h"
 #include "plugin/include/onnx_resume.h"
 
 namespace onnx_resume {

@@ -5,7 +5,7 @@
 #include <csignal>
 #include <iostream>
 
-#include "converters/recipe.h"
+#include "converters/config/recipe.h"
 #include "plugin/command/commands.h"
 #include "plugin/command/terminal.h"
 

@@ -1,10 +1,10 @@
 // export, inspect and convert: the commands that take what a framework wrote.
 #include <iostream>
 
-#include "converters/recipe.h"
+#include "base/refusal.h"
+#include "converters/config/recipe.h"
 #include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/run/run_file.h"
-#include "optimizers/support/refusal.h"
 #include "plugin/command/describe.h"
 #include "plugin/command/source.h"
 #include "plugin/command/terminal.h"

@@ -3,7 +3,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
-#include "converters/questions.h"
+#include "converters/assemble/questions.h"
 #include "onnx_ext/run/manifest.h"
 #include "optimizers/schedules.h"
 #include "optimizers/spec_text.h"

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "base/json.h"
 #include "optimizers/run.h"
-#include "optimizers/support/json.h"
 
 namespace onnx_resume::command {
 

@@ -1,13 +1,13 @@
 #include <absl/strings/str_format.h>
 
+#include "base/refusal.h"
+#include "converters/assemble/questions.h"
 #include "converters/matching/differences.h"
-#include "converters/questions.h"
 #include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/run/build_model.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/run_file.h"
 #include "onnx_ext/run/state.h"
-#include "optimizers/support/refusal.h"
 #include "plugin/command/source.h"
 #include "plugin/command/terminal.h"
 #include "plugin/trainer/made_up_data.h"

@@ -1,4 +1,5 @@
 // check, lower, update, merge and import: the commands that take a run.
+#include "base/status.h"
 #include "converters/containers/archive.h"
 #include "converters/containers/npz.h"
 #include "converters/containers/safetensors.h"
@@ -11,7 +12,6 @@
 #include "onnx_ext/run/merge.h"
 #include "onnx_ext/run/run_file.h"
 #include "onnx_ext/run/state.h"
-#include "optimizers/support/status.h"
 #include "plugin/command/commands.h"
 #include "plugin/command/terminal.h"
 #include "plugin/trainer/made_up_data.h"

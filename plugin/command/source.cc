@@ -4,8 +4,8 @@
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
-#include "converters/options.h"
-#include "optimizers/support/refusal.h"
+#include "base/refusal.h"
+#include "converters/config/options.h"
 
 namespace onnx_resume::command {
 namespace {

@@ -5,8 +5,8 @@
 #include <filesystem>
 #include <iostream>
 
-#include "optimizers/support/output_file.h"
-#include "optimizers/support/status.h"
+#include "base/output_file.h"
+#include "base/status.h"
 
 namespace onnx_resume::command {
 

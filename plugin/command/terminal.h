@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "optimizers/support/json.h"
+#include "base/json.h"
 
 namespace onnx_resume::command {
 

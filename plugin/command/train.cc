@@ -8,12 +8,12 @@
 #include <iostream>
 #include <thread>
 
+#include "base/output_file.h"
+#include "base/status.h"
 #include "converters/torch/import.h"
 #include "onnx_ext/graph/noise.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/run_file.h"
-#include "optimizers/support/output_file.h"
-#include "optimizers/support/status.h"
 #include "plugin/command/commands.h"
 #include "plugin/command/terminal.h"
 #include "plugin/trainer/batch_order.h"

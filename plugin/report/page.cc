@@ -2,8 +2,8 @@
 
 #include <absl/strings/str_format.h>
 
-#include "optimizers/bands.h"
-#include "optimizers/support/refusal.h"
+#include "base/bands.h"
+#include "base/refusal.h"
 #include "plugin/command/describe.h"
 #include "plugin/report/markup.h"
 #include "plugin/report/schedule_chart.h"

@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "optimizers/support/json.h"
-#include "optimizers/tensor.h"
+#include "base/json.h"
+#include "base/tensor.h"
 
 namespace onnx_resume {
 

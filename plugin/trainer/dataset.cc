@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "base/refusal.h"
 #include "converters/containers/npz.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

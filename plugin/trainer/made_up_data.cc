@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "optimizers/support/status.h"
+#include "base/status.h"
 #include "plugin/trainer/trainer.h"
 
 namespace onnx_resume {

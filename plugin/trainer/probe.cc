@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "converters/config.h"
+#include "converters/config/config.h"
 #include "onnx_ext/gradient/differentiate.h"
 #include "onnx_ext/lower/forward_part.h"
 #include "onnx_ext/run/build_model.h"

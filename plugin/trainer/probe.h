@@ -3,8 +3,8 @@
 
 #include <memory>
 
+#include "base/json.h"
 #include "onnx_ext/lower/lower.h"
-#include "optimizers/support/json.h"
 #include "plugin/trainer/session.h"
 
 namespace onnx_resume {

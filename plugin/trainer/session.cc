@@ -2,8 +2,8 @@
 
 #include <onnxruntime_cxx_api.h>
 
+#include "base/status.h"
 #include "onnx_ext/proto/onnx_tools.h"
-#include "optimizers/support/status.h"
 
 namespace onnx_resume {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/status.h"
 #include "optimizers/run.h"
-#include "optimizers/support/status.h"
 #include "plugin/trainer/failed_check.h"
 
 namespace onnx_resume {

@@ -1,6 +1,6 @@
+#include "base/json.h"
 #include "converters/containers/archive.h"
 #include "converters/containers/pickle.h"
-#include "optimizers/support/json.h"
 #include "tests/support/tensors.h"
 
 namespace onnx_resume::testing {

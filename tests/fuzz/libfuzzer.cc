@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "optimizers/support/registry.h"
+#include "base/registry.h"
 #include "tests/fuzz/targets.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

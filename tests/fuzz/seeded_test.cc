@@ -2,8 +2,8 @@
 #include <filesystem>
 #include <set>
 
-#include "optimizers/support/json.h"
-#include "optimizers/support/refusal.h"
+#include "base/json.h"
+#include "base/refusal.h"
 #include "tests/fuzz/targets.h"
 #include "tests/support/tensors.h"
 

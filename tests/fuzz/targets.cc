@@ -5,13 +5,14 @@
 
 #include <fstream>
 
+#include "base/refusal.h"
+#include "converters/config/recipe.h"
 #include "converters/containers/npz.h"
 #include "converters/containers/safetensors.h"
 #include "converters/export.h"
 #include "converters/keras/import/upgrade.h"
 #include "converters/keras/model/network.h"
 #include "converters/optax/state.h"
-#include "converters/recipe.h"
 #include "converters/torch/hooked.h"
 #include "converters/torch/import.h"
 #include "onnx_ext/lower/host_programs.h"
@@ -20,7 +21,6 @@
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/run_file.h"
 #include "optimizers/schedules.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume::testing {
 namespace {

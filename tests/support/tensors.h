@@ -4,8 +4,8 @@
 #include <cmath>
 #include <random>
 
-#include "optimizers/support/status.h"
-#include "optimizers/tensor.h"
+#include "base/status.h"
+#include "base/tensor.h"
 
 namespace onnx_resume::testing {
 

@@ -4,12 +4,12 @@
 
 #include <algorithm>
 
+#include "base/folder.h"
+#include "base/refusal.h"
+#include "base/registry.h"
 #include "converters/containers/hdf5.h"
 #include "converters/containers/pickle.h"
 #include "converters/keras/formats/readers.h"
-#include "optimizers/support/folder.h"
-#include "optimizers/support/refusal.h"
-#include "optimizers/support/registry.h"
 
 namespace onnx_resume::keras {
 namespace {

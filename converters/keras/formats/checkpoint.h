@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "base/tensor.h"
 #include "converters/keras/dialect.h"
-#include "optimizers/tensor.h"
 
 namespace onnx_resume::keras {
 

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "base/refusal.h"
 #include "converters/containers/hdf5.h"
 #include "converters/keras/formats/readers.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume::keras {
 namespace {

@@ -4,13 +4,13 @@
 
 #include <algorithm>
 
+#include "base/refusal.h"
 #include "converters/containers/hdf5_writer.h"
 #include "converters/containers/zip_writer.h"
 #include "converters/keras/import/optimizer.h"
 #include "converters/keras/import/upgrade.h"
 #include "converters/keras/model/network.h"
 #include "onnx_ext/run/build_model.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume::keras {
 namespace {

@@ -4,12 +4,12 @@
 
 #include <algorithm>
 
+#include "base/refusal.h"
 #include "converters/keras/import/upgrade.h"
 #include "converters/keras/optimizer/classes.h"
 #include "converters/keras/optimizer/convert.h"
 #include "converters/keras/optimizer/variable_layout.h"
 #include "onnx_ext/run/manifest.h"
-#include "optimizers/support/refusal.h"
 #include "optimizers/update.h"
 
 namespace onnx_resume::keras {

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <map>
 
+#include "base/refusal.h"
 #include "converters/keras/layers/operations.h"
 #include "converters/keras/losses/losses.h"
 #include "converters/keras/model/functional.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume::keras {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "converters/config.h"
+#include "converters/config/config.h"
 #include "converters/keras/model/tracer.h"
 
 namespace onnx_resume::keras {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "converters/assemble/objective.h"
 #include "converters/keras/losses/losses.h"
-#include "converters/objective.h"
 
 namespace onnx_resume::keras {
 namespace {

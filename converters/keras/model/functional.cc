@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "optimizers/support/refusal.h"
+#include "base/refusal.h"
 
 namespace onnx_resume::keras {
 namespace {

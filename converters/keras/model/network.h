@@ -3,8 +3,8 @@
 
 #include <set>
 
+#include "converters/assemble/objective.h"
 #include "converters/keras/model/tracer.h"
-#include "converters/objective.h"
 
 namespace onnx_resume::keras {
 

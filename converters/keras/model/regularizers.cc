@@ -1,6 +1,6 @@
 #include "converters/keras/model/regularizers.h"
 
-#include "converters/config.h"
+#include "converters/config/config.h"
 #include "converters/keras/dialect.h"
 
 namespace onnx_resume::keras {

@@ -1,9 +1,9 @@
 // Regularizers and constraints, from their serialized form. Failures are refusals.
 #pragma once
 
+#include "base/json.h"
 #include "onnx_ext/graph/ops.h"
 #include "optimizers/run.h"
-#include "optimizers/support/json.h"
 
 namespace onnx_resume::keras {
 

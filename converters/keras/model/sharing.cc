@@ -2,8 +2,8 @@
 
 #include <set>
 
+#include "base/refusal.h"
 #include "converters/keras/model/network.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume::keras {
 namespace {

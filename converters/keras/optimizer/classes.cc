@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "optimizers/support/limits.h"
+#include "base/limits.h"
 
 namespace onnx_resume::keras {
 namespace {

@@ -1,8 +1,8 @@
 // Keras's side of `convert`. Failures are refusals.
 #pragma once
 
+#include "converters/config/recipe.h"
 #include "converters/keras/dialect.h"
-#include "converters/recipe.h"
 
 namespace onnx_resume::keras {
 

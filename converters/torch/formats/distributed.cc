@@ -3,9 +3,9 @@
 #include <cstring>
 #include <map>
 
+#include "base/folder.h"
+#include "base/refusal.h"
 #include "converters/torch/formats/formats.h"
-#include "optimizers/support/folder.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume::torch {
 namespace {

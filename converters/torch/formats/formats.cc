@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <set>
 
+#include "base/folder.h"
+#include "base/refusal.h"
 #include "converters/containers/safetensors.h"
-#include "optimizers/support/folder.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume::torch {
 namespace {

@@ -5,9 +5,9 @@
 #include <map>
 #include <set>
 
+#include "base/refusal.h"
 #include "converters/containers/archive.h"
 #include "converters/torch/formats/formats.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume::torch {
 namespace {

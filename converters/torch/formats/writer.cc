@@ -4,9 +4,9 @@
 
 #include <bit>
 
+#include "base/refusal.h"
 #include "converters/containers/zip_writer.h"
 #include "converters/torch/formats/formats.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume::torch {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <filesystem>
 
-#include "optimizers/support/json.h"
-#include "optimizers/tensor.h"
+#include "base/json.h"
+#include "base/tensor.h"
 
 namespace onnx_resume::torch {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cfloat>
 
-#include "optimizers/support/refusal.h"
-#include "optimizers/support/registry.h"
+#include "base/refusal.h"
+#include "base/registry.h"
 
 namespace onnx_resume::torch {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "converters/config.h"
+#include "converters/config/config.h"
 #include "optimizers/run.h"
 
 namespace onnx_resume::torch {

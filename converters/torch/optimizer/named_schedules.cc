@@ -1,9 +1,9 @@
 // transformers' schedules. Each is a LambdaLR, whose state holds neither the kind nor the numbers.
 #include <cmath>
 
+#include "base/refusal.h"
+#include "base/registry.h"
 #include "converters/torch/optimizer/schedulers.h"
-#include "optimizers/support/refusal.h"
-#include "optimizers/support/registry.h"
 
 namespace onnx_resume::torch {
 namespace {

@@ -1,10 +1,10 @@
 #include "converters/torch/optimizer/new_optimizer.h"
 
-#include "converters/options.h"
-#include "converters/recipe.h"
+#include "base/refusal.h"
+#include "converters/config/options.h"
+#include "converters/config/recipe.h"
 #include "converters/torch/optimizer/classes.h"
 #include "converters/torch/optimizer/schedulers.h"
-#include "optimizers/support/refusal.h"
 #include "optimizers/update.h"
 
 namespace onnx_resume::torch {

@@ -4,8 +4,8 @@
 #include <ranges>
 #include <set>
 
-#include "converters/options.h"
-#include "optimizers/support/refusal.h"
+#include "base/refusal.h"
+#include "converters/config/options.h"
 
 namespace onnx_resume::torch {
 namespace {

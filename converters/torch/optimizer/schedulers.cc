@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "optimizers/support/refusal.h"
+#include "base/refusal.h"
 
 namespace onnx_resume::torch {
 

@@ -1,7 +1,7 @@
 // PyTorch's schedulers, from their state dicts, and transformers' by name. Failures are refusals.
 #pragma once
 
-#include "converters/config.h"
+#include "converters/config/config.h"
 #include "optimizers/run.h"
 
 namespace onnx_resume::torch {

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <cfloat>
 
+#include "base/refusal.h"
 #include "converters/torch/evidence.h"
 #include "converters/torch/optimizer/timing.h"
 #include "converters/torch/trainer.h"
 #include "converters/torch/weights.h"
-#include "optimizers/support/refusal.h"
 #include "optimizers/update.h"
 
 namespace onnx_resume::torch {

@@ -2,9 +2,9 @@
 // Failures are refusals.
 #pragma once
 
+#include "converters/assemble/objective.h"
+#include "converters/config/options.h"
 #include "converters/export.h"
-#include "converters/objective.h"
-#include "converters/options.h"
 #include "converters/torch/checkpoint.h"
 #include "converters/torch/optimizer/classes.h"
 #include "converters/torch/optimizer/numbering.h"

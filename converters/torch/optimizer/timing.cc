@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/refusal.h"
 #include "converters/torch/optimizer/schedulers.h"
 #include "optimizers/schedules.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume::torch {
 namespace {

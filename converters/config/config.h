@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "optimizers/support/json.h"
-#include "optimizers/support/refusal.h"
-#include "optimizers/support/registry.h"
-#include "optimizers/tensor.h"
+#include "base/json.h"
+#include "base/refusal.h"
+#include "base/registry.h"
+#include "base/tensor.h"
 
 namespace onnx_resume {
 

@@ -1,11 +1,11 @@
-#include "converters/objective.h"
+#include "converters/assemble/objective.h"
 
 #include <algorithm>
 #include <numeric>
 #include <set>
 
+#include "base/refusal.h"
 #include "onnx_ext/gradient/differentiate.h"
-#include "optimizers/support/refusal.h"
 
 namespace onnx_resume {
 namespace {

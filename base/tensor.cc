@@ -1,4 +1,4 @@
-#include "optimizers/tensor.h"
+#include "base/tensor.h"
 
 #include <absl/strings/str_join.h>
 
@@ -8,9 +8,9 @@
 #include <bit>
 #include <cstring>
 
-#include "optimizers/strided.h"
-#include "optimizers/support/limits.h"
-#include "optimizers/support/refusal.h"
+#include "base/limits.h"
+#include "base/refusal.h"
+#include "base/strided.h"
 
 namespace onnx_resume {
 namespace {

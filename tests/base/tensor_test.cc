@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/refusal.h"
 #include "optimizers/kernel/buffer.h"
-#include "optimizers/support/refusal.h"
 #include "tests/support/tensors.h"
 
 namespace onnx_resume::testing {

@@ -1,4 +1,4 @@
-#include "optimizers/support/checksum.h"
+#include "base/checksum.h"
 
 #define XXH_STATIC_LINKING_ONLY
 #include <xxhash.h>

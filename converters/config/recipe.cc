@@ -1,10 +1,10 @@
-#include "converters/recipe.h"
+#include "converters/config/recipe.h"
 
 #include <absl/strings/str_join.h>
 
+#include "converters/config/options.h"
 #include "converters/keras/optimizer/convert.h"
 #include "converters/optax/config.h"
-#include "converters/options.h"
 #include "converters/torch/config.h"
 #include "converters/torch/optimizer/classes.h"
 #include "onnx_ext/run/extensions.h"

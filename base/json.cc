@@ -1,11 +1,11 @@
-#include "optimizers/support/json.h"
+#include "base/json.h"
 
 #include <array>
 #include <limits>
 
-#include "optimizers/support/bytes.h"
-#include "optimizers/support/limits.h"
-#include "optimizers/support/refusal.h"
+#include "base/bytes.h"
+#include "base/limits.h"
+#include "base/refusal.h"
 
 namespace onnx_resume {
 namespace {

@@ -1,9 +1,9 @@
-#include "optimizers/strided.h"
+#include "base/strided.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "optimizers/support/status.h"
+#include "base/status.h"
 
 namespace onnx_resume {
 namespace {

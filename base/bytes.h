@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-#include "optimizers/support/checksum.h"
+#include "base/checksum.h"
 
 namespace onnx_resume {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "optimizers/tensor.h"
+#include "base/tensor.h"
 
 namespace onnx_resume {
 

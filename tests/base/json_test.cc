@@ -1,6 +1,6 @@
-#include "optimizers/support/json.h"
+#include "base/json.h"
 
-#include "optimizers/support/refusal.h"
+#include "base/refusal.h"
 #include "tests/support/tensors.h"
 
 namespace onnx_resume::testing {

@@ -1,4 +1,4 @@
-#include "optimizers/support/refusal.h"
+#include "base/refusal.h"
 
 #include <atomic>
 #include <functional>

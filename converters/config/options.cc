@@ -1,4 +1,4 @@
-#include "converters/options.h"
+#include "converters/config/options.h"
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
@@ -9,7 +9,7 @@
 
 #include <span>
 
-#include "optimizers/support/refusal.h"
+#include "base/refusal.h"
 
 namespace onnx_resume {
 namespace {

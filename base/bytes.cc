@@ -1,4 +1,4 @@
-#include "optimizers/support/bytes.h"
+#include "base/bytes.h"
 
 #include <absl/cleanup/cleanup.h>
 #include <fcntl.h>
@@ -10,8 +10,8 @@
 #include <cerrno>
 #include <mutex>
 
-#include "optimizers/support/output_file.h"
-#include "optimizers/support/status.h"
+#include "base/output_file.h"
+#include "base/status.h"
 
 namespace onnx_resume {
 namespace {

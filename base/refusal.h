@@ -6,7 +6,7 @@
 #include <exception>
 #include <type_traits>
 
-#include "optimizers/support/status.h"
+#include "base/status.h"
 
 namespace onnx_resume {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "converters/config.h"
+#include "converters/config/config.h"
 #include "optimizers/run.h"
 
 namespace onnx_resume {

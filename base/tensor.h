@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "optimizers/support/bytes.h"
+#include "base/bytes.h"
 
 #if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__)
 #error "-Ofast, -ffast-math and their parts change results and remove the checks for NaN. Build without them."

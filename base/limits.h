@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "optimizers/support/status.h"
+#include "base/status.h"
 
 namespace onnx_resume::limits {
 

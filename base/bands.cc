@@ -1,10 +1,10 @@
-#include "optimizers/bands.h"
+#include "base/bands.h"
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 
-#include "optimizers/support/refusal.h"
+#include "base/refusal.h"
 
 namespace onnx_resume {
 

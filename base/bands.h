@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "optimizers/tensor.h"
+#include "base/tensor.h"
 
 namespace onnx_resume {
 

@@ -1,8 +1,8 @@
-#include "optimizers/support/folder.h"
+#include "base/folder.h"
 
 #include <algorithm>
 
-#include "optimizers/support/status.h"
+#include "base/status.h"
 
 namespace onnx_resume {
 namespace {

@@ -1,12 +1,12 @@
-#include "converters/questions.h"
+#include "converters/assemble/questions.h"
 
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
 
 #include <algorithm>
 
-#include "converters/options.h"
-#include "optimizers/support/refusal.h"
+#include "base/refusal.h"
+#include "converters/config/options.h"
 
 namespace onnx_resume {
 namespace {

@@ -1,4 +1,4 @@
-#include "converters/config.h"
+#include "converters/config/config.h"
 
 #include <absl/strings/str_join.h>
 
@@ -6,7 +6,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "optimizers/support/limits.h"
+#include "base/limits.h"
 
 namespace onnx_resume {
 namespace {

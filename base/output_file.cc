@@ -1,4 +1,4 @@
-#include "optimizers/support/output_file.h"
+#include "base/output_file.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -9,8 +9,8 @@
 #include <cerrno>
 #include <random>
 
-#include "optimizers/support/checksum.h"
-#include "optimizers/support/status.h"
+#include "base/checksum.h"
+#include "base/status.h"
 
 namespace onnx_resume {
 namespace {

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-#include "optimizers/support/bytes.h"
+#include "base/bytes.h"
 
 namespace onnx_resume {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "optimizers/support/json.h"
+#include "base/json.h"
 
 namespace onnx_resume {
 

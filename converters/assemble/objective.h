@@ -3,8 +3,8 @@
 
 #include <functional>
 
+#include "base/json.h"
 #include "onnx_ext/run/network.h"
-#include "optimizers/support/json.h"
 
 namespace onnx_resume {
 

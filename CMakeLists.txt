@@ -8,6 +8,7 @@ project(onnx_resume VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ONNX_RESUME_TESTS "Build the unit tests, benchmarks and samples" ${PROJECT_IS_TOP_LEVEL})
 option(ONNX_RESUME_FUZZ "Build the fuzzer in place of the plugin; see tools/fuzz.sh" OFF)
+option(ONNX_RESUME_PORTABLE "Use nothing that is only for Linux or x86" OFF)
 set(ONNX_RESUME_SANITIZE "" CACHE STRING "What -fsanitize= takes, such as address,undefined or thread")
 
 set(CMAKE_CXX_STANDARD 20)

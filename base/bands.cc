@@ -12,13 +12,12 @@ void ForEachBand(std::span<const Tensor> tensors, absl::FunctionRef<void(const B
   std::vector<Tensor> others;
   for (const Tensor& tensor : tensors.subspan(1)) others.push_back(tensor.Flat());
   int64_t end = 0;
-  OrRefuse(tensors[0].ForEachPart([&](const Tensor& part) {
+  tensors[0].ForEachPart([&](const Tensor& part) {
     const int64_t begin = std::exchange(end, end + part.count());
     Band band = {part.ToDoubles()};
     for (const Tensor& other : others) band.push_back(other.Rows(begin, end).ToDoubles());
     visit(band);
-    return absl::OkStatus();
-  }));
+  });
 }
 
 Magnitude MagnitudeOf(const Tensor& tensor) {

@@ -12,7 +12,7 @@ namespace onnx_resume {
 // The same stretch of each of several tensors.
 using Band = std::vector<std::vector<double>>;
 
-// Walks through tensors of one shape side by side, in little memory. Failures are refusals.
+// Walks through tensors of one shape side by side, in little memory.
 void ForEachBand(std::span<const Tensor> tensors, absl::FunctionRef<void(const Band&)> visit);
 
 struct Magnitude {

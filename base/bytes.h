@@ -1,7 +1,6 @@
 #pragma once
 
 #include <absl/functional/function_ref.h>
-#include <absl/status/statusor.h>
 
 #include <cstdint>
 #include <filesystem>
@@ -10,11 +9,12 @@
 #include <string_view>
 
 #include "base/checksum.h"
+#include "base/refusal.h"
 
 namespace onnx_resume {
 
-using ChunkSink = absl::FunctionRef<absl::Status(std::string_view)>;
-using ChunkSource = absl::FunctionRef<absl::Status(ChunkSink)>;
+using ChunkSink = absl::FunctionRef<void(std::string_view)>;
+using ChunkSource = absl::FunctionRef<void(ChunkSink)>;
 
 // A shared, read-only range of a file or of memory. A file is mapped, so nothing is read until it is looked at.
 class Bytes {
@@ -22,11 +22,11 @@ class Bytes {
   Bytes() = default;
   explicit Bytes(std::string owned);
 
-  static absl::StatusOr<Bytes> MapFile(const std::filesystem::path& path);
+  static Bytes MapFile(const std::filesystem::path& path);
   // The caller keeps the memory alive.
   static Bytes Borrow(std::string_view memory);
   // Holds the chunks in a temporary file without a name, so that they take no memory.
-  static absl::StatusOr<Bytes> Spill(ChunkSource produce);
+  static Bytes Spill(ChunkSource produce);
 
   // It verifies no checksum.
   std::string_view view() const { return view_; }
@@ -34,23 +34,25 @@ class Bytes {
   bool is_borrowed() const { return !owner_; }
 
   // Fails if the range does not lie inside this one.
-  absl::StatusOr<Bytes> Slice(uint64_t offset, uint64_t length) const;
+  Bytes Slice(uint64_t offset, uint64_t length) const;
 
   // The same range, which must have this checksum. Streaming it computes that on the way, so it is read only once.
   Bytes Expecting(uint64_t expected, RunningChecksum checksum, absl::Status mismatch) const;
   // Verifies the checksum of the range that this one is a slice of, if it has one. The answer is kept.
-  absl::Status Verify() const;
+  void Verify() const;
 
   // Streams the range, and then verifies it. Memory does not grow with the size.
-  absl::Status ForEachChunk(ChunkSink sink) const;
+  void ForEachChunk(ChunkSink sink) const;
   // Lets go of the pages of a file in a part of view() that has been read.
   void Release(std::string_view part) const;
 
  private:
+  static constexpr size_t kChunkBytes = size_t{2} << 20;
+
   class Mapping;
   struct Expectation;
 
-  static absl::StatusOr<Bytes> Map(int descriptor, size_t size);
+  static Bytes Map(int descriptor, size_t size);
 
   std::shared_ptr<const void> owner_;
   Mapping* mapping_ = nullptr;  // The owner, if that is a file.

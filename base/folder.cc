@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/status.h"
+#include "base/refusal.h"
 
 namespace onnx_resume {
 namespace {
@@ -20,10 +20,10 @@ bool IsFile(const fs::path& path) {
   return fs::is_regular_file(path, ignored);
 }
 
-absl::StatusOr<Bytes> MapBeside(const fs::path& namer, const std::string& name) {
+Bytes MapBeside(const fs::path& namer, const std::string& name) {
   const fs::path relative = fs::path(name).lexically_normal();
   if (relative.empty() || relative.is_absolute() || *relative.begin() == ".." || name.find('\0') != std::string::npos)
-    return Invalid("it names the file '", name, "', outside its own folder. Keep a checkpoint's files together.");
+    Refuse(Invalid("it names the file '", name, "', outside its own folder. Keep a checkpoint's files together."));
   std::error_code ignored;
   const fs::path folder = fs::canonical(fs::absolute(namer).parent_path(), ignored);
   // The namer may itself be a link, such as latest.onnx.
@@ -35,8 +35,8 @@ absl::StatusOr<Bytes> MapBeside(const fs::path& namer, const std::string& name) 
   const bool is_blob =
       target.parent_path().filename() == "blobs" && IsWithin(folder, target.parent_path().parent_path() / "snapshots");
   if (!IsWithin(target, folder) && !IsWithin(target, real_folder) && !is_blob) {
-    return Invalid("it names the file '", name,
-                   "', a link that leads outside its own folder. Put the file itself there.");
+    Refuse(Invalid("it names the file '", name,
+                   "', a link that leads outside its own folder. Put the file itself there."));
   }
   return Bytes::MapFile(target);
 }

@@ -21,9 +21,9 @@ constexpr std::array kPythonNumbers = {
 };
 
 // Checks the limits, and finds the numbers that only Python writes.
-absl::StatusOr<std::map<size_t, std::string_view>> Scan(std::string_view text, size_t most_keys) {
+std::map<size_t, std::string_view> Scan(std::string_view text, size_t most_keys) {
   const auto past = [](auto... limit) { return Invalid("the JSON ", limit..., ", which no real one does."); };
-  if (text.size() > limits::kJsonBytes) return past("has more than ", limits::kJsonBytes, " bytes");
+  if (text.size() > limits::kJsonBytes) Refuse(past("has more than ", limits::kJsonBytes, " bytes"));
   std::map<size_t, std::string_view> numbers;
   std::vector<size_t> keys = {0};
   size_t values = 0;
@@ -35,17 +35,17 @@ absl::StatusOr<std::map<size_t, std::string_view>> Scan(std::string_view text, s
       case '[':
       case '{':
         keys.push_back(0);
-        if (keys.size() > limits::kJsonDepth + 1) return past("is nested more than ", limits::kJsonDepth, " deep");
+        if (keys.size() > limits::kJsonDepth + 1) Refuse(past("is nested more than ", limits::kJsonDepth, " deep"));
         [[fallthrough]];
       case ',':
-        if (++values > limits::kJsonValues) return past("has more than ", limits::kJsonValues, " values");
+        if (++values > limits::kJsonValues) Refuse(past("has more than ", limits::kJsonValues, " values"));
         break;
       case ']':
       case '}':
         if (keys.size() > 1) keys.pop_back();
         break;
       case ':':
-        if (++keys.back() > most_keys) return past("has an object with more than ", most_keys, " keys");
+        if (++keys.back() > most_keys) Refuse(past("has an object with more than ", most_keys, " keys"));
         break;
       case 'N':
       case 'I':
@@ -63,13 +63,13 @@ absl::StatusOr<std::map<size_t, std::string_view>> Scan(std::string_view text, s
 }
 
 template <typename Result>
-absl::StatusOr<Result> Parse(std::string_view text) {
+Result Parse(std::string_view text) {
   try {
     return Result::parse(text);
   } catch (const Json::exception& error) {
     const std::string_view what = error.what();
-    return Corrupt("not valid JSON in UTF-8 (", what.substr(what.find("] ") + 2, 200),
-                   "). Write it with json.dump, which uses double quotes, true, false and null.");
+    Refuse(Corrupt("not valid JSON in UTF-8 (", what.substr(what.find("] ") + 2, 200),
+                   "). Write it with json.dump, which uses double quotes, true, false and null."));
   }
 }
 
@@ -86,13 +86,13 @@ void RestorePythonNumbers(Json& json) {
 
 }  // namespace
 
-absl::StatusOr<nlohmann::json> ParseListing(std::string_view text) {
-  RETURN_IF_ERROR(Scan(text, limits::kEntries).status());
+nlohmann::json ParseListing(std::string_view text) {
+  Scan(text, limits::kEntries);
   return Parse<nlohmann::json>(text);
 }
 
-absl::StatusOr<Json> ParseJson(std::string_view text) {
-  ASSIGN_OR_RETURN(const auto numbers, Scan(text, limits::kJsonKeys));
+Json ParseJson(std::string_view text) {
+  const auto numbers = Scan(text, limits::kJsonKeys);
   if (numbers.empty()) return Parse<Json>(text);
   // The parser knows no NaN, so such words pass through it as strings that begin with a null character.
   std::string quoted;
@@ -101,14 +101,14 @@ absl::StatusOr<Json> ParseJson(std::string_view text) {
     absl::StrAppend(&quoted, text.substr(done, position - done), "\"\\u0000", word, "\"");
     done = position + word.size();
   }
-  ASSIGN_OR_RETURN(Json json, Parse<Json>(absl::StrCat(quoted, text.substr(done))));
+  Json json = Parse<Json>(absl::StrCat(quoted, text.substr(done)));
   RestorePythonNumbers(json);
   return json;
 }
 
-absl::StatusOr<Json> ReadJsonFile(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const Bytes bytes, Bytes::MapFile(path));
-  return Within(path.string(), ParseJson(bytes.view()));
+Json ReadJsonFile(const std::filesystem::path& path) {
+  const Bytes bytes = Bytes::MapFile(path);
+  return At(path.string(), [&] { return ParseJson(bytes.view()); });
 }
 
 std::string DumpJson(const Json& json, int indent) {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cmath>
 #include <concepts>
 #include <filesystem>
@@ -39,11 +37,11 @@ namespace onnx_resume {
 using Json = nlohmann::ordered_json;
 
 // For an object with an entry for each tensor. It sorts its keys, and fills in less than quadratic time.
-absl::StatusOr<nlohmann::json> ParseListing(std::string_view text);
+nlohmann::json ParseListing(std::string_view text);
 
 // Also takes a byte order mark, and NaN and Infinity as Python writes them.
-absl::StatusOr<Json> ParseJson(std::string_view text);
-absl::StatusOr<Json> ReadJsonFile(const std::filesystem::path& path);
+Json ParseJson(std::string_view text);
+Json ReadJsonFile(const std::filesystem::path& path);
 
 // Strict JSON: a number that is not finite becomes null, and bytes that are not UTF-8 are replaced.
 std::string DumpJson(const Json& json, int indent = -1);

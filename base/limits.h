@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "base/status.h"
+#include "base/refusal.h"
 
 namespace onnx_resume::limits {
 
@@ -32,11 +32,11 @@ class Expansion {
  public:
   explicit Expansion(uint64_t file_size) : left_(0x1p30 + 100 * static_cast<double>(file_size)) {}
 
-  absl::Status Take(double bytes) {
-    if ((left_ -= bytes) >= 0) return absl::OkStatus();
-    return Invalid(
+  void Take(double bytes) {
+    if ((left_ -= bytes) >= 0) return;
+    Refuse(Invalid(
         "its content would grow past the limit of 1 GiB plus 100 times the file's size. If it is not damaged, save it "
-        "without compression, and with each tensor in full.");
+        "without compression, and with each tensor in full."));
   }
 
  private:

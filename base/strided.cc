@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/status.h"
+#include "base/refusal.h"
 
 namespace onnx_resume {
 namespace {
@@ -21,23 +21,21 @@ class Gatherer {
   Gatherer(const Bytes& bytes, const Shape& shape, const Ints& strides)
       : bytes_(bytes), box_(shape), from_(strides), to_(RowMajorStrides(shape)) {}
 
-  absl::Status Stream(size_t axis, int64_t source, ChunkSink sink) {
+  void Stream(size_t axis, int64_t source, ChunkSink sink) {
     const int64_t limit = std::ranges::is_sorted(from_, std::greater<>()) ? kBandBytes : kTransposedBandBytes;
     const int64_t extent = box_[axis];
     const int64_t rows = limit / (to_[axis] * kSize);
     for (int64_t row = 0; row < extent; row += box_[axis]) {
       box_[axis] = std::clamp<int64_t>(rows, 1, extent - row);
       if (rows == 0) {
-        RETURN_IF_ERROR(Stream(axis + 1, source + row * from_[axis], sink));
+        Stream(axis + 1, source + row * from_[axis], sink);
         continue;
       }
       band_.resize(box_[axis] * to_[axis] * kWidth);
       CopyAndRelease(source + row * from_[axis], 0);
-      for (size_t at = 0; at < band_.size(); at += kBandBytes)
-        RETURN_IF_ERROR(sink(std::string_view(band_).substr(at, kBandBytes)));
+      for (size_t at = 0; at < band_.size(); at += kBandBytes) sink(std::string_view(band_).substr(at, kBandBytes));
     }
     box_[axis] = extent;
-    return absl::OkStatus();
   }
 
  private:
@@ -89,9 +87,9 @@ class Gatherer {
 
 }  // namespace
 
-absl::Status GatherStrided(const Bytes& bytes, size_t width, const Shape& shape, const Ints& strides, ChunkSink sink) {
-  RETURN_IF_ERROR(bytes.Verify());
-  if (ElementCount(shape) == 0) return absl::OkStatus();
+void GatherStrided(const Bytes& bytes, size_t width, const Shape& shape, const Ints& strides, ChunkSink sink) {
+  bytes.Verify();
+  if (ElementCount(shape) == 0) return;
   // The stride of an axis of length 1 means nothing, and may be anything.
   Shape extents;
   Ints steps;

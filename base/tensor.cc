@@ -147,18 +147,18 @@ std::string ShapeText(const Shape& shape) {
 Tensor::Tensor(DType dtype, Shape shape, Bytes bytes)
     : dtype_(dtype), shape_(std::move(shape)), bytes_(std::move(bytes)) {}
 
-absl::StatusOr<Tensor> Tensor::View(DType dtype, Shape shape, Bytes bytes, Ints strides) {
-  if (dtype == DType::kUnknown) return Unsupported("the element type is not a plain number type");
+Tensor Tensor::View(DType dtype, Shape shape, Bytes bytes, Ints strides) {
+  if (dtype == DType::kUnknown) Refuse(Unsupported("the element type is not a plain number type"));
   if (shape.size() > limits::kTensorRank)
-    return Corrupt("it has ", shape.size(), " axes, and the limit is ", limits::kTensorRank, "; the file is damaged");
+    Refuse(Corrupt("it has ", shape.size(), " axes, and the limit is ", limits::kTensorRank, "; the file is damaged"));
   double count = 1;
   for (const int64_t extent : shape) count *= static_cast<double>(std::max<int64_t>(extent, 1));
   if (!IsStatic(shape) || count > static_cast<double>(limits::kTensorElements)) {
-    return Corrupt("the shape ", ShapeText(shape), " is impossible; the file is damaged");
+    Refuse(Corrupt("the shape ", ShapeText(shape), " is impossible; the file is damaged"));
   }
   auto reach = static_cast<double>(ElementCount(shape));
   if (!strides.empty() && reach > 0) {
-    if (strides.size() != shape.size() || !IsStatic(strides)) return Corrupt("the strides do not fit the shape");
+    if (strides.size() != shape.size() || !IsStatic(strides)) Refuse(Corrupt("the strides do not fit the shape"));
     reach = 1;
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       reach += static_cast<double>(shape[axis] - 1) * static_cast<double>(strides[axis]);
@@ -167,11 +167,11 @@ absl::StatusOr<Tensor> Tensor::View(DType dtype, Shape shape, Bytes bytes, Ints 
   const double needed = reach * static_cast<double>(SizeOf(dtype));
   const auto held = static_cast<double>(bytes.size());
   if (strides.empty() ? needed != held : needed > held) {
-    return Corrupt(NameOf(dtype), ShapeText(shape), " needs ", Convert<int64_t>(needed), " bytes, but has ",
-                   bytes.size(), ". The file is cut short or damaged; copy or save it again.");
+    Refuse(Corrupt(NameOf(dtype), ShapeText(shape), " needs ", Convert<int64_t>(needed), " bytes, but has ",
+                   bytes.size(), ". The file is cut short or damaged; copy or save it again."));
   }
   if (reach == 0 || IsRowMajor(shape, strides))
-    return Tensor(dtype, std::move(shape), *bytes.Slice(0, Convert<int64_t>(needed)));
+    return Tensor(dtype, std::move(shape), bytes.Slice(0, Convert<int64_t>(needed)));
   Tensor tensor(dtype, std::move(shape), std::move(bytes));
   tensor.strides_ = std::move(strides);
   return tensor;
@@ -210,33 +210,29 @@ Tensor Tensor::Filled(DType dtype, Shape shape, double value) {
   return tensor;
 }
 
-absl::Status Tensor::ForEachChunk(ChunkSink sink) const {
+void Tensor::ForEachChunk(ChunkSink sink) const {
   if (producer_) return (*producer_)(sink);
   return strides_.empty() ? bytes_.ForEachChunk(sink) : GatherStrided(bytes_, SizeOf(dtype_), shape_, strides_, sink);
 }
 
-absl::Status Tensor::ForEachPart(absl::FunctionRef<absl::Status(const Tensor&)> sink) const {
+void Tensor::ForEachPart(absl::FunctionRef<void(const Tensor&)> sink) const {
   constexpr size_t kPartBytes = size_t{64} << 10;
   return ForEachChunk([&](std::string_view chunk) {
     for (size_t at = 0; at < chunk.size(); at += kPartBytes) {
       const std::string_view part = chunk.substr(at, kPartBytes);
-      RETURN_IF_ERROR(sink({dtype_, {static_cast<int64_t>(part.size() / SizeOf(dtype_))}, Bytes::Borrow(part)}));
+      sink({dtype_, {static_cast<int64_t>(part.size() / SizeOf(dtype_))}, Bytes::Borrow(part)});
     }
-    return absl::OkStatus();
   });
 }
 
 void Tensor::CopyTo(void* destination) const {
   auto* next = static_cast<char*>(destination);
-  OrRefuse(ForEachChunk([&](std::string_view chunk) {
-    next = std::ranges::copy(chunk, next).out;
-    return absl::OkStatus();
-  }));
+  ForEachChunk([&](std::string_view chunk) { next = std::ranges::copy(chunk, next).out; });
 }
 
 Bytes Tensor::Contiguous() const {
   if (producer_ || !strides_.empty()) return Copied().bytes_;
-  OrRefuse(bytes_.Verify());
+  bytes_.Verify();
   return bytes_;
 }
 
@@ -249,8 +245,8 @@ Tensor Tensor::Expecting(uint64_t checksum, absl::Status mismatch) const {
   return {dtype_, shape_, Contiguous().Expecting(checksum, Xxh3(), std::move(mismatch))};
 }
 
-absl::Status Tensor::Verify() const {
-  return producer_ ? ForEachChunk([](std::string_view) { return absl::OkStatus(); }) : bytes_.Verify();
+void Tensor::Verify() const {
+  return producer_ ? ForEachChunk([](std::string_view) { return; }) : bytes_.Verify();
 }
 
 std::vector<double> Tensor::ToDoubles() const { return Decode<double>(dtype_, Contiguous(), count()); }
@@ -289,7 +285,7 @@ Tensor Tensor::Flat() const {
   constexpr size_t kLargestCopied = size_t{32} << 20;
   if ((!producer_ && strides_.empty()) || byte_size() <= kLargestCopied)
     return {dtype_, {count()}, producer_ || !strides_.empty() ? Copied().bytes_ : bytes_};
-  return {dtype_, {count()}, OrRefuse(Bytes::Spill([&](ChunkSink sink) { return ForEachChunk(sink); }))};
+  return {dtype_, {count()}, Bytes::Spill([&](ChunkSink sink) { return ForEachChunk(sink); })};
 }
 
 Tensor Tensor::Rows(int64_t begin, int64_t end) const {
@@ -298,12 +294,12 @@ Tensor Tensor::Rows(int64_t begin, int64_t end) const {
   if (ElementCount(shape) == 0) return {dtype_, shape, Bytes()};
   const Ints strides = strides_.empty() ? RowMajorStrides(shape_) : strides_;
   const size_t offset = begin * strides[0] * SizeOf(dtype_);
-  if (!producer_) return OrRefuse(View(dtype_, shape, OrRefuse(bytes_.Slice(offset, bytes_.size() - offset)), strides));
+  if (!producer_) return View(dtype_, shape, bytes_.Slice(offset, bytes_.size() - offset), strides);
   return Derived(dtype_, shape, [source = *this, offset, last = end * strides[0] * SizeOf(dtype_)](ChunkSink sink) {
     size_t at = 0;
     return source.ForEachChunk([&](std::string_view chunk) {
       const size_t first = std::exchange(at, at + chunk.size());
-      if (at <= offset || first >= last) return absl::OkStatus();
+      if (at <= offset || first >= last) return;
       return sink(chunk.substr(0, last - first).substr(std::max(offset, first) - first));
     });
   });
@@ -318,7 +314,7 @@ Tensor Tensor::Transposed(const Ints& permutation) const {
     shape.push_back(shape_.at(axis));
     strides.push_back(own[axis]);
   }
-  return *View(dtype_, shape, bytes_, strides);
+  return View(dtype_, shape, bytes_, strides);
 }
 
 bool Tensor::IsSameView(const Tensor& other) const {
@@ -334,10 +330,7 @@ std::string Tensor::Glimpse() const {
 
 uint64_t Tensor::Checksum() const {
   const RunningChecksum checksum = Xxh3();
-  OrRefuse(ForEachChunk([&](std::string_view chunk) {
-    checksum(chunk);
-    return absl::OkStatus();
-  }));
+  ForEachChunk([&](std::string_view chunk) { checksum(chunk); });
   return checksum({});
 }
 

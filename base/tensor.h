@@ -52,15 +52,15 @@ Ints RowMajorStrides(const Shape& shape);
 std::string ShapeText(const Shape& shape);
 
 // A type, a shape, strides and a place. Copies share the bytes, which are little-endian and read on demand.
-// Reading verifies any checksum that the place has; what cannot return a Status refuses instead.
+// Reading verifies any checksum that the place has.
 class Tensor {
  public:
   Tensor() = default;
 
   // Checks that the bytes hold the shape. Strides count elements; without them the order is row-major.
-  static absl::StatusOr<Tensor> View(DType dtype, Shape shape, Bytes bytes, Ints strides = {});
+  static Tensor View(DType dtype, Shape shape, Bytes bytes, Ints strides = {});
   // The elements come from `produce`, in row-major order and in chunks of whole elements, each time they are read.
-  using Producer = std::function<absl::Status(ChunkSink)>;
+  using Producer = std::function<void(ChunkSink)>;
   static Tensor Streamed(DType dtype, Shape shape, Producer produce);
   static Tensor FromDoubles(DType dtype, Shape shape, std::span<const double> values);
   static Tensor FromInts(Shape shape, std::span<const int64_t> values);
@@ -73,9 +73,9 @@ class Tensor {
   size_t byte_size() const { return count() * SizeOf(dtype_); }
 
   // Streams the elements in row-major order.
-  absl::Status ForEachChunk(ChunkSink sink) const;
+  void ForEachChunk(ChunkSink sink) const;
   // The same, as flat tensors that last for the call.
-  absl::Status ForEachPart(absl::FunctionRef<absl::Status(const Tensor&)> sink) const;
+  void ForEachPart(absl::FunctionRef<void(const Tensor&)> sink) const;
   void CopyTo(void* destination) const;
   // The row-major bytes. They are shared, not copied, if they exist already.
   Bytes Contiguous() const;
@@ -83,7 +83,7 @@ class Tensor {
   Tensor InMemory() const;
   // The same tensor, which must have this Checksum().
   Tensor Expecting(uint64_t checksum, absl::Status mismatch) const;
-  absl::Status Verify() const;
+  void Verify() const;
 
   std::vector<double> ToDoubles() const;
   Ints ToInts() const;

@@ -1,5 +1,6 @@
 # The assertions turn an index out of range into a stop, where it would otherwise become a wrong number.
 add_compile_definitions(_GLIBCXX_ASSERTIONS)
+add_compile_definitions($<$<BOOL:${ONNX_RESUME_PORTABLE}>:ONNX_RESUME_PORTABLE>)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
 # Most of the code describes graphs, and gains nothing from more than -O1. Any level that the user names holds for all.

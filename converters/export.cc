@@ -1,5 +1,6 @@
 #include "converters/export.h"
 
+#include "base/folder.h"
 #include "base/refusal.h"
 #include "converters/assemble/questions.h"
 #include "converters/keras/export.h"
@@ -21,16 +22,16 @@ void RefuseGiven(std::initializer_list<std::pair<const char*, bool>> options, st
 }
 
 // Exports a file that has been read already. The last attempt may use it up.
-using Attempt = std::function<Exported(const ExportOptions&, bool is_last)>;
+using Exporter = std::function<Exported(const ExportOptions&, bool is_last)>;
 
 template <typename Checkpoint, typename Export>
-Attempt Trying(const std::filesystem::path& path, Checkpoint checkpoint, Export export_it) {
+Exporter Trying(const std::filesystem::path& path, Checkpoint checkpoint, Export export_it) {
   return [path, export_it, read = std::move(checkpoint)](const ExportOptions& options, bool is_last) mutable {
     return At(path.string(), [&] { return export_it(is_last ? std::move(read) : Checkpoint(read), options); });
   };
 }
 
-Attempt Open(const std::filesystem::path& path, const ExportOptions& options) {
+Exporter Open(const std::filesystem::path& path, const ExportOptions& options) {
   const bool has_graph = !options.graph.empty() && !options.no_graph;
   const auto keras_only = {std::pair{"--model-config", !options.model_config.is_null()},
                            {"--keras-backend", !options.keras_backend.empty()}};
@@ -47,7 +48,7 @@ Attempt Open(const std::filesystem::path& path, const ExportOptions& options) {
     return Trying(path, At(path.string(), [&] { return torch::ReadCheckpoint(path, *format, options.ignore_keys); }),
                   torch::Export);
   }
-  keras::Checkpoint checkpoint = OrRefuse(keras::ReadCheckpoint(path));
+  keras::Checkpoint checkpoint = keras::ReadCheckpoint(path);
   RefuseGiven({{"--schedule", !options.schedule.is_null()},
                {"--steps-per-epoch", options.steps_per_epoch.has_value()},
                {"--clip-global-norm", options.clip_global_norm.has_value()},
@@ -62,36 +63,31 @@ Attempt Open(const std::filesystem::path& path, const ExportOptions& options) {
 
 }  // namespace
 
-absl::StatusOr<Model> TrainableModel(const Run& run, std::unique_ptr<Network> network) {
-  ASSIGN_OR_RETURN(Model model, BuildRunModel(run, *network));
+Model TrainableModel(const Run& run, std::unique_ptr<Network> network) {
+  Model model = BuildRunModel(run, *network);
   network.reset();
-  RETURN_IF_ERROR(ValidateTraining(model));
-  RETURN_IF_ERROR(CheckLowers(model));
+  ValidateTraining(model);
+  CheckLowers(model);
   return model;
 }
 
-absl::StatusOr<Model> TrainableModel(Exported exported) {
-  return TrainableModel(exported.run, std::move(exported.network));
-}
+Model TrainableModel(Exported exported) { return TrainableModel(exported.run, std::move(exported.network)); }
 
 bool IsOnnxFile(const std::filesystem::path& path) {
-  const absl::StatusOr<Bytes> bytes = Bytes::MapFile(path);
-  return bytes.ok() && LooksLikeOnnx(bytes->view()) && path.extension() != ".pb" && !torch::FindFormat(path);
+  return LooksLikeOnnx(MapIfFile(path).view()) && path.extension() != ".pb" && !torch::FindFormat(path);
 }
 
-absl::StatusOr<Exported> ExportCheckpoint(const std::filesystem::path& path, const ExportOptions& options) {
-  return Catching([&] {
-    Exported exported = Open(path, options)(options, /*is_last=*/true);
-    return At(path.string(), [&] {
-      SettleQuestions(options, exported.run);
-      return std::move(exported);
-    });
+Exported ExportCheckpoint(const std::filesystem::path& path, const ExportOptions& options) {
+  Exported exported = Open(path, options)(options, /*is_last=*/true);
+  return At(path.string(), [&] {
+    SettleQuestions(options, exported.run);
+    return std::move(exported);
   });
 }
 
-absl::StatusOr<Reading> ReadWhatCanBe(const std::filesystem::path& path, ExportOptions options) {
-  ASSIGN_OR_RETURN(const Attempt attempt, Catching([&] { return Open(path, options); }));
-  const auto again = [&] { return Catching([&] { return attempt(options, /*is_last=*/false); }); };
+Reading ReadWhatCanBe(const std::filesystem::path& path, ExportOptions options) {
+  const Exporter attempt = Open(path, options);
+  const auto again = [&] { return Attempt([&] { return attempt(options, /*is_last=*/false); }); };
   absl::StatusOr<Exported> exported = again();
   Reading reading{.obstacle = exported.status()};
   options.no_graph = true;
@@ -99,7 +95,7 @@ absl::StatusOr<Reading> ReadWhatCanBe(const std::filesystem::path& path, ExportO
   reading.optimizer_obstacle = exported.status();
   options.weights_only = true;
   if (!exported.ok()) exported = again();
-  ASSIGN_OR_RETURN(reading.exported, std::move(exported));
+  reading.exported = OrRefuse(std::move(exported));
   return reading;
 }
 

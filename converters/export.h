@@ -1,8 +1,6 @@
 // From a checkpoint on disk to a Run and its Network.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <filesystem>
 #include <memory>
 #include <string>
@@ -51,12 +49,12 @@ struct Exported {
 };
 
 // The run file's content. Nothing is returned that could not be trained.
-absl::StatusOr<Model> TrainableModel(const Run& run, std::unique_ptr<Network> network);
-absl::StatusOr<Model> TrainableModel(Exported exported);
+Model TrainableModel(const Run& run, std::unique_ptr<Network> network);
+Model TrainableModel(Exported exported);
 
 bool IsOnnxFile(const std::filesystem::path& path);
 
 // An ONNX model without training_info gets a new run.
-absl::StatusOr<Exported> ExportCheckpoint(const std::filesystem::path& path, const ExportOptions& options);
+Exported ExportCheckpoint(const std::filesystem::path& path, const ExportOptions& options);
 
 }  // namespace onnx_resume

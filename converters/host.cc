@@ -65,7 +65,7 @@ Exported HostRun::Finish() const {
 }
 
 Exported WithGraph(Run run, const std::filesystem::path& graph, const Json& loss) {
-  OrRefuse(ValidateRun(run));
+  ValidateRun(run);
   if (graph.empty()) {
     auto network = std::make_unique<Network>(run.parameters);
     return {std::move(run), std::move(network)};

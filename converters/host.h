@@ -1,4 +1,4 @@
-// A run that a host describes piece by piece. Failures are refusals.
+// A run that a host describes piece by piece.
 #pragma once
 
 #include "converters/export.h"

@@ -1,4 +1,4 @@
-// From what the Python package gathers of a live training loop to a Run and its Network. Failures are refusals.
+// From what the Python package gathers of a live training loop to a Run and its Network.
 #pragma once
 
 #include "converters/export.h"

@@ -10,6 +10,6 @@ struct Reading {
   absl::Status obstacle;            // What ExportCheckpoint would say.
   absl::Status optimizer_obstacle;  // Why the optimizer is left out.
 };
-absl::StatusOr<Reading> ReadWhatCanBe(const std::filesystem::path& path, ExportOptions options);
+Reading ReadWhatCanBe(const std::filesystem::path& path, ExportOptions options);
 
 }  // namespace onnx_resume

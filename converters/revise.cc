@@ -115,14 +115,14 @@ void ReviseOptimizers(Config& changes, Run& run) {
 
 Model Revise(const Model& model, const Model& forward, const Json& changes) {
   Config config(changes);
-  Run run = OrRefuse(DescribeRun(model));
+  Run run = DescribeRun(model);
   const bool keeps_graph = !config.Flag("no_graph");
   if (keeps_graph &&
       std::ranges::any_of(run.parameters, [](const Parameter& each) { return each.sparse_rows.has_value(); })) {
     Refuse(Unsupported(
         "the run updates an embedding row by row, and such a run cannot be changed after a resume. Undo the change."));
   }
-  const Run other = OrRefuse(DescribeRun(forward));
+  const Run other = DescribeRun(forward);
   if (&forward != &model) MoveOnto(other, run);
   std::unique_ptr<Network> network =
       keeps_graph ? NetworkOf(forward, other) : std::make_unique<Network>(run.parameters);
@@ -143,7 +143,7 @@ Model Revise(const Model& model, const Model& forward, const Json& changes) {
     run.proved.clear();
     run.source.erase("model_config");
   }
-  Model revised = OrRefuse(TrainableModel(run, std::move(network)));
+  Model revised = TrainableModel(run, std::move(network));
   const auto before = InitializersOf(model);
   for (const auto& [name, tensor] : InitializersOf(revised)) {
     if ((name == kSeedName || name == kNoiseActiveName) && before.contains(name)) *tensor = *before.at(name);

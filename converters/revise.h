@@ -1,4 +1,4 @@
-// A run that has gone on in a framework, with what its user has changed there. Failures are refusals.
+// A run that has gone on in a framework, with what its user has changed there.
 #pragma once
 
 #include "converters/export.h"

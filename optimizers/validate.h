@@ -1,14 +1,12 @@
 // What the formulas take for granted about a Run, checked once for every source.
 #pragma once
 
-#include <absl/status/status.h>
-
 #include "optimizers/run.h"
 
 namespace onnx_resume {
 
 // Checks that every kind is in its registry, that the settings and counts are ones that its formula can take, and that
 // each weight is in one group at most and has its slots.
-absl::Status ValidateRun(const Run& run);
+void ValidateRun(const Run& run);
 
 }  // namespace onnx_resume

@@ -7,7 +7,7 @@ target_compile_definitions(onnx_resume_plugin PUBLIC ONNX_RESUME_VERSION="${PROJ
 
 # Only the C interface is visible, so a host's own protobuf or Abseil stays apart from ours.
 add_library(onnx_resume SHARED api/api.cc)
-target_link_libraries(onnx_resume PRIVATE onnx_resume_plugin ${CMAKE_DL_LIBS})
+target_link_libraries(onnx_resume PRIVATE onnx_resume_plugin)
 target_link_options(onnx_resume PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exported.map LINKER:--as-needed)
 target_include_directories(onnx_resume INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 add_library(onnx_resume::onnx_resume ALIAS onnx_resume)

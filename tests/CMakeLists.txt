@@ -5,7 +5,7 @@ file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} base/*.
 add_executable(unit_tests ${sources} fuzz/targets.cc fuzz/seeded_test.cc)
 onnx_resume_unite_folders(unit_tests)
 target_compile_definitions(unit_tests PRIVATE ONNX_RESUME_CORPUS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/corpus")
-target_link_libraries(unit_tests PRIVATE onnx_resume_plugin Catch2::Catch2WithMain)
+target_link_libraries(unit_tests PRIVATE onnx_resume_plugin ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf Catch2::Catch2WithMain)
 catch_discover_tests(unit_tests)
 
 add_library(faults MODULE support/faults.cc)

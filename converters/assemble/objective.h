@@ -1,4 +1,4 @@
-// What is minimized: a loss for each output, weighted and summed. Failures are refusals.
+// What is minimized: a loss for each output, weighted and summed.
 #pragma once
 
 #include <functional>

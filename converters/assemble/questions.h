@@ -1,4 +1,4 @@
-// What a source does not record is asked, and never guessed. Failures are refusals.
+// What a source does not record is asked, and never guessed.
 #pragma once
 
 #include "converters/export.h"

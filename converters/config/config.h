@@ -14,7 +14,7 @@
 namespace onnx_resume {
 
 // The keyword arguments of a layer, a loss or an optimizer. It remembers which keys were read, so that Finish can
-// refuse the rest: a setting that nobody understood might change training. Failures are refusals.
+// refuse the rest: a setting that nobody understood might change training.
 // A key whose value is null counts as absent.
 class Config {
  public:

@@ -5,18 +5,20 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
-#include <fnmatch.h>
 
 #include <span>
 
+#include "base/platform/system.h"
 #include "base/refusal.h"
 
 namespace onnx_resume {
 namespace {
 
 Json ParseValue(std::string_view text) {
-  const auto json = ParseJson(
-      absl::StrReplaceAll(text, {{"(", "["}, {")", "]"}, {"True", "true"}, {"False", "false"}, {"None", "null"}}));
+  const auto json = Attempt([&] {
+    return ParseJson(
+        absl::StrReplaceAll(text, {{"(", "["}, {")", "]"}, {"True", "true"}, {"False", "false"}, {"None", "null"}}));
+  });
   double number = 0;
   return json.ok() ? *json : absl::SimpleAtod(text, &number) ? Json(number) : Json(text);
 }
@@ -48,7 +50,7 @@ bool Globs::MatchAny(const std::vector<std::string>& names) {
   bool matched = false;
   for (size_t i = 0; i < patterns_.size(); ++i) {
     for (const std::string& name : names) {
-      if (name == patterns_[i] || fnmatch(patterns_[i].c_str(), name.c_str(), 0) == 0) used_[i] = matched = true;
+      if (platform::MatchesGlob(patterns_[i], name)) used_[i] = matched = true;
     }
   }
   return matched;

@@ -1,4 +1,4 @@
-// Small languages of the command line. Failures are refusals.
+// Small languages of the command line.
 #pragma once
 
 #include <string>

@@ -155,26 +155,24 @@ bool HasOnePlainGroup(const Run& run) {
                               [](const Parameter& each) { return each.constraint || each.missed_updates != 0; });
 }
 
-absl::StatusOr<Conversion> ConvertConfig(const Json& source, std::string_view target, bool approximate) {
+Conversion ConvertConfig(const Json& source, std::string_view target, bool approximate) {
   const ConfigDialect* dialect = FindEntry(ConfigDialects(), target);
-  if (!dialect) return Invalid("'", target, "' is not one of ", EntryNames(ConfigDialects()));
-  return Catching([&]() -> Conversion {
-    const std::string own = TextMember(source, "dialect");
-    if (own.empty() && target == "keras3" && keras::OnlyKeras3Has(source)) return {source, {}};
-    Recipe recipe = ReadRecipe(source);
-    if (own == target) return {source, {}};
-    Conversion conversion{dialect->write(recipe), recipe.differences};
-    if (recipe.rule().Flag("product_per_weight") != (recipe.rule().kind == "nadam" && target == "keras2")) {
-      conversion.differences.emplace_back(
-          "nadam: a compiled Keras 2 step advances the product of momenta once for each weight, which changes the "
-          "first steps");
-    }
-    if (!conversion.differences.empty() && !approximate) {
-      Refuse(Unsupported("a stock ", target, " optimizer would train differently. ",
-                         absl::StrJoin(conversion.differences, "; "), ". Add --approximate to get the closest one."));
-    }
-    return conversion;
-  });
+  if (!dialect) Refuse(Invalid("'", target, "' is not one of ", EntryNames(ConfigDialects())));
+  const std::string own = TextMember(source, "dialect");
+  if (own.empty() && target == "keras3" && keras::OnlyKeras3Has(source)) return {source, {}};
+  Recipe recipe = ReadRecipe(source);
+  if (own == target) return {source, {}};
+  Conversion conversion{dialect->write(recipe), recipe.differences};
+  if (recipe.rule().Flag("product_per_weight") != (recipe.rule().kind == "nadam" && target == "keras2")) {
+    conversion.differences.emplace_back(
+        "nadam: a compiled Keras 2 step advances the product of momenta once for each weight, which changes the "
+        "first steps");
+  }
+  if (!conversion.differences.empty() && !approximate) {
+    Refuse(Unsupported("a stock ", target, " optimizer would train differently. ",
+                       absl::StrJoin(conversion.differences, "; "), ". Add --approximate to get the closest one."));
+  }
+  return conversion;
 }
 
 }  // namespace onnx_resume

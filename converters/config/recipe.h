@@ -37,11 +37,11 @@ Json Call(std::string_view name, Json kwargs);
 
 struct ConfigDialect {
   std::string_view name;
-  Json (*write)(Recipe&);  // Failures are refusals.
+  Json (*write)(Recipe&);
 };
 const std::vector<ConfigDialect>& ConfigDialects();
 
-// The dialect is recognised by content. Failures are refusals.
+// The dialect is recognised by content.
 Recipe ReadRecipe(const Json& source);
 
 // What --optimizer gives for a new run: a registered rule or a class by name, with settings, or any dialect's config.
@@ -63,6 +63,6 @@ struct Conversion {
 };
 
 // The source's dialect is recognised by content. A difference is a refusal, unless `approximate`.
-absl::StatusOr<Conversion> ConvertConfig(const Json& source, std::string_view target, bool approximate);
+Conversion ConvertConfig(const Json& source, std::string_view target, bool approximate);
 
 }  // namespace onnx_resume

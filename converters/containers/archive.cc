@@ -54,33 +54,30 @@ absl::Status Damaged(std::string_view what, std::string_view cause) {
   return Corrupt(what, " is cut short or damaged (", cause, "). Copy or save the file again.");
 }
 
-absl::Status Inflate(zip_file_t* file, uint64_t size, const std::string& what, ChunkSink sink) {
+void Inflate(zip_file_t* file, uint64_t size, const std::string& what, ChunkSink sink) {
   std::string chunk(std::min<uint64_t>(size, uint64_t{1} << 20) + 1, '\0');
   for (zip_int64_t count = 0; (count = zip_fread(file, chunk.data(), chunk.size())) != 0; size -= count) {
-    if (count < 0) return Damaged(what, zip_file_strerror(file));
-    if (std::cmp_greater(count, size)) return Damaged(what, "it is longer than its header says");
-    RETURN_IF_ERROR(sink(std::string_view(chunk).substr(0, count)));
+    if (count < 0) Refuse(Damaged(what, zip_file_strerror(file)));
+    if (std::cmp_greater(count, size)) Refuse(Damaged(what, "it is longer than its header says"));
+    sink(std::string_view(chunk).substr(0, count));
   }
-  return size == 0 ? absl::OkStatus() : Damaged(what, "it is shorter than its header says");
+  if (size > 0) Refuse(Damaged(what, "it is shorter than its header says"));
 }
 
-absl::StatusOr<Bytes> ReadMember(zip_t* archive, const zip_stat_t& facts, const ZipSource& source, bool spills) {
+Bytes ReadMember(zip_t* archive, const zip_stat_t& facts, const ZipSource& source, bool spills) {
   const std::string what = absl::StrCat("the zip member ", facts.name);
   const std::unique_ptr<zip_file_t, decltype(&zip_fclose)> file(zip_fopen_index(archive, facts.index, 0), zip_fclose);
-  if (!file) return Damaged(what, zip_strerror(archive));
+  if (!file) Refuse(Damaged(what, zip_strerror(archive)));
   if (facts.comp_method != ZIP_CM_STORE) {
     if (spills) return Bytes::Spill([&](ChunkSink sink) { return Inflate(file.get(), facts.size, what, sink); });
     std::string inflated;
-    RETURN_IF_ERROR(Inflate(file.get(), facts.size, what, [&](std::string_view chunk) {
-      inflated += chunk;
-      return absl::OkStatus();
-    }));
+    Inflate(file.get(), facts.size, what, [&](std::string_view chunk) { inflated += chunk; });
     return Bytes(std::move(inflated));
   }
-  if (facts.size != facts.comp_size) return Damaged(what, "its two sizes differ");
+  if (facts.size != facts.comp_size) Refuse(Damaged(what, "its two sizes differ"));
   if (facts.size == 0) return Bytes();
-  if (char first = 0; zip_fread(file.get(), &first, 1) != 1) return Damaged(what, zip_file_strerror(file.get()));
-  ASSIGN_OR_RETURN(const Bytes content, Within(what, source.file.Slice(source.position - 1, facts.size)));
+  if (char first = 0; zip_fread(file.get(), &first, 1) != 1) Refuse(Damaged(what, zip_file_strerror(file.get())));
+  const Bytes content = At(what, [&] { return source.file.Slice(source.position - 1, facts.size); });
   // torch.save can be told to write no checksums.
   return facts.crc == 0 ? content : content.Expecting(facts.crc, Crc32(), Damaged(what, "its checksum is wrong"));
 }
@@ -106,7 +103,7 @@ RunningChecksum Crc32() {
   };
 }
 
-absl::StatusOr<Members> ReadZip(const Bytes& bytes, absl::FunctionRef<MemberUse(std::string_view, uint64_t)> take) {
+Members ReadZip(const Bytes& bytes, absl::FunctionRef<MemberUse(std::string_view, uint64_t)> take) {
   ZipSource source{bytes};
   zip_source_t* handle = zip_source_function_create(ZipSource::Serve, &source, &source.error);
   const std::unique_ptr<zip_t, decltype(&zip_discard)> archive(zip_open_from_source(handle, ZIP_RDONLY, &source.error),
@@ -115,22 +112,22 @@ absl::StatusOr<Members> ReadZip(const Bytes& bytes, absl::FunctionRef<MemberUse(
     zip_source_free(handle);
     absl::Status damaged = Damaged("the zip archive", zip_error_strerror(&source.error));
     zip_error_fini(&source.error);
-    return source.allowance == 0 ? TooManyMembers() : damaged;
+    Refuse(source.allowance == 0 ? TooManyMembers() : damaged);
   }
   source.allowance = UINT64_MAX;
   const auto count = static_cast<size_t>(zip_get_num_entries(archive.get(), 0));
-  if (count > limits::kEntries) return TooManyMembers();
+  if (count > limits::kEntries) Refuse(TooManyMembers());
   std::vector<std::pair<zip_stat_t, MemberUse>> taken;
   limits::Expansion expansion(bytes.size());
   for (size_t index = 0; index < count; ++index) {
     zip_stat_t facts;
     if (zip_stat_index(archive.get(), index, 0, &facts) != 0)
-      return Damaged("the zip archive", zip_strerror(archive.get()));
+      Refuse(Damaged("the zip archive", zip_strerror(archive.get())));
     const MemberUse how = take(facts.name, facts.size);
     if (how == MemberUse::kNot) continue;
     if (facts.comp_size > bytes.size())
-      return Damaged(absl::StrCat("the zip member ", facts.name), "it is larger than the file");
-    RETURN_IF_ERROR(expansion.Take(static_cast<double>(facts.size)));
+      Refuse(Damaged(absl::StrCat("the zip member ", facts.name), "it is larger than the file"));
+    expansion.Take(static_cast<double>(facts.size));
     taken.emplace_back(facts, how);
   }
   Members members;
@@ -139,25 +136,25 @@ absl::StatusOr<Members> ReadZip(const Bytes& bytes, absl::FunctionRef<MemberUse(
     if (facts.comp_method != ZIP_CM_STORE) inflated += facts.size;
     // A process may have only some 65,000 mappings.
     const bool spills = inflated > kMostInflatedInMemory && facts.size > (uint64_t{256} << 10);
-    ASSIGN_OR_RETURN(const Bytes member, ReadMember(archive.get(), facts, source, spills));
-    if (how == MemberUse::kVerified) RETURN_IF_ERROR(member.Verify());
+    const Bytes member = ReadMember(archive.get(), facts, source, spills);
+    if (how == MemberUse::kVerified) member.Verify();
     members[facts.name] = member;
   }
   return members;
 }
 
-absl::StatusOr<Members> ReadTar(const Bytes& bytes) {
+Members ReadTar(const Bytes& bytes) {
   constexpr uint64_t kBlock = 512;
   Members members;
   for (uint64_t offset = 0; offset < bytes.size() && bytes.view()[offset] != '\0';) {
-    ASSIGN_OR_RETURN(const Bytes header, bytes.Slice(offset, kBlock));
+    const Bytes header = bytes.Slice(offset, kBlock);
     const std::string_view octal = Field(header.view(), 124, 12);
     uint64_t size = 0;
     if (std::from_chars(octal.begin(), octal.end(), size, 8).ec != std::errc())
-      return Damaged("the tar archive", "a size is not a number");
-    ASSIGN_OR_RETURN(const Bytes content, bytes.Slice(offset + kBlock, size));
+      Refuse(Damaged("the tar archive", "a size is not a number"));
+    const Bytes content = bytes.Slice(offset + kBlock, size);
     if (header.view()[156] == '0') members[std::string(Field(header.view(), 0, 100))] = content;
-    if (members.size() > limits::kEntries) return TooManyMembers();
+    if (members.size() > limits::kEntries) Refuse(TooManyMembers());
     offset += kBlock + (size + kBlock - 1) / kBlock * kBlock;
   }
   return members;

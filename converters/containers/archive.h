@@ -2,7 +2,6 @@
 #pragma once
 
 #include <absl/functional/function_ref.h>
-#include <absl/status/statusor.h>
 
 #include <map>
 #include <string>
@@ -24,11 +23,10 @@ enum class MemberUse : uint8_t {
 };
 
 // A member that is not compressed is a view of `bytes`.
-absl::StatusOr<Members> ReadZip(const Bytes& bytes,
-                                absl::FunctionRef<MemberUse(std::string_view name, uint64_t size)> take);
+Members ReadZip(const Bytes& bytes, absl::FunctionRef<MemberUse(std::string_view name, uint64_t size)> take);
 
 // As zip computes it.
 RunningChecksum Crc32();
-absl::StatusOr<Members> ReadTar(const Bytes& bytes);
+Members ReadTar(const Bytes& bytes);
 
 }  // namespace onnx_resume

@@ -2,6 +2,7 @@
 
 #include <absl/strings/str_format.h>
 #include <crc32c/crc32c.h>
+#include <google/protobuf/io/coded_stream.h>
 #include <snappy.h>
 
 #include <bit>
@@ -51,13 +52,12 @@ class Cursor {
   }
 
   uint64_t Varint() {
+    google::protobuf::io::CodedInputStream stream(reinterpret_cast<const uint8_t*>(rest_.data()),
+                                                  static_cast<int>(std::min<size_t>(rest_.size(), INT_MAX)));
     uint64_t value = 0;
-    for (int shift = 0; shift < 64; shift += 7) {
-      const auto byte = static_cast<unsigned char>(Take(1)[0]);
-      value |= uint64_t{byte & 0x7fU} << shift;
-      if (byte < 0x80) return value;
-    }
-    RefuseDamaged("the bundle");
+    if (!stream.ReadVarint64(&value)) RefuseDamaged("the bundle");
+    Take(stream.CurrentPosition());
+    return value;
   }
 
   uint32_t Fixed32() {
@@ -134,9 +134,9 @@ DType DTypeFromTensorFlow(int tensorflow_type) {
 
 class Bundle {
  public:
-  explicit Bundle(const std::function<absl::StatusOr<Bytes>(const std::string&)>& open)
+  explicit Bundle(const std::function<Bytes(const std::string&)>& open)
       : open_(open),
-        entries_(ReadTable(OrRefuse(open(".index")).view())),
+        entries_(ReadTable(open(".index").view())),
         header_(Parse<tensorflow::BundleHeader>(entries_[""], "the bundle's header")) {
     if (header_.endianness() != 0)
       Refuse(Unsupported("the bundle is big-endian. Save it again on a little-endian machine."));
@@ -173,7 +173,7 @@ class Bundle {
       return Masked(crc = crc32c::Extend(crc, reinterpret_cast<const uint8_t*>(part.data()), part.size()));
     };
     const Bytes data = Data(entry).Expecting(entry.masked_crc32c(), checksum, DamagedBundle("the tensor " + key));
-    return OrRefuse(Within(key, Tensor::View(DTypeFromTensorFlow(entry.dtype()), shape, data)));
+    return At(key, [&] { return Tensor::View(DTypeFromTensorFlow(entry.dtype()), shape, data); });
   }
 
  private:
@@ -184,13 +184,12 @@ class Bundle {
 
   Bytes Data(const tensorflow::BundleEntry& entry) {
     if (!shards_.contains(entry.shard())) {
-      shards_[entry.shard()] =
-          OrRefuse(open_(absl::StrFormat(".data-%05d-of-%05d", entry.shard(), header_.shard_count())));
+      shards_[entry.shard()] = open_(absl::StrFormat(".data-%05d-of-%05d", entry.shard(), header_.shard_count()));
     }
-    return OrRefuse(shards_[entry.shard()].Slice(entry.offset(), entry.size()));
+    return shards_[entry.shard()].Slice(entry.offset(), entry.size());
   }
 
-  const std::function<absl::StatusOr<Bytes>(const std::string&)>& open_;
+  const std::function<Bytes(const std::string&)>& open_;
   Table entries_;
   tensorflow::BundleHeader header_;
   std::map<int, Bytes> shards_;
@@ -198,40 +197,35 @@ class Bundle {
 
 }  // namespace
 
-absl::StatusOr<std::vector<TrackedObject>> ReadBundle(
-    const std::function<absl::StatusOr<Bytes>(const std::string&)>& open) {
-  return Catching([&] {
-    Bundle bundle(open);
-    const tensorflow::ObjectGraph graph = bundle.ObjectGraph();
-    const auto checked = [&](int id) {
-      if (id < 0 || id >= graph.objects_size()) RefuseDamaged("the bundle's object graph");
-      return static_cast<size_t>(id);
-    };
-    checked(0);
-    std::vector<TrackedObject> objects;
-    for (const auto& stored : graph.objects()) {
-      TrackedObject& object = objects.emplace_back();
-      for (const auto& child : stored.children()) object.children.emplace_back(child.name(), checked(child.id()));
-      for (const auto& slot : stored.slots())
-        object.slots.push_back({checked(slot.variable_id()), slot.name(), checked(slot.slot_id())});
-      for (const auto& attribute : stored.attributes()) {
-        if (attribute.name() != "VARIABLE_VALUE") continue;
-        object.value = bundle.Read(attribute.key());
-        object.full_name = attribute.full_name();
-      }
+std::vector<TrackedObject> ReadBundle(const std::function<Bytes(const std::string&)>& open) {
+  Bundle bundle(open);
+  const tensorflow::ObjectGraph graph = bundle.ObjectGraph();
+  const auto checked = [&](int id) {
+    if (id < 0 || id >= graph.objects_size()) RefuseDamaged("the bundle's object graph");
+    return static_cast<size_t>(id);
+  };
+  checked(0);
+  std::vector<TrackedObject> objects;
+  for (const auto& stored : graph.objects()) {
+    TrackedObject& object = objects.emplace_back();
+    for (const auto& child : stored.children()) object.children.emplace_back(child.name(), checked(child.id()));
+    for (const auto& slot : stored.slots())
+      object.slots.push_back({checked(slot.variable_id()), slot.name(), checked(slot.slot_id())});
+    for (const auto& attribute : stored.attributes()) {
+      if (attribute.name() != "VARIABLE_VALUE") continue;
+      object.value = bundle.Read(attribute.key());
+      object.full_name = attribute.full_name();
     }
-    return objects;
-  });
+  }
+  return objects;
 }
 
-absl::StatusOr<std::string> ReadKerasMetadata(const Bytes& bytes) {
-  return Catching([&]() -> std::string {
-    const auto metadata = Parse<tensorflow::KerasMetadata>(bytes.view(), "keras_metadata.pb");
-    for (const auto& object : metadata.objects()) {
-      if (object.path() == "root") return object.json();
-    }
-    RefuseDamaged("keras_metadata.pb");
-  });
+std::string ReadKerasMetadata(const Bytes& bytes) {
+  const auto metadata = Parse<tensorflow::KerasMetadata>(bytes.view(), "keras_metadata.pb");
+  for (const auto& object : metadata.objects()) {
+    if (object.path() == "root") return object.json();
+  }
+  RefuseDamaged("keras_metadata.pb");
 }
 
 }  // namespace onnx_resume

@@ -1,8 +1,6 @@
 // TensorFlow's tensor bundles: what tf.train.Checkpoint writes, and a SavedModel keeps in variables/.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <functional>
 #include <optional>
 #include <string>
@@ -29,10 +27,9 @@ struct TrackedObject {
 
 // `open` gives the file with a suffix after the bundle's prefix, such as ".index". A tensor's checksum is
 // verified when it is read.
-absl::StatusOr<std::vector<TrackedObject>> ReadBundle(
-    const std::function<absl::StatusOr<Bytes>(const std::string& suffix)>& open);
+std::vector<TrackedObject> ReadBundle(const std::function<Bytes(const std::string& suffix)>& open);
 
 // The JSON of the root model in a SavedModel's keras_metadata.pb.
-absl::StatusOr<std::string> ReadKerasMetadata(const Bytes& bytes);
+std::string ReadKerasMetadata(const Bytes& bytes);
 
 }  // namespace onnx_resume

@@ -102,13 +102,13 @@ class Reader {
     const Shape shape(extents.begin(), extents.end());
     auto size = static_cast<double>(SizeOf(dtype));
     for (const hsize_t extent : extents) size *= static_cast<double>(extent);
-    OrRefuse(expansion_.Take(size));
+    expansion_.Take(size);
 
     const bool big_endian = H5Tget_order(type) == H5T_ORDER_BE;
     if (const haddr_t offset = H5Dget_offset(dataset); offset != HADDR_UNDEF && !big_endian) {
-      const Bytes data = OrRefuse(bytes_.Slice(offset, static_cast<uint64_t>(size)));
+      const Bytes data = bytes_.Slice(offset, static_cast<uint64_t>(size));
       // Looking at a counter should not read the whole file for its checksum. Any weight will.
-      return OrRefuse(Tensor::View(dtype, shape, shape.empty() ? Bytes(std::string(data.view())) : data));
+      return Tensor::View(dtype, shape, shape.empty() ? Bytes(std::string(data.view())) : data);
     }
     // What has no storage would read as zeros, which nobody saved.
     H5D_space_status_t stored = H5D_SPACE_STATUS_ERROR;
@@ -118,7 +118,7 @@ class Reader {
     if (big_endian) H5Tset_order(little_endian, H5T_ORDER_LE);
     std::string data(static_cast<size_t>(size), '\0');
     if (size > 0) CheckedHdf5(H5Dread(dataset, little_endian, H5S_ALL, H5S_ALL, H5P_DEFAULT, data.data()));
-    return OrRefuse(Tensor::View(dtype, shape, Bytes(std::move(data))));
+    return Tensor::View(dtype, shape, Bytes(std::move(data)));
   }
 
   const Bytes& bytes_;
@@ -148,13 +148,11 @@ std::string Hdf5Node::Text(const std::string& attribute) const {
 
 bool LooksLikeHdf5(std::string_view bytes) { return bytes.starts_with("\x89HDF\r\n\x1a\n"); }
 
-absl::StatusOr<Hdf5Node> ReadHdf5(const Bytes& bytes) {
+Hdf5Node ReadHdf5(const Bytes& bytes) {
   const std::scoped_lock lock(Hdf5Library());
-  return Catching([&] {
-    const Hdf5Handle file(H5LTopen_file_image(const_cast<char*>(bytes.view().data()), bytes.size(),
-                                              H5LT_FILE_IMAGE_DONT_COPY | H5LT_FILE_IMAGE_DONT_RELEASE));
-    return Reader(bytes).Read(file, "/", 0);
-  });
+  const Hdf5Handle file(H5LTopen_file_image(const_cast<char*>(bytes.view().data()), bytes.size(),
+                                            H5LT_FILE_IMAGE_DONT_COPY | H5LT_FILE_IMAGE_DONT_RELEASE));
+  return Reader(bytes).Read(file, "/", 0);
 }
 
 }  // namespace onnx_resume

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <map>
 #include <optional>
 #include <string>
@@ -27,6 +25,6 @@ bool LooksLikeHdf5(std::string_view bytes);
 
 // Reads the structure. A plain dataset becomes a view of `bytes`; a compressed one is read into memory.
 // Links and storage that lead to other files are refused.
-absl::StatusOr<Hdf5Node> ReadHdf5(const Bytes& bytes);
+Hdf5Node ReadHdf5(const Bytes& bytes);
 
 }  // namespace onnx_resume

@@ -1,4 +1,4 @@
-// The HDF5 library's results and identifiers. Failures are refusals.
+// The HDF5 library's results and identifiers.
 #pragma once
 
 #include <hdf5.h>

@@ -38,8 +38,8 @@ std::string PlacesOf(hid_t attribute, size_t count) {
 const Hdf5Strings::Heap& Hdf5Strings::HeapAt(uint64_t address) {
   const auto [entry, is_new] = heaps_.try_emplace(address);
   if (!is_new) return entry->second;
-  const std::string_view header = OrRefuse(file_.Slice(address, kHeaderBytes)).view();
-  std::string_view heap = OrRefuse(file_.Slice(address, NumberAt<uint64_t>(header, 8))).view();
+  const std::string_view header = file_.Slice(address, kHeaderBytes).view();
+  std::string_view heap = file_.Slice(address, NumberAt<uint64_t>(header, 8)).view();
   if (!header.starts_with("GCOL") || heap.size() < kHeaderBytes || heap.size() > allowance_) RefuseDamagedHdf5();
   allowance_ -= heap.size();
   // The index 0 is the free space at the end.

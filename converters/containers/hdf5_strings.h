@@ -11,7 +11,7 @@
 namespace onnx_resume {
 
 // Reads strings of variable length from a file's global heaps. The library trusts their sizes: one flipped bit makes it
-// loop for ever, or allocate gigabytes. Failures are refusals.
+// loop for ever, or allocate gigabytes.
 class Hdf5Strings {
  public:
   explicit Hdf5Strings(const Bytes& file) : file_(file), allowance_(4 * file.size()) {}

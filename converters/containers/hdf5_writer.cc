@@ -102,11 +102,11 @@ Hdf5Image::Hdf5Image(const std::vector<NamedTensor>& datasets) {
   }
 }
 
-absl::Status Hdf5Image::ForEachChunk(ChunkSink sink) const {
+void Hdf5Image::ForEachChunk(ChunkSink sink) const {
   uint64_t done = 0;
   for (const auto& [offset, tensor] : tensors_) {
-    RETURN_IF_ERROR(sink(structure_.Read(done, offset - done)));
-    RETURN_IF_ERROR(tensor.ForEachChunk(sink));
+    sink(structure_.Read(done, offset - done));
+    tensor.ForEachChunk(sink);
     done = offset + tensor.byte_size();
   }
   return sink(structure_.Read(done, size() - done));

@@ -12,11 +12,10 @@ namespace onnx_resume {
 // The library lays out only the structure. The tensors are streamed into the gaps, so they are never in memory.
 class Hdf5Image {
  public:
-  // Failures are refusals.
   explicit Hdf5Image(const std::vector<NamedTensor>& datasets);
 
   uint64_t size() const { return structure_.size; }
-  absl::Status ForEachChunk(ChunkSink sink) const;
+  void ForEachChunk(ChunkSink sink) const;
 
   // A file that is zero wherever it has no page.
   struct Structure {

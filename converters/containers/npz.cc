@@ -31,27 +31,27 @@ DType DTypeFromDescr(std::string_view descr) {
   return DTypeFromName(absl::StrCat(kinds.at(descr[1]), 8 * size));
 }
 
-absl::StatusOr<Tensor> ReadNpy(const Bytes& bytes) {
+Tensor ReadNpy(const Bytes& bytes) {
   const std::string_view view = bytes.view();
-  if (view.size() < 12 || !view.starts_with(kMagic)) return Corrupt("it is not a NumPy array");
+  if (view.size() < 12 || !view.starts_with(kMagic)) Refuse(Corrupt("it is not a NumPy array"));
   const size_t count_width = view[6] == 1 ? 2 : 4;
   uint32_t header_size = 0;
   std::memcpy(&header_size, view.data() + 8, count_width);
-  ASSIGN_OR_RETURN(const Bytes header, bytes.Slice(8 + count_width, header_size));
+  const Bytes header = bytes.Slice(8 + count_width, header_size);
 
   const std::string_view descr = Between(header.view(), "'descr': '", '\'');
   const DType dtype = DTypeFromDescr(descr);
   if (dtype == DType::kUnknown)
-    return Invalid("its type '", descr.substr(0, 40), "' is not a plain number. Convert it with astype.");
+    Refuse(Invalid("its type '", descr.substr(0, 40), "' is not a plain number. Convert it with astype."));
   Shape shape;
   for (const std::string_view extent :
        absl::StrSplit(Between(header.view(), "'shape': (", ')'), ',', absl::SkipWhitespace())) {
     if (shape.size() > limits::kTensorRank || !absl::SimpleAtoi(extent, &shape.emplace_back()))
-      return Corrupt("its shape is damaged");
+      Refuse(Corrupt("its shape is damaged"));
   }
   const size_t start = 8 + count_width + header_size;
-  ASSIGN_OR_RETURN(Bytes data, bytes.Slice(start, bytes.size() - start));
-  RETURN_IF_ERROR(Tensor::View(dtype, shape, data).status());
+  Bytes data = bytes.Slice(start, bytes.size() - start);
+  Tensor::View(dtype, shape, data);  // Checks the size before any byte is swapped.
 
   if (descr[0] == '>') {
     std::string swapped(data.view());
@@ -67,18 +67,20 @@ absl::StatusOr<Tensor> ReadNpy(const Bytes& bytes) {
 
 }  // namespace
 
-absl::StatusOr<Arrays> ReadNpz(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const Bytes bytes, Bytes::MapFile(path));
+Arrays ReadNpz(const std::filesystem::path& path) {
+  const Bytes bytes = Bytes::MapFile(path);
   if (!LooksLikeZip(bytes.view())) {
-    return Invalid(path.string(), bytes.size() == 0 ? " is empty" : " is not an .npz archive",
-                   ". Write it with numpy.savez(path, x=..., y=...).");
+    Refuse(Invalid(path.string(), bytes.size() == 0 ? " is empty" : " is not an .npz archive",
+                   ". Write it with numpy.savez(path, x=..., y=...)."));
   }
-  ASSIGN_OR_RETURN(const Members members, Within(path.string(), ReadZip(bytes, [](std::string_view name, uint64_t) {
-                                                   return name.ends_with(".npy") ? MemberUse::kVerified
-                                                                                 : MemberUse::kNot;
-                                                 })));
+  const Members members = At(path.string(), [&] {
+    return ReadZip(bytes, [](std::string_view name, uint64_t) {
+      return name.ends_with(".npy") ? MemberUse::kVerified : MemberUse::kNot;
+    });
+  });
   Arrays arrays;
-  for (const auto& [name, member] : members) arrays[name.substr(0, name.size() - 4)] = ReadNpy(member);
+  for (const auto& [name, member] : members)
+    arrays[name.substr(0, name.size() - 4)] = Attempt([&] { return ReadNpy(member); });
   return arrays;
 }
 

@@ -12,6 +12,6 @@ namespace onnx_resume {
 
 // NumPy's savez and savez_compressed. An array that holds no numbers is an error only for whoever wants it.
 using Arrays = std::map<std::string, absl::StatusOr<Tensor>>;
-absl::StatusOr<Arrays> ReadNpz(const std::filesystem::path& path);
+Arrays ReadNpz(const std::filesystem::path& path);
 
 }  // namespace onnx_resume

@@ -311,19 +311,16 @@ bool LooksLikePickle(std::string_view bytes) {
   return bytes.size() > 2 && bytes[0] == '\x80' && bytes[1] >= 2 && bytes[1] <= 5;
 }
 
-absl::StatusOr<std::vector<Bytes>> ByteStringsOfPickle(const Bytes& bytes) {
-  return Catching([&] {
-    std::vector<Bytes> found;
-    size_t position = 0;
-    PickleStore().Read(bytes, position, [&](const Pickled& object) {
-      if (!object.is(Kind::kBytes)) return;
-      const auto offset =
-          reinterpret_cast<uintptr_t>(object.text.data()) - reinterpret_cast<uintptr_t>(bytes.view().data());
-      found.push_back(offset < bytes.size() ? OrRefuse(bytes.Slice(offset, object.text.size()))
-                                            : Bytes(std::string(object.text)));
-    });
-    return found;
+std::vector<Bytes> ByteStringsOfPickle(const Bytes& bytes) {
+  std::vector<Bytes> found;
+  size_t position = 0;
+  PickleStore().Read(bytes, position, [&](const Pickled& object) {
+    if (!object.is(Kind::kBytes)) return;
+    const auto offset =
+        reinterpret_cast<uintptr_t>(object.text.data()) - reinterpret_cast<uintptr_t>(bytes.view().data());
+    found.push_back(offset < bytes.size() ? bytes.Slice(offset, object.text.size()) : Bytes(std::string(object.text)));
   });
+  return found;
 }
 
 void CopyBudget::Take(std::string_view text) {

@@ -49,7 +49,7 @@ struct Pickled {
   bool is(Kind other) const { return kind == other; }
 };
 
-// Owns objects, and the bytes that their texts lie in. Failures are refusals.
+// Owns objects, and the bytes that their texts lie in.
 class PickleStore {
  public:
   // Reads the pickle at `position`, and moves that past it. `revise` may rewrite each record, after those inside it.
@@ -74,7 +74,7 @@ class PickleStore {
 bool LooksLikePickle(std::string_view bytes);
 
 // Every byte string in the pickle, in order.
-absl::StatusOr<std::vector<Bytes>> ByteStringsOfPickle(const Bytes& bytes);
+std::vector<Bytes> ByteStringsOfPickle(const Bytes& bytes);
 
 // Plain data as it is, an object as its attributes, an enum as its value, a tensor of one element as its number,
 // and anything else as null.

@@ -24,8 +24,7 @@ uint64_t HeaderSize(std::string_view bytes) {
 Tensor TensorAt(const nlohmann::json& entry, DType dtype, const Bytes& data) {
   const std::vector<uint64_t> range = entry.at("data_offsets");
   if (range.size() != 2) Refuse(Corrupt("its data_offsets are not a start and an end. Copy or save the file again."));
-  return OrRefuse(
-      Tensor::View(dtype, entry.at("shape").get<Shape>(), OrRefuse(data.Slice(range[0], range[1] - range[0]))));
+  return Tensor::View(dtype, entry.at("shape").get<Shape>(), data.Slice(range[0], range[1] - range[0]));
 }
 
 }  // namespace
@@ -34,31 +33,29 @@ bool LooksLikeSafetensors(std::string_view bytes) {
   return bytes.size() > 8 && bytes[8] == '{' && HeaderSize(bytes) <= kMaxHeaderBytes;
 }
 
-absl::StatusOr<Safetensors> ReadSafetensors(const Bytes& bytes) {
-  return Catching([&] {
-    if (!LooksLikeSafetensors(bytes.view())) Refuse(Corrupt("this is not a safetensors file. Copy or save it again."));
-    const Bytes header = OrRefuse(bytes.Slice(8, HeaderSize(bytes.view())));
-    const Bytes data = OrRefuse(bytes.Slice(8 + header.size(), bytes.size() - 8 - header.size()));
-    const auto entries = OrRefuse(Within("its header", ParseListing(header.view())));
-    limits::Expansion expansion(bytes.size());
-    Safetensors file;
-    for (const auto& [name, entry] : entries.items()) {
-      if (name == "__metadata__") {
-        if (entry.is_object()) entry.get_to(file.metadata);
-        continue;
-      }
-      const DType dtype = DTypeFromName(
-          absl::StrReplaceAll(entry.at("dtype").get<std::string>(),
-                              {{"BF", "bfloat"}, {"F", "float"}, {"U", "uint"}, {"I", "int"}, {"BOOL", "bool"}}));
-      if (dtype == DType::kUnknown) continue;
-      file.tensors.push_back({name, At("the tensor '" + name + "'", [&] { return TensorAt(entry, dtype, data); })});
-      OrRefuse(expansion.Take(static_cast<double>(file.tensors.back().tensor.byte_size())));
+Safetensors ReadSafetensors(const Bytes& bytes) {
+  if (!LooksLikeSafetensors(bytes.view())) Refuse(Corrupt("this is not a safetensors file. Copy or save it again."));
+  const Bytes header = bytes.Slice(8, HeaderSize(bytes.view()));
+  const Bytes data = bytes.Slice(8 + header.size(), bytes.size() - 8 - header.size());
+  const auto entries = At("its header", [&] { return ParseListing(header.view()); });
+  limits::Expansion expansion(bytes.size());
+  Safetensors file;
+  for (const auto& [name, entry] : entries.items()) {
+    if (name == "__metadata__") {
+      if (entry.is_object()) entry.get_to(file.metadata);
+      continue;
     }
-    return file;
-  });
+    const DType dtype = DTypeFromName(
+        absl::StrReplaceAll(entry.at("dtype").get<std::string>(),
+                            {{"BF", "bfloat"}, {"F", "float"}, {"U", "uint"}, {"I", "int"}, {"BOOL", "bool"}}));
+    if (dtype == DType::kUnknown) continue;
+    file.tensors.push_back({name, At("the tensor '" + name + "'", [&] { return TensorAt(entry, dtype, data); })});
+    expansion.Take(static_cast<double>(file.tensors.back().tensor.byte_size()));
+  }
+  return file;
 }
 
-absl::Status WriteSafetensors(std::vector<NamedTensor> tensors, OutputFile& file) {
+void WriteSafetensors(std::vector<NamedTensor> tensors, OutputFile& file) {
   // With the widest types first, every tensor is aligned.
   std::ranges::stable_sort(tensors, std::greater<>(),
                            [](const NamedTensor& named) { return SizeOf(named.tensor.dtype()); });
@@ -74,12 +71,11 @@ absl::Status WriteSafetensors(std::vector<NamedTensor> tensors, OutputFile& file
   std::string header = entries.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   header.resize((header.size() + 7) / 8 * 8, ' ');
   const uint64_t header_size = header.size();
-  RETURN_IF_ERROR(file.Write({reinterpret_cast<const char*>(&header_size), sizeof(header_size)}));
-  RETURN_IF_ERROR(file.Write(header));
+  file.Write({reinterpret_cast<const char*>(&header_size), sizeof(header_size)});
+  file.Write(header);
   for (const auto& [name, tensor] : tensors) {
-    RETURN_IF_ERROR(tensor.ForEachChunk([&](std::string_view chunk) { return file.Write(chunk); }));
+    tensor.ForEachChunk([&](std::string_view chunk) { return file.Write(chunk); });
   }
-  return absl::OkStatus();
 }
 
 }  // namespace onnx_resume

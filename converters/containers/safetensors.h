@@ -1,11 +1,9 @@
 #pragma once
 
-#include <absl/status/status.h>
-
 #include <map>
 #include <vector>
 
-#include "base/output_file.h"
+#include "base/platform/output_file.h"
 #include "base/tensor.h"
 
 namespace onnx_resume {
@@ -16,9 +14,9 @@ struct Safetensors {
 };
 
 bool LooksLikeSafetensors(std::string_view bytes);
-absl::StatusOr<Safetensors> ReadSafetensors(const Bytes& bytes);
+Safetensors ReadSafetensors(const Bytes& bytes);
 
 // The caller commits the file.
-absl::Status WriteSafetensors(std::vector<NamedTensor> tensors, OutputFile& file);
+void WriteSafetensors(std::vector<NamedTensor> tensors, OutputFile& file);
 
 }  // namespace onnx_resume

@@ -1,6 +1,6 @@
 #include "converters/containers/zip_writer.h"
 
-#include "base/status.h"
+#include "base/refusal.h"
 #include "converters/containers/archive.h"
 
 namespace onnx_resume {
@@ -28,18 +28,18 @@ std::string Description(uint32_t checksum, const std::string& name, size_t extra
 
 }  // namespace
 
-absl::Status ZipWriter::Add(const std::string& name, uint64_t size, ChunkSource produce) {
+void ZipWriter::Add(const std::string& name, uint64_t size, ChunkSource produce) {
   constexpr size_t kHeaderAndExtras = 30 + 20 + 4;
   const uint64_t offset = file_.size();
   const size_t padding = (kAlignment - (offset + kHeaderAndExtras + name.size()) % kAlignment) % kAlignment;
   const std::string extra =
       absl::StrCat(Packed(Short(1), Short(16), size, size), "FB", Packed(Short(padding)), std::string(padding, '\0'));
-  RETURN_IF_ERROR(file_.Write(absl::StrCat("PK\x03\x04", Description(0, name, extra.size()), name, extra)));
+  file_.Write(absl::StrCat("PK\x03\x04", Description(0, name, extra.size()), name, extra));
   const RunningChecksum crc = Crc32();
-  RETURN_IF_ERROR(produce([&](std::string_view chunk) {
+  produce([&](std::string_view chunk) {
     crc(chunk);
     return file_.Write(chunk);
-  }));
+  });
   const auto checksum = static_cast<uint32_t>(crc({}));
   const std::string place = Packed(Short(1), Short(24), size, size, offset);
   absl::StrAppend(&directory_, "PK\x01\x02", Packed(kVersion), Description(checksum, name, place.size()),
@@ -48,7 +48,7 @@ absl::Status ZipWriter::Add(const std::string& name, uint64_t size, ChunkSource 
   return file_.Write("PK\x07\x08" + Packed(checksum, size, size));
 }
 
-absl::Status ZipWriter::Finish() {
+void ZipWriter::Finish() {
   const uint64_t offset = file_.size();
   const uint64_t size = directory_.size();
   return file_.Write(absl::StrCat(

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "base/output_file.h"
+#include "base/platform/output_file.h"
 #include "base/tensor.h"
 
 namespace onnx_resume {
@@ -13,12 +13,12 @@ class ZipWriter {
   explicit ZipWriter(OutputFile& file) : file_(file) {}
 
   // The content begins at a multiple of 64 bytes, so that a reader can map it.
-  absl::Status Add(const std::string& name, uint64_t size, ChunkSource produce);
-  absl::Status Add(const std::string& name, std::string_view content) {
+  void Add(const std::string& name, uint64_t size, ChunkSource produce);
+  void Add(const std::string& name, std::string_view content) {
     return Add(name, content.size(), [&](ChunkSink sink) { return sink(content); });
   }
   // The caller then commits the file.
-  absl::Status Finish();
+  void Finish();
 
  private:
   OutputFile& file_;

@@ -194,7 +194,7 @@ std::vector<NamedWeight> WeightsOf(const Run& run) {
 Signature SignatureOf(const Tensor& tensor) {
   Signature signature{tensor.count(), 0, true};
   std::optional<uint32_t> first;
-  OrRefuse(tensor.Cast(DType::kFloat32).ForEachChunk([&](std::string_view chunk) {
+  tensor.Cast(DType::kFloat32).ForEachChunk([&](std::string_view chunk) {
     for (size_t at = 0; at < chunk.size(); at += sizeof(uint32_t)) {
       uint32_t bits = 0;
       std::memcpy(&bits, &chunk[at], sizeof(bits));
@@ -203,8 +203,7 @@ Signature SignatureOf(const Tensor& tensor) {
       first = first.value_or(bits);
       signature.uniform &= first == bits;
     }
-    return absl::OkStatus();
-  }));
+  });
   return signature;
 }
 

@@ -1,4 +1,4 @@
-// Which initializer of a graph is which weight of a checkpoint. Failures are refusals.
+// Which initializer of a graph is which weight of a checkpoint.
 #pragma once
 
 #include <map>

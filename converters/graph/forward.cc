@@ -7,7 +7,7 @@
 
 #include "base/refusal.h"
 #include "converters/config/options.h"
-#include "onnx_ext/lower/importer.h"
+#include "onnx_ext/expansion/importer.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/build_model.h"
 #include "onnx_ext/run/manifest.h"

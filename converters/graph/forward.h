@@ -1,4 +1,4 @@
-// Builds a Network from a source graph, once for inference and once for training. Failures are refusals.
+// Builds a Network from a source graph, once for inference and once for training.
 #pragma once
 
 #include <functional>

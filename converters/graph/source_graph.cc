@@ -102,7 +102,7 @@ bool HasTrainingNode(const Graph& graph) {
 }  // namespace
 
 SourceGraph ReadSourceGraph(const std::filesystem::path& path) {
-  Model model = OrRefuse(ReadModel(path));
+  Model model = ReadModel(path);
   return At(path.string(), [&] {
     if (!model.training.empty()) Refuse(Invalid("it is a run already. Give it to `train` or `lower`."));
     for (const Node& node : model.graph.nodes) {
@@ -116,7 +116,7 @@ SourceGraph ReadSourceGraph(const std::filesystem::path& path) {
     ExpandErfc(model.graph);
     const std::set<std::string> training = TakeOldTrainingOutputs(model);
     if (model.producer == "pytorch") SeparateEqualParameters(model);
-    SourceGraph source{OrRefuse(Normalize(model))};
+    SourceGraph source{Normalize(model)};
     Graph& graph = source.model.graph;
     for (Node& node : graph.nodes) {
       if (node.op != "BatchNormalization" || !training.contains(node.outputs.at(0))) continue;

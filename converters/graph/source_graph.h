@@ -1,4 +1,4 @@
-// A forward graph that someone else's exporter wrote. Failures are refusals.
+// A forward graph that someone else's exporter wrote.
 #pragma once
 
 #include <filesystem>

@@ -159,7 +159,7 @@ class Exporter {
       Refuse(
           Invalid("the file does not hold the model's architecture. Give it with --model-config FILE.json, from "
                   "model.to_json(); or add --no-graph."));
-    const auto discovered = Catching([&] { return DiscoverWeights(model_, checkpoint_.dialect); });
+    const auto discovered = Attempt([&] { return DiscoverWeights(model_, checkpoint_.dialect); });
     if (discovered.ok() || options_.live) return OrRefuse(discovered);
     Refuse({discovered.status().code(),
             absl::StrCat(absl::StripSuffix(discovered.status().message(), "."),

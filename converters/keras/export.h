@@ -1,4 +1,4 @@
-// From a Keras checkpoint to a Run and its Network. Failures are refusals.
+// From a Keras checkpoint to a Run and its Network.
 #pragma once
 
 #include "converters/export.h"

@@ -1,4 +1,4 @@
-// A checkpoint's weights in Keras's own order, which is the order of the optimizer's slots. Failures are refusals.
+// A checkpoint's weights in Keras's own order, which is the order of the optimizer's slots.
 #pragma once
 
 #include <string>

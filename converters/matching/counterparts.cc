@@ -37,9 +37,8 @@ Tensor TakeRows(const Tensor& tensor, const Ints& indices) {
   return Tensor::Streamed(source.dtype(), shape, [source, indices](ChunkSink sink) {
     for (const int64_t index : indices) {
       const Tensor row = source.Rows(std::max<int64_t>(index, 0), std::max<int64_t>(index, 0) + 1);
-      RETURN_IF_ERROR((index < 0 ? Tensor::Filled(row.dtype(), row.shape(), 0) : row).ForEachChunk(sink));
+      (index < 0 ? Tensor::Filled(row.dtype(), row.shape(), 0) : row).ForEachChunk(sink);
     }
-    return absl::OkStatus();
   });
 }
 
@@ -123,7 +122,7 @@ Json RequestFor(const Run& to) {
 std::vector<Counterpart> Counterparts(const DescribedRun& from, const DescribedRun& to) {
   std::vector<Counterpart> best = ByName(from.run, to.run);
   if (best.size() == std::min(from.run.parameters.size(), to.run.parameters.size())) return best;
-  const Json ways = Catching([&] { return MatchWeights(from.model, from.run, RequestFor(to.run)); }).value_or(Json());
+  const Json ways = Attempt([&] { return MatchWeights(from.model, from.run, RequestFor(to.run)); }).value_or(Json());
   double least = INFINITY;
   for (const Json& links : ways) {
     std::vector<Counterpart> pairs = ByLinks(from.run, to.run, links);

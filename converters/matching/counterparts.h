@@ -18,7 +18,7 @@ struct Counterpart {
 };
 
 // Pairs the weights of two runs by name, or else as `to_torch` would match a model of one to the other. Of several
-// ways it takes the one in which the weights are closest. Failures are refusals.
+// ways it takes the one in which the weights are closest.
 std::vector<Counterpart> Counterparts(const DescribedRun& from, const DescribedRun& to);
 
 }  // namespace onnx_resume

@@ -17,7 +17,7 @@ struct Difference {
 };
 
 // In the counters, in what updates each weight, and in the weights and slots. The names of groups do not count, nor
-// digits of a hyperparameter beyond float32's, nor a relative Gap within `tolerance`. Failures are refusals.
+// digits of a hyperparameter beyond float32's, nor a relative Gap within `tolerance`.
 std::vector<Difference> Differences(const DescribedRun& a, const DescribedRun& b, double tolerance);
 
 }  // namespace onnx_resume

@@ -9,8 +9,8 @@
 #include "base/refusal.h"
 #include "converters/config/options.h"
 #include "converters/matching/layouts.h"
+#include "onnx_ext/expansion/importer.h"
 #include "onnx_ext/graph/ops.h"
-#include "onnx_ext/lower/importer.h"
 #include "onnx_ext/proto/onnx_tools.h"
 
 namespace onnx_resume {
@@ -24,7 +24,7 @@ constexpr size_t kMostFlattens = 3;
 // The matrices that multiply a flattened feature map, with its extents.
 std::map<std::string, Shape> FlattenedInputs(Model model) {
   model.training.clear();
-  model = OrRefuse(Normalize(model));
+  model = Normalize(model);
   GraphBuilder builder(model.opsets.at(""));
   Importer importer(builder, model.graph, [](float number) { return number; }, /*dropout=*/false);
   for (const ValueInfo& input : model.graph.inputs) importer.Define(input.name, builder.Leaf(input));

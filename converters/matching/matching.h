@@ -1,5 +1,4 @@
 // Which weight of a user's own model is which of a run's, and how to get from one layout to the other.
-// Failures are refusals.
 #pragma once
 
 #include "base/json.h"

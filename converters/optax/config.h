@@ -1,5 +1,5 @@
 // Optax's side of `convert`. A chain lists the arguments of optax.chain; a schedule is a call inside the keyword
-// arguments. Failures are refusals.
+// arguments.
 #pragma once
 
 #include "converters/config/recipe.h"

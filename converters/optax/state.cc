@@ -115,7 +115,7 @@ Json StockPlan(const Run& run) {
   Spec& rule = recipe.group.rule;
   const bool raw_epsilon = rule.Text("epsilon_at") == "raw";
   if (raw_epsilon) rule.settings["epsilon_at"] = "corrected";
-  const auto config = Catching([&] { return WriteConfig(recipe); });
+  const auto config = Attempt([&] { return WriteConfig(recipe); });
   if (!config.ok() || !recipe.differences.empty() || (rule.kind == "lamb" && !rule.Flag("trust_ratio")) ||
       (rule.kind == "radam" && rule.Flag("amsgrad")))
     return nullptr;

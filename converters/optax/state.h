@@ -1,4 +1,4 @@
-// Optax's state, whose fields mirror the parameters, to and from a Run. Failures are refusals.
+// Optax's state, whose fields mirror the parameters, to and from a Run.
 #pragma once
 
 #include "base/json.h"

@@ -339,8 +339,8 @@ Checkpoint ReadCheckpoint(const std::filesystem::path& path, const FormatEntry& 
         "The ranks averaged their gradients. A step here is one update, so give it the rows of all ranks at once.");
   }
   if (IsFile(path / "trainer_state.json")) {
-    const Json config = IsFile(path / "config.json") ? OrRefuse(ReadJsonFile(path / "config.json")) : Json();
-    checkpoint.trainer = {ToJson(root["training_args"]), OrRefuse(ReadJsonFile(path / "trainer_state.json")), config};
+    const Json config = IsFile(path / "config.json") ? ReadJsonFile(path / "config.json") : Json();
+    checkpoint.trainer = {ToJson(root["training_args"]), ReadJsonFile(path / "trainer_state.json"), config};
     checkpoint.written_by =
         absl::StripTrailingAsciiWhitespace("transformers " + TextMember(config, "transformers_version"));
   }

@@ -1,4 +1,4 @@
-// The parts of a PyTorch checkpoint, found by their structure whatever their keys. Failures are refusals.
+// The parts of a PyTorch checkpoint, found by their structure whatever their keys.
 #pragma once
 
 #include <filesystem>

@@ -1,5 +1,5 @@
 // PyTorch's side of `convert`. A chain lists stock classes and functions in the order in which a loop uses them:
-// a GradScaler, clipping, the optimizer, then schedulers, each stepped after every update. Failures are refusals.
+// a GradScaler, clipping, the optimizer, then schedulers, each stepped after every update.
 #pragma once
 
 #include "converters/config/recipe.h"

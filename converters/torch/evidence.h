@@ -1,4 +1,4 @@
-// What a checkpoint's counts and slots show of its training loop, where its graph cannot. Failures are refusals.
+// What a checkpoint's counts and slots show of its training loop, where its graph cannot.
 #pragma once
 
 #include <set>

@@ -191,7 +191,7 @@ class Exporter {
   }
 
   std::vector<size_t> PlaceState(StateReader& state, const Strings& listed) {
-    const auto trained = Catching([&] { return state.Place(graph_.get(), &binding_, listed); });
+    const auto trained = Attempt([&] { return state.Place(graph_.get(), &binding_, listed); });
     // Where the order comes from the graph, a weight that was folded away is the likelier cause.
     if (!trained.ok() && graph_ && !checkpoint_.order_is_known) {
       std::vector<size_t> all;

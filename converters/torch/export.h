@@ -1,5 +1,4 @@
 // From a PyTorch checkpoint and its exported graph, or from a graph alone, to a Run and its Network.
-// Failures are refusals.
 #pragma once
 
 #include "converters/export.h"

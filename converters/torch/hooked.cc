@@ -53,7 +53,7 @@ Json StockCall(Group group) {
   rule.settings.erase("rate_in_buffer");
   group.rate.schedules.clear();
   Recipe recipe{group};
-  const auto config = Catching([&] { return WriteConfig(recipe); });
+  const auto config = Attempt([&] { return WriteConfig(recipe); });
   return config.ok() && recipe.differences.empty() ? Member(*config, "chain").at(0) : Json();
 }
 

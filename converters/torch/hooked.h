@@ -1,5 +1,4 @@
 // A Run on a stock PyTorch optimizer, with a hook before each step where its rule differs a little.
-// Failures are refusals.
 #pragma once
 
 #include "base/json.h"

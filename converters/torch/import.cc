@@ -41,7 +41,7 @@ std::string Fingerprint(const Run& run) {
     }
   }
   const std::string text = DumpJson(RunToJson(bare));
-  return absl::StrCat(OrRefuse(Tensor::View(DType::kUint8, {std::ssize(text)}, Bytes(text))).Checksum());
+  return absl::StrCat(Tensor::View(DType::kUint8, {std::ssize(text)}, Bytes(text)).Checksum());
 }
 
 // A group's options, as its scheduler would have left them.
@@ -66,7 +66,7 @@ void AdvanceSchedulers(Json& optimizer, int64_t position) {
 }
 
 Json KeptLayout(const Run& run) {
-  Json layout = OrRefuse(ParseJson(run.source.at(kLayoutKey)));
+  Json layout = ParseJson(run.source.at(kLayoutKey));
   if (layout.at("fingerprint") != Fingerprint(run)) RefuseInexact("its hyperparameters were edited after the export");
   size_t index = 0;
   const auto group = [&]() -> const Group& {
@@ -104,7 +104,7 @@ void ConvertSlots(const Group& group, Parameter& parameter) {
 // An optimizer of one group, and its schedulers.
 Json StockOptimizer(const Run& run, const Optimizer& optimizer, const Group& group) {
   Recipe recipe{group, optimizer.steps, run.loss_scale};
-  const auto config = Catching([&] { return WriteConfig(recipe); });
+  const auto config = Attempt([&] { return WriteConfig(recipe); });
   if (!config.ok() || HasUnconvertibleSetting(group.rule)) RefuseInexact("it has the rule " + group.rule.kind);
   if (!recipe.differences.empty()) RefuseInexact(absl::StrJoin(recipe.differences, "; "));
   Json stock = {{"schedulers", Json::array()}, {"state", Json::array()}};
@@ -319,21 +319,21 @@ void KeepLayout(const std::vector<Strings>& names, const Json& optimizers, Run& 
 
 Json KeptOptimizers(const Run& run) {
   if (!run.source.contains(kLayoutKey)) return Json::array();
-  const auto layout = Catching([&] { return KeptLayout(run); });
+  const auto layout = Attempt([&] { return KeptLayout(run); });
   return layout.ok() ? Member(*layout, "optimizers") : Json::array();
 }
 
 Json PlateauState(const Run& run) {
   if (!run.source.contains(kLayoutKey) || run.source.at(kLayoutKey).find("\"patience\"") == std::string::npos)
     return nullptr;
-  Json layout = ParseJson(run.source.at(kLayoutKey)).value_or(Json());
+  Json layout = ParseJson(run.source.at(kLayoutKey));
   const Json* state = FindPlateau(layout);
   return state ? *state : Json();
 }
 
 void KeepPlateau(const Json& state, Run& run) {
   if (PlateauState(run).is_null()) return;
-  Json layout = OrRefuse(ParseJson(run.source.at(kLayoutKey)));
+  Json layout = ParseJson(run.source.at(kLayoutKey));
   if (Json* kept = FindPlateau(layout); kept && !state.is_null()) *kept = WithoutInfinities(state);
   for (Json& optimizer : layout.at("optimizers")) {
     if (state.is_null() && FindPlateau(optimizer)) optimizer["schedulers"] = Json::array();
@@ -341,18 +341,16 @@ void KeepPlateau(const Json& state, Run& run) {
   run.source[kLayoutKey] = DumpJson(layout);
 }
 
-absl::StatusOr<Strings> Import(const Run& run, const std::filesystem::path& path, const Loop& loop) {
-  return Catching([&] {
-    Run converted = run;
-    const Json layout = run.source.contains(kLayoutKey) ? KeptLayout(run) : DerivedLayout(converted);
-    if (DumpJson(layout["optimizers"]).find("\"_opaque\"") != std::string::npos)
-      RefuseInexact("its scheduler is custom code, whose state we cannot advance");
-    RequireOfLoop(run, loop);
-    SaveWriter out;
-    out.Dict([&] { WriteCheckpoint(converted, layout, out); });
-    OrRefuse(out.Save(path));
-    return NotesFor(run, layout);
-  });
+Strings Import(const Run& run, const std::filesystem::path& path, const Loop& loop) {
+  Run converted = run;
+  const Json layout = run.source.contains(kLayoutKey) ? KeptLayout(run) : DerivedLayout(converted);
+  if (DumpJson(layout["optimizers"]).find("\"_opaque\"") != std::string::npos)
+    RefuseInexact("its scheduler is custom code, whose state we cannot advance");
+  RequireOfLoop(run, loop);
+  SaveWriter out;
+  out.Dict([&] { WriteCheckpoint(converted, layout, out); });
+  out.Save(path);
+  return NotesFor(run, layout);
 }
 
 }  // namespace onnx_resume::torch

@@ -28,6 +28,6 @@ struct Loop {
 };
 
 // Writes a file for torch.load, if such a loop continues the run from it. Returns what it holds.
-absl::StatusOr<Strings> Import(const Run& run, const std::filesystem::path& path, const Loop& loop);
+Strings Import(const Run& run, const std::filesystem::path& path, const Loop& loop);
 
 }  // namespace onnx_resume::torch

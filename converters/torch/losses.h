@@ -1,4 +1,4 @@
-// PyTorch's losses, for a source graph. Failures are refusals.
+// PyTorch's losses, for a source graph.
 #pragma once
 
 #include "converters/config/config.h"

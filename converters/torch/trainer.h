@@ -1,4 +1,4 @@
-// What transformers' Trainer does around the optimizer. Failures are refusals.
+// What transformers' Trainer does around the optimizer.
 #pragma once
 
 #include "converters/export.h"

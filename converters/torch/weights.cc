@@ -26,10 +26,9 @@ bool IsNoMask(const Tensor& tensor) {
   constexpr int64_t kLargestMask = int64_t{1} << 24;
   bool finite = true;
   if (tensor.count() > kLargestMask) return finite;
-  OrRefuse(tensor.ForEachPart([&](const Tensor& part) {
+  tensor.ForEachPart([&](const Tensor& part) {
     finite = finite && std::ranges::all_of(part.ToDoubles(), [](double value) { return std::abs(value) < 1e30; });
-    return absl::OkStatus();
-  }));
+  });
   return finite;
 }
 
@@ -56,7 +55,7 @@ Ints RowsOfZeroBytes(const Tensor& table) {
   Ints rows;
   size_t done = 0;
   bool zero = true;
-  OrRefuse(table.ForEachChunk([&](std::string_view chunk) {
+  table.ForEachChunk([&](std::string_view chunk) {
     while (!chunk.empty() && rows.size() < 2) {
       const std::string_view part = chunk.substr(0, width - done % width);
       chunk.remove_prefix(part.size());
@@ -64,8 +63,7 @@ Ints RowsOfZeroBytes(const Tensor& table) {
       if ((done += part.size()) % width == 0 && std::exchange(zero, true))
         rows.push_back(static_cast<int64_t>(done / width) - 1);
     }
-    return absl::OkStatus();
-  }));
+  });
   return rows;
 }
 

@@ -1,4 +1,4 @@
-// What a state dict does not say about its tensors: which are tied, and which are buffers. Failures are refusals.
+// What a state dict does not say about its tensors: which are tied, and which are buffers.
 #pragma once
 
 #include "converters/config/options.h"

@@ -1,5 +1,5 @@
 // Operators that ONNX does not define as functions, spelled out in operators that have a gradient rule.
-// A node is expanded only if a gradient must pass through it. Failures are refusals.
+// A node is expanded only if a gradient must pass through it.
 #pragma once
 
 #include <string_view>

@@ -4,7 +4,6 @@
 
 #include "base/refusal.h"
 #include "base/registry.h"
-#include "onnx_ext/run/extensions.h"
 
 namespace onnx_resume {
 
@@ -27,8 +26,14 @@ const std::vector<GradientRule>& GradientRules() {
   return all;
 }
 
+std::map<std::pair<std::string, std::string>, GradientRule>& RegisteredGradients() {
+  static auto* rules = new std::map<std::pair<std::string, std::string>, GradientRule>;
+  return *rules;
+}
+
 const GradientRule* FindGradientRule(const Node& node) {
-  if (const GradientRule* registered = FindRegisteredGradient(node)) return registered;
+  if (const auto found = RegisteredGradients().find({node.domain, node.op}); found != RegisteredGradients().end())
+    return &found->second;
   return node.domain.empty() || node.Is(kOwnDomain, "StopGradient") ? FindEntry(GradientRules(), node.op) : nullptr;
 }
 

@@ -27,11 +27,13 @@ struct Backward {
 struct GradientRule {
   std::string_view name;
   // An absent result is zero. Work that several inputs share is merged by the builder.
-  Value (*input_gradient)(const Backward&);
+  std::function<Value(const Backward&)> input_gradient;
 };
 
 // Every rule, from the tables below.
 const std::vector<GradientRule>& GradientRules();
+// Those that a host has brought, by domain and operator. They come first.
+std::map<std::pair<std::string, std::string>, GradientRule>& RegisteredGradients();
 const GradientRule* FindGradientRule(const Node& node);
 
 std::vector<GradientRule> ElementwiseGradients();

@@ -34,7 +34,7 @@ struct BuiltNode : Node {
   int depth = 0;  // The number of Scan bodies around it.
 };
 
-// The algebra that makes ONNX nodes, each with its inferred type. Failures are refusals.
+// The algebra that makes ONNX nodes, each with its inferred type.
 //
 // Asking twice for the same node gives the same value. So a model that is built once for inference and once for
 // training shares every node up to the first that differs. Nodes that nothing needs are never written.

@@ -4,7 +4,7 @@
 #include <ranges>
 
 #include "base/refusal.h"
-#include "onnx_ext/lower/importer.h"
+#include "onnx_ext/expansion/importer.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/build_model.h"
 #include "onnx_ext/run/manifest.h"
@@ -51,7 +51,7 @@ Model WithoutUpdate(Model model, const Run& run) {
 std::unique_ptr<Network> NetworkOf(const Model& model, const Run& run) {
   if (model.graph.outputs.empty()) return std::make_unique<Network>(run.parameters);
   const Model forward = WithoutUpdate(model, run);
-  Model joined = OrRefuse(Normalize(Concatenated(forward)));
+  Model joined = Normalize(Concatenated(forward));
   Graph& graph = joined.graph;
   std::erase_if(graph.nodes, [](const Node& node) { return node.domain == kTrainingDomain; });
 

@@ -1,4 +1,4 @@
-// A run without its update: the model, the loss, the statistics and the checks. Failures are refusals.
+// A run without its update: the model, the loss, the statistics and the checks.
 #pragma once
 
 #include <absl/container/flat_hash_set.h>

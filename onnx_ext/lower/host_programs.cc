@@ -4,8 +4,8 @@
 #include <set>
 
 #include "base/refusal.h"
+#include "onnx_ext/expansion/importer.h"
 #include "onnx_ext/graph/ops.h"
-#include "onnx_ext/lower/importer.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/build_model.h"
 #include "onnx_ext/run/extensions.h"
@@ -106,10 +106,10 @@ Json UpdateProgram(Run run, bool rates_are_given, std::vector<NamedTensor>& tens
 Json ForwardProgram(const Model& model, const Run& run, const Strings& operators, std::vector<NamedTensor>& tensors) {
   if (model.graph.outputs.empty())
     Refuse(Invalid("the run has no forward graph. Build the model in your framework, and pass that."));
-  const Model joined = OrRefuse(Normalize(Concatenated(model)));
+  const Model joined = Normalize(Concatenated(model));
   const Graph& graph = joined.graph;
   GraphBuilder builder(joined.opsets.at(""));
-  const auto widen = Widener(OrRefuse(ReadManifest(model)));
+  const auto widen = Widener(ReadManifest(model));
   Importer importer(builder, graph, widen, /*dropout=*/true);
   importer.ExpandAllBut({operators.begin(), operators.end()});
   // The host finds the gradients itself, and keeps the statistics as they were if a check fails.
@@ -129,7 +129,7 @@ Json ForwardProgram(const Model& model, const Run& run, const Strings& operators
   const auto root = [&](const std::string& name) { return builder.NameOf(roots.emplace_back(importer.Find(name))); };
   Json program = {{"loss", root(kLossName)}, {"statistics", Json::array()}, {"lookups", Json::array()}};
   program["checks"] = Json::array();
-  for (const auto& [name, message] : ChecksOf(model, OrRefuse(ReadManifest(model)))) {
+  for (const auto& [name, message] : ChecksOf(model, ReadManifest(model))) {
     if (name == kScheduleCheck) continue;  // The host's scheduler sees to that.
     const auto found = conditions.find(kCheckPrefix + name);
     const Value holds = found != conditions.end() ? found->second : importer.Find(kCheckPrefix + name);

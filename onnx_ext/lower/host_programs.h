@@ -1,5 +1,5 @@
 // Parts of a run as lists of nodes in JSON, for a host to execute with its own tensor operations.
-// A tensor in an attribute is {"tensor": its index in `tensors`}. Failures are refusals.
+// A tensor in an attribute is {"tensor": its index in `tensors`}.
 #pragma once
 
 #include "base/json.h"

@@ -4,9 +4,9 @@
 #include <set>
 
 #include "base/refusal.h"
+#include "onnx_ext/expansion/importer.h"
 #include "onnx_ext/graph/noise.h"
 #include "onnx_ext/lower/forward_part.h"
-#include "onnx_ext/lower/importer.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/build_model.h"
 #include "onnx_ext/run/manifest.h"
@@ -48,8 +48,8 @@ void CheckFits(const TrainingStep::State& state) {
 }
 
 TrainingStep BuildStep(const Model& model, const LowerOptions& options) {
-  const Json manifest = OrRefuse(ReadManifest(model));
-  const Model joined = OrRefuse(Normalize(Concatenated(model)));
+  const Json manifest = ReadManifest(model);
+  const Model joined = Normalize(Concatenated(model));
   const Graph& graph = joined.graph;
   TrainingStep step{.builder = std::make_unique<GraphBuilder>(joined.opsets.at("")), .opsets = joined.opsets};
   GraphBuilder& builder = *step.builder;
@@ -130,8 +130,8 @@ Model BuildInPlace(const Model& model, const LowerOptions& options) {
         Invalid("the model has no training_info and no training operators, so there is nothing to lower. "
                 "Make a run from a checkpoint with `onnx-resume export`."));
   }
-  OrRefuse(RunChecker(model));
-  const Model normalized = OrRefuse(Normalize(model));
+  RunChecker(model);
+  const Model normalized = Normalize(model);
   const Graph& graph = normalized.graph;
   GraphBuilder builder(normalized.opsets.at(""));
   ReserveLeaves(graph, builder);
@@ -187,15 +187,13 @@ Model ModelOf(const GraphBuilder& builder, const std::map<std::string, int64_t>&
   return model;
 }
 
-absl::StatusOr<TrainingStep> LowerStep(const Model& model, const LowerOptions& options) {
-  return Catching([&] { return BuildStep(model, options); });
-}
+TrainingStep LowerStep(const Model& model, const LowerOptions& options) { return BuildStep(model, options); }
 
-absl::Status CheckLowers(Model model) {
+void CheckLowers(Model model) {
   // The update repeats itself for each weight, and would take most of the time and memory.
   constexpr size_t kMostUpdates = 512;
   auto& [algorithm, bindings, rest] = model.training.at(0);
-  if (bindings.size() <= kMostUpdates) return LowerStep(model, {}).status();
+  if (bindings.size() <= kMostUpdates) return static_cast<void>(LowerStep(model, {}));
   std::vector<std::pair<std::string, std::string>> sample;
   absl::flat_hash_set<std::string> needed;
   for (size_t i = 0; i < kMostUpdates; ++i)
@@ -203,31 +201,26 @@ absl::Status CheckLowers(Model model) {
   bindings = std::move(sample);
   PruneUpdate(algorithm, std::move(needed));
   model.metadata.clear();
-  return LowerStep(model, {}).status();
+  LowerStep(model, {});
 }
 
-absl::StatusOr<Model> StepModel(TrainingStep& step) {
-  return Catching([&] {
-    GraphBuilder& builder = *step.builder;
-    Values inputs = step.data;
-    Values outputs;
-    if (step.loss) outputs.push_back(builder.Distinct(step.loss, kLossName));
-    for (const auto& [check, holds] : step.checks)
-      outputs.push_back(builder.Distinct(holds, kCheckPrefix + check.name));
-    for (const TrainingStep::State& state : step.state) {
-      inputs.push_back(state.now);
-      outputs.push_back(builder.Distinct(state.next, kNextPrefix + state.name));
-      builder.SetType(outputs.back(), builder.TypeOf(state.now));
-    }
-    Model model = ModelOf(builder, step.opsets, inputs, step.fixed, outputs);
-    MergeOutputCopies(builder, outputs, model.graph);
-    for (const auto& [check, holds] : step.checks) model.metadata[kCheckPrefix + check.name] = check.message;
-    return model;
-  });
+Model StepModel(TrainingStep& step) {
+  GraphBuilder& builder = *step.builder;
+  Values inputs = step.data;
+  Values outputs;
+  if (step.loss) outputs.push_back(builder.Distinct(step.loss, kLossName));
+  for (const auto& [check, holds] : step.checks) outputs.push_back(builder.Distinct(holds, kCheckPrefix + check.name));
+  for (const TrainingStep::State& state : step.state) {
+    inputs.push_back(state.now);
+    outputs.push_back(builder.Distinct(state.next, kNextPrefix + state.name));
+    builder.SetType(outputs.back(), builder.TypeOf(state.now));
+  }
+  Model model = ModelOf(builder, step.opsets, inputs, step.fixed, outputs);
+  MergeOutputCopies(builder, outputs, model.graph);
+  for (const auto& [check, holds] : step.checks) model.metadata[kCheckPrefix + check.name] = check.message;
+  return model;
 }
 
-absl::StatusOr<Model> LowerInPlace(const Model& model, const LowerOptions& options) {
-  return Catching([&] { return BuildInPlace(model, options); });
-}
+Model LowerInPlace(const Model& model, const LowerOptions& options) { return BuildInPlace(model, options); }
 
 }  // namespace onnx_resume

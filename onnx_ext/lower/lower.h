@@ -1,8 +1,6 @@
 // Lowering: from ONNX's training operators, which no runtime executes, to operators that every runtime has.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <memory>
 #include <optional>
 
@@ -40,16 +38,16 @@ struct TrainingStep {
 };
 
 // The model must have passed ValidateTraining.
-absl::StatusOr<TrainingStep> LowerStep(const Model& model, const LowerOptions& options);
+TrainingStep LowerStep(const Model& model, const LowerOptions& options);
 
-// Whether LowerStep would succeed on a run that we have just built.
-absl::Status CheckLowers(Model model);
+// Refuses unless LowerStep would succeed on a run that we have just built.
+void CheckLowers(Model model);
 
 // The step as an ordinary model, from data and state to `loss`, `check/<name>` and `next/<name>`.
-absl::StatusOr<Model> StepModel(TrainingStep& step);
+Model StepModel(TrainingStep& step);
 
 // For a model without training_info that has training operators in its graph. It keeps its inputs and outputs.
-absl::StatusOr<Model> LowerInPlace(const Model& model, const LowerOptions& options);
+Model LowerInPlace(const Model& model, const LowerOptions& options);
 
 // A model of the nodes that `outputs` need. Each of `fixed` that they read becomes an initializer.
 Model ModelOf(const GraphBuilder& builder, const std::map<std::string, int64_t>& opsets, const Values& inputs,

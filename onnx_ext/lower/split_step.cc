@@ -202,8 +202,6 @@ class Splitter {
 
 }  // namespace
 
-absl::StatusOr<SplitStep> Split(TrainingStep& step) {
-  return Catching([&] { return Splitter(step).Split(); });
-}
+SplitStep Split(TrainingStep& step) { return Splitter(step).Split(); }
 
 }  // namespace onnx_resume

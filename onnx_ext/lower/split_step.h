@@ -1,7 +1,5 @@
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <memory>
 
 #include "onnx_ext/lower/lower.h"
@@ -32,6 +30,6 @@ struct SplitStep {
 };
 
 // The step must have a loss.
-absl::StatusOr<SplitStep> Split(TrainingStep& step);
+SplitStep Split(TrainingStep& step);
 
 }  // namespace onnx_resume

@@ -104,7 +104,7 @@ Tensor TakeTensor(onnx::TensorProto& proto, const ExternalReader& external) {
                     PackLowBytes(proto.int32_data(), size) + PackLowBytes(proto.int64_data(), size) +
                     PackLowBytes(proto.uint64_data(), size));
     }
-    return OrRefuse(Tensor::View(dtype, shape, bytes));
+    return Tensor::View(dtype, shape, bytes);
   });
 }
 

@@ -1,4 +1,4 @@
-// Between the mirror in model.h and ONNX's messages. Only this folder includes protobuf. Failures are refusals.
+// Between the mirror in model.h and ONNX's messages. Only this folder includes protobuf.
 #pragma once
 
 #include <onnx/onnx_pb.h>

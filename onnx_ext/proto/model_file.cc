@@ -28,12 +28,12 @@ Bytes ReadExternal(const fs::path& model, std::map<std::string, Bytes>& files, c
   if (!absl::SimpleAtoi(entries["offset"], &offset) || !absl::SimpleAtoi(entries["length"], &length))
     Refuse(Corrupt("the place of its data is not a number. Copy or export the file again."));
   if (!files.contains(location)) {
-    const absl::StatusOr<Bytes> file = MapBeside(model, location);
+    const absl::StatusOr<Bytes> file = Attempt([&] { return MapBeside(model, location); });
     if (absl::IsNotFound(file.status()))
       Refuse(Invalid(file.status().message(), ". Keep the data file beside the model, under that name."));
     files[location] = OrRefuse(file);
   }
-  return OrRefuse(files[location].Slice(offset, length == 0 ? size : length));
+  return files[location].Slice(offset, length == 0 ? size : length);
 }
 
 void AddEntry(onnx::StringStringEntryProto& entry, const std::string& key, const std::string& value) {
@@ -45,22 +45,24 @@ void AddEntry(onnx::StringStringEntryProto& entry, const std::string& key, const
 class TensorWriter {
  public:
   TensorWriter(const fs::path& path, bool external) : model_name_(path.filename()) {
-    if (external) data_.emplace(OrRefuse(OutputFile::Create(path.string() + std::string(kDataSuffix))));
+    if (external) data_.emplace(OutputFile::Create(path.string() + std::string(kDataSuffix)));
   }
 
   bool Write(const Tensor& tensor, onnx::TensorProto& proto) {
     OutputFile* file = data_ && tensor.byte_size() >= kPageBytes ? &*data_ : nullptr;
     if (file) {
-      OrRefuse(file->Write(std::string((kPageBytes - file->size() % kPageBytes) % kPageBytes, '\0')));
+      file->Write(std::string((kPageBytes - file->size() % kPageBytes) % kPageBytes, '\0'));
       proto.set_data_location(onnx::TensorProto::EXTERNAL);
       AddEntry(*proto.add_external_data(), "offset", absl::StrCat(file->size()));
       AddEntry(*proto.add_external_data(), "length", absl::StrCat(tensor.byte_size()));
       placed_.push_back(&proto);
     }
     const RunningChecksum checksum = Xxh3();
-    const absl::Status status = tensor.ForEachChunk([&](std::string_view chunk) {
-      checksum(chunk);
-      return file ? file->Write(chunk) : absl::OkStatus();
+    const absl::Status status = Attempt([&] {
+      tensor.ForEachChunk([&](std::string_view chunk) {
+        checksum(chunk);
+        if (file) file->Write(chunk);
+      });
     });
     OrRefuse(absl::IsDataLoss(status) ? Within("the tensor '" + proto.name() + "'", status) : status);
     checksums_[proto.name()] = checksum({});
@@ -75,10 +77,12 @@ class TensorWriter {
     if (!data_) return;
     name_ = absl::StrCat(model_name_, ".", absl::Hex(content_({}), absl::kZeroPad16), kDataSuffix);
     for (onnx::TensorProto* proto : placed_) AddEntry(*proto->add_external_data(), "location", name_);
-    OrRefuse(data_->Sync());
+    data_->Sync();
   }
 
-  absl::Status Rename(const FolderLock& lock) { return data_ ? data_->Rename(lock, name_) : absl::OkStatus(); }
+  void Rename(const FolderLock& lock) {
+    if (data_) data_->Rename(lock, name_);
+  }
   const std::string& name() const { return name_; }
 
  private:
@@ -105,9 +109,10 @@ void RemoveUnusedData(const FolderLock& lock, const std::string& model_name, con
     if (!ours && IsFile(entry)) others.push_back(entry);
   }
   for (auto other = others.begin(); other != others.end() && !unused.empty(); ++other) {
-    const Bytes bytes = Bytes::MapFile(*other).value_or(Bytes());
+    // The run is saved by now, so a file of another user's, which we may not read, is no failure.
+    const Bytes bytes = Catching([&] { return Bytes::MapFile(*other); }).value_or(Bytes());
     if (!LooksLikeOnnx(bytes.view())) continue;
-    const std::string model = Catching([&] { return Hollowed(bytes.view()); }).value_or("");
+    const std::string model = Attempt([&] { return Hollowed(bytes.view()); }).value_or("");
     std::erase_if(unused, [&](const std::string& name) { return model.find(name) != std::string::npos; });
   }
   for (const std::string& name : unused) fs::remove(lock.folder() / name, ignored);
@@ -115,7 +120,7 @@ void RemoveUnusedData(const FolderLock& lock, const std::string& model_name, con
 
 Model ParseFile(const Bytes& bytes, const fs::path& path, bool copy_inline) {
   if (bytes.size() == 0) Refuse(Corrupt("the file is empty. Copy or export it again."));
-  absl::StatusOr<std::string> hollow = Catching([&] { return Hollowed(bytes.view()); });
+  absl::StatusOr<std::string> hollow = Attempt([&] { return Hollowed(bytes.view()); });
   if (absl::IsInvalidArgument(hollow.status())) Refuse(hollow.status());
   bytes.Release(bytes.view());
   onnx::ModelProto proto;
@@ -140,37 +145,35 @@ bool LooksLikeOnnx(std::string_view bytes) {
   return bytes.size() > 2 && bytes[0] == '\x08' && bytes[1] > 0 && bytes[1] < 64;
 }
 
-absl::StatusOr<Model> ReadModel(const fs::path& path, bool copy_inline) {
-  ASSIGN_OR_RETURN(const Bytes bytes, Bytes::MapFile(path));
-  return Within(path.string(), Catching([&] { return ParseFile(bytes, path, copy_inline); }));
+Model ReadModel(const fs::path& path, bool copy_inline) {
+  const Bytes bytes = Bytes::MapFile(path);
+  return At(path.string(), [&] { return ParseFile(bytes, path, copy_inline); });
 }
 
-absl::Status WriteModel(const Model& model, const fs::path& path, const WriteOptions& options) {
-  return Catching([&] {
-    OutputFile file = OrRefuse(OutputFile::Create(path));
-    uint64_t total = 0;
-    for (const auto& [name, tensor] : InitializersOf(model)) total += tensor->byte_size();
-    TensorWriter tensors(path, total > options.inline_limit);
-    onnx::ModelProto proto =
-        ToProto(model, [&](const Tensor& tensor, onnx::TensorProto& place) { return tensors.Write(tensor, place); });
-    tensors.Finish();
-    if (options.metadata) {
-      proto.clear_metadata_props();
-      for (const auto& [key, value] : options.metadata(tensors.checksums()))
-        AddEntry(*proto.add_metadata_props(), key, value);
-    }
-    std::string bytes;
-    if (!proto.SerializeToString(&bytes))
-      Refuse(Unsupported("the graph, without its tensors, exceeds ONNX's limit of 2 GB"));
-    OrRefuse(file.Write(bytes));
-    OrRefuse(file.Sync());
+void WriteModel(const Model& model, const fs::path& path, const WriteOptions& options) {
+  OutputFile file = OutputFile::Create(path);
+  uint64_t total = 0;
+  for (const auto& [name, tensor] : InitializersOf(model)) total += tensor->byte_size();
+  TensorWriter tensors(path, total > options.inline_limit);
+  onnx::ModelProto proto =
+      ToProto(model, [&](const Tensor& tensor, onnx::TensorProto& place) { return tensors.Write(tensor, place); });
+  tensors.Finish();
+  if (options.metadata) {
+    proto.clear_metadata_props();
+    for (const auto& [key, value] : options.metadata(tensors.checksums()))
+      AddEntry(*proto.add_metadata_props(), key, value);
+  }
+  std::string bytes;
+  if (!proto.SerializeToString(&bytes))
+    Refuse(Unsupported("the graph, without its tensors, exceeds ONNX's limit of 2 GB"));
+  file.Write(bytes);
+  file.Sync();
 
-    const FolderLock lock(path);
-    OrRefuse(tensors.Rename(lock));
-    if (options.before_rename) OrRefuse(options.before_rename(lock, bytes));
-    OrRefuse(file.Rename(lock, path.filename()));
-    RemoveUnusedData(lock, path.filename(), tensors.name());
-  });
+  const FolderLock lock(path);
+  tensors.Rename(lock);
+  if (options.before_rename) options.before_rename(lock, bytes);
+  file.Rename(lock, path.filename());
+  RemoveUnusedData(lock, path.filename(), tensors.name());
 }
 
 }  // namespace onnx_resume

@@ -1,12 +1,10 @@
 // ONNX files on disk. Unlike ONNX's own helpers, these also handle the external data of training_info.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <filesystem>
 #include <functional>
 
-#include "base/output_file.h"
+#include "base/platform/output_file.h"
 #include "onnx_ext/model.h"
 
 namespace onnx_resume {
@@ -16,7 +14,7 @@ bool LooksLikeOnnx(std::string_view bytes);
 
 // Large initializers are mapped, not read. External data must lie in the model's own folder.
 // With `copy_inline`, the model no longer depends on the file itself, which its user may then overwrite.
-absl::StatusOr<Model> ReadModel(const std::filesystem::path& path, bool copy_inline = false);
+Model ReadModel(const std::filesystem::path& path, bool copy_inline = false);
 
 inline constexpr uint64_t kInlineLimit = uint64_t{64} << 20;
 
@@ -30,9 +28,9 @@ struct WriteOptions {
   // Gives the metadata, once the tensors have passed.
   std::function<std::map<std::string, std::string>(const Checksums&)> metadata = {};
   // Runs when all is on disk, just before the file gets its name. Its argument is the content of the file.
-  std::function<absl::Status(const FolderLock&, std::string_view)> before_rename = {};
+  std::function<void(const FolderLock&, std::string_view)> before_rename = {};
 };
 
-absl::Status WriteModel(const Model& model, const std::filesystem::path& path, const WriteOptions& options = {});
+void WriteModel(const Model& model, const std::filesystem::path& path, const WriteOptions& options = {});
 
 }  // namespace onnx_resume

@@ -48,34 +48,24 @@ template <typename Work>
 void WithOnnx(std::string_view failure, Work work) {
   try {
     work();
+  } catch (const std::bad_alloc&) {
+    throw;
   } catch (const std::exception& error) {
     Refuse(Invalid(failure, ": ", error.what()));
   }
 }
 
-template <typename Proto>
-auto ParseText(const std::string& text) {
-  return Catching([&] {
-    Proto proto;
-    const auto status = onnx::OnnxParser::Parse(proto, text.c_str());
-    if (!status.IsOK()) Refuse(Invalid(status.ErrorMessage()));
-    return FromProto(std::move(proto));
-  });
-}
-
 }  // namespace
 
-absl::Status RunChecker(const Model& model) {
-  return Catching([&] {
-    onnx::ModelProto proto = WithoutWeights(model);
-    proto.add_opset_import()->set_domain(kTrialDomain);
-    HideTrialOperators(*proto.mutable_graph()->mutable_node());
-    for (onnx::FunctionProto& function : *proto.mutable_functions()) {
-      function.add_opset_import()->set_domain(kTrialDomain);
-      HideTrialOperators(*function.mutable_node());
-    }
-    WithOnnx("ONNX's checker rejects the model", [&] { onnx::checker::check_model(proto); });
-  });
+void RunChecker(const Model& model) {
+  onnx::ModelProto proto = WithoutWeights(model);
+  proto.add_opset_import()->set_domain(kTrialDomain);
+  HideTrialOperators(*proto.mutable_graph()->mutable_node());
+  for (onnx::FunctionProto& function : *proto.mutable_functions()) {
+    function.add_opset_import()->set_domain(kTrialDomain);
+    HideTrialOperators(*function.mutable_node());
+  }
+  WithOnnx("ONNX's checker rejects the model", [&] { onnx::checker::check_model(proto); });
 }
 
 std::string MetadataOf(const Node& node, std::string_view key) {
@@ -87,61 +77,59 @@ std::string MetadataOf(const Node& node, std::string_view key) {
   return "";
 }
 
-absl::StatusOr<Model> ParseModelText(const std::string& text) { return ParseText<onnx::ModelProto>(text); }
-absl::StatusOr<Function> ParseFunctionText(const std::string& text) { return ParseText<onnx::FunctionProto>(text); }
-
-absl::StatusOr<std::string> SerializeModel(const Model& model) {
-  return Catching([&] {
-    uint64_t total = 0;
-    for (const auto& [name, tensor] : InitializersOf(model)) total += tensor->byte_size();
-    std::string bytes;
-    if (total > INT_MAX || !ToProto(model).SerializeToString(&bytes))
-      Refuse(Unsupported("it exceeds ONNX's limit of 2 GB in one piece. Save it to a file instead."));
-    return bytes;
-  });
+Function ParseFunctionText(const std::string& text) {
+  onnx::FunctionProto proto;
+  const auto status = onnx::OnnxParser::Parse(proto, text.c_str());
+  if (!status.IsOK()) Refuse(Invalid(status.ErrorMessage()));
+  return FromProto(std::move(proto));
 }
 
-absl::StatusOr<Model> ParseModel(std::string_view bytes) {
-  return Catching([&] {
-    onnx::ModelProto proto;
-    if (bytes.size() > INT_MAX || !proto.ParseFromString(bytes) || !proto.has_graph())
-      Refuse(Corrupt("the bytes are not a whole ONNX model."));
-    return FromProto(std::move(proto));
-  });
+std::string SerializeModel(const Model& model) {
+  uint64_t total = 0;
+  for (const auto& [name, tensor] : InitializersOf(model)) total += tensor->byte_size();
+  std::string bytes;
+  if (total > INT_MAX || !ToProto(model).SerializeToString(&bytes))
+    Refuse(Unsupported("it exceeds ONNX's limit of 2 GB in one piece. Save it to a file instead."));
+  return bytes;
 }
 
-absl::StatusOr<Model> Normalize(const Model& model) {
-  return Catching([&] {
-    const int64_t opset = model.opsets.contains("") ? model.opsets.at("") : kBaseOpset;
-    if (opset > kNewestOpset) {
-      Refuse(Unsupported("the model has opset ", opset, ", and the newest we run is ", kNewestOpset,
-                         ". Export it at an older one."));
-    }
-    Model result = model;
-    result.opsets[""] = std::max(opset, kBaseOpset);
-    std::erase_if(result.functions,
-                  [](const Function& function) { return function.signature.Is(kOwnDomain, "StopGradient"); });
-    if (result.functions.empty() && opset >= kBaseOpset) return result;
+Model ParseModel(std::string_view bytes) {
+  onnx::ModelProto proto;
+  if (bytes.size() > INT_MAX || !proto.ParseFromString(bytes) || !proto.has_graph())
+    Refuse(Corrupt("the bytes are not a whole ONNX model."));
+  return FromProto(std::move(proto));
+}
 
-    Model before = result;
-    before.opsets[""] = opset;
-    onnx::ModelProto proto = WithoutWeights(std::move(before));
-    WithOnnx("the model's functions cannot be inlined",
-             [&] { onnx::inliner::InlineLocalFunctions(proto, /*convert_version=*/true); });
-    if (opset < kBaseOpset) {
-      WithOnnx(absl::StrCat("the model cannot be converted from opset ", opset, "; export it at opset ", kBaseOpset,
-                            " or later"),
-               [&] { proto = onnx::version_conversion::ConvertVersion(proto, kBaseOpset); });
-    }
-    Graph converted = FromProto(std::move(proto)).graph;
-    result.functions.clear();
-    result.graph.nodes = std::move(converted.nodes);
-    const auto known = InitializersOf(model);
-    for (NamedTensor& initializer : converted.initializers) {
-      if (!known.contains(initializer.name)) result.graph.initializers.push_back(std::move(initializer));
-    }
-    return result;
-  });
+Model Normalize(const Model& model) {
+  const int64_t opset = model.opsets.contains("") ? model.opsets.at("") : kBaseOpset;
+  if (opset > kNewestOpset) {
+    Refuse(Unsupported("the model has opset ", opset, ", and the newest we run is ", kNewestOpset,
+                       ". Export it at an older one."));
+  }
+  Model result = model;
+  result.opsets[""] = std::max(opset, kBaseOpset);
+  std::erase_if(result.functions,
+                [](const Function& function) { return function.signature.Is(kOwnDomain, "StopGradient"); });
+  if (result.functions.empty() && opset >= kBaseOpset) return result;
+
+  Model before = result;
+  before.opsets[""] = opset;
+  onnx::ModelProto proto = WithoutWeights(std::move(before));
+  WithOnnx("the model's functions cannot be inlined",
+           [&] { onnx::inliner::InlineLocalFunctions(proto, /*convert_version=*/true); });
+  if (opset < kBaseOpset) {
+    WithOnnx(absl::StrCat("the model cannot be converted from opset ", opset, "; export it at opset ", kBaseOpset,
+                          " or later"),
+             [&] { proto = onnx::version_conversion::ConvertVersion(proto, kBaseOpset); });
+  }
+  Graph converted = FromProto(std::move(proto)).graph;
+  result.functions.clear();
+  result.graph.nodes = std::move(converted.nodes);
+  const auto known = InitializersOf(model);
+  for (NamedTensor& initializer : converted.initializers) {
+    if (!known.contains(initializer.name)) result.graph.initializers.push_back(std::move(initializer));
+  }
+  return result;
 }
 
 }  // namespace onnx_resume

@@ -89,6 +89,8 @@ std::vector<TensorType> Schemas::Infer(const Node& node) {
       // ONNX tracks shapes as lists, and misreads anything of a higher rank.
       if (shape && shape->size() <= 1 && IsStatic(*shape)) schema->GetDataPropagationFunction()(values);
     }
+  } catch (const std::bad_alloc&) {
+    throw;
   } catch (const std::exception& error) {
     Refuse(Invalid(node.Label(), " does not fit its inputs: ", error.what()));
   }

@@ -9,7 +9,7 @@
 
 namespace onnx_resume {
 
-// What ONNX's operator schemas say about nodes, one node at a time. Failures are refusals.
+// What ONNX's operator schemas say about nodes, one node at a time.
 // An extent below -1 is a symbol: two axes with the same symbol have the same length.
 class Schemas {
  public:

@@ -4,10 +4,10 @@
 #include <set>
 
 #include "base/refusal.h"
+#include "onnx_ext/expansion/standard_optimizers.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/rule_functions.h"
-#include "onnx_ext/run/standard_optimizers.h"
 #include "optimizers/update.h"
 #include "optimizers/validate.h"
 
@@ -45,7 +45,7 @@ class RunModelBuilder {
     model.opsets[kTrainingDomain] = 1;
     model.functions = functions_.functions();
     if (Calls(model.graph.nodes, "StopGradient") || Calls(model.training[0].algorithm.nodes, "StopGradient")) {
-      model.functions.emplace_back(OrRefuse(ParseFunctionText(kStopGradient))).opsets[""] = builder_.opset();
+      model.functions.emplace_back(ParseFunctionText(kStopGradient)).opsets[""] = builder_.opset();
     }
     if (!model.functions.empty()) model.opsets[kOwnDomain] = 1;
     WriteManifest(run_, model);
@@ -202,9 +202,9 @@ class RunModelBuilder {
 
 }  // namespace
 
-absl::StatusOr<Model> BuildRunModel(const Run& run, Network& network) {
-  RETURN_IF_ERROR(ValidateRun(run));
-  return Catching([&] { return RunModelBuilder(run, network).Build(); });
+Model BuildRunModel(const Run& run, Network& network) {
+  ValidateRun(run);
+  return RunModelBuilder(run, network).Build();
 }
 
 }  // namespace onnx_resume

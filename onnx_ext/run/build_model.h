@@ -1,7 +1,5 @@
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include "onnx_ext/run/network.h"
 
 namespace onnx_resume {
@@ -15,6 +13,6 @@ inline constexpr const char* kCheckPrefix = "check/";
 
 // The run file's content: the inference graph, one training step in training_info, and the manifest.
 // It adds nodes to the network's builder, so call it once.
-absl::StatusOr<Model> BuildRunModel(const Run& run, Network& network);
+Model BuildRunModel(const Run& run, Network& network);
 
 }  // namespace onnx_resume

@@ -1,9 +1,9 @@
 #include <cmath>
 
 #include "base/refusal.h"
+#include "onnx_ext/expansion/standard_optimizers.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/run_file.h"
-#include "onnx_ext/run/standard_optimizers.h"
 
 namespace onnx_resume {
 namespace {
@@ -32,7 +32,7 @@ void TakeStandardAttributes(const Graph& algorithm, const std::function<double(f
 }
 
 Run OwnRun(const Json& manifest, const Model& model) {
-  Run run = OrRefuse(RunFromManifest(manifest, model));
+  Run run = RunFromManifest(manifest, model);
   const Initializers initializers = InitializersOf(model);
   ForEachHyperparameter(run, [&](const std::string& name, double& value) {
     const auto found = initializers.find(name);
@@ -96,9 +96,9 @@ Run ForeignRun(const Model& model) {
 
 }  // namespace
 
-absl::StatusOr<Run> DescribeRun(const Model& model) {
-  ASSIGN_OR_RETURN(const Json manifest, ReadManifest(model));
-  return Catching([&] { return manifest.is_null() ? ForeignRun(model) : OwnRun(manifest, model); });
+Run DescribeRun(const Model& model) {
+  const Json manifest = ReadManifest(model);
+  return manifest.is_null() ? ForeignRun(model) : OwnRun(manifest, model);
 }
 
 }  // namespace onnx_resume

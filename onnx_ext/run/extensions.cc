@@ -6,7 +6,7 @@
 
 #include "base/refusal.h"
 #include "base/registry.h"
-#include "onnx_ext/lower/importer.h"
+#include "onnx_ext/expansion/importer.h"
 #include "onnx_ext/proto/onnx_tools.h"
 
 namespace onnx_resume {
@@ -17,12 +17,9 @@ std::map<std::string, Spec, std::less<>>& RegisteredRules() {
   return *rules;
 }
 
-std::map<std::pair<std::string, std::string>, Function>& RegisteredGradients() {
-  static auto* gradients = new std::map<std::pair<std::string, std::string>, Function>;
-  return *gradients;
+Function Parse(const std::string& text) {
+  return At("the function", [&] { return ParseFunctionText(text); });
 }
-
-Function Parse(const std::string& text) { return OrRefuse(Within("the function", ParseFunctionText(text))); }
 
 Values Instantiate(const Function& function, const Values& inputs) {
   GraphBuilder& builder = BuilderOf(inputs.at(0));
@@ -35,8 +32,7 @@ Values Instantiate(const Function& function, const Values& inputs) {
   return outputs;
 }
 
-Value RegisteredGradient(const Backward& b) {
-  const Function& function = RegisteredGradients().at({b.node.domain, b.node.op});
+Value GradientBy(const Function& function, const Backward& b) {
   Values inputs = b.node.in;
   inputs.insert(inputs.end(), b.node.out.begin(), b.node.out.end());
   for (size_t i = 0; i < b.gradients.size(); ++i)
@@ -98,12 +94,7 @@ void ApplyRuleInGraph(RuleCall& call) {
 }
 
 void RegisterGradient(const std::string& domain, const std::string& op, const std::string& function) {
-  RegisteredGradients()[{domain, op}] = Parse(function);
-}
-
-const GradientRule* FindRegisteredGradient(const Node& node) {
-  static const GradientRule rule{"registered", RegisteredGradient};
-  return RegisteredGradients().contains({node.domain, node.op}) ? &rule : nullptr;
+  RegisteredGradients()[{domain, op}] = {"registered", std::bind_front(GradientBy, Parse(function))};
 }
 
 }  // namespace onnx_resume

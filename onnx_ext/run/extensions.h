@@ -1,4 +1,4 @@
-// Rules and gradients that a host brings, each as a function in ONNX's text syntax. Failures are refusals.
+// Rules and gradients that a host brings, each as a function in ONNX's text syntax.
 #pragma once
 
 #include "onnx_ext/gradient/rules.h"
@@ -15,8 +15,5 @@ const Spec* FindRegisteredRule(std::string_view name);
 void ApplyRuleInGraph(RuleCall& call);
 
 void RegisterGradient(const std::string& domain, const std::string& op, const std::string& function);
-
-// Null if there is none for the node's operator.
-const GradientRule* FindRegisteredGradient(const Node& node);
 
 }  // namespace onnx_resume

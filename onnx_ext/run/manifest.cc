@@ -168,7 +168,7 @@ Run RunFrom(const Json& manifest, const std::map<std::string, const Tensor*>& in
                       json.value("growth_factor", 2.0),
                       json.value("backoff_factor", 0.5)};
   }
-  OrRefuse(ValidateRun(run));
+  ValidateRun(run);
   return run;
 }
 
@@ -209,19 +209,19 @@ void WriteManifest(const Run& run, Model& model) {
   model.metadata[kManifestKey] = DumpJson(manifest);
 }
 
-absl::StatusOr<Json> ReadManifest(const Model& model) {
+Json ReadManifest(const Model& model) {
   const auto found = model.metadata.find(kManifestKey);
   if (found == model.metadata.end()) return Json();
-  ASSIGN_OR_RETURN(Json manifest, Within("the manifest", ParseJson(found->second)));
+  Json manifest = At("the manifest", [&] { return ParseJson(found->second); });
   if (const Json& version = Member(manifest, "format_version"); version != kFormatVersion) {
-    return Unsupported("the run has format version ", DumpJson(version), ", and this onnx-resume reads version ",
-                       kFormatVersion, ". Upgrade onnx-resume.");
+    Refuse(Unsupported("the run has format version ", DumpJson(version), ", and this onnx-resume reads version ",
+                       kFormatVersion, ". Upgrade onnx-resume."));
   }
   return manifest;
 }
 
-absl::StatusOr<Run> RunFromManifest(const Json& manifest, const Model& model) {
-  return Within("the manifest", Catching([&] { return RunFrom(manifest, InitializersOf(model)); }));
+Run RunFromManifest(const Json& manifest, const Model& model) {
+  return At("the manifest", [&] { return RunFrom(manifest, InitializersOf(model)); });
 }
 
 Json OutlineOf(const Run& run) {
@@ -235,21 +235,18 @@ Json OutlineOf(const Run& run) {
   return outline;
 }
 
-absl::StatusOr<Run> RunFromOutline(const Json& outline, const std::map<std::string, Tensor>& state) {
-  return Catching([&] {
-    std::deque<Tensor> zeros;
-    std::map<std::string, const Tensor*> tensors;
-    for (const Json& entry : outline.at("tensors")) {
-      const std::string name = entry.at("name");
-      const Shape shape = entry.at("shape");
-      const DType dtype = DTypeFromName(TextMember(entry, "dtype"));
-      const Bytes one(std::string(SizeOf(dtype), '\0'));
-      tensors[name] = state.contains(name)
-                          ? &state.at(name)
-                          : &zeros.emplace_back(OrRefuse(Tensor::View(dtype, shape, one, Ints(shape.size()))));
-    }
-    return RunFrom(outline, tensors);
-  });
+Run RunFromOutline(const Json& outline, const std::map<std::string, Tensor>& state) {
+  std::deque<Tensor> zeros;
+  std::map<std::string, const Tensor*> tensors;
+  for (const Json& entry : outline.at("tensors")) {
+    const std::string name = entry.at("name");
+    const Shape shape = entry.at("shape");
+    const DType dtype = DTypeFromName(TextMember(entry, "dtype"));
+    const Bytes one(std::string(SizeOf(dtype), '\0'));
+    tensors[name] = state.contains(name) ? &state.at(name)
+                                         : &zeros.emplace_back(Tensor::View(dtype, shape, one, Ints(shape.size())));
+  }
+  return RunFrom(outline, tensors);
 }
 
 std::vector<Check> ChecksOf(const Model& model, const Json& manifest) {

@@ -1,8 +1,6 @@
 // The manifest: JSON in the model's metadata that describes the Run. It never overrules the graph.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <functional>
 #include <optional>
 
@@ -20,16 +18,16 @@ Json RunToJson(const Run& run);
 
 void WriteManifest(const Run& run, Model& model);
 // Null for a foreign file.
-absl::StatusOr<Json> ReadManifest(const Model& model);
+Json ReadManifest(const Model& model);
 
 // The Run of a manifest, with the tensors and counters of the model's initializers.
-absl::StatusOr<Run> RunFromManifest(const Json& manifest, const Model& model);
+Run RunFromManifest(const Json& manifest, const Model& model);
 
 // The Run's rules, with the type and shape of each tensor and without its source: all that an optimizer class of
 // another framework must keep in its config.
 Json OutlineOf(const Run& run);
 // Each tensor is the one of its name in `state`, or else zeros that take no memory.
-absl::StatusOr<Run> RunFromOutline(const Json& outline, const std::map<std::string, Tensor>& state = {});
+Run RunFromOutline(const Json& outline, const std::map<std::string, Tensor>& state = {});
 
 // The graph says which checks there are, and the manifest what each means.
 std::vector<Check> ChecksOf(const Model& model, const Json& manifest);

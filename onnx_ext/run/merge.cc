@@ -68,10 +68,8 @@ struct Terms {
 Tensor Averaged(const Terms& terms) {
   const DType dtype = terms.tensors[0].dtype();
   return Tensor::Streamed(dtype, terms.tensors[0].shape(), [terms, dtype](ChunkSink sink) {
-    return Catching([&] {
-      ForEachBand(terms.tensors, [&](const Band& band) {
-        OrRefuse(Tensor::FromDoubles(dtype, {std::ssize(band[0])}, terms.Average(band)).ForEachChunk(sink));
-      });
+    ForEachBand(terms.tensors, [&](const Band& band) {
+      Tensor::FromDoubles(dtype, {std::ssize(band[0])}, terms.Average(band)).ForEachChunk(sink);
     });
   });
 }
@@ -85,10 +83,10 @@ Model MergeShares(const std::vector<Branch>& branches) {
   std::vector<Run> runs;
   std::vector<std::map<std::string, const Tensor*>> initializers;
   for (const Branch& branch : branches) {
-    OrRefuse(Within(branch.name, ValidateTraining(branch.model)));
-    if (!runs.empty() && !OrRefuse(HaveSameGraphs(branches[0].model, branch.model)))
+    At(branch.name, [&] { ValidateTraining(branch.model); });
+    if (!runs.empty() && !HaveSameGraphs(branches[0].model, branch.model))
       RefuseUnrelated(branches[0].name, branch.name, "their model, loss or optimizer");
-    runs.push_back(OrRefuse(Within(branch.name, DescribeRun(branch.model))));
+    runs.push_back(At(branch.name, [&] { return DescribeRun(branch.model); }));
     initializers.push_back(InitializersOf(branch.model));
   }
   const size_t leader = std::ranges::max_element(runs, {}, &Run::step) - runs.begin();
@@ -114,11 +112,9 @@ Model MergeShares(const std::vector<Branch>& branches) {
 
 }  // namespace
 
-absl::StatusOr<Model> Merge(std::vector<Branch> branches) {
-  return Catching([&] {
-    TakeShares(branches);
-    return MergeShares(branches);
-  });
+Model Merge(std::vector<Branch> branches) {
+  TakeShares(branches);
+  return MergeShares(branches);
 }
 
 }  // namespace onnx_resume

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include "onnx_ext/model.h"
 
 namespace onnx_resume {
@@ -15,6 +13,6 @@ struct Branch {
 // One run from several that went on from the same one. Weights, statistics and slots are weighted averages.
 // Counters, and whatever follows from them, are those of the branch at the highest step; of equals, the first.
 // A branch of weight 0 is left out. The result reads the branches' tensors when its own are read.
-absl::StatusOr<Model> Merge(std::vector<Branch> branches);
+Model Merge(std::vector<Branch> branches);
 
 }  // namespace onnx_resume

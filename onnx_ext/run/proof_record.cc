@@ -23,7 +23,7 @@ void FixAxes(ValueInfo& input, const Shape& fixed) {
 }  // namespace
 
 Model WithProof(Model model, const Json& proof) {
-  Json manifest = OrRefuse(ReadManifest(model));
+  Json manifest = ReadManifest(model);
   if (manifest.is_null()) Refuse(Invalid("the file has no manifest in which to record a proof."));
   manifest["proved"] = proof.at("proved").get<Strings>();
   model.metadata[kManifestKey] = DumpJson(manifest);

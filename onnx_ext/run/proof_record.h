@@ -7,7 +7,7 @@
 namespace onnx_resume {
 
 // `proof` has `proved`, a list of sentences for the manifest, and perhaps `shapes`, the inputs' and targets' shapes
-// with a number for each axis that was not proved to vary. Failures are refusals.
+// with a number for each axis that was not proved to vary.
 Model WithProof(Model model, const Json& proof);
 
 }  // namespace onnx_resume

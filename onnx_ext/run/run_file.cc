@@ -14,8 +14,8 @@ namespace onnx_resume {
 namespace {
 
 // Nothing for a file without a manifest.
-absl::StatusOr<std::optional<Checksums>> RecordedChecksums(const Model& model) {
-  ASSIGN_OR_RETURN(const Json manifest, ReadManifest(model));
+std::optional<Checksums> RecordedChecksums(const Model& model) {
+  const Json manifest = ReadManifest(model);
   if (manifest.is_null()) return std::nullopt;
   Checksums recorded;
   for (const Json& pair : Member(manifest, "checksums")) {
@@ -27,7 +27,7 @@ absl::StatusOr<std::optional<Checksums>> RecordedChecksums(const Model& model) {
 
 std::map<std::string, std::string> SealedMetadata(const Model& model, const Checksums& checksums) {
   std::map<std::string, std::string> metadata = model.metadata;
-  Json manifest = OrRefuse(ReadManifest(model));
+  Json manifest = ReadManifest(model);
   if (manifest.is_null()) return metadata;
   Json& pairs = manifest["checksums"] = Json::array();
   for (const auto& [name, checksum] : checksums) {
@@ -45,44 +45,45 @@ absl::Status WrongChecksum(std::string_view names) {
                  "edited it. If it has, accept the new values with `onnx-resume check --reseal`.");
 }
 
-absl::Status ValidateBindings(const Training& training, const Model& joined) {
+void ValidateBindings(const Training& training, const Model& joined) {
   const auto initializers = InitializersOf(joined);
   std::set<std::string> outputs;
   for (const ValueInfo& output : joined.graph.outputs) outputs.insert(output.name);
   std::set<std::string> bound;
   for (const auto& [key, value] : training.update_binding) {
     if (!initializers.contains(key))
-      return Invalid("update_binding assigns to '", key, "', which is not an initializer");
-    if (!bound.insert(key).second) return Invalid("update_binding assigns to '", key, "' twice");
+      Refuse(Invalid("update_binding assigns to '", key, "', which is not an initializer"));
+    if (!bound.insert(key).second) Refuse(Invalid("update_binding assigns to '", key, "' twice"));
     if (!outputs.contains(value))
-      return Invalid("update_binding assigns '", value, "', which is not an output of the algorithm or the graph");
+      Refuse(Invalid("update_binding assigns '", value, "', which is not an output of the algorithm or the graph"));
   }
-  if (bound.empty()) return Invalid("update_binding is empty, so a step would change nothing");
-  return absl::OkStatus();
+  if (bound.empty()) Refuse(Invalid("update_binding is empty, so a step would change nothing"));
 }
 
 }  // namespace
 
-absl::Status ValidateTraining(const Model& model) {
+void ValidateTraining(const Model& model) {
   if (model.training.empty()) {
-    return Invalid(
-        "the model has no training_info, so it is not a run. Make one from a checkpoint with `onnx-resume export`.");
+    Refuse(Invalid(
+        "the model has no training_info, so it is not a run. Make one from a checkpoint with `onnx-resume export`."));
   }
   if (model.training.size() > 1) {
-    return Unsupported("the model has ", model.training.size(),
-                       " training_info stages, and we run one. Merge their algorithms.");
+    Refuse(Unsupported("the model has ", model.training.size(),
+                       " training_info stages, and we run one. Merge their algorithms."));
   }
   Model joined = Concatenated(model);
-  absl::Status status = ValidateBindings(model.training[0], joined);
-  // An algorithm need not state the types of its outputs, and lowering finds any that no node makes.
-  joined.graph.outputs.clear();
-  status.Update(RunChecker(joined));
-  return status.ok() ? status
-                     : Invalid(status.message(), "\nMend the program that wrote the file, or export the run again.");
+  const absl::Status status = Attempt([&] {
+    ValidateBindings(model.training[0], joined);
+    // An algorithm need not state the types of its outputs, and lowering finds any that no node makes.
+    joined.graph.outputs.clear();
+    RunChecker(joined);
+  });
+  if (!status.ok())
+    Refuse(Invalid(status.message(), "\nMend the program that wrote the file, or export the run again."));
 }
 
-absl::StatusOr<Strings> StaleTensors(const Model& model) {
-  ASSIGN_OR_RETURN(const std::optional<Checksums> recorded, RecordedChecksums(model));
+Strings StaleTensors(const Model& model) {
+  const std::optional<Checksums> recorded = RecordedChecksums(model);
   Strings stale;
   if (!recorded) return stale;
   for (const auto& [name, tensor] : InitializersOf(model)) {
@@ -91,49 +92,47 @@ absl::StatusOr<Strings> StaleTensors(const Model& model) {
   return stale;
 }
 
-absl::StatusOr<Model> LoadVerified(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(Model model, ReadModel(path, /*copy_inline=*/true));
-  if (!model.training.empty()) RETURN_IF_ERROR(Within(path.string(), ValidateTraining(model)));
-  RETURN_IF_ERROR(Within(path.string(), VerifyChecksums(model)));
+Model LoadVerified(const std::filesystem::path& path) {
+  Model model = ReadModel(path, /*copy_inline=*/true);
+  if (!model.training.empty()) At(path.string(), [&] { ValidateTraining(model); });
+  At(path.string(), [&] { VerifyChecksums(model); });
   return model;
 }
 
-absl::StatusOr<Model> LoadLazily(const std::filesystem::path& path) {
+Model LoadLazily(const std::filesystem::path& path) {
   constexpr size_t kLargestReadAtOnce = size_t{1} << 20;
-  ASSIGN_OR_RETURN(Model model, ReadModel(path));
-  if (!model.training.empty()) RETURN_IF_ERROR(Within(path.string(), ValidateTraining(model)));
-  ASSIGN_OR_RETURN(const std::optional<Checksums> recorded, Within(path.string(), RecordedChecksums(model)));
+  Model model = ReadModel(path);
+  if (!model.training.empty()) At(path.string(), [&] { ValidateTraining(model); });
+  const std::optional<Checksums> recorded = At(path.string(), [&] { return RecordedChecksums(model); });
   if (!recorded) return model;
   for (const auto& [name, tensor] : InitializersOf(model)) {
     if (!recorded->contains(name) ||
         (tensor->byte_size() <= kLargestReadAtOnce && recorded->at(name) != tensor->Checksum()))
-      return Within(path.string(), VerifyChecksums(model));
+      At(path.string(), [&] { VerifyChecksums(model); });
     if (tensor->byte_size() > kLargestReadAtOnce) *tensor = tensor->Expecting(recorded->at(name), WrongChecksum(name));
   }
   return model;
 }
 
-absl::Status VerifyChecksums(const Model& model) {
+void VerifyChecksums(const Model& model) {
   constexpr size_t kNamesShown = 5;
-  ASSIGN_OR_RETURN(Strings stale, StaleTensors(model));
-  if (stale.empty()) return absl::OkStatus();
+  Strings stale = StaleTensors(model);
+  if (stale.empty()) return;
   if (stale.size() > kNamesShown) {
     stale[kNamesShown] = absl::StrCat("and ", stale.size() - kNamesShown, " more");
     stale.resize(kNamesShown + 1);
   }
-  return WrongChecksum(absl::StrJoin(stale, ", "));
+  Refuse(WrongChecksum(absl::StrJoin(stale, ", ")));
 }
 
-absl::StatusOr<Model> Sealed(Model model) {
-  return Catching([&] {
-    Checksums checksums;
-    for (const auto& [name, tensor] : InitializersOf(model)) checksums[name] = tensor->Checksum();
-    model.metadata = SealedMetadata(model, checksums);
-    return std::move(model);
-  });
+Model Sealed(Model model) {
+  Checksums checksums;
+  for (const auto& [name, tensor] : InitializersOf(model)) checksums[name] = tensor->Checksum();
+  model.metadata = SealedMetadata(model, checksums);
+  return model;
 }
 
-absl::Status SaveRun(const Model& model, const std::filesystem::path& path) {
+void SaveRun(const Model& model, const std::filesystem::path& path) {
   return WriteModel(model, path,
                     {.metadata = [&](const Checksums& checksums) { return SealedMetadata(model, checksums); }});
 }

@@ -22,7 +22,7 @@ void CheckValues(const std::string& name, const Tensor& old, const Tensor& given
     Refuse(Invalid("the counter '", name, "' is ", given.Item(), ". Give it as the step returned it."));
 }
 
-absl::StatusOr<std::string> WithoutValues(Model model) {
+std::string WithoutValues(Model model) {
   model.metadata.clear();
   for (const auto& [name, tensor] : InitializersOf(model)) {
     model.metadata[name] = absl::StrCat(NameOf(tensor->dtype()), ShapeText(tensor->shape()));
@@ -39,54 +39,52 @@ std::set<std::string> StateNames(const Model& model) {
   return names;
 }
 
-absl::StatusOr<Model> WithState(Model model, const std::vector<NamedTensor>& state) {
+Model WithState(Model model, const std::vector<NamedTensor>& state) {
   const auto initializers = InitializersOf(model);
   for (const auto& [name, tensor] : state) {
     if (!initializers.contains(name))
-      return Invalid("the run has no tensor '", name, "'. `onnx-resume inspect` lists its weights and slots.");
+      Refuse(Invalid("the run has no tensor '", name, "'. `onnx-resume inspect` lists its weights and slots."));
     Tensor& old = *initializers.at(name);
     if (tensor.shape() != old.shape() || IsFloat(tensor.dtype()) != IsFloat(old.dtype()))
-      return Misfit(name, old, tensor);
+      Refuse(Misfit(name, old, tensor));
     old = tensor.Cast(old.dtype());
   }
   return model;
 }
 
-absl::StatusOr<Model> WithStepState(Model model, const std::vector<NamedTensor>& state) {
-  return Catching([&] {
-    const auto initializers = InitializersOf(model);
-    const std::set<std::string> names = StateNames(model);
-    std::set<std::string> missing = names;
-    for (const auto& [key, tensor] : state) {
-      const std::string name(initializers.contains(key) ? key : absl::StripPrefix(key, kNextPrefix));
-      if ((key == kLossName || key.starts_with(kCheckPrefix)) && !initializers.contains(key)) continue;
-      if (!initializers.contains(name)) {
-        Refuse(Invalid("the run has no tensor '", key,
-                       "'. Give the run that the step was lowered from, and save nothing but its state."));
-      }
-      Tensor& old = *initializers.at(name);
-      if (tensor.shape() != old.shape() || tensor.dtype() != old.dtype()) Refuse(Misfit(name, old, tensor));
-      if (names.contains(name)) {
-        if (missing.erase(name) == 0)
-          Refuse(Invalid("it has both '", name, "' and '", kNextPrefix, name, "'. Save only the later one."));
-        CheckValues(name, old, tensor);
-        old = tensor;
-      } else if (GapBetween(old, tensor).unequal > 0) {
-        Refuse(Invalid("'", name, "' has another value than in the run, but no step changes it. Leave it out."));
-      }
+Model WithStepState(Model model, const std::vector<NamedTensor>& state) {
+  const auto initializers = InitializersOf(model);
+  const std::set<std::string> names = StateNames(model);
+  std::set<std::string> missing = names;
+  for (const auto& [key, tensor] : state) {
+    const std::string name(initializers.contains(key) ? key : absl::StripPrefix(key, kNextPrefix));
+    if ((key == kLossName || key.starts_with(kCheckPrefix)) && !initializers.contains(key)) continue;
+    if (!initializers.contains(name)) {
+      Refuse(Invalid("the run has no tensor '", key,
+                     "'. Give the run that the step was lowered from, and save nothing but its state."));
     }
-    if (!missing.empty()) {
-      Refuse(Invalid("it lacks '", *missing.begin(), "'",
-                     missing.size() > 1 ? absl::StrCat(" and ", missing.size() - 1, " more") : "",
-                     ". Save every state tensor of the step, with the slots and counters."));
+    Tensor& old = *initializers.at(name);
+    if (tensor.shape() != old.shape() || tensor.dtype() != old.dtype()) Refuse(Misfit(name, old, tensor));
+    if (names.contains(name)) {
+      if (missing.erase(name) == 0)
+        Refuse(Invalid("it has both '", name, "' and '", kNextPrefix, name, "'. Save only the later one."));
+      CheckValues(name, old, tensor);
+      old = tensor;
+    } else if (GapBetween(old, tensor).unequal > 0) {
+      Refuse(Invalid("'", name, "' has another value than in the run, but no step changes it. Leave it out."));
     }
-    return std::move(model);
-  });
+  }
+  if (!missing.empty()) {
+    Refuse(Invalid("it lacks '", *missing.begin(), "'",
+                   missing.size() > 1 ? absl::StrCat(" and ", missing.size() - 1, " more") : "",
+                   ". Save every state tensor of the step, with the slots and counters."));
+  }
+  return model;
 }
 
-absl::StatusOr<bool> HaveSameGraphs(Model a, Model b) {
-  ASSIGN_OR_RETURN(const std::string first, WithoutValues(std::move(a)));
-  ASSIGN_OR_RETURN(const std::string second, WithoutValues(std::move(b)));
+bool HaveSameGraphs(Model a, Model b) {
+  const std::string first = WithoutValues(std::move(a));
+  const std::string second = WithoutValues(std::move(b));
   return first == second;
 }
 

@@ -1,8 +1,6 @@
 // Runs that differ only in their state: the initializers that a step assigns to.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <set>
 
 #include "onnx_ext/model.h"
@@ -13,13 +11,13 @@ namespace onnx_resume {
 std::set<std::string> StateNames(const Model& model);
 
 // With other values for some of its initializers. Their names and shapes are checked, and they are cast.
-absl::StatusOr<Model> WithState(Model model, const std::vector<NamedTensor>& state);
+Model WithState(Model model, const std::vector<NamedTensor>& state);
 
 // With the whole state as a loop over the lowered step has it: under the names of the step's inputs or of its outputs,
 // and in the run's own types.
-absl::StatusOr<Model> WithStepState(Model model, const std::vector<NamedTensor>& state);
+Model WithStepState(Model model, const std::vector<NamedTensor>& state);
 
 // Whether both have the same nodes and bindings, and initializers of the same names, types and shapes.
-absl::StatusOr<bool> HaveSameGraphs(Model a, Model b);
+bool HaveSameGraphs(Model a, Model b);
 
 }  // namespace onnx_resume

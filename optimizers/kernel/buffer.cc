@@ -1,26 +1,13 @@
 #include "optimizers/kernel/buffer.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstring>
 
+#include "base/platform/system.h"
 #include "optimizers/kernel/simd.h"
 
 namespace onnx_resume {
 namespace {
-
-char* Allocate(size_t size) {
-  constexpr size_t kCacheLine = 64;
-  constexpr size_t kHugePage = size_t{2} << 20;
-  const size_t alignment = size < kHugePage ? kCacheLine : kHugePage;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, alignment, std::max(size, kCacheLine)) != 0) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-  if (size >= kHugePage) madvise(memory, size / kHugePage * kHugePage, MADV_HUGEPAGE);
-#endif
-  return static_cast<char*>(memory);
-}
 
 // Floats without their sign are ordered as their bits are.
 template <typename Bits>
@@ -43,9 +30,9 @@ bool ExponentsAreBelow(std::string_view bytes, int fraction_bits, int exponent) 
 
 }  // namespace
 
-Buffer::Buffer(const Tensor& tensor) : memory_(Allocate(tensor.byte_size()), std::free) {
+Buffer::Buffer(const Tensor& tensor) : memory_(platform::AllocateAligned(tensor.byte_size()), std::free) {
   tensor.CopyTo(memory_.get());
-  view_ = *Tensor::View(tensor.dtype(), tensor.shape(), Bytes::Borrow({memory_.get(), tensor.byte_size()}));
+  view_ = Tensor::View(tensor.dtype(), tensor.shape(), Bytes::Borrow({memory_.get(), tensor.byte_size()}));
 }
 
 bool IsBelow(const Tensor& tensor, int exponent) {

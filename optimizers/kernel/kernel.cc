@@ -18,7 +18,7 @@ constexpr int64_t kTaskElements = int64_t{1} << 17;
 
 double ReadScalar(const void* memory, DType dtype) {
   if (dtype == DType::kFloat32) return *static_cast<const float*>(memory);
-  return Tensor::View(dtype, {}, Bytes::Borrow({static_cast<const char*>(memory), SizeOf(dtype)}))->Item();
+  return Tensor::View(dtype, {}, Bytes::Borrow({static_cast<const char*>(memory), SizeOf(dtype)})).Item();
 }
 
 }  // namespace

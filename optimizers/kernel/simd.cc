@@ -8,7 +8,7 @@ namespace onnx_resume {
 namespace {
 
 int ChooseLanes() {
-#ifdef __x86_64__
+#ifdef ONNX_RESUME_X86
   int most = 0;
   if (const char* limit = std::getenv("ONNX_RESUME_LANES"); !limit || !absl::SimpleAtoi(limit, &most)) most = 16;
   if (most >= 16 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&

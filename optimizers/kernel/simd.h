@@ -4,7 +4,8 @@
 // code that every processor runs. Only functions that say so here are wide, with all that they call inlined.
 #pragma once
 
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(ONNX_RESUME_PORTABLE)
+#define ONNX_RESUME_X86
 #include <immintrin.h>
 #endif
 
@@ -35,7 +36,7 @@ struct Simd {
   }
 };
 
-#ifdef __x86_64__
+#ifdef ONNX_RESUME_X86
 template <>
 inline void Simd<4>::Sqrt(Vector& x) {
   x = _mm_sqrt_ps(x);
@@ -57,7 +58,7 @@ template <typename Work>
   work(Simd<4>());
 }
 
-#ifdef __x86_64__
+#ifdef ONNX_RESUME_X86
 template <typename Work>
 [[gnu::flatten, gnu::target("avx2,fma")]] void Avx2(const Work& work) {
   work(Simd<8>());
@@ -74,7 +75,7 @@ template <typename Work>
 // Calls work(Simd<lanes>()), compiled for those vectors.
 template <typename Work>
 void Vectorized(const Work& work) {
-#ifdef __x86_64__
+#ifdef ONNX_RESUME_X86
   if (VectorLanes() == 16) return simd::Avx512(work);
   if (VectorLanes() == 8) return simd::Avx2(work);
 #endif

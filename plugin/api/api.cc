@@ -1,11 +1,11 @@
 // The C interface: handles, and the edge at which refusals become codes.
-#include <dlfcn.h>
 
 #include <algorithm>
 #include <map>
 #include <mutex>
 #include <thread>
 
+#include "base/platform/system.h"
 #include "base/refusal.h"
 #include "converters/host.h"
 #include "converters/live.h"
@@ -62,6 +62,7 @@ OnnxResumeStatus Guarded(Work work) {
   if (absl::IsInvalidArgument(status)) return ONNX_RESUME_INVALID;
   return absl::IsDataLoss(status)        ? ONNX_RESUME_CORRUPT
          : absl::IsUnimplemented(status) ? ONNX_RESUME_UNSUPPORTED
+         : absl::IsInternal(status)      ? ONNX_RESUME_INTERNAL
                                          : ONNX_RESUME_FAILED;
 }
 
@@ -79,7 +80,7 @@ Strings Texts(const char* const* texts, size_t count) {
   return all;
 }
 
-Json JsonOrNull(const char* text) { return text ? OrRefuse(ParseJson(text)) : Json(); }
+Json JsonOrNull(const char* text) { return text ? ParseJson(text) : Json(); }
 
 // JSON, or else a name.
 Json NameOrJson(const char* text) {
@@ -88,13 +89,20 @@ Json NameOrJson(const char* text) {
 
 void Give(Model model, OnnxResumeRun** handle) {
   OnnxResumeRun*& result = Required(handle);
-  OrRefuse(ValidateTraining(model));
-  Run run = OrRefuse(DescribeRun(model));
+  ValidateTraining(model);
+  Run run = DescribeRun(model);
   result = new OnnxResumeRun{std::move(model), std::move(run)};
 }
 
 int ThreadsFor(int asked) {
   return asked > 0 ? asked : static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
+}
+
+void LoadPlugin(const std::string& path) {
+  const auto init =
+      reinterpret_cast<decltype(&onnx_resume_plugin_init)>(platform::LoadSymbol(path, "onnx_resume_plugin_init"));
+  if (!init) Refuse(Invalid(path, " is no plugin: it does not define onnx_resume_plugin_init."));
+  if (init() != ONNX_RESUME_OK) Refuse(Invalid("the plugin ", path, " failed to start: ", last_error));
 }
 
 Model WithOwnMemory(Model model) {
@@ -140,15 +148,14 @@ OnnxResumeStatus onnx_resume_builder_set_graph(OnnxResumeBuilder* builder, const
 }
 
 OnnxResumeStatus onnx_resume_builder_finish(const OnnxResumeBuilder* builder, OnnxResumeRun** run) {
-  return Guarded([&] { Give(OrRefuse(TrainableModel(Required(builder).host.Finish())), run); });
+  return Guarded([&] { Give(TrainableModel(Required(builder).host.Finish()), run); });
 }
 
 OnnxResumeStatus onnx_resume_run_export(const char* checkpoint, const char* options, OnnxResumeRun** run) {
   return Guarded([&] {
-    Model model =
-        OrRefuse(TrainableModel(OrRefuse(ExportCheckpoint(Text(checkpoint), OptionsFromJson(JsonOrNull(options))))));
+    Model model = TrainableModel(ExportCheckpoint(Text(checkpoint), OptionsFromJson(JsonOrNull(options))));
     for (const auto& [name, tensor] : InitializersOf(model))
-      OrRefuse(Within(absl::StrCat(checkpoint, ": the tensor '", name, "'"), tensor->Verify()));
+      At(absl::StrCat(checkpoint, ": the tensor '", name, "'"), [&] { return tensor->Verify(); });
     Give(std::move(model), run);
   });
 }
@@ -156,27 +163,25 @@ OnnxResumeStatus onnx_resume_run_export(const char* checkpoint, const char* opti
 OnnxResumeStatus onnx_resume_run_gather(const char* state, const OnnxResumeTensor* tensors, size_t count,
                                         const char* options, OnnxResumeRun** run) {
   return Guarded([&] {
-    Give(
-        OrRefuse(TrainableModel(ExportLive(JsonOrNull(&Required(state)), Borrow(tensors, count), JsonOrNull(options)))),
-        run);
+    Give(TrainableModel(ExportLive(JsonOrNull(&Required(state)), Borrow(tensors, count), JsonOrNull(options))), run);
   });
 }
 
 OnnxResumeStatus onnx_resume_run_load(const char* path, OnnxResumeRun** run) {
-  return Guarded([&] { Give(OrRefuse(LoadVerified(Text(path))), run); });
+  return Guarded([&] { Give(LoadVerified(Text(path)), run); });
 }
 
 OnnxResumeStatus onnx_resume_run_from_bytes(const void* bytes, size_t size, OnnxResumeRun** run) {
   return Guarded([&] {
-    Model model = OrRefuse(ParseModel({&Required(static_cast<const char*>(bytes)), size}));
-    OrRefuse(VerifyChecksums(model));
+    Model model = ParseModel({&Required(static_cast<const char*>(bytes)), size});
+    VerifyChecksums(model);
     Give(std::move(model), run);
   });
 }
 
 OnnxResumeStatus onnx_resume_run_update(const OnnxResumeRun* run, const OnnxResumeTensor* state, size_t count,
                                         OnnxResumeRun** updated) {
-  return Guarded([&] { Give(WithOwnMemory(OrRefuse(WithState(Required(run).model, Borrow(state, count)))), updated); });
+  return Guarded([&] { Give(WithOwnMemory(WithState(Required(run).model, Borrow(state, count))), updated); });
 }
 
 OnnxResumeStatus onnx_resume_run_revise(const OnnxResumeRun* run, const OnnxResumeRun* forward, const char* changes,
@@ -193,7 +198,7 @@ OnnxResumeStatus onnx_resume_run_merge(const OnnxResumeRun* const* runs, const d
     std::vector<Branch> branches(count);
     for (size_t i = 0; i < count; ++i)
       branches[i] = {absl::StrCat("run ", i), Required((&Required(runs))[i]).model, weights ? weights[i] : 1};
-    Model model = OrRefuse(Merge(std::move(branches)));
+    Model model = Merge(std::move(branches));
     for (const auto& [name, tensor] : InitializersOf(model)) *tensor = tensor->Owned().InMemory();
     Give(std::move(model), merged);
   });
@@ -202,13 +207,13 @@ OnnxResumeStatus onnx_resume_run_merge(const OnnxResumeRun* const* runs, const d
 void onnx_resume_run_free(OnnxResumeRun* run) { delete run; }
 
 OnnxResumeStatus onnx_resume_run_save(const OnnxResumeRun* run, const char* path) {
-  return Guarded([&] { OrRefuse(SaveRun(Required(run).model, Text(path))); });
+  return Guarded([&] { SaveRun(Required(run).model, Text(path)); });
 }
 
 OnnxResumeStatus onnx_resume_run_to_bytes(const OnnxResumeRun* run, OnnxResumeAnswer** answer) {
   return Guarded([&] {
     OnnxResumeAnswer*& result = Required(answer);
-    result = new OnnxResumeAnswer{OrRefuse(SerializeModel(OrRefuse(Sealed(Required(run).model))))};
+    result = new OnnxResumeAnswer{SerializeModel(Sealed(Required(run).model))};
   });
 }
 
@@ -268,7 +273,7 @@ OnnxResumeStatus onnx_resume_trainer_create(const OnnxResumeRun* run, int thread
   return Guarded([&] {
     OnnxResumeTrainer*& result = Required(trainer);
     result = new OnnxResumeTrainer{
-        OrRefuse(Trainer::Create(Required(run).model, {dropout != 0, ThreadsFor(threads), /*takes_gradients=*/true}))};
+        Trainer::Create(Required(run).model, {dropout != 0, ThreadsFor(threads), /*takes_gradients=*/true})};
   });
 }
 
@@ -279,7 +284,7 @@ OnnxResumeStatus onnx_resume_trainer_step(OnnxResumeTrainer* trainer, const Onnx
   return Guarded([&] {
     Trainer& stepper = *Required(trainer).trainer;
     const Trainer::StepResult result =
-        OrRefuse(stepper.Step(InOrder(Borrow(batch, count), stepper.data_inputs(), stepper.model_input_count())));
+        stepper.Step(InOrder(Borrow(batch, count), stepper.data_inputs(), stepper.model_input_count()));
     OrRefuse(result.refusal);
     if (loss) *loss = result.loss;
   });
@@ -313,7 +318,7 @@ OnnxResumeStatus onnx_resume_run_record_proof(const OnnxResumeRun* run, const ch
   return Guarded([&] {
     OnnxResumeRun*& result = Required(proved);
     Model model = WithProof(Required(run).model, JsonOrNull(&Required(proof)));
-    Run described = OrRefuse(DescribeRun(model));
+    Run described = DescribeRun(model);
     result = new OnnxResumeRun{std::move(model), std::move(described)};
   });
 }
@@ -328,20 +333,9 @@ OnnxResumeStatus onnx_resume_register_gradient(const char* domain, const char* o
 }
 
 OnnxResumeStatus onnx_resume_load_plugin(const char* path) {
-  return Guarded([&] {
-    // A bare name would be searched for among the system's libraries.
-    void* library = dlopen(std::filesystem::absolute(Text(path)).c_str(), RTLD_NOW | RTLD_LOCAL);
-    if (!library) Refuse(Invalid("the plugin cannot be loaded: ", dlerror()));
-    const auto init = reinterpret_cast<decltype(&onnx_resume_plugin_init)>(dlsym(library, "onnx_resume_plugin_init"));
-    if (!init) Refuse(Invalid(path, " is no plugin: it does not define onnx_resume_plugin_init."));
-    if (init() != ONNX_RESUME_OK) Refuse(Invalid("the plugin ", path, " failed to start: ", last_error));
-  });
+  return Guarded([&] { LoadPlugin(Text(path)); });
 }
 
-int onnx_resume_main(int argc, char** argv) {
-  return command::Main(argc, argv, [](const std::string& path) {
-    return onnx_resume_load_plugin(path.c_str()) == ONNX_RESUME_OK ? absl::OkStatus() : Invalid(last_error);
-  });
-}
+int onnx_resume_main(int argc, char** argv) { return command::Main(argc, argv, LoadPlugin); }
 
 }  // extern "C"

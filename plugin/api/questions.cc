@@ -18,7 +18,7 @@
 #include "onnx_ext/run/state.h"
 #include "optimizers/schedules.h"
 #include "optimizers/update.h"
-#include "plugin/command/describe.h"
+#include "plugin/report/describe.h"
 #include "plugin/trainer/dataset.h"
 #include "plugin/trainer/made_up_data.h"
 #include "plugin/trainer/trainer.h"
@@ -52,7 +52,7 @@ Json Names(const std::vector<ValueInfo>& infos) {
 
 Json Describe(Q q) {
   if (q.model.training.empty()) Refuse(Invalid("this question needs a run"));
-  Json json = command::DescribeAsJson(q.run);
+  Json json = report::DescribeAsJson(q.run);
   const bool has_graph = !q.model.graph.outputs.empty();
   json.update({{"inputs", Names(DataInputs(q.model, q.model.graph))},
                {"outputs", Names(q.model.graph.outputs)},
@@ -75,7 +75,7 @@ Json State(Q q) {
 Json Infer(Q q) {
   const std::vector<ValueInfo> inputs = DataInputs(q.model, q.model.graph);
   const auto [used, outputs] =
-      OrRefuse(Predict(q.model, q.given.empty() ? std::vector<Tensor>() : InOrder(q.given, inputs, inputs.size())));
+      Predict(q.model, q.given.empty() ? std::vector<Tensor>() : InOrder(q.given, inputs, inputs.size()));
   for (size_t i = 0; i < used.size() && q.given.empty(); ++i) q.returned.push_back({inputs[i].name, used[i]});
   for (size_t i = 0; i < outputs.size(); ++i) q.returned.push_back({q.model.graph.outputs[i].name, outputs[i]});
   return nullptr;
@@ -119,7 +119,7 @@ Json Rates(Q q) {
 // Several short trials of a run without a graph, on one trainer. Each starts from the run's state, with the next row of
 // each given state tensor, and takes its number of `steps`, with the next rows of the gradients.
 Json TryUpdates(Q q) {
-  const auto trainer = OrRefuse(Trainer::Create(q.model, {.takes_gradients = true}));
+  const auto trainer = Trainer::Create(q.model, {.takes_gradients = true});
   const auto row = [](const Tensor& rows, int64_t at) {
     return rows.Rows(at, at + 1).Reshaped({rows.shape().begin() + 1, rows.shape().end()});
   };
@@ -130,13 +130,13 @@ Json TryUpdates(Q q) {
     for (const auto& [name, rows] : q.given) {
       if (!name.starts_with("gradient/")) start.push_back({name, row(rows, trial)});
     }
-    trainer->Restore(OrRefuse(WithState(q.model, start)));
+    trainer->Restore(WithState(q.model, start));
     for (const int64_t end = step + lengths[trial]; step < end; ++step) {
       std::vector<NamedTensor> gradients;
       for (const auto& [name, rows] : q.given) {
         if (name.starts_with("gradient/")) gradients.push_back({name, row(rows, step)});
       }
-      OrRefuse(OrRefuse(trainer->Step(InOrder(gradients, trainer->data_inputs(), 0))).refusal);
+      trainer->Step(InOrder(gradients, trainer->data_inputs(), 0)).refusal;
     }
     for (size_t i = 0; i < reached.size(); ++i)
       std::ranges::copy(trainer->model().graph.initializers[i].tensor.ToDoubles(), std::back_inserter(reached[i]));
@@ -154,7 +154,7 @@ Json TryUpdates(Q q) {
 Json OfOptimizer(Q q, absl::FunctionRef<Json(const Run&)> answer) {
   const Json& outline = Member(q.arguments, "outline");
   if (!outline.is_string()) return answer(Described(q));
-  return answer(OrRefuse(RunFromOutline(OrRefuse(ParseJson(outline.get<std::string>())))));
+  return answer(RunFromOutline(ParseJson(outline.get<std::string>())));
 }
 
 Json UpdateProgramOf(Q q) {
@@ -183,13 +183,13 @@ Json Import(Q q) {
   if (q.arguments.at("to") == "torch") {
     torch::Loop loop{.clips = Member(q.arguments, "loop_clips") == true};
     if (q.arguments.contains("steps_per_epoch")) loop.steps_per_epoch = q.arguments["steps_per_epoch"].get<int64_t>();
-    return OrRefuse(torch::Import(Described(q), path, loop));
+    return torch::Import(Described(q), path, loop);
   }
   const auto confirm = [&](const Model& rebuilt, std::string_view name) {
     return RequireSameLoss(q.model, rebuilt, name);
   };
   const keras::Target target{TextMember(q.arguments, "version"), TextMember(q.arguments, "backend")};
-  return OrRefuse(keras::Import(Described(q), path, target, confirm));
+  return keras::Import(Described(q), path, target, confirm);
 }
 
 struct Entry {

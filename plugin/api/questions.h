@@ -1,5 +1,4 @@
 // What a host may ask about a run, and so what lets the Python package resume it without knowing any rule.
-// Failures are refusals.
 #pragma once
 
 #include "base/json.h"

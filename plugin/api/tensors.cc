@@ -35,9 +35,9 @@ Tensor Borrow(const DLTensor* tensor) {
   size_t reach = ElementCount(shape) == 0 ? 0 : 1;
   for (size_t axis = 0; axis < shape.size() && reach > 0; ++axis) reach += (shape[axis] - 1) * strides[axis];
   if (reach > 0 && !tensor->data) Refuse(Invalid("a tensor's data is NULL"));
-  return OrRefuse(Tensor::View(
+  return Tensor::View(
       dtype, shape,
-      Bytes::Borrow({static_cast<const char*>(tensor->data) + tensor->byte_offset, reach * SizeOf(dtype)}), strides));
+      Bytes::Borrow({static_cast<const char*>(tensor->data) + tensor->byte_offset, reach * SizeOf(dtype)}), strides);
 }
 
 std::vector<NamedTensor> Borrow(const OnnxResumeTensor* tensors, size_t count) {

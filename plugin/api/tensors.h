@@ -1,4 +1,4 @@
-// Between DLPack and our tensors. Failures are refusals.
+// Between DLPack and our tensors.
 #pragma once
 
 #include "base/tensor.h"

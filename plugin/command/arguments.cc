@@ -2,9 +2,9 @@
 #include <absl/strings/str_split.h>
 
 #include <CLI/CLI.hpp>
-#include <csignal>
 #include <iostream>
 
+#include "base/platform/system.h"
 #include "converters/config/recipe.h"
 #include "plugin/command/commands.h"
 #include "plugin/command/terminal.h"
@@ -18,7 +18,7 @@ constexpr int kWrongUsage = 2;
 constexpr int kDifferent = 1;
 constexpr int kNotCompared = 2;
 
-using Action = std::function<absl::Status()>;
+using Action = std::function<void()>;
 
 // The arguments of all commands. One command runs, so they may share fields.
 struct Arguments {
@@ -111,11 +111,8 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
       ->type_name("FILE.html");
   AddSourceOptions(inspect, a.source);
 
-  CLI::App& diff = add("diff", "Say how two runs or checkpoints differ; exits with 0, 1 or 2 as diff(1) does", [&] {
-    const absl::StatusOr<bool> differ = Diff(a.diff, a.source);
-    a.found_differences = differ.value_or(false);
-    return differ.status();
-  });
+  CLI::App& diff = add("diff", "Say how two runs or checkpoints differ; exits with 0, 1 or 2 as diff(1) does",
+                       [&] { a.found_differences = Diff(a.diff, a.source); });
   diff.add_option("a", a.diff.a, "A run file or a checkpoint")->required();
   diff.add_option("b", a.diff.b, "Another")->required();
   diff.add_option("--tolerance", a.diff.tolerance, "Pass over gaps up to this share of a tensor's largest value")
@@ -123,8 +120,7 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
   diff.add_flag("--json", a.diff.as_json, "Print JSON");
   AddSourceOptions(diff, a.source);
 
-  CLI::App& check =
-      add("check", "Validate a run's structure, bindings and checksums", [&] { return Check(a.file, a.flag); });
+  CLI::App& check = add("check", "Validate a run's structure, bindings and checksums", [&] { Check(a.file, a.flag); });
   check.add_option("run", a.file, "The run file")->required();
   check.add_flag("--reseal", a.flag, "Accept tensors that another program has changed");
 
@@ -179,7 +175,7 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
 
 }  // namespace
 
-int Main(int argc, char** argv, const std::function<absl::Status(const std::string&)>& load_plugin) {
+int Main(int argc, char** argv, const std::function<void(const std::string&)>& load_plugin) {
   CLI::App app("Stop training in one runtime, and carry on in another on the same loss curve.", "onnx-resume");
   app.set_version_flag("--version", ONNX_RESUME_VERSION);
   app.require_subcommand(1);
@@ -196,11 +192,10 @@ int Main(int argc, char** argv, const std::function<absl::Status(const std::stri
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kWrongUsage;
   }
-  // A limit on the size of files then fails a write, as a full disk does.
-  std::signal(SIGXFSZ, SIG_IGN);
+  platform::SurviveFileSizeLimit();
   absl::Status status = Catching([&] {
-    for (const std::string& plugin : plugins) OrRefuse(load_plugin(plugin));
-    OrRefuse(actions.at(app.get_subcommands()[0])());
+    for (const std::string& plugin : plugins) load_plugin(plugin);
+    actions.at(app.get_subcommands()[0])();
   });
   if (!std::cout.flush()) status.Update(Invalid("cannot write to standard output"));
   if (status.ok()) return arguments.found_differences ? kDifferent : 0;

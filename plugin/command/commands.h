@@ -2,8 +2,6 @@
 // error.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <functional>
 #include <optional>
 #include <string>
@@ -67,22 +65,21 @@ struct DiffArguments {
 };
 
 // Parses the arguments and runs the command. Returns the exit status.
-int Main(int argc, char** argv, const std::function<absl::Status(const std::string& path)>& load_plugin);
+int Main(int argc, char** argv, const std::function<void(const std::string& path)>& load_plugin);
 
-absl::Status Export(const SourceArguments& source, const std::string& output);
-absl::Status Inspect(const SourceArguments& source, bool as_json, const std::string& page);
+void Export(const SourceArguments& source, const std::string& output);
+void Inspect(const SourceArguments& source, bool as_json, const std::string& page);
 // Whether they differ. The options apply to each that is a checkpoint.
-absl::StatusOr<bool> Diff(const DiffArguments& arguments, const SourceArguments& options);
-absl::Status Check(const std::string& path, bool reseal);
-absl::Status Lower(const std::string& path, const std::string& output, bool no_dropout);
-absl::Status Update(const std::string& path, const std::string& state_path, const std::string& output);
+bool Diff(const DiffArguments& arguments, const SourceArguments& options);
+void Check(const std::string& path, bool reseal);
+void Lower(const std::string& path, const std::string& output, bool no_dropout);
+void Update(const std::string& path, const std::string& state_path, const std::string& output);
 // Without weights, all count the same.
-absl::Status MergeRuns(const std::vector<std::string>& paths, const std::vector<double>& weights,
-                       const std::string& output);
-absl::Status Import(const ImportArguments& arguments);
-absl::Status Train(const TrainArguments& arguments);
-absl::Status Convert(const std::string& config, const std::string& dialect, bool approximate);
+void MergeRuns(const std::vector<std::string>& paths, const std::vector<double>& weights, const std::string& output);
+void Import(const ImportArguments& arguments);
+void Train(const TrainArguments& arguments);
+void Convert(const std::string& config, const std::string& dialect, bool approximate);
 // The manual's tables, from the registries.
-absl::Status Support();
+void Support();
 
 }  // namespace onnx_resume::command

@@ -18,11 +18,11 @@ namespace {
 DescribedRun ReadSide(SourceArguments source, const std::string& path) {
   source.path = path;
   if (IsOnnxFile(path)) {
-    Model model = OrRefuse(LoadLazily(path));
-    Run run = OrRefuse(Within(path, DescribeRun(model)));
+    Model model = LoadLazily(path);
+    Run run = At(path, [&] { return DescribeRun(model); });
     return {std::move(run), std::move(model)};
   }
-  Reading reading = OrRefuse(ReadWhatCanBe(source));
+  Reading reading = ReadWhatCanBe(source);
   // To call two files the same, all that they hold must have been read.
   if (reading.exported.omits_optimizer) Refuse(reading.optimizer_obstacle);
   for (const OpenQuestion& question : reading.exported.run.questions) {
@@ -30,8 +30,7 @@ DescribedRun ReadSide(SourceArguments source, const std::string& path) {
   }
   if (!source.graph.empty() || !source.model_config.empty()) OrRefuse(reading.obstacle);
   DescribedRun side{std::move(reading.exported.run)};
-  if (reading.obstacle.ok() && !source.no_graph)
-    side.model = OrRefuse(BuildRunModel(side.run, *reading.exported.network));
+  if (reading.obstacle.ok() && !source.no_graph) side.model = BuildRunModel(side.run, *reading.exported.network);
   return side;
 }
 
@@ -40,7 +39,7 @@ void CompareGraphs(const DescribedRun& a, const DescribedRun& b, std::vector<Dif
   for (const DescribedRun* side : {&a, &b}) {
     if (side->model.graph.outputs.empty() || side->model.training.empty()) return;
   }
-  if (OrRefuse(HaveSameGraphs(a.model, b.model))) return;
+  if (HaveSameGraphs(a.model, b.model)) return;
   if (!a.model.metadata.contains(kManifestKey) || !b.model.metadata.contains(kManifestKey)) {
     differences.push_back({"graph", "one graph", "another"});
     return;
@@ -50,7 +49,7 @@ void CompareGraphs(const DescribedRun& a, const DescribedRun& b, std::vector<Dif
     return run.source.contains("framework") ? run.source.at("framework") : "";
   };
   if (framework(a.run) != framework(b.run)) return;
-  const Losses losses = OrRefuse(LossesOnMadeUpData(a.model, b.model, /*dropout=*/true));
+  const Losses losses = LossesOnMadeUpData(a.model, b.model, /*dropout=*/true);
   if (!losses.agree())
     differences.push_back({"loss on a made-up batch", absl::StrCat(losses.first), absl::StrCat(losses.second)});
 }
@@ -73,22 +72,20 @@ std::string Line(const Difference& difference) {
 
 }  // namespace
 
-absl::StatusOr<bool> Diff(const DiffArguments& arguments, const SourceArguments& options) {
-  return Catching([&] {
-    const DescribedRun a = ReadSide(options, arguments.a);
-    const DescribedRun b = ReadSide(options, arguments.b);
-    std::vector<Difference> differences = Differences(a, b, arguments.tolerance);
-    if (differences.empty() && arguments.tolerance == 0) CompareGraphs(a, b, differences);
-    if (arguments.as_json) {
-      Json all = Json::array();
-      for (const Difference& difference : differences) all.push_back(ToJson(difference));
-      SayJson(all);
-    } else if (!differences.empty()) {
-      Say(absl::StrCat(arguments.a, " | ", arguments.b));
-      for (const Difference& difference : differences) Say(Line(difference));
-    }
-    return !differences.empty();
-  });
+bool Diff(const DiffArguments& arguments, const SourceArguments& options) {
+  const DescribedRun a = ReadSide(options, arguments.a);
+  const DescribedRun b = ReadSide(options, arguments.b);
+  std::vector<Difference> differences = Differences(a, b, arguments.tolerance);
+  if (differences.empty() && arguments.tolerance == 0) CompareGraphs(a, b, differences);
+  if (arguments.as_json) {
+    Json all = Json::array();
+    for (const Difference& difference : differences) all.push_back(ToJson(difference));
+    SayJson(all);
+  } else if (!differences.empty()) {
+    Say(absl::StrCat(arguments.a, " | ", arguments.b));
+    for (const Difference& difference : differences) Say(Line(difference));
+  }
+  return !differences.empty();
 }
 
 }  // namespace onnx_resume::command

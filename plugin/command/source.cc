@@ -11,11 +11,11 @@ namespace onnx_resume::command {
 namespace {
 
 // A JSON list, or one name a line.
-absl::StatusOr<Strings> ReadNames(const std::string& path) {
-  ASSIGN_OR_RETURN(const Bytes bytes, Bytes::MapFile(path));
+Strings ReadNames(const std::string& path) {
+  const Bytes bytes = Bytes::MapFile(path);
   const std::string_view text = absl::StripAsciiWhitespace(absl::StripPrefix(bytes.view(), "\xef\xbb\xbf"));
-  if (text.empty()) return Invalid(path, " is empty. List one weight a line.");
-  if (text.starts_with('[')) return Within(path, Catching([&] { return OrRefuse(ParseJson(text)).get<Strings>(); }));
+  if (text.empty()) Refuse(Invalid(path, " is empty. List one weight a line."));
+  if (text.starts_with('[')) return At(path, [&] { return ParseJson(text).get<Strings>(); });
   Strings names;
   for (const std::string_view line : absl::StrSplit(text, absl::ByAnyChar("\r\n"), absl::SkipWhitespace()))
     names.emplace_back(absl::StripAsciiWhitespace(line));
@@ -24,7 +24,7 @@ absl::StatusOr<Strings> ReadNames(const std::string& path) {
 
 }  // namespace
 
-absl::StatusOr<Json> NameOrFile(const std::string& given, bool may_be_output) {
+Json NameOrFile(const std::string& given, bool may_be_output) {
   if (given.empty()) return Json();
   const std::string name = given.substr(0, given.find(':'));
   const bool is_name = !absl::EndsWithIgnoreCase(given, ".json") &&
@@ -33,7 +33,7 @@ absl::StatusOr<Json> NameOrFile(const std::string& given, bool may_be_output) {
   return is_name ? Json(given) : ReadJsonFile(given);
 }
 
-absl::StatusOr<ExportOptions> OptionsFrom(const SourceArguments& source) {
+ExportOptions OptionsFrom(const SourceArguments& source) {
   ExportOptions options{.no_decay = source.no_decay,
                         .keras_backend = source.keras_backend,
                         .graph = source.graph,
@@ -48,21 +48,21 @@ absl::StatusOr<ExportOptions> OptionsFrom(const SourceArguments& source) {
                         .fresh_optimizer = source.fresh_optimizer,
                         .no_graph = source.no_graph};
   if (!source.schedule.empty()) {
-    ASSIGN_OR_RETURN(options.schedule, Within("--schedule", Catching([&] { return ParseCall(source.schedule); })));
+    options.schedule = At("--schedule", [&] { return ParseCall(source.schedule); });
   }
   if (!source.model_config.empty()) {
-    ASSIGN_OR_RETURN(options.model_config, ReadJsonFile(source.model_config));
+    options.model_config = ReadJsonFile(source.model_config);
   }
   if (!source.param_names.empty()) {
-    ASSIGN_OR_RETURN(options.param_names, ReadNames(source.param_names));
+    options.param_names = ReadNames(source.param_names);
   }
-  ASSIGN_OR_RETURN(options.loss, NameOrFile(source.loss, /*may_be_output=*/true));
-  ASSIGN_OR_RETURN(options.optimizer, NameOrFile(source.optimizer));
+  options.loss = NameOrFile(source.loss, /*may_be_output=*/true);
+  options.optimizer = NameOrFile(source.optimizer);
   return options;
 }
 
-absl::StatusOr<Reading> ReadWhatCanBe(const SourceArguments& source) {
-  ASSIGN_OR_RETURN(const ExportOptions options, OptionsFrom(source));
+Reading ReadWhatCanBe(const SourceArguments& source) {
+  const ExportOptions options = OptionsFrom(source);
   return ReadWhatCanBe(source.path, options);
 }
 

@@ -7,10 +7,10 @@
 namespace onnx_resume::command {
 
 // A name as JSON text, or the content of a JSON file. An output of a graph may have slashes in its name.
-absl::StatusOr<Json> NameOrFile(const std::string& given, bool may_be_output = false);
+Json NameOrFile(const std::string& given, bool may_be_output = false);
 
-absl::StatusOr<ExportOptions> OptionsFrom(const SourceArguments& source);
+ExportOptions OptionsFrom(const SourceArguments& source);
 
-absl::StatusOr<Reading> ReadWhatCanBe(const SourceArguments& source);
+Reading ReadWhatCanBe(const SourceArguments& source);
 
 }  // namespace onnx_resume::command

@@ -41,7 +41,7 @@ std::string RuleAndGenerations(const keras::OptimizerClass& type) {
 
 }  // namespace
 
-absl::Status Support() {
+void Support() {
   std::cout << "# What is supported\n\n`onnx-resume support` prints this page from the program's own tables.\n";
   Table("Keras formats", "Written by", keras::Formats(), &keras::FormatEntry::written_by);
   Table("PyTorch formats", "Written by", torch::Formats(), &torch::FormatEntry::written_by);
@@ -69,7 +69,6 @@ absl::Status Support() {
       << "\n## Operators with a gradient\n\n"
       << operators.size() << " operators: " << absl::StrJoin(operators, ", ")
       << ".\n\nThe condition of an `If`, and positions in a sequence, must follow from constants and fixed extents.\n";
-  return absl::OkStatus();
 }
 
 }  // namespace onnx_resume::command

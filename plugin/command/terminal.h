@@ -1,7 +1,5 @@
 #pragma once
 
-#include <absl/status/status.h>
-
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,18 +8,15 @@
 
 namespace onnx_resume::command {
 
-// Names come from files, so control characters are spelled out and never reach the terminal.
-std::string Printable(std::string_view bytes);
-
 // One line to standard output, and one to standard error.
 void Say(std::string_view line);
 void Note(std::string_view line);
 // In ASCII.
 void SayJson(const Json& json);
 
-absl::Status WriteFile(const std::string& path, std::string_view content);
+void WriteFile(const std::string& path, std::string_view content);
 
 // Refuses an output that is the same file as an input which must survive.
-absl::Status CheckDistinct(const std::string& output, const std::vector<std::string>& inputs);
+void CheckDistinct(const std::string& output, const std::vector<std::string>& inputs);
 
 }  // namespace onnx_resume::command

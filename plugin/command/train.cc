@@ -1,15 +1,14 @@
 #include <absl/strings/str_format.h>
-#include <unistd.h>
 
 #include <chrono>
 #include <cmath>
-#include <csignal>
 #include <indicators/progress_bar.hpp>
 #include <iostream>
 #include <thread>
 
-#include "base/output_file.h"
-#include "base/status.h"
+#include "base/platform/output_file.h"
+#include "base/platform/system.h"
+#include "base/refusal.h"
 #include "converters/torch/import.h"
 #include "onnx_ext/graph/noise.h"
 #include "onnx_ext/run/manifest.h"
@@ -24,14 +23,6 @@ namespace onnx_resume::command {
 namespace {
 
 constexpr const char* kPositionKey = "onnx_resume.data_position";
-
-volatile std::sig_atomic_t stop_requested = 0;
-
-// A second Ctrl-C ends the process at once. Schedulers and `timeout` may send the other signals more than once.
-void RequestStop(int signal) {
-  stop_requested = 1;
-  if (signal == SIGINT) std::signal(signal, SIG_DFL);
-}
 
 // A bar on standard error, if that is a terminal.
 class Progress {
@@ -53,7 +44,7 @@ class Progress {
 
  private:
   int64_t total_;
-  bool on_terminal_ = isatty(STDERR_FILENO) != 0;
+  bool on_terminal_ = platform::ErrorsGoToTerminal();
   bool open_ = false;
   std::chrono::steady_clock::time_point shown_;
   indicators::ProgressBar bar_{indicators::option::BarWidth(24), indicators::option::ShowPercentage(true),
@@ -74,41 +65,37 @@ class Loop {
   Loop(const TrainArguments& arguments, Trainer& trainer, const Dataset& data, BatchOrder order, int64_t first_step)
       : arguments_(arguments), trainer_(trainer), data_(data), order_(std::move(order)), first_step_(first_step) {}
 
-  absl::Status Run() {
+  void Run() {
     const int64_t by_epochs = arguments_.epochs.value_or(1) * order_.batches_per_epoch();
     const int64_t total = !arguments_.steps   ? by_epochs
                           : arguments_.epochs ? std::min(*arguments_.steps, by_epochs)
                                               : *arguments_.steps;
     if (order_.batch_in_epoch() > 0)
       Note(absl::StrCat("the data goes on at batch ", order_.batch_in_epoch() + 1, " of ", order_.batches_per_epoch()));
-    std::signal(SIGINT, RequestStop);
-    std::signal(SIGTERM, RequestStop);
-    // Under nohup it stays ignored.
-    if (std::signal(SIGHUP, RequestStop) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);
+    platform::WatchForStop();
     const absl::Status stopped = TakeSteps(total);
-    const bool keeps_progress = absl::IsOutOfRange(stopped) && done_ > 0;
-    if (!stopped.ok() && !keeps_progress) return stopped;
+    if (done_ == 0) OrRefuse(stopped);
 
-    RETURN_IF_ERROR(Save());
+    Save();
     if (done_ < total && stopped.ok()) Note("interrupted");
     Say(absl::StrCat("trained ", done_, " steps", done_ > 0 ? absl::StrCat(", last loss ", loss_) : "", "; wrote ",
                      arguments_.output, " at step ", first_step_ + done_));
-    return stopped;
+    OrRefuse(stopped);
   }
 
  private:
+  // Returns why a step could not be taken, since the steps before it are still to be saved.
   absl::Status TakeSteps(int64_t total) {
     Progress progress(total);
-    while (done_ < total && stop_requested == 0) {
+    while (done_ < total && !platform::StopIsRequested()) {
       const int64_t step = first_step_ + done_ + 1;
-      const absl::StatusOr<Trainer::StepResult> result = trainer_.Step(data_.Batch(order_.Rows()));
+      const auto result = Catching([&] { return trainer_.Step(data_.Batch(order_.Rows())); });
+      if (!result.ok() && !IsAboutInput(result.status())) return result.status();
       if (!result.ok()) {
-        return absl::OutOfRangeError(
-            absl::StrCat("step ", step, " failed on its batch. Check that the labels and ids in ", arguments_.data,
-                         " are in range and that its arrays fit each other. The cause: ", result.status().message()));
+        return Invalid("step ", step, " failed on its batch. Check that the labels and ids in ", arguments_.data,
+                       " are in range and that its arrays fit each other. The cause: ", result.status().message());
       }
-      if (!result->refusal.ok())
-        return absl::OutOfRangeError(absl::StrCat("at step ", step, " ", result->refusal.message()));
+      if (!result->refusal.ok()) return Invalid("at step ", step, " ", result->refusal.message());
       ++done_;
       order_.Advance();
       loss_ = result->loss;
@@ -117,17 +104,17 @@ class Loop {
                               std::isnan(result->rate) ? "" : absl::StrFormat("%.9g", result->rate));
       }
       progress.Show(done_, step, loss_);
-      if (arguments_.save_every > 0 && done_ % arguments_.save_every == 0 && done_ < total) RETURN_IF_ERROR(Save());
+      if (arguments_.save_every > 0 && done_ % arguments_.save_every == 0 && done_ < total) Save();
     }
     return absl::OkStatus();
   }
 
-  absl::Status Save() const {
+  void Save() const {
     Model model = trainer_.model();
     model.metadata[kPositionKey] = DumpJson(order_.Position());
-    RETURN_IF_ERROR(SaveRun(model, arguments_.output));
+    SaveRun(model, arguments_.output);
     // The log follows the run, so it never shows a step that was lost.
-    return arguments_.log.empty() ? absl::OkStatus() : WriteFile(arguments_.log, log_);
+    if (!arguments_.log.empty()) WriteFile(arguments_.log, log_);
   }
 
   const TrainArguments& arguments_;
@@ -142,18 +129,21 @@ class Loop {
 
 }  // namespace
 
-absl::Status Train(const TrainArguments& arguments) {
-  RETURN_IF_ERROR(CheckDistinct(arguments.output, {arguments.data}));
-  RETURN_IF_ERROR(CheckDistinct(arguments.log, {arguments.run, arguments.data, arguments.output}));
-  ASSIGN_OR_RETURN(Model model, LoadVerified(arguments.run));
-  if (model.training.empty()) return Within(arguments.run, ValidateTraining(model));
-  ASSIGN_OR_RETURN(const Run run, Within(arguments.run, DescribeRun(model)));
+void Train(const TrainArguments& arguments) {
+  CheckDistinct(arguments.output, {arguments.data});
+  CheckDistinct(arguments.log, {arguments.run, arguments.data, arguments.output});
+  Model model = LoadVerified(arguments.run);
+  if (model.training.empty()) return At(arguments.run, [&] { ValidateTraining(model); });
+  const Run run = At(arguments.run, [&] { return DescribeRun(model); });
   if (!arguments.hold_rate && !torch::PlateauState(run).is_null()) {
-    return Invalid(arguments.run,
+    Refuse(Invalid(arguments.run,
                    " is under ReduceLROnPlateau, which needs metrics that `train` does not have. Add --hold-rate to "
-                   "keep the present learning rate; or go on in PyTorch.");
+                   "keep the present learning rate; or go on in PyTorch."));
   }
-  const Json position = ParseJson(model.metadata[kPositionKey]).value_or(Json());
+  const Json position =
+      model.metadata.contains(kPositionKey)
+          ? At(arguments.run + ": its place in the data", [&] { return ParseJson(model.metadata[kPositionKey]); })
+          : Json();
   const int64_t seed = TakeSeed(arguments, position, model);
   // A foreign graph may have no counter, and then only our own note tells the step.
   const bool uncounted =
@@ -162,14 +152,14 @@ absl::Status Train(const TrainArguments& arguments) {
 
   const int threads =
       arguments.threads > 0 ? arguments.threads : static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
-  ASSIGN_OR_RETURN(const auto trainer,
-                   Within(arguments.run, Trainer::Create(std::move(model), {!arguments.no_dropout, threads})));
-  ASSIGN_OR_RETURN(const Dataset data, Dataset::Open(arguments.data, trainer->data_inputs(),
-                                                     trainer->model_input_count(), arguments.batch_size));
+  const auto trainer =
+      At(arguments.run, [&] { return Trainer::Create(std::move(model), {!arguments.no_dropout, threads}); });
+  const Dataset data =
+      Dataset::Open(arguments.data, trainer->data_inputs(), trainer->model_input_count(), arguments.batch_size);
 
   // Find out now, and not after the work, whether the results can be written.
-  RETURN_IF_ERROR(OutputFile::Create(arguments.output).status());
-  if (!arguments.log.empty()) RETURN_IF_ERROR(OutputFile::Create(arguments.log).status());
+  OutputFile::Create(arguments.output);
+  if (!arguments.log.empty()) OutputFile::Create(arguments.log);
   const BatchOrder order({data.Checksum(), data.rows(), arguments.batch_size, !arguments.no_shuffle, seed}, step,
                          position);
   return Loop(arguments, *trainer, data, order, step).Run();

@@ -31,7 +31,8 @@ typedef enum {
   ONNX_RESUME_INVALID = 1,     /* The input is whole, but wrong or not enough. */
   ONNX_RESUME_CORRUPT = 2,     /* The input is damaged. */
   ONNX_RESUME_UNSUPPORTED = 3, /* The input is right, but cannot be continued exactly. */
-  ONNX_RESUME_FAILED = 4       /* A file is missing, memory ran out, or the library has a bug. */
+  ONNX_RESUME_FAILED = 4,      /* A file is missing, the disk is full, or memory ran out. */
+  ONNX_RESUME_INTERNAL = 5     /* The library has a bug. */
 } OnnxResumeStatus;
 
 typedef struct OnnxResumeRun OnnxResumeRun;

@@ -4,7 +4,7 @@
 
 #include "base/bands.h"
 #include "base/refusal.h"
-#include "plugin/command/describe.h"
+#include "plugin/report/describe.h"
 #include "plugin/report/markup.h"
 #include "plugin/report/schedule_chart.h"
 
@@ -44,7 +44,7 @@ tbody { border-top: 1px solid var(--faint) }
 </style>
 )";
 
-std::string Definitions(const command::Fields& fields) {
+std::string Definitions(const Fields& fields) {
   std::string list = "<dl>\n";
   for (const auto& [label, value] : fields)
     absl::StrAppend(&list, "<dt>", Escaped(label), "</dt><dd>", Escaped(value), "</dd>\n");
@@ -65,7 +65,7 @@ std::string SlotTable(const Run& run) {
   std::string table =
       "<table>\n<thead><tr><th>Weight and slots</th><th>Type</th><th>Group</th><th>L2 norm</th><th>Largest</th></tr>"
       "</thead>\n";
-  const std::vector<std::string> groups = command::GroupNames(run);
+  const std::vector<std::string> groups = GroupNames(run);
   for (size_t i = 0; i < run.parameters.size(); ++i) {
     const Parameter& parameter = run.parameters[i];
     At(parameter.name, [&] {
@@ -84,12 +84,12 @@ std::string Page(const Run& run, const std::string& title, const std::string& ob
   std::string page = absl::StrCat(kHead, "<title>", Escaped(title), "</title>\n<h1>", Escaped(title), "</h1>\n");
   if (!obstacle.empty())
     absl::StrAppend(&page, R"(<p class="alarm">It cannot be resumed as it is: )", Escaped(obstacle), "</p>\n");
-  page += Definitions(command::RunFields(run));
+  page += Definitions(RunFields(run));
   if (!run.optimizers.empty()) absl::StrAppend(&page, "<h2>Schedule</h2>\n", ScheduleCharts(run), "<h2>Groups</h2>\n");
   for (const Optimizer& optimizer : run.optimizers) {
     for (const Group& group : optimizer.groups) {
-      absl::StrAppend(&page, "<h3>", Escaped(command::GroupHeading(run, optimizer, group)), "</h3>\n",
-                      Definitions(command::GroupFields(run, optimizer, group)));
+      absl::StrAppend(&page, "<h3>", Escaped(GroupHeading(run, optimizer, group)), "</h3>\n",
+                      Definitions(GroupFields(run, optimizer, group)));
     }
   }
   page +=

@@ -10,8 +10,7 @@
 namespace onnx_resume {
 namespace {
 
-absl::StatusOr<std::string> NameFor(const Arrays& arrays, const std::vector<ValueInfo>& inputs, size_t position,
-                                    size_t model_inputs) {
+std::string NameFor(const Arrays& arrays, const std::vector<ValueInfo>& inputs, size_t position, size_t model_inputs) {
   const std::string& name = inputs[position].name;
   const bool is_target = position >= model_inputs;
   const bool sole = (is_target ? inputs.size() - model_inputs : model_inputs) == 1;
@@ -21,12 +20,12 @@ absl::StatusOr<std::string> NameFor(const Arrays& arrays, const std::vector<Valu
   Strings present;
   for (const auto& [key, array] : arrays) present.push_back(key);
 
-  return Invalid("there is no array '", name, sole && name != alias ? "' or '" + alias : "",
-                 "'. The file has: ", absl::StrJoin(present, ", "), ". Save one with that name.");
+  Refuse(Invalid("there is no array '", name, sole && name != alias ? "' or '" + alias : "",
+                 "'. The file has: ", absl::StrJoin(present, ", "), ". Save one with that name."));
 }
 
 // As in Keras, a last axis of length 1 may be there or not.
-absl::StatusOr<Tensor> Fitted(const Tensor& array, const ValueInfo& input) {
+Tensor Fitted(const Tensor& array, const ValueInfo& input) {
   Shape shape = array.shape();
   if (!input.type.shape) return Tensor::View(array.dtype(), shape, array.Contiguous());
   Shape wanted = *input.type.shape;
@@ -35,34 +34,35 @@ absl::StatusOr<Tensor> Fitted(const Tensor& array, const ValueInfo& input) {
   if (!wanted.empty()) wanted[0] = -1;
   if (!std::ranges::equal(shape, wanted,
                           [](int64_t extent, int64_t expected) { return expected < 0 || extent == expected; })) {
-    return Invalid("it has the shape ", ShapeText(array.shape()), ", but the run needs ", NameOf(input.type.dtype),
+    Refuse(Invalid("it has the shape ", ShapeText(array.shape()), ", but the run needs ", NameOf(input.type.dtype),
                    ShapeText(wanted),
-                   ", with one row for each sample. Reshape it, or check that it is the data of this model.");
+                   ", with one row for each sample. Reshape it, or check that it is the data of this model."));
   }
   return Tensor::View(array.dtype(), shape, array.Contiguous());
 }
 
-absl::Status CheckWholeNumbers(const Tensor& array, DType dtype) {
-  if (IsFloat(dtype) || array.dtype() == dtype) return absl::OkStatus();
+void CheckWholeNumbers(const Tensor& array, DType dtype) {
+  if (IsFloat(dtype) || array.dtype() == dtype) return;
   return array.ForEachPart([&](const Tensor& part) {
     const std::vector<double> values = part.ToDoubles();
     const std::vector<double> cast = part.Cast(dtype).ToDoubles();
     const auto changed = std::ranges::mismatch(values, cast).in1;
-    if (changed == values.end()) return absl::OkStatus();
-    return Invalid("it holds ", *changed, ", but the run needs ", NameOf(dtype), " values. Give class numbers or ids.");
+    if (changed == values.end()) return;
+    Refuse(
+        Invalid("it holds ", *changed, ", but the run needs ", NameOf(dtype), " values. Give class numbers or ids."));
   });
 }
 
 }  // namespace
 
-absl::StatusOr<NamedTensor> ArrayFor(const Arrays& arrays, const std::vector<ValueInfo>& inputs, size_t position,
-                                     size_t model_input_count) {
-  ASSIGN_OR_RETURN(const std::string name, NameFor(arrays, inputs, position, model_input_count));
-  const std::string place = absl::StrCat("the array '", name, "'");
-  ASSIGN_OR_RETURN(Tensor array, Within(place, arrays.at(name)));
-  ASSIGN_OR_RETURN(array, Within(place, Fitted(array, inputs[position])));
-  RETURN_IF_ERROR(Within(place, CheckWholeNumbers(array, inputs[position].type.dtype)));
-  return NamedTensor{name, array};
+NamedTensor ArrayFor(const Arrays& arrays, const std::vector<ValueInfo>& inputs, size_t position,
+                     size_t model_input_count) {
+  const std::string name = NameFor(arrays, inputs, position, model_input_count);
+  return At(absl::StrCat("the array '", name, "'"), [&] {
+    const Tensor array = Fitted(OrRefuse(arrays.at(name)), inputs[position]);
+    CheckWholeNumbers(array, inputs[position].type.dtype);
+    return NamedTensor{name, array};
+  });
 }
 
 std::vector<Tensor> InOrder(const std::vector<NamedTensor>& given, const std::vector<ValueInfo>& inputs,
@@ -71,7 +71,7 @@ std::vector<Tensor> InOrder(const std::vector<NamedTensor>& given, const std::ve
   for (const auto& [name, tensor] : given) arrays[name] = tensor;
   std::vector<Tensor> ordered;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const Tensor array = OrRefuse(ArrayFor(arrays, inputs, i, model_input_count)).tensor;
+    const Tensor array = ArrayFor(arrays, inputs, i, model_input_count).tensor;
     if (const Shape shape = inputs[i].type.shape.value_or(Shape{});
         !shape.empty() && shape[0] >= 0 && shape[0] != array.shape()[0]) {
       Refuse(Invalid("the array '", inputs[i].name, "' has ", array.shape()[0], " rows, and the run takes exactly ",
@@ -82,13 +82,13 @@ std::vector<Tensor> InOrder(const std::vector<NamedTensor>& given, const std::ve
   return ordered;
 }
 
-absl::StatusOr<Dataset> Dataset::Open(const std::filesystem::path& path, const std::vector<ValueInfo>& inputs,
-                                      size_t model_input_count, int64_t batch_size) {
-  ASSIGN_OR_RETURN(const Arrays arrays, ReadNpz(path));
+Dataset Dataset::Open(const std::filesystem::path& path, const std::vector<ValueInfo>& inputs, size_t model_input_count,
+                      int64_t batch_size) {
+  const Arrays arrays = ReadNpz(path);
   Dataset dataset;
   std::string first_name;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    ASSIGN_OR_RETURN(const NamedTensor found, Within(path.string(), ArrayFor(arrays, inputs, i, model_input_count)));
+    const NamedTensor found = At(path.string(), [&] { return ArrayFor(arrays, inputs, i, model_input_count); });
     const auto& [name, array] = found;
     const std::string place = absl::StrCat(path.string(), ": the array '", name, "'");
 
@@ -96,18 +96,18 @@ absl::StatusOr<Dataset> Dataset::Open(const std::filesystem::path& path, const s
     if (array.shape().empty()) continue;  // A foreign step may take a scalar, which every batch gets whole.
 
     const int64_t rows = array.shape()[0];
-    if (rows == 0) return Invalid(place, " has no rows. Give at least one sample.");
+    if (rows == 0) Refuse(Invalid(place, " has no rows. Give at least one sample."));
     if (first_name.empty()) {
       first_name = name;
       dataset.rows_ = rows;
     }
     if (rows != dataset.rows_)
-      return Invalid(place, " has ", rows, " rows, but '", first_name, "' has ", dataset.rows_,
-                     ". Give each sample a row in every array.");
+      Refuse(Invalid(place, " has ", rows, " rows, but '", first_name, "' has ", dataset.rows_,
+                     ". Give each sample a row in every array."));
     const int64_t fixed = inputs[i].type.shape.value_or(Shape{-1})[0];
     if (fixed >= 0 && (fixed != batch_size || rows % batch_size != 0)) {
-      return Invalid(place, ": the graph takes batches of exactly ", fixed,
-                     ". Use that --batch-size, and a multiple of it in rows.");
+      Refuse(Invalid(place, ": the graph takes batches of exactly ", fixed,
+                     ". Use that --batch-size, and a multiple of it in rows."));
     }
   }
   if (first_name.empty()) dataset.rows_ = 1;
@@ -131,7 +131,7 @@ std::vector<Tensor> Dataset::Batch(std::span<const int64_t> rows) const {
       gathered.reserve(rows.size() * row_bytes);
       for (const int64_t row : rows) gathered += all.substr(row * row_bytes, row_bytes);
     }
-    batch.push_back(Tensor::View(array.dtype(), shape, Bytes(std::move(gathered)))->Cast(dtype));
+    batch.push_back(Tensor::View(array.dtype(), shape, Bytes(std::move(gathered))).Cast(dtype));
   }
   return batch;
 }

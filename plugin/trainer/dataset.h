@@ -1,7 +1,5 @@
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <filesystem>
 #include <span>
 #include <vector>
@@ -12,11 +10,10 @@
 namespace onnx_resume {
 
 // The array for inputs[position], with its own name, checked against that input and of its rank.
-absl::StatusOr<NamedTensor> ArrayFor(const Arrays& arrays, const std::vector<ValueInfo>& inputs, size_t position,
-                                     size_t model_input_count);
+NamedTensor ArrayFor(const Arrays& arrays, const std::vector<ValueInfo>& inputs, size_t position,
+                     size_t model_input_count);
 
 // The tensor for each of `inputs`, of its type. A sole input may be called x, and a sole target y.
-// Failures are refusals.
 std::vector<Tensor> InOrder(const std::vector<NamedTensor>& given, const std::vector<ValueInfo>& inputs,
                             size_t model_input_count);
 
@@ -24,8 +21,8 @@ std::vector<Tensor> InOrder(const std::vector<NamedTensor>& given, const std::ve
 class Dataset {
  public:
   // The first `model_input_count` of `inputs` are the model's; the rest are targets.
-  static absl::StatusOr<Dataset> Open(const std::filesystem::path& path, const std::vector<ValueInfo>& inputs,
-                                      size_t model_input_count, int64_t batch_size);
+  static Dataset Open(const std::filesystem::path& path, const std::vector<ValueInfo>& inputs, size_t model_input_count,
+                      int64_t batch_size);
 
   int64_t rows() const { return rows_; }
   // Of the arrays in use.

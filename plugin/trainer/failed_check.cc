@@ -6,29 +6,31 @@
 namespace onnx_resume {
 
 std::optional<std::string> FailedCheck(const Model& model, std::span<const Tensor> batch, bool dropout) {
-  absl::StatusOr<TrainingStep> step = LowerStep(model, {.dropout = dropout});
-  if (!step.ok()) return std::nullopt;
-  Values inputs = step->data;
+  TrainingStep step = LowerStep(model, {.dropout = dropout});
+  Values inputs = step.data;
   std::vector<Tensor> tensors(batch.begin(), batch.end());
-  for (const TrainingStep::State& state : step->state) step->fixed.emplace_back(state.now, state.saved);
-  for (const auto& [leaf, tensor] : step->fixed) {
+  for (const TrainingStep::State& state : step.state) step.fixed.emplace_back(state.now, state.saved);
+  for (const auto& [leaf, tensor] : step.fixed) {
     inputs.push_back(leaf);
     tensors.push_back(tensor);
   }
   // The checks are in the order of the forward pass, so those that can be computed come first.
   size_t passed = 0;
-  for (size_t end = step->checks.size(); passed < end;) {
+  for (size_t end = step.checks.size(); passed < end;) {
     const size_t tried = (passed + end + 1) / 2;
     Values outputs;
-    for (size_t i = passed; i < tried; ++i) outputs.push_back(step->builder->Distinct(step->checks[i].second));
-    const auto session = Session::Create(ModelOf(*step->builder, step->opsets, inputs, {}, outputs), 1);
-    const auto results = session.ok() ? (*session)->Run(tensors) : session.status();
+    for (size_t i = passed; i < tried; ++i) outputs.push_back(step.builder->Distinct(step.checks[i].second));
+    std::unique_ptr<Session> session;
+    const auto results = Attempt([&] {
+      session = Session::Create(ModelOf(*step.builder, step.opsets, inputs, {}, outputs), 1);
+      return session->Run(tensors);
+    });
     if (!results.ok()) {
       end = tried - 1;
       continue;
     }
     for (const Tensor& holds : *results) {
-      if (holds.Item() == 0) return step->checks[passed].first.message;
+      if (holds.Item() == 0) return step.checks[passed].first.message;
       ++passed;
     }
   }

@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "base/status.h"
+#include "base/refusal.h"
 #include "plugin/trainer/trainer.h"
 
 namespace onnx_resume {
@@ -11,9 +11,9 @@ namespace {
 // Images of any size must still be large enough for the model's windows.
 constexpr std::array<int64_t, 3> kExtentsToTry = {8, 64, 224};
 
-absl::StatusOr<double> LossOf(const Model& model, int64_t extent, bool dropout) {
-  ASSIGN_OR_RETURN(const auto trainer, Trainer::Create(model, {.dropout = dropout}));
-  ASSIGN_OR_RETURN(const Trainer::StepResult result, trainer->Step(MadeUpData(trainer->data_inputs(), extent)));
+double LossOf(const Model& model, int64_t extent, bool dropout) {
+  const auto trainer = Trainer::Create(model, {.dropout = dropout});
+  const Trainer::StepResult result = trainer->Step(MadeUpData(trainer->data_inputs(), extent));
   return result.loss;
 }
 
@@ -34,8 +34,8 @@ std::vector<Tensor> MadeUpData(const std::vector<ValueInfo>& inputs, int64_t ext
   return data;
 }
 
-absl::StatusOr<Prediction> Predict(Model model, const std::vector<Tensor>& inputs) {
-  if (model.graph.outputs.empty()) return Invalid("the run has no forward graph");
+Prediction Predict(Model model, const std::vector<Tensor>& inputs) {
+  if (model.graph.outputs.empty()) Refuse(Invalid("the run has no forward graph"));
   const std::vector<ValueInfo> declared = model.graph.inputs;
   model.training.clear();
   model.metadata.clear();
@@ -47,40 +47,39 @@ absl::StatusOr<Prediction> Predict(Model model, const std::vector<Tensor>& input
     model.graph.inputs.push_back({name, {tensor.dtype(), tensor.shape()}});
     weights.push_back(tensor);
   }
-  ASSIGN_OR_RETURN(const auto session, Session::Create(model, 1));
+  const auto session = Session::Create(model, 1);
   absl::Status failure;
   for (const int64_t extent : kExtentsToTry) {
     Prediction prediction{inputs.empty() ? MadeUpData(declared, extent) : inputs};
     std::vector<Tensor> all = prediction.inputs;
     all.insert(all.end(), weights.begin(), weights.end());
-    const auto outputs = session->Run(all);
+    const auto outputs = Attempt([&] { return session->Run(all); });
     if (failure = outputs.status(); !failure.ok()) continue;
     for (const Tensor& output : *outputs) prediction.outputs.push_back(output.Owned());
     return prediction;
   }
-  return failure;
+  Refuse(failure);
 }
 
 bool Losses::agree() const {
   return std::abs(second - first) <= 2e-5 * std::abs(first) + 1e-7 || (std::isnan(first) && std::isnan(second));
 }
 
-absl::StatusOr<Losses> LossesOnMadeUpData(const Model& first, const Model& second, bool dropout) {
+Losses LossesOnMadeUpData(const Model& first, const Model& second, bool dropout) {
   absl::StatusOr<double> own;
   for (const int64_t extent : kExtentsToTry) {
-    if (own = LossOf(first, extent, dropout); !own.ok()) continue;
-    ASSIGN_OR_RETURN(const double theirs, LossOf(second, extent, dropout));
-    return Losses{*own, theirs};
+    if (own = Attempt([&] { return LossOf(first, extent, dropout); }); !own.ok()) continue;
+    return Losses{*own, LossOf(second, extent, dropout)};
   }
-  return Within("trying the model on made-up data", own.status());
+  Refuse(Within("trying the model on made-up data", own.status()));
 }
 
-absl::Status RequireSameLoss(const Model& run, const Model& other, std::string_view other_name) {
-  ASSIGN_OR_RETURN(const Losses losses, LossesOnMadeUpData(run, other, /*dropout=*/false));
-  if (losses.agree()) return absl::OkStatus();
-  return Unsupported(other_name, " computes this model in another way: on the same batch its loss is ", losses.second,
+void RequireSameLoss(const Model& run, const Model& other, std::string_view other_name) {
+  const Losses losses = LossesOnMadeUpData(run, other, /*dropout=*/false);
+  if (losses.agree()) return;
+  Refuse(Unsupported(other_name, " computes this model in another way: on the same batch its loss is ", losses.second,
                      ", and the run's is ", losses.first,
-                     ". Continue with `train`, or with onnx_resume.load(path).to_torch().");
+                     ". Continue with `train`, or with onnx_resume.load(path).to_torch()."));
 }
 
 }  // namespace onnx_resume

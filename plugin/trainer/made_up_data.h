@@ -14,7 +14,7 @@ struct Prediction {
   std::vector<Tensor> outputs;
 };
 // The inference model's outputs. Without `inputs`, it makes some up.
-absl::StatusOr<Prediction> Predict(Model model, const std::vector<Tensor>& inputs);
+Prediction Predict(Model model, const std::vector<Tensor>& inputs);
 
 struct Losses {
   double first;
@@ -23,9 +23,9 @@ struct Losses {
   bool agree() const;
 };
 // Of two runs on the same batch. Their inputs are matched by position.
-absl::StatusOr<Losses> LossesOnMadeUpData(const Model& first, const Model& second, bool dropout);
+Losses LossesOnMadeUpData(const Model& first, const Model& second, bool dropout);
 
 // Fails unless those agree without dropout.
-absl::Status RequireSameLoss(const Model& run, const Model& other, std::string_view other_name);
+void RequireSameLoss(const Model& run, const Model& other, std::string_view other_name);
 
 }  // namespace onnx_resume

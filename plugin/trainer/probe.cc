@@ -85,7 +85,7 @@ Probe::Probe(const Model& model, const Run& run, const Json& options, int thread
     // Draws of one size are now equal, but each is still counted.
     return {draws.emplace_back(BuilderOf(indices).Distinct(Repeated(table_in(BuilderOf(indices)), indices)))};
   };
-  TrainingStep step = OrRefuse(LowerStep(WithoutUpdate(model, run), {.intercept = intercept}));
+  TrainingStep step = LowerStep(WithoutUpdate(model, run), {.intercept = intercept});
   GraphBuilder& builder = *step.builder;
   const std::span<const Value> targets = std::span(step.data).subspan(step.model_input_count);
   const Value objective = objective_kind == "loss"      ? step.loss
@@ -137,7 +137,7 @@ Probe::Probe(const Model& model, const Run& run, const Json& options, int thread
   for (const auto& [leaf, tensor] : step.fixed) weights_.push_back({builder.NameOf(inputs.emplace_back(leaf)), tensor});
   inputs.push_back(table_in(builder));
   weights_.push_back({kDrawsName, Tensor::Filled(DType::kFloat32, {1}, 0.5)});
-  session_ = OrRefuse(Session::Create(ModelOf(builder, step.opsets, inputs, {}, outputs), threads));
+  session_ = Session::Create(ModelOf(builder, step.opsets, inputs, {}, outputs), threads);
 }
 
 Json Probe::Step(const std::vector<NamedTensor>& given, std::vector<NamedTensor>& results) {
@@ -146,7 +146,7 @@ Json Probe::Step(const std::vector<NamedTensor>& given, std::vector<NamedTensor>
   for (const auto& [name, tensor] : given) replaced[name] = tensor;
   for (const auto& [name, tensor] : weights_)
     inputs.push_back(replaced.contains(name) ? replaced[name].Cast(tensor.dtype()) : tensor);
-  const std::vector<Tensor> outputs = OrRefuse(session_->Run(inputs));
+  const std::vector<Tensor> outputs = session_->Run(inputs);
   for (size_t i = 0; i < check_messages_.size(); ++i) {
     if (outputs[i].Item() == 0) return {{"failed", check_messages_[i]}};
   }

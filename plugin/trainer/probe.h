@@ -1,4 +1,4 @@
-// A run's step up to its gradients, for a host to compare with its own model. Failures are refusals.
+// A run's step up to its gradients, for a host to compare with its own model.
 #pragma once
 
 #include <memory>

@@ -2,7 +2,7 @@
 
 #include <onnxruntime_cxx_api.h>
 
-#include "base/status.h"
+#include "base/refusal.h"
 #include "onnx_ext/proto/onnx_tools.h"
 
 namespace onnx_resume {
@@ -26,8 +26,8 @@ struct Session::Runtime {
 Session::Session(std::unique_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
 Session::~Session() = default;
 
-absl::StatusOr<std::unique_ptr<Session>> Session::Create(const Model& model, int threads) {
-  ASSIGN_OR_RETURN(const std::string bytes, SerializeModel(model));
+std::unique_ptr<Session> Session::Create(const Model& model, int threads) {
+  const std::string bytes = SerializeModel(model);
   auto runtime = std::make_unique<Runtime>();
   for (const ValueInfo& input : model.graph.inputs) runtime->inputs.push_back(input.name);
   for (const ValueInfo& output : model.graph.outputs) runtime->outputs.push_back(output.name);
@@ -40,12 +40,12 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Create(const Model& model, int
     options.DisableMemPattern();
     runtime->session = Ort::Session(Environment(), bytes.data(), bytes.size(), options);
   } catch (const Ort::Exception& error) {
-    return Unsupported("ONNX Runtime cannot run the step: ", error.what());
+    Refuse(Unsupported("ONNX Runtime cannot run the step: ", error.what()));
   }
   return std::unique_ptr<Session>(new Session(std::move(runtime)));
 }
 
-absl::StatusOr<std::vector<Tensor>> Session::Run(std::span<const Tensor> inputs) {
+std::vector<Tensor> Session::Run(std::span<const Tensor> inputs) {
   const auto pointers = [](const Strings& names) {
     std::vector<const char*> texts;
     for (const std::string& name : names) texts.push_back(name.c_str());
@@ -65,7 +65,7 @@ absl::StatusOr<std::vector<Tensor>> Session::Run(std::span<const Tensor> inputs)
     runtime_->results = runtime_->session.Run({}, pointers(runtime_->inputs).data(), values.data(), values.size(),
                                               pointers(runtime_->outputs).data(), runtime_->outputs.size());
   } catch (const Ort::Exception& error) {
-    return Invalid(error.what());
+    Refuse(Invalid(error.what()));
   }
   std::vector<Tensor> outputs;
   for (const Ort::Value& result : runtime_->results) {
@@ -73,7 +73,7 @@ absl::StatusOr<std::vector<Tensor>> Session::Run(std::span<const Tensor> inputs)
     const DType dtype = DTypeFromOnnx(info.GetElementType());
     const Bytes bytes =
         Bytes::Borrow({static_cast<const char*>(result.GetTensorRawData()), info.GetElementCount() * SizeOf(dtype)});
-    ASSIGN_OR_RETURN(outputs.emplace_back(), Tensor::View(dtype, info.GetShape(), bytes));
+    outputs.emplace_back() = Tensor::View(dtype, info.GetShape(), bytes);
   }
   return outputs;
 }

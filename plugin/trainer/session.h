@@ -1,7 +1,5 @@
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <memory>
 #include <span>
 #include <vector>
@@ -13,12 +11,12 @@ namespace onnx_resume {
 // A model on ONNX Runtime's CPU provider.
 class Session {
  public:
-  static absl::StatusOr<std::unique_ptr<Session>> Create(const Model& model, int threads);
+  static std::unique_ptr<Session> Create(const Model& model, int threads);
   ~Session();
 
   // One tensor for each input of the graph, in order. Their bytes are borrowed, not copied.
   // The results are views of the runtime's memory, and last until the next call.
-  absl::StatusOr<std::vector<Tensor>> Run(std::span<const Tensor> inputs);
+  std::vector<Tensor> Run(std::span<const Tensor> inputs);
 
  private:
   struct Runtime;

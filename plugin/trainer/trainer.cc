@@ -3,28 +3,28 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/status.h"
+#include "base/refusal.h"
 #include "optimizers/run.h"
 #include "plugin/trainer/failed_check.h"
 
 namespace onnx_resume {
 
-absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Create(Model model, const Options& options) {
-  ASSIGN_OR_RETURN(TrainingStep step, LowerStep(model, {.dropout = options.dropout}));
+std::unique_ptr<Trainer> Trainer::Create(Model model, const Options& options) {
+  TrainingStep step = LowerStep(model, {.dropout = options.dropout});
   if (!step.loss && options.takes_gradients) step.loss = step.builder->Constant(0, DType::kFloat32);
   if (!step.loss) {
-    return Invalid(
+    Refuse(Invalid(
         "the run has no forward graph, so there is no loss to train on. Export it with --model-config; or `lower` it "
-        "and feed the gradients from your own model.");
+        "and feed the gradients from your own model."));
   }
   std::unique_ptr<Trainer> trainer(new Trainer);
   for (const Value input : step.data) trainer->data_inputs_.push_back(step.builder->InfoOf(input));
   trainer->model_input_count_ = step.model_input_count;
   trainer->dropout_ = options.dropout;
   for (const auto& [check, holds] : step.checks) trainer->check_messages_.push_back(check.message);
-  ASSIGN_OR_RETURN(trainer->split_, Split(step));
+  trainer->split_ = Split(step);
   step.builder.reset();
-  ASSIGN_OR_RETURN(trainer->session_, Session::Create(std::exchange(trainer->split_.front, {}), options.threads));
+  trainer->session_ = Session::Create(std::exchange(trainer->split_.front, {}), options.threads);
   trainer->kernel_ = std::make_unique<Kernel>(*trainer->split_.update, trainer->split_.assignments, options.threads);
 
   const auto initializers = InitializersOf(model);
@@ -46,7 +46,7 @@ bool Trainer::MayOverflow(const std::vector<Tensor>& outputs) const {
                              [](const Tensor& output) { return !IsBelow(output, kSafeExponent); });
 }
 
-absl::StatusOr<Trainer::StepResult> Trainer::Step(std::span<const Tensor> batch) {
+Trainer::StepResult Trainer::Step(std::span<const Tensor> batch) {
   constexpr const char* kRemedy =
       ", so that step was not taken. Check the data for NaN and infinity, or lower the rate.";
   std::vector<Tensor> inputs(batch.begin(), batch.end());
@@ -54,10 +54,11 @@ absl::StatusOr<Trainer::StepResult> Trainer::Step(std::span<const Tensor> batch)
   const auto not_taken = [](const std::string& message) {
     return StepResult{NAN, NAN, Unsupported(message, " That step was not taken.")};
   };
-  const absl::StatusOr<std::vector<Tensor>> ran = session_->Run(inputs);
+  const auto ran = Attempt([&] { return session_->Run(inputs); });
   if (!ran.ok()) {
     const auto message = check_messages_.empty() ? std::nullopt : FailedCheck(model_, batch, dropout_);
-    return message ? not_taken(*message) : absl::StatusOr<StepResult>(ran.status());
+    if (!message) Refuse(ran.status());
+    return not_taken(*message);
   }
   const std::vector<Tensor>& outputs = *ran;
   for (size_t i = 0; i < check_messages_.size(); ++i) {
@@ -71,7 +72,7 @@ absl::StatusOr<Trainer::StepResult> Trainer::Step(std::span<const Tensor> batch)
   // Only a run that is about to diverge pays for a copy of its state.
   std::vector<Tensor> before(!skips_bad_steps_ && MayOverflow(outputs) ? state_names_.size() : 0);
   for (size_t i = 0; i < before.size(); ++i) before[i] = tensors_[i].Owned();
-  RETURN_IF_ERROR(Update(outputs));
+  Update(outputs);
   for (size_t i = 0; i < before.size() && result.refusal.ok(); ++i) {
     if (!IsFinite(tensors_[i]) && IsFinite(before[i]))
       result.refusal = Invalid("the update would put NaN or infinity into '", state_names_[i], "'", kRemedy);
@@ -80,22 +81,21 @@ absl::StatusOr<Trainer::StepResult> Trainer::Step(std::span<const Tensor> batch)
   return result;
 }
 
-absl::Status Trainer::Update(const std::vector<Tensor>& outputs) {
+void Trainer::Update(const std::vector<Tensor>& outputs) {
   for (const auto& [state, output] : split_.copies) {
     if (outputs[output].shape() != tensors_[state].shape() || outputs[output].dtype() != tensors_[state].dtype()) {
-      return Invalid("update_binding assigns ", ShapeText(outputs[output].shape()), " to '", state_names_[state],
-                     "', which is ", ShapeText(tensors_[state].shape()));
+      Refuse(Invalid("update_binding assigns ", ShapeText(outputs[output].shape()), " to '", state_names_[state],
+                     "', which is ", ShapeText(tensors_[state].shape())));
     }
   }
   std::vector<void*> memory;
   for (const auto& [is_state, index, count] : split_.update_inputs) {
     if (!is_state && outputs[index].count() != count)
-      return Invalid("a value of the graph does not have the shape that the file declares");
+      Refuse(Invalid("a value of the graph does not have the shape that the file declares"));
     memory.push_back(is_state ? buffers_[index].data() : const_cast<char*>(outputs[index].Contiguous().view().data()));
   }
   kernel_->Run(memory);
   for (const auto& [state, output] : split_.copies) outputs[output].CopyTo(buffers_[state].data());
-  return absl::OkStatus();
 }
 
 void Trainer::Restore(const Model& model) {

@@ -27,7 +27,7 @@ class Trainer {
   };
 
   // The model must have passed ValidateTraining.
-  static absl::StatusOr<std::unique_ptr<Trainer>> Create(Model model, const Options& options);
+  static std::unique_ptr<Trainer> Create(Model model, const Options& options);
 
   // The model's inputs, then the targets.
   const std::vector<ValueInfo>& data_inputs() const { return data_inputs_; }
@@ -35,7 +35,7 @@ class Trainer {
 
   // A check that fails leaves the state as it was. So does a loss or an update that is not finite, unless a dynamic
   // loss scale is there to skip the step.
-  absl::StatusOr<StepResult> Step(std::span<const Tensor> batch);
+  StepResult Step(std::span<const Tensor> batch);
 
   // The model with the present state. Its tensors are views of the trainer's, so write it before the next step.
   const Model& model() const { return model_; }
@@ -46,7 +46,7 @@ class Trainer {
   Trainer() = default;
   Tensor Own(const Tensor& tensor) { return buffers_.emplace_back(tensor).tensor(); }
   bool MayOverflow(const std::vector<Tensor>& outputs) const;
-  absl::Status Update(const std::vector<Tensor>& outputs);
+  void Update(const std::vector<Tensor>& outputs);
 
   Model model_;
   SplitStep split_;

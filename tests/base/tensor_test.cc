@@ -44,7 +44,7 @@ TEST_CASE("Transposing in blocks puts every element in its place") {
 TEST_CASE("Large derived tensors are computed as they are read, and own their memory on request") {
   std::vector<float> memory(60'000, 1.5F);
   const Bytes borrowed = Bytes::Borrow({reinterpret_cast<const char*>(memory.data()), 4 * memory.size()});
-  const Tensor derived = Must(Tensor::View(DType::kFloat32, {600, 100}, borrowed)).Affine(2, 1).Cast(DType::kInt64);
+  const Tensor derived = Tensor::View(DType::kFloat32, {600, 100}, borrowed).Affine(2, 1).Cast(DType::kInt64);
   const Tensor owned = derived.Owned();
   memory[45'000] = 10;
   CHECK(derived.Rows(450, 550).ToInts()[0] == 21);
@@ -60,7 +60,7 @@ TEST_CASE("No way of reading a tensor passes its checksum by") {
   CHECK_THROWS_AS(damaged().Contiguous(), Refusal);
   CHECK_THROWS_AS(damaged().Rows(0, 1).ToInts(), Refusal);
   CHECK_THROWS_AS(damaged().Transposed({1, 0}).Reshaped({1'000'000}).Checksum(), Refusal);
-  CHECK_FALSE(damaged().Cast(DType::kFloat16).Verify().ok());
+  CHECK_THROWS_AS(damaged().Cast(DType::kFloat16).Verify(), Refusal);
 }
 
 TEST_CASE("Each type's largest number is finite") {

@@ -1,4 +1,5 @@
 // The fuzz targets on their corpus, and on the same mutations of it in every run. `./dev fuzz` searches further.
+#include <catch2/catch_translate_exception.hpp>
 #include <filesystem>
 #include <set>
 
@@ -27,6 +28,8 @@ std::string Mutated(std::string input, std::mt19937& random) {
   return input;
 }
 
+CATCH_TRANSLATE_EXCEPTION(const Refusal& refusal) { return refusal.status.ToString(); }
+
 TEST_CASE("Every parser takes or refuses each mutation of its corpus") {
   constexpr size_t kMutations = 3000;
   for (const FuzzTarget& target : FuzzTargets()) {
@@ -34,7 +37,7 @@ TEST_CASE("Every parser takes or refuses each mutation of its corpus") {
     const std::filesystem::directory_iterator folder(std::filesystem::path(ONNX_RESUME_CORPUS) / target.name);
     std::vector<std::string> seeds;
     for (const std::filesystem::path& path : std::set<std::filesystem::path>(begin(folder), end(folder))) {
-      const std::string input(Must(Bytes::MapFile(path)).view());
+      const std::string input(Bytes::MapFile(path).view());
       const absl::Status status = Fuzz(target, input);
       INFO(path << ": " << status);
       CHECK(!absl::IsInternal(status));
@@ -58,9 +61,12 @@ TEST_CASE("Every parser takes or refuses each mutation of its corpus") {
 TEST_CASE("An index out of range in a parser is our bug, even if the parser goes on") {
   static constexpr auto kOverrun = [](std::string_view input) { static_cast<void>(input.at(input.size())); };
   CHECK(absl::IsInternal(Fuzz({"stops", kOverrun}, "input")));
-  const FuzzTarget goes_on{"goes on", [](std::string_view input) { Catching([&] { kOverrun(input); }).IgnoreError(); }};
+  const FuzzTarget goes_on{"goes on", [](std::string_view input) { Attempt([&] { kOverrun(input); }).IgnoreError(); }};
   CHECK(absl::IsInternal(Fuzz(goes_on, "input")));
   CHECK(absl::IsDataLoss(Fuzz({"refuses", [](std::string_view) { RefuseMalformed("cut short"); }}, "input")));
+  CHECK(absl::IsInternal(Fuzz({"unforeseen", [](std::string_view) { throw std::runtime_error("?"); }}, "input")));
+  CHECK(absl::IsInternal(BlameOurselves(Within("a place", Malformed("a key is missing")))));
+  CHECK(absl::IsDataLoss(BlameOurselves(Corrupt("a checksum is wrong"))));
 }
 
 }  // namespace

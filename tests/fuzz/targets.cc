@@ -67,9 +67,7 @@ void ReadAll(const Run& run) {
   DumpJson(RunToJson(run));
 }
 
-void Checkpoint(const fs::path& path) {
-  ReadAll(OrRefuse(ExportCheckpoint(path, {.plain_loop = true, .no_graph = true})).run);
-}
+void Checkpoint(const fs::path& path) { ReadAll(ExportCheckpoint(path, {.plain_loop = true, .no_graph = true}).run); }
 
 void Pickle(std::string_view input) { Checkpoint(WriteFiles(input, "pickle", {"file"}) / "file"); }
 void Shards(std::string_view input) {
@@ -83,30 +81,30 @@ void Bundle(std::string_view input) {
 }
 
 void Npz(std::string_view input) {
-  for (const auto& [name, array] : OrRefuse(ReadNpz(WriteFiles(input, "npz", {"file"}) / "file")))
-    Read(OrRefuse(array));
+  for (const auto& [name, array] : ReadNpz(WriteFiles(input, "npz", {"file"}) / "file")) Read(OrRefuse(array));
 }
 
 void SafetensorsFile(std::string_view input) {
-  for (const auto& [name, tensor] : OrRefuse(ReadSafetensors(Bytes::Borrow(input))).tensors) Read(tensor);
+  for (const auto& [name, tensor] : ReadSafetensors(Bytes::Borrow(input)).tensors) Read(tensor);
 }
 
 // An outline is a manifest with the shapes of its tensors.
 void Manifest(std::string_view input) {
-  const Run run = OrRefuse(RunFromOutline(OrRefuse(ParseJson(input))));
+  const Run run = RunFromOutline(ParseJson(input));
   ReadAll(run);
   std::vector<NamedTensor> tensors;
-  Catching([&] { torch::KeptOptimizers(run); }).IgnoreError();
-  Catching([&] { torch::HookedPlan(run); }).IgnoreError();
-  Catching([&] { optax::StockPlan(run); }).IgnoreError();
+  Attempt([&] { torch::KeptOptimizers(run); }).IgnoreError();
+  Attempt([&] { torch::HookedPlan(run); }).IgnoreError();
+  Attempt([&] { optax::StockPlan(run); }).IgnoreError();
   UpdateProgram(run, /*rates_are_given=*/false, tensors);
 }
 
 void OptimizerConfig(const Json& config) {
   absl::Status status = absl::OkStatus();
   for (const ConfigDialect& dialect : ConfigDialects()) {
-    const auto converted = ConvertConfig(config, dialect.name, /*approximate=*/true);
-    if (converted.ok()) return static_cast<void>(ConvertConfig(converted->config, "torch", /*approximate=*/true));
+    const auto converted = Attempt([&] { return ConvertConfig(config, dialect.name, /*approximate=*/true); });
+    if (converted.ok())
+      return Attempt([&] { ConvertConfig(converted->config, "torch", /*approximate=*/true); }).IgnoreError();
     status = converted.status();
   }
   Refuse(status);
@@ -119,7 +117,7 @@ void ModelConfig(const Json& config) {
   Run run;
   for (const keras::WeightSpec& weight : weights) {
     const Tensor zeros =
-        OrRefuse(Tensor::View(DType::kFloat32, weight.shape, Bytes(std::string(4, '\0')), Ints(weight.shape.size())));
+        Tensor::View(DType::kFloat32, weight.shape, Bytes(std::string(4, '\0')), Ints(weight.shape.size()));
     run.parameters.push_back({absl::StrCat("w", run.parameters.size()), zeros});
   }
   Network network(run.parameters);
@@ -128,15 +126,15 @@ void ModelConfig(const Json& config) {
 }
 
 void Configs(std::string_view input) {
-  const Json config = OrRefuse(ParseJson(input));
+  const Json config = ParseJson(input);
   Member(config, "config").contains("layers") ? ModelConfig(config) : OptimizerConfig(config);
 }
 
 void Onnx(std::string_view input) {
-  const Model model = OrRefuse(ReadModel(WriteFiles(input, "onnx", {"file"}) / "file"));
-  Catching([&] { ReadAll(OrRefuse(DescribeRun(model))); }).IgnoreError();
-  OrRefuse(ValidateTraining(model));
-  OrRefuse(LowerStep(model, {}));
+  const Model model = ReadModel(WriteFiles(input, "onnx", {"file"}) / "file");
+  Attempt([&] { ReadAll(DescribeRun(model)); }).IgnoreError();
+  ValidateTraining(model);
+  LowerStep(model, {});
 }
 
 }  // namespace
@@ -150,10 +148,7 @@ const std::vector<FuzzTarget>& FuzzTargets() {
 }
 
 absl::Status Fuzz(const FuzzTarget& target, std::string_view input) {
-  const int64_t bugs = InternalErrorCount();
-  absl::Status status = Catching([&] { target.parse(input); });
-  if (InternalErrorCount() == bugs || absl::IsInternal(status)) return status;
-  return absl::InternalError(absl::StrCat("an internal error was passed over, and the result was ", status.ToString()));
+  return Catching([&] { target.parse(input); });
 }
 
 }  // namespace onnx_resume::testing

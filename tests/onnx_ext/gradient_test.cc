@@ -7,6 +7,7 @@
 #include "onnx_ext/lower/lower.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "plugin/trainer/session.h"
+#include "tests/support/model_text.h"
 #include "tests/support/tensors.h"
 
 namespace onnx_resume::testing {
@@ -252,13 +253,13 @@ Model ModelFor(const Case& test) {
     inputs.push_back(absl::StrCat(type, " ", name));
     gradients.push_back(absl::StrCat(type, " d", name));
   }
-  return Must(ParseModelText(absl::StrCat(
+  return ParseModelText(absl::StrCat(
       "<ir_version: 9, opset_import: [\"\": ", test.opset, ", \"ai.onnx.preview.training\": 1]> g (",
       absl::StrJoin(inputs, ", "), ") => (float total, ", absl::StrJoin(gradients, ", "), ") { ", test.body,
       R"( n_ = Size (y) zero_ = Constant <value = int64 {0}> () one_ = Constant <value = int64 {1}> () i_ = Range (zero_, n_, one_) f_ = Cast <to = 1> (i_)
           w_ = Cos (f_) all_ = Constant <value = int64[1] {-1}> () flat_ = Reshape (y, all_) total = MatMul (flat_, w_) d)",
       absl::StrJoin(names, ", d"), " = ai.onnx.preview.training.Gradient <y = \"total\", xs = [\"",
-      absl::StrJoin(names, "\", \""), "\"]> (", absl::StrJoin(names, ", "), ") }")));
+      absl::StrJoin(names, "\", \""), "\"]> (", absl::StrJoin(names, ", "), ") }"));
 }
 
 Model ForwardOnly(Model model) {
@@ -286,13 +287,13 @@ TEST_CASE("Gradients agree with finite differences") {
   std::mt19937 random(1);
   for (const Case& test : Cases()) {
     DYNAMIC_SECTION(test.body << " #" << &test - Cases().data()) {
-      const auto session = Must(Session::Create(Must(LowerInPlace(ModelFor(test), {})), 1));
+      const auto session = Session::Create(LowerInPlace(ModelFor(test), {}), 1);
       std::vector<Tensor> inputs;
       inputs.reserve(test.inputs.size());
       for (const Shape& shape : test.inputs) inputs.push_back(Apart(shape, test.positive, inputs.size(), random));
       // What is expanded must still compute what the runtime's own kernel does.
-      if (const auto stock = Session::Create(ForwardOnly(ModelFor(test)), 1); stock.ok()) {
-        CHECK(Gap(Must(session->Run(inputs))[0], Must((*stock)->Run(inputs))[0]) < 1e-5);
+      if (const auto stock = Attempt([&] { return Session::Create(ForwardOnly(ModelFor(test)), 1); }); stock.ok()) {
+        CHECK(Gap(session->Run(inputs)[0], (*stock)->Run(inputs)[0]) < 1e-5);
       }
       for (size_t input = 0; input < inputs.size(); ++input) {
         const auto total_at = [&](size_t element, double shift) {
@@ -300,12 +301,12 @@ TEST_CASE("Gradients agree with finite differences") {
           std::vector<double> values = inputs[input].ToDoubles();
           values[element] += shift;
           moved[input] = Tensor::FromDoubles(DType::kFloat32, inputs[input].shape(), values);
-          return Must(session->Run(moved))[0].Item();
+          return session->Run(moved)[0].Item();
         };
         std::vector<double> slopes(inputs[input].count());
         for (size_t i = 0; i < slopes.size(); ++i) slopes[i] = (total_at(i, kStep) - total_at(i, -kStep)) / (2 * kStep);
         CAPTURE(input);
-        CHECK(Gap(Must(session->Run(inputs))[1 + input],
+        CHECK(Gap(session->Run(inputs)[1 + input],
                   Tensor::FromDoubles(DType::kFloat64, inputs[input].shape(), slopes)) < 3e-3);
       }
     }
@@ -327,16 +328,17 @@ TEST_CASE("Every differentiable operator has a case") {
 TEST_CASE("No gradient flows through StopGradient") {
   Model model = ModelFor({"t = onnx_resume.StopGradient (a) y = Mul (a, t)", {{1}}});
   model.opsets[kOwnDomain] = 1;
-  const auto session = Must(Session::Create(Must(LowerInPlace(model, {})), 1));
-  CHECK(Must(session->Run(std::vector{Tensor::Filled(DType::kFloat32, {1}, 3)}))[1].Item() == 3);
+  const auto session = Session::Create(LowerInPlace(model, {}), 1);
+  CHECK(session->Run(std::vector{Tensor::Filled(DType::kFloat32, {1}, 3)})[1].Item() == 3);
 }
 
 TEST_CASE("One error lists every node without a rule, and no other") {
-  const absl::Status status = LowerInPlace(ModelFor({"p = Det (a) t = Mul (a, p) q = Det (t) i = Cast <to = 7> (a) f = "
-                                                     "Cast <to = 1> (i) r = Det (f) y = Add (q, r)",
-                                                     {{2, 2}}}),
-                                           {})
-                                  .status();
+  const absl::Status status = Attempt([] {
+    LowerInPlace(ModelFor({"p = Det (a) t = Mul (a, p) q = Det (t) i = Cast <to = 7> (a) f = "
+                           "Cast <to = 1> (i) r = Det (f) y = Add (q, r)",
+                           {{2, 2}}}),
+                 {});
+  });
   CHECK(status.message().find("Det (making p), Det (making q).") != std::string::npos);
 }
 

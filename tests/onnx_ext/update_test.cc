@@ -108,11 +108,11 @@ Run AnyRun(std::string_view rule, Dice& dice) {
 
 void CompareForms(const Run& run, Dice& dice) {
   Network network(run.parameters);
-  const Model file = Must(BuildRunModel(run, network));
-  REQUIRE(ValidateTraining(file) == absl::OkStatus());
-  TrainingStep step = Must(LowerStep(file, {}));
-  const Model lowered = Must(StepModel(step));
-  const auto session = Must(Session::Create(lowered, 1));
+  const Model file = BuildRunModel(run, network);
+  ValidateTraining(file);
+  TrainingStep step = LowerStep(file, {});
+  const Model lowered = StepModel(step);
+  const auto session = Session::Create(lowered, 1);
   KernelRun kernel(run, 2);
 
   std::vector<Tensor> inputs(step.data.size());
@@ -125,7 +125,7 @@ void CompareForms(const Run& run, Dice& dice) {
       kernel.Set(lowered.graph.inputs[i].name, inputs[i]);
     }
     kernel.Step();
-    const std::vector<Tensor> next = Must(session->Run(inputs));
+    const std::vector<Tensor> next = session->Run(inputs);
     for (size_t i = 0; i < next.size(); ++i) {
       CAPTURE(batch, step.state[i].name);
       REQUIRE(Gap(kernel.Get(step.state[i].name), next[i]) < 2e-5);
@@ -154,8 +154,8 @@ TEST_CASE("A Run comes back from its file, with its tensors inside or beside it"
     const Run run = FreshRun({RandomTensor({40, 50}, dice.random)},
                              {"", dice.AnySpec("rmsprop"), {0.1, {dice.AnySpec("cosine")}}}, {dice.AnySpec("ema")});
     Network network(run.parameters);
-    REQUIRE(WriteModel(Must(BuildRunModel(run, network)), folder / "run.onnx", {inline_limit}).ok());
-    const Run read = Must(DescribeRun(Must(ReadModel(folder / "run.onnx"))));
+    WriteModel(BuildRunModel(run, network), folder / "run.onnx", {inline_limit});
+    const Run read = DescribeRun(ReadModel(folder / "run.onnx"));
     CHECK(read.optimizers[0].groups == run.optimizers[0].groups);
     CHECK(read.optimizers[0].steps == run.optimizers[0].steps);
     CHECK(Gap(read.parameters[0].slots.at("average"), run.parameters[0].value) == 0);

@@ -92,11 +92,10 @@ TEST_CASE("Schedules compose in order") {
 
 TEST_CASE("A tensor with strides reads in row-major order, and must fit its bytes") {
   const Bytes bytes = Floats({1, 2, 3, 4, 5, 6}).Contiguous();
-  CHECK(Must(Tensor::View(DType::kFloat32, {2, 3}, bytes, {1, 2})).ToDoubles() ==
-        std::vector<double>{1, 3, 5, 2, 4, 6});
-  CHECK_FALSE(Tensor::View(DType::kFloat32, {2, 3}, bytes, {2, 2}).ok());
-  CHECK_FALSE(Tensor::View(DType::kFloat32, {7}, bytes).ok());
-  CHECK_FALSE(Tensor::View(DType::kFloat32, {int64_t{1} << 62, 4}, Bytes()).ok());
+  CHECK(Tensor::View(DType::kFloat32, {2, 3}, bytes, {1, 2}).ToDoubles() == std::vector<double>{1, 3, 5, 2, 4, 6});
+  CHECK_THROWS_AS(Tensor::View(DType::kFloat32, {2, 3}, bytes, {2, 2}), Refusal);
+  CHECK_THROWS_AS(Tensor::View(DType::kFloat32, {7}, bytes), Refusal);
+  CHECK_THROWS_AS(Tensor::View(DType::kFloat32, {int64_t{1} << 62, 4}, Bytes()), Refusal);
 }
 
 }  // namespace

@@ -11,14 +11,14 @@ Run SgdRun(const std::vector<Spec>& steps = {}) {
 }
 
 void CheckRefused(const Run& run, std::string_view cause) {
-  const absl::Status status = ValidateRun(run);
+  const absl::Status status = Attempt([&] { ValidateRun(run); });
   INFO(status);
   CHECK(status.message().find(cause) != std::string_view::npos);
 }
 
 TEST_CASE("A run whose settings no formula can take is refused with the cause") {
   Run run = SgdRun();
-  REQUIRE(ValidateRun(run) == absl::OkStatus());
+  REQUIRE_NOTHROW(ValidateRun(run));
   Group& group = run.optimizers[0].groups[0];
 
   SECTION("Muon on a vector") {

@@ -4,17 +4,10 @@
 #include <cmath>
 #include <random>
 
-#include "base/status.h"
+#include "base/refusal.h"
 #include "base/tensor.h"
 
 namespace onnx_resume::testing {
-
-template <typename T>
-T Must(absl::StatusOr<T> result) {
-  INFO(result.status().ToString());
-  REQUIRE(result.ok());
-  return *std::move(result);
-}
 
 inline Tensor RandomTensor(const Shape& shape, std::mt19937& random, double low = -1, double high = 1) {
   std::vector<double> values(ElementCount(shape));

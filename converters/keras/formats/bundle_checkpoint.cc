@@ -105,21 +105,21 @@ class ObjectWalker {
 Checkpoint ReadSavedModel(const OpenFile& open) {
   Checkpoint checkpoint{.format = "SavedModel"};
   // Without the file, as after tf.saved_model.save, the user supplies the configs.
-  if (const absl::StatusOr<Bytes> file = open("keras_metadata.pb"); file.ok()) {
-    const Json metadata = OrRefuse(Within("keras_metadata.pb", ParseJson(OrRefuse(ReadKerasMetadata(*file)))));
+  if (const auto file = Attempt([&] { return open("keras_metadata.pb"); }); file.ok()) {
+    const Json metadata = At("keras_metadata.pb", [&] { return ParseJson(ReadKerasMetadata(*file)); });
     checkpoint.model_config = Untangle(Member(metadata, "model_config"));
     checkpoint.TakeVersion(TextMember(metadata, "keras_version"), "tensorflow");
     checkpoint.TakeTrainingConfig(Member(metadata, "training_config"));
   }
-  ObjectWalker(OrRefuse(ReadBundle([&](const std::string& suffix) {
+  ObjectWalker(ReadBundle([&](const std::string& suffix) {
     return open("variables/variables" + suffix);
-  }))).Fill(checkpoint);
+  })).Fill(checkpoint);
   return checkpoint;
 }
 
 Checkpoint ReadTrainCheckpoint(const OpenFile& open) {
   Checkpoint checkpoint{.format = "tf.train.Checkpoint"};
-  ObjectWalker(OrRefuse(ReadBundle(open))).Fill(checkpoint);
+  ObjectWalker(ReadBundle(open)).Fill(checkpoint);
   return checkpoint;
 }
 

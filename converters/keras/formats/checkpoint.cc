@@ -25,10 +25,10 @@ Bytes BytesOf(const Source& source) { return source.bytes.value_or(Bytes()); }
 
 Checkpoint ReadZipBytes(const Bytes& bytes) {
   constexpr uint64_t kLargestReadAtOnce = uint64_t{32} << 20;
-  const Members members = OrRefuse(ReadZip(bytes, [](std::string_view name, uint64_t size) {
+  const Members members = ReadZip(bytes, [](std::string_view name, uint64_t size) {
     if (!IsKerasMember(name)) return MemberUse::kNot;
     return name.ends_with(".h5") && size > kLargestReadAtOnce ? MemberUse::kLazily : MemberUse::kVerified;
-  }));
+  });
   return ReadKerasMembers(members);
 }
 
@@ -36,13 +36,13 @@ Checkpoint ReadUnzipped(const Source& source) {
   Members members;
   for (const fs::directory_entry& entry : fs::directory_iterator(source.path)) {
     if (const std::string name = entry.path().filename(); IsKerasMember(name))
-      members[name] = OrRefuse(Bytes::MapFile(entry.path()));
+      members[name] = Bytes::MapFile(entry.path());
   }
   return ReadKerasMembers(members);
 }
 
 Checkpoint ReadPickled(const Source& source) {
-  std::vector<Bytes> payloads = OrRefuse(ByteStringsOfPickle(BytesOf(source)));
+  std::vector<Bytes> payloads = ByteStringsOfPickle(BytesOf(source));
   std::erase_if(payloads,
                 [](const Bytes& bytes) { return !LooksLikeZip(bytes.view()) && !LooksLikeTar(bytes.view()); });
   if (payloads.size() != 1) {
@@ -50,9 +50,9 @@ Checkpoint ReadPickled(const Source& source) {
                    " saved Keras models, and must hold one. Save the model with model.save or torch.save."));
   }
   const auto read_tar = [&] {
-    const Members members = OrRefuse(ReadTar(payloads[0]));
-    return ReadSavedModel([&](const std::string& name) -> absl::StatusOr<Bytes> {
-      if (!members.contains(name)) return absl::NotFoundError("the pickled SavedModel lacks " + name);
+    const Members members = ReadTar(payloads[0]);
+    return ReadSavedModel([&](const std::string& name) -> Bytes {
+      if (!members.contains(name)) Refuse(absl::NotFoundError("the pickled SavedModel lacks " + name));
       return members.at(name);
     });
   };
@@ -75,8 +75,8 @@ std::optional<fs::path> BundlePrefix(const Source& source) {
   }
   const fs::path pointer = source.bytes ? path : path / "checkpoint";
   constexpr std::string_view kField = "model_checkpoint_path: \"";
-  if (const absl::StatusOr<Bytes> text = Bytes::MapFile(pointer); text.ok() && text->view().starts_with(kField)) {
-    const std::string_view rest = text->view().substr(kField.size());
+  if (const Bytes text = MapIfFile(pointer); text.view().starts_with(kField)) {
+    const std::string_view rest = text.view().substr(kField.size());
     std::string newest;
     absl::CUnescape(rest.substr(0, rest.find('"')), &newest);
     // The path may be that of the machine which wrote it.
@@ -153,21 +153,21 @@ bool IsSeveralFiles(const fs::path& path) {
   });
 }
 
-absl::StatusOr<Checkpoint> ReadCheckpoint(const fs::path& path) {
+Checkpoint ReadCheckpoint(const fs::path& path) {
   Source source{path, std::nullopt};
   std::error_code ignored;
   if (!fs::is_directory(path, ignored) && !IsFile(path.string() + ".index")) {
-    ASSIGN_OR_RETURN(source.bytes, Bytes::MapFile(path));
-    if (BytesOf(source).size() == 0) return Corrupt(path.string(), " is empty. Copy or save the checkpoint again.");
+    source.bytes = Bytes::MapFile(path);
+    if (BytesOf(source).size() == 0) Refuse(Corrupt(path.string(), " is empty. Copy or save the checkpoint again."));
   }
-  return Within(path.string(), Catching([&] {
-                  for (const FormatEntry& format : Formats()) {
-                    if (format.recognizes(source)) return format.read(source);
-                  }
-                  Refuse(
-                      Invalid("this is not a checkpoint that we read. Give one from Keras or PyTorch, or an ONNX "
-                              "model; `onnx-resume support` lists the formats."));
-                }));
+  return At(path.string(), [&] {
+    for (const FormatEntry& format : Formats()) {
+      if (format.recognizes(source)) return format.read(source);
+    }
+    Refuse(
+        Invalid("this is not a checkpoint that we read. Give one from Keras or PyTorch, or an ONNX "
+                "model; `onnx-resume support` lists the formats."));
+  });
 }
 
 }  // namespace onnx_resume::keras

@@ -1,8 +1,6 @@
 // What a Keras checkpoint holds, whatever its format, before any of it is interpreted.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <filesystem>
 #include <map>
 #include <optional>
@@ -79,7 +77,7 @@ struct FormatEntry {
   std::string_view name;
   std::string_view written_by;  // For the manual.
   bool (*recognizes)(const Source&);
-  Checkpoint (*read)(const Source&);  // Failures are refusals.
+  Checkpoint (*read)(const Source&);
 };
 
 const std::vector<FormatEntry>& Formats();
@@ -88,6 +86,6 @@ const std::vector<FormatEntry>& Formats();
 bool IsSeveralFiles(const std::filesystem::path& path);
 
 // The format is recognised by content.
-absl::StatusOr<Checkpoint> ReadCheckpoint(const std::filesystem::path& path);
+Checkpoint ReadCheckpoint(const std::filesystem::path& path);
 
 }  // namespace onnx_resume::keras

@@ -37,7 +37,7 @@ std::vector<StoredVariable> NamedVariables(const Hdf5Node& group) {
 }
 
 Json JsonAttribute(const Hdf5Node& node, const std::string& name) {
-  return node.Text(name).empty() ? Json() : OrRefuse(Within(name, ParseJson(node.Text(name))));
+  return node.Text(name).empty() ? Json() : At(name, [&] { return ParseJson(node.Text(name)); });
 }
 
 Checkpoint ReadNamedLists(const Hdf5Node& root, const Hdf5Node& weights) {
@@ -90,7 +90,7 @@ void TakeTree(const Hdf5Node& root, Checkpoint& checkpoint) {
 }  // namespace
 
 Checkpoint ReadHdf5Checkpoint(const Bytes& bytes) {
-  const Hdf5Node root = OrRefuse(ReadHdf5(bytes));
+  const Hdf5Node root = ReadHdf5(bytes);
   if (const Hdf5Node* weights = root.Find("model_weights")) return ReadNamedLists(root, *weights);
   if (!ListAttribute(root, "layer_names").empty()) return ReadNamedLists(root, root);
   if (!root.Find("vars") && !root.Find("layers"))
@@ -118,11 +118,11 @@ Checkpoint ReadKerasMembers(const Members& members) {
       Refuse(Invalid("the archive has no ", name, ", so it is not a Keras model. Give a file from model.save."));
     return *found;
   };
-  const auto json = [&](std::string_view name) { return OrRefuse(Within(name, ParseJson(member(name).view()))); };
+  const auto json = [&](std::string_view name) { return At(name, [&] { return ParseJson(member(name).view()); }); };
   Checkpoint checkpoint{.format = "Keras zip", .model_config = json("config.json")};
   checkpoint.TakeVersion(TextMember(json("metadata.json"), "keras_version"), "");
   checkpoint.TakeTrainingConfig(Member(checkpoint.model_config, "compile_config"));
-  TakeTree(OrRefuse(ReadHdf5(member("model.weights.h5"))), checkpoint);
+  TakeTree(ReadHdf5(member("model.weights.h5")), checkpoint);
   return checkpoint;
 }
 

@@ -1,4 +1,4 @@
-// The readers behind Formats(). Failures are refusals.
+// The readers behind Formats().
 #pragma once
 
 #include <functional>
@@ -13,7 +13,7 @@ Checkpoint ReadHdf5Checkpoint(const Bytes& bytes);
 bool IsKerasMember(std::string_view name);
 Checkpoint ReadKerasMembers(const Members& members);
 
-using OpenFile = std::function<absl::StatusOr<Bytes>(const std::string& name)>;
+using OpenFile = std::function<Bytes(const std::string& name)>;
 // `open` takes a path inside the SavedModel, or a suffix for the bundle's prefix.
 Checkpoint ReadSavedModel(const OpenFile& open);
 Checkpoint ReadTrainCheckpoint(const OpenFile& open);

@@ -62,7 +62,8 @@ std::vector<Use> ConfirmReaders(const Run& run, const Json& model, const Objecti
     Network network(run.parameters);
     uses = BuildNetwork(model, objective, reader, weights, rebuilt, network);
     if (VersionOf(reader) == VersionOf(SourceDialect(run))) continue;
-    const absl::Status status = confirm(OrRefuse(BuildRunModel(run, network)), "Keras " + VersionOf(reader));
+    const Model rebuilt_model = BuildRunModel(run, network);
+    const absl::Status status = Attempt([&] { confirm(rebuilt_model, "Keras " + VersionOf(reader)); });
     if (status.ok()) exact = VersionOf(reader);
     failure.Update(status);
   }
@@ -80,13 +81,13 @@ void WriteArchive(const Json& config, const Dialect& reader, const std::vector<N
   const std::string version =
       reader.AtLeast(3, 16) ? absl::StrCat(VersionOf(reader), ".", reader.patch) : kWrittenVersion;
   const Hdf5Image weights(variables);
-  OutputFile file = OrRefuse(OutputFile::Create(path));
+  OutputFile file = OutputFile::Create(path);
   ZipWriter zip(file);
-  OrRefuse(zip.Add("metadata.json", DumpJson({{"keras_version", version}})));
-  OrRefuse(zip.Add("config.json", DumpJson(config)));
-  OrRefuse(zip.Add("model.weights.h5", weights.size(), [&](ChunkSink sink) { return weights.ForEachChunk(sink); }));
-  OrRefuse(zip.Finish());
-  OrRefuse(file.Commit());
+  zip.Add("metadata.json", DumpJson({{"keras_version", version}}));
+  zip.Add("config.json", DumpJson(config));
+  zip.Add("model.weights.h5", weights.size(), [&](ChunkSink sink) { return weights.ForEachChunk(sink); });
+  zip.Finish();
+  file.Commit();
 }
 
 Strings Write(const Run& run, const std::filesystem::path& path, const Target& target, Confirm confirm) {
@@ -147,9 +148,8 @@ Strings Write(const Run& run, const std::filesystem::path& path, const Target& t
 
 }  // namespace
 
-absl::StatusOr<Strings> Import(const Run& run, const std::filesystem::path& path, const Target& target,
-                               Confirm confirm) {
-  return Catching([&] { return Write(run, path, target, confirm); });
+Strings Import(const Run& run, const std::filesystem::path& path, const Target& target, Confirm confirm) {
+  return Write(run, path, target, confirm);
 }
 
 }  // namespace onnx_resume::keras

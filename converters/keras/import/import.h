@@ -17,10 +17,9 @@ struct Target {
 };
 
 // Gets the run as the named Keras would compute it, and fails if that is another.
-using Confirm = absl::FunctionRef<absl::Status(const Model& rebuilt, std::string_view name)>;
+using Confirm = absl::FunctionRef<void(const Model& rebuilt, std::string_view name)>;
 
 // Returns what the user must know to load the file.
-absl::StatusOr<Strings> Import(const Run& run, const std::filesystem::path& path, const Target& target,
-                               Confirm confirm);
+Strings Import(const Run& run, const std::filesystem::path& path, const Target& target, Confirm confirm);
 
 }  // namespace onnx_resume::keras

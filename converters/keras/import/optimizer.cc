@@ -30,7 +30,7 @@ Json StockConfig(const Run& run, const Dialect& source) {
   }
   if (!HasOnePlainGroup(run)) return nullptr;
   Recipe recipe{run.optimizers[0].groups[0], run.optimizers[0].steps, run.loss_scale};
-  const auto config = Catching([&] { return WriteConfig(recipe, Generation::kKeras3); });
+  const auto config = Attempt([&] { return WriteConfig(recipe, Generation::kKeras3); });
   return config.ok() && recipe.differences.empty() ? *config : Json();
 }
 
@@ -89,7 +89,7 @@ bool RepeatsAfterLoading(const Run& run, const OptimizerSetup& setup, const Dial
     Run stock{.parameters = run.parameters};
     for (Parameter& parameter : stock.parameters) parameter.sparse_rows.reset();
     std::vector<TrainedWeight> assigned = weights;
-    const absl::Status status = Catching([&] {
+    const absl::Status status = Attempt([&] {
       AssignGroups(setup, {}, stock, assigned);
       AddOptimizers(setup, dialect, assigned, stock);
     });
@@ -190,7 +190,7 @@ bool IsOwnOptimizer(const Json& config) {
 void RestoreOwnOptimizer(const Json& config, const std::vector<Tensor>& variables, const std::vector<size_t>& trained,
                          Run& run) {
   const Json& settings = Member(config, "config");
-  const Json outline = OrRefuse(ParseJson(TextMember(settings, "outline")));
+  const Json outline = ParseJson(TextMember(settings, "outline"));
   if (!Member(settings, "links").is_null()) {
     Refuse(
         Unsupported("this optimizer keeps its state in the layout of the run that it resumed. Export the very model "
@@ -198,12 +198,12 @@ void RestoreOwnOptimizer(const Json& config, const std::vector<Tensor>& variable
   }
   const auto order = settings.at("order").get<Ints>();
   std::map<std::string, Tensor> state;
-  const std::vector<NamedTensor> expected = OptimizerState(OrRefuse(RunFromOutline(outline)));
+  const std::vector<NamedTensor> expected = OptimizerState(RunFromOutline(outline));
   if (variables.size() != expected.size() + 2 || order.size() != trained.size())
     Refuse(Corrupt("the optimizer's variables do not fit its config. Save the model again."));
   for (size_t i = 0; i < expected.size(); ++i)
     state[expected[i].name] = variables[i + 2].Cast(expected[i].tensor.dtype());
-  const Run saved = OrRefuse(RunFromOutline(outline, state));
+  const Run saved = RunFromOutline(outline, state);
   std::map<size_t, size_t> moved;
   for (size_t i = 0; i < order.size(); ++i) {
     const Parameter& from = saved.parameters.at(order[i]);

@@ -1,4 +1,4 @@
-// A Run's optimizer for Keras 3: one of its own where that is exact, and otherwise ours. Failures are refusals.
+// A Run's optimizer for Keras 3: one of its own where that is exact, and otherwise ours.
 #pragma once
 
 #include "converters/keras/optimizer/groups.h"

@@ -221,7 +221,7 @@ void SpreadFreezing(Json& json, bool frozen) {
 }  // namespace
 
 Json SourceJson(const Run& run, const char* key) {
-  return run.source.contains(key) ? OrRefuse(ParseJson(run.source.at(key))) : Json();
+  return run.source.contains(key) ? ParseJson(run.source.at(key)) : Json();
 }
 
 Json Upgraded(const Json& model, const Dialect& source) {
@@ -237,7 +237,7 @@ Json ObjectiveFor(const Run& run) {
             {"config", {{"from_logits", true}, {"ignore_class", -100}}}};
   if (loss == "binary_cross_entropy_with_logits")
     loss = {{"class_name", "BinaryCrossentropy"}, {"config", {{"from_logits", true}}}};
-  const auto upgraded = Catching([&] { return UpgradedLoss(loss); });
+  const auto upgraded = Attempt([&] { return UpgradedLoss(loss); });
   return upgraded.ok() && !loss.is_null() ? Json{{"loss", *upgraded}, {"loss_weights", SourceJson(run, "loss_weights")}}
                                           : Json();
 }

@@ -1,4 +1,4 @@
-// Configs of any Keras, in the form that Keras 3 reads from a .keras file. Failures are refusals.
+// Configs of any Keras, in the form that Keras 3 reads from a .keras file.
 #pragma once
 
 #include "converters/keras/dialect.h"

@@ -168,7 +168,7 @@ const LossEntry& FindLoss(const Json& loss, Config& config) {
 
 bool IsLossName(std::string_view name) {
   Config config({});
-  return Catching([&] { FindLoss(name, config); }).ok();
+  return Attempt([&] { FindLoss(name, config); }).ok();
 }
 
 Flow FlowOfGraphOutput(Value output) {

@@ -1,4 +1,4 @@
-// Keras's losses, as Keras computes them. Failures are refusals.
+// Keras's losses, as Keras computes them.
 #pragma once
 
 #include <string>

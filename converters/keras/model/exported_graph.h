@@ -1,4 +1,4 @@
-// A Keras model's graph from tf2onnx or model.export, in place of one built from its config. Failures are refusals.
+// A Keras model's graph from tf2onnx or model.export, in place of one built from its config.
 #pragma once
 
 #include "converters/graph/forward.h"

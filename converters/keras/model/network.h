@@ -1,4 +1,4 @@
-// From a model's config to a Network. Failures are refusals.
+// From a model's config to a Network.
 #pragma once
 
 #include <set>

@@ -1,4 +1,4 @@
-// Regularizers and constraints, from their serialized form. Failures are refusals.
+// Regularizers and constraints, from their serialized form.
 #pragma once
 
 #include "base/json.h"

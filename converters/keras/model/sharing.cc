@@ -32,7 +32,7 @@ bool FindUnmarkedSharing(std::vector<WeightBlock> blocks, const Dialect& dialect
   std::set<std::string> seen;
   if (!MarkEqualLayersShared(marked, seen)) return false;
   DropRepeats(blocks, 0);
-  const auto shared = Catching([&] { return DiscoverWeights(Untangle(marked), dialect); });
+  const auto shared = Attempt([&] { return DiscoverWeights(Untangle(marked), dialect); });
   if (!shared.ok() || shared->size() == specs.size() || shared->size() != AllWeights(blocks).size()) return false;
   model = std::move(marked);
   specs = *shared;

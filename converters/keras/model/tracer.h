@@ -1,4 +1,4 @@
-// Builds a Keras model's graph from its config, by calling each layer as Keras would. Failures are refusals.
+// Builds a Keras model's graph from its config, by calling each layer as Keras would.
 #pragma once
 
 #include <functional>

@@ -1,4 +1,4 @@
-// Keras's side of `convert`. Failures are refusals.
+// Keras's side of `convert`.
 #pragma once
 
 #include "converters/config/recipe.h"

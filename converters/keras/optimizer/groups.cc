@@ -1,10 +1,9 @@
 #include "converters/keras/optimizer/groups.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <regex>
 
+#include "base/platform/system.h"
 #include "converters/keras/optimizer/classes.h"
 #include "optimizers/schedules.h"
 
@@ -86,7 +85,7 @@ void AssignGroups(const OptimizerSetup& setup, const std::vector<std::string>& n
 
     bool decays = !Matches(optimizer.without_decay, name);
     for (const std::string& glob : no_decay) {
-      if (glob != parameter.name && fnmatch(glob.c_str(), parameter.name.c_str(), 0) != 0) continue;
+      if (!platform::MatchesGlob(glob, parameter.name)) continue;
       used_globs.insert(glob);
       decays = false;
     }

@@ -1,4 +1,4 @@
-// Which weight is updated by which rule. Failures are refusals.
+// Which weight is updated by which rule.
 #pragma once
 
 #include "converters/keras/model/network.h"

@@ -252,7 +252,7 @@ void ReadInto(const Json& serialized, const OptimizerContext& context, Optimizer
     } else {
       setup.optimizers.push_back(ReadPlain(named, context, setup));
     }
-    if (const absl::Status unread = Catching([&] { named.config.Finish(); }); !unread.ok()) {
+    if (const absl::Status unread = Attempt([&] { named.config.Finish(); }); !unread.ok()) {
       Refuse(Unsupported(unread.message(), " If it does not, give the config without it, as --optimizer FILE.json."));
     }
   });

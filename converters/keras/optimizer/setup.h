@@ -1,4 +1,4 @@
-// A Keras optimizer's config, of any generation, in the Run's terms. Failures are refusals.
+// A Keras optimizer's config, of any generation, in the Run's terms.
 #pragma once
 
 #include <optional>

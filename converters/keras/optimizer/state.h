@@ -1,4 +1,4 @@
-// Puts a checkpoint's counts and slots into a Run. Failures are refusals.
+// Puts a checkpoint's counts and slots into a Run.
 #pragma once
 
 #include "converters/keras/formats/checkpoint.h"

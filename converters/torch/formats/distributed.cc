@@ -52,15 +52,15 @@ void CopyInto(std::string& whole, const Shape& shape, const Piece& piece) {
 }
 
 // The pieces are sorted by their offsets. Those that are whole rows simply follow each other.
-absl::Status Stream(const Shape& shape, const std::vector<Piece>& pieces, ChunkSink sink) {
+void Stream(const Shape& shape, const std::vector<Piece>& pieces, ChunkSink sink) {
   constexpr int64_t kBandBytes = int64_t{16} << 20;
   const auto row_bytes =
       static_cast<int64_t>(ElementCount(shape) / shape[0] * onnx_resume::SizeOf(pieces[0].tensor.dtype()));
   if (std::ranges::all_of(pieces, [&](const Piece& piece) {
         return std::equal(shape.begin() + 1, shape.end(), piece.tensor.shape().begin() + 1);
       })) {
-    for (const Piece& piece : pieces) RETURN_IF_ERROR(piece.tensor.ForEachChunk(sink));
-    return absl::OkStatus();
+    for (const Piece& piece : pieces) piece.tensor.ForEachChunk(sink);
+    return;
   }
   std::string band;
   for (int64_t first = 0, last = 0; first < shape[0]; first = last) {
@@ -72,11 +72,10 @@ absl::Status Stream(const Shape& shape, const std::vector<Piece>& pieces, ChunkS
       if (begin >= end) continue;
       piece.tensor = piece.tensor.Rows(begin - piece.offsets[0], end - piece.offsets[0]);
       piece.offsets[0] = begin - first;
-      RETURN_IF_ERROR(Catching([&] { CopyInto(band, shape, piece); }));
+      CopyInto(band, shape, piece);
     }
-    RETURN_IF_ERROR(sink(band));
+    sink(band);
   }
-  return absl::OkStatus();
 }
 
 Tensor Assemble(const Shape& shape, std::vector<Piece> pieces) {
@@ -93,7 +92,7 @@ Tensor Assemble(const Shape& shape, std::vector<Piece> pieces) {
     missing -= static_cast<double>(tensor.count());
   }
   if (missing != 0) RefuseGaps();
-  if (ElementCount(shape) == 0) return OrRefuse(Tensor::View(dtype, shape, Bytes()));
+  if (ElementCount(shape) == 0) return Tensor::View(dtype, shape, Bytes());
   std::erase_if(pieces, [](const Piece& piece) { return piece.tensor.count() == 0; });
   if (pieces.size() == 1) return pieces[0].tensor;
   std::ranges::sort(pieces, {}, &Piece::offsets);
@@ -112,8 +111,8 @@ class Reader {
 
   const Pickled& Read() {
     size_t position = 0;
-    const Pickled& metadata = store_.Read(
-        OrRefuse(Bytes::MapFile(folder_ / ".metadata")), position, [](Pickled&) {}, limits::kShardMetadataObjects);
+    const Pickled& metadata =
+        store_.Read(Bytes::MapFile(folder_ / ".metadata"), position, [](Pickled&) {}, limits::kShardMetadataObjects);
     for (const auto& [index, place] : metadata["storage_data"].entries)
       places_[{(*index)["fqn"].text, SizeOf((*index)["offset"])}] = place;
     std::map<std::string_view, const Pickled*> described;
@@ -136,8 +135,8 @@ class Reader {
     if (!place["transform_descriptors"].items.empty())
       Refuse(Unsupported("it is compressed by an extension. Save it without one."));
     const std::string name(place["relative_path"].text);
-    if (!files_.contains(name)) files_[name] = OrRefuse(MapBeside(folder_ / ".metadata", name));
-    return ReadTorchSave(OrRefuse(files_[name].Slice(place["offset"].integer, place["length"].integer)), store_);
+    if (!files_.contains(name)) files_[name] = MapBeside(folder_ / ".metadata", name);
+    return ReadTorchSave(files_[name].Slice(place["offset"].integer, place["length"].integer), store_);
   }
 
   const Pickled* Value(std::string_view key, const Pickled& description) {

@@ -16,8 +16,6 @@ namespace {
 namespace fs = std::filesystem;
 using Kind = Pickled::Kind;
 
-Bytes ContentOrEmpty(const fs::path& path) { return IsFile(path) ? Bytes::MapFile(path).value_or(Bytes()) : Bytes(); }
-
 bool IsShardIndex(const fs::path& path) {
   return IsFile(path) && absl::EndsWithIgnoreCase(path.string(), ".index.json");
 }
@@ -27,7 +25,7 @@ bool IsDistributed(const fs::path& path) {
 }
 
 const Pickled& ReadSafetensorsFile(const Bytes& bytes, PickleStore& store) {
-  const Safetensors file = OrRefuse(ReadSafetensors(bytes));
+  const Safetensors file = ReadSafetensors(bytes);
   Pickled& dict = store.Add({.kind = Kind::kDict, .text = kSortedKeys});
   std::map<std::string, const Pickled*> by_name;
   for (const auto& [name, tensor] : file.tensors)
@@ -44,12 +42,10 @@ const Pickled& ReadBytes(const Bytes& bytes, PickleStore& store) {
   return LooksLikeSafetensors(bytes.view()) ? ReadSafetensorsFile(bytes, store) : ReadTorchSave(bytes, store);
 }
 
-const Pickled& ReadFile(const fs::path& path, PickleStore& store) {
-  return ReadBytes(OrRefuse(Bytes::MapFile(path)), store);
-}
+const Pickled& ReadFile(const fs::path& path, PickleStore& store) { return ReadBytes(Bytes::MapFile(path), store); }
 
 std::set<std::string> ShardsOf(const fs::path& index) {
-  const nlohmann::json json = OrRefuse(Within(index.string(), ParseListing(OrRefuse(Bytes::MapFile(index)).view())));
+  const nlohmann::json json = At(index.string(), [&] { return ParseListing(Bytes::MapFile(index).view()); });
   std::set<std::string> shards;
   for (const nlohmann::json& shard : json.at("weight_map")) shards.insert(shard.get<std::string>());
   return shards;
@@ -58,7 +54,7 @@ std::set<std::string> ShardsOf(const fs::path& index) {
 const Pickled& ReadShards(const fs::path& index, PickleStore& store) {
   Pickled& all = store.Add({.kind = Kind::kDict, .text = kSortedKeys});
   for (const std::string& shard : ShardsOf(index)) {
-    const Bytes bytes = OrRefuse(MapBeside(index, shard));
+    const Bytes bytes = MapBeside(index, shard);
     const auto* part = At(shard, [&] { return &ReadBytes(bytes, store); });
     all.entries.insert(all.entries.end(), part->entries.begin(), part->entries.end());
   }
@@ -104,11 +100,11 @@ const Pickled& ReadFolder(const fs::path& folder, PickleStore& store) {
 const std::vector<FormatEntry>& Formats() {
   static const std::vector<FormatEntry> formats = {
       {"torch.save", "PyTorch 1.6 and later, and Lightning",
-       [](const fs::path& path) { return LooksLikeTorchZip(ContentOrEmpty(path)); }, ReadFile},
+       [](const fs::path& path) { return LooksLikeTorchZip(MapIfFile(path)); }, ReadFile},
       {"old torch.save", "PyTorch before 1.6, or with `_use_new_zipfile_serialization=False`",
-       [](const fs::path& path) { return LooksLikeOldTorchFile(ContentOrEmpty(path).view()); }, ReadFile},
+       [](const fs::path& path) { return LooksLikeOldTorchFile(MapIfFile(path).view()); }, ReadFile},
       {"safetensors", "`save_file` and `save_model`; weights only",
-       [](const fs::path& path) { return LooksLikeSafetensors(ContentOrEmpty(path).view()); }, ReadFile},
+       [](const fs::path& path) { return LooksLikeSafetensors(MapIfFile(path).view()); }, ReadFile},
       {"sharded weights", "`save_pretrained`; give the `.index.json` or the folder", IsShardIndex, ReadShards},
       {"torch.distributed.checkpoint", "`save`, from any number of ranks", IsDistributed,
        [](const fs::path& path, PickleStore& store) -> const Pickled& {

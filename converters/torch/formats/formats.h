@@ -1,4 +1,4 @@
-// The files that PyTorch and its trainers write, each read into one tree of objects. Failures are refusals.
+// The files that PyTorch and its trainers write, each read into one tree of objects.
 #pragma once
 
 #include <filesystem>

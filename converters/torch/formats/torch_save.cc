@@ -58,11 +58,10 @@ std::optional<Tensor> RebuildTensor(const Pickled& call, Storages& storages) {
   const Bytes& bytes = storage->second;
   const auto offset = std::min<uint64_t>(call.Item(1).integer, bytes.size()) * SizeOf(dtype);
   const Shape shape = call.Item(2).Integers();
-  const Bytes rest =
-      OrRefuse(bytes.Slice(offset, shape.empty() ? SizeOf(dtype) : bytes.size() - std::min(offset, bytes.size())));
-  Tensor tensor = OrRefuse(Tensor::View(dtype, shape, rest, call.Item(3).Integers()));
+  const Bytes rest = bytes.Slice(offset, shape.empty() ? SizeOf(dtype) : bytes.size() - std::min(offset, bytes.size()));
+  Tensor tensor = Tensor::View(dtype, shape, rest, call.Item(3).Integers());
   if (storages.views.emplace(tensor.address(), shape).second)
-    OrRefuse(storages.expansion.Take(static_cast<double>(tensor.byte_size())));
+    storages.expansion.Take(static_cast<double>(tensor.byte_size()));
   // A view may owe a negation, which its last argument then names.
   const bool negates = call.items.size() > 6 && (*call.items.back())["neg"].integer != 0;
   return negates ? tensor.Affine(-1, 0) : tensor;
@@ -85,7 +84,7 @@ void ReviseNumPyScalar(Pickled& call) {
                                                           {"i4", DType::kInt32},
                                                           {"b1", DType::kBool}};
   if (!types.contains(code)) return;
-  const auto scalar = Tensor::View(types.at(code), {}, Bytes::Borrow(call.Item(1).text));
+  const auto scalar = Attempt([&] { return Tensor::View(types.at(code), {}, Bytes::Borrow(call.Item(1).text)); });
   if (scalar.ok())
     call = {.kind = IsFloat(scalar->dtype()) ? Kind::kFloat
                     : code == "b1"           ? Kind::kBool
@@ -124,11 +123,11 @@ std::optional<std::string_view> FolderOfPickle(std::string_view name) {
 }
 
 const Pickled& ReadZipFormat(const Bytes& bytes, PickleStore& store) {
-  Members members = OrRefuse(ReadZip(bytes, [](std::string_view, uint64_t) { return MemberUse::kLazily; }));
+  Members members = ReadZip(bytes, [](std::string_view, uint64_t) { return MemberUse::kLazily; });
   const auto pickle =
       std::ranges::find_if(members, [](const auto& each) { return FolderOfPickle(each.first).has_value(); });
   if (pickle == members.end()) RefuseForeign();
-  OrRefuse(pickle->second.Verify());
+  pickle->second.Verify();
   const std::string top(FolderOfPickle(pickle->first).value_or(""));
   if (members.contains(top + "constants.pkl")) {
     Refuse(
@@ -163,9 +162,9 @@ const Pickled& ReadOldFormat(const Bytes& bytes, PickleStore& store) {
     if (width == 0)
       Refuse(Unsupported("it has a tensor that is not of plain numbers. Save it again in torch's zip format."));
     uint64_t count = 0;
-    std::memcpy(&count, OrRefuse(bytes.Slice(position, sizeof(count))).view().data(), sizeof(count));
+    std::memcpy(&count, bytes.Slice(position, sizeof(count)).view().data(), sizeof(count));
     const Bytes& content = storages.by_key[key->KeyText()] =
-        OrRefuse(bytes.Slice(position + sizeof(count), std::min<uint64_t>(count, bytes.size()) * width));
+        bytes.Slice(position + sizeof(count), std::min<uint64_t>(count, bytes.size()) * width);
     position += sizeof(count) + content.size();
   }
   for (Pickled* record : records) Revise(*record, storages);
@@ -189,7 +188,7 @@ bool LooksLikeTorchZip(const Bytes& bytes) {
     found |= FolderOfPickle(name).has_value();
     return MemberUse::kNot;
   };
-  return ReadZip(bytes, note).ok() && found;
+  return Attempt([&] { ReadZip(bytes, note); }).ok() && found;
 }
 
 bool LooksLikeOldTorchFile(std::string_view bytes) {

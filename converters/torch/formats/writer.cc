@@ -55,7 +55,7 @@ void SaveWriter::Member(const std::string& key, const Json& value) {
   Global("collections.Counter");
   Dict([&] {
     for (const auto& [milestone, count] : value.items()) {
-      Value(OrRefuse(ParseJson(milestone)));
+      Value(ParseJson(milestone));
       Value(count);
     }
   });
@@ -109,17 +109,17 @@ void SaveWriter::View(size_t storage) {
   pickle_ += ")RtR";
 }
 
-absl::Status SaveWriter::Save(const std::filesystem::path& path) const {
-  ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(path));
+void SaveWriter::Save(const std::filesystem::path& path) const {
+  OutputFile file = OutputFile::Create(path);
   ZipWriter zip(file);
-  RETURN_IF_ERROR(zip.Add("archive/data.pkl", pickle_ + "."));
-  RETURN_IF_ERROR(zip.Add("archive/byteorder", "little"));
+  zip.Add("archive/data.pkl", pickle_ + ".");
+  zip.Add("archive/byteorder", "little");
   for (size_t i = 0; i < storages_.size(); ++i) {
-    RETURN_IF_ERROR(zip.Add(absl::StrCat("archive/data/", i), storages_[i].byte_size(),
-                            [&](ChunkSink sink) { return storages_[i].ForEachChunk(sink); }));
+    zip.Add(absl::StrCat("archive/data/", i), storages_[i].byte_size(),
+            [&](ChunkSink sink) { return storages_[i].ForEachChunk(sink); });
   }
-  RETURN_IF_ERROR(zip.Add("archive/version", "3\n"));
-  RETURN_IF_ERROR(zip.Finish());
+  zip.Add("archive/version", "3\n");
+  zip.Finish();
   return file.Commit();
 }
 

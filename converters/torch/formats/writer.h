@@ -1,5 +1,4 @@
 // Writes what torch.save would, with only the globals that torch.load(weights_only=True) allows.
-// Failures are refusals, except in Save.
 #pragma once
 
 #include <filesystem>
@@ -25,7 +24,7 @@ class SaveWriter {
   size_t AddStorage(const Tensor& tensor);
   void View(size_t storage);
 
-  absl::Status Save(const std::filesystem::path& path) const;
+  void Save(const std::filesystem::path& path) const;
 
  private:
   void Member(const std::string& key, const Json& value);

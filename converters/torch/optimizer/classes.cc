@@ -267,7 +267,7 @@ const OptimizerClass& RecognizeOptimizer(const Json& groups, const std::set<std:
 }
 
 Json CompleteOptions(const OptimizerClass& type, const Json& options) {
-  Json complete = OrRefuse(ParseJson(type.defaults));
+  Json complete = ParseJson(type.defaults);
   complete.update(options);
   return complete;
 }

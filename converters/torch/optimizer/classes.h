@@ -1,4 +1,4 @@
-// PyTorch's optimizer classes: how to tell each by its state, and what its options mean. Failures are refusals.
+// PyTorch's optimizer classes: how to tell each by its state, and what its options mean.
 #pragma once
 
 #include <set>

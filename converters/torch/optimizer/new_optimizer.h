@@ -1,4 +1,4 @@
-// The optimizer of a run that starts afresh, from --optimizer. Failures are refusals.
+// The optimizer of a run that starts afresh, from --optimizer.
 #pragma once
 
 #include "converters/export.h"

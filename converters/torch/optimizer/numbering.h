@@ -1,4 +1,4 @@
-// Which weight each of an optimizer's numbers stands for, where the checkpoint has no names. Failures are refusals.
+// Which weight each of an optimizer's numbers stands for, where the checkpoint has no names.
 #pragma once
 
 #include <functional>

@@ -283,7 +283,7 @@ const SchedulerClass* RecognizeScheduler(const Json& state) {
     if (!std::ranges::all_of(type.signs, [&](std::string_view sign) { return state.contains(sign); })) continue;
     if (!type.defaults) return &type;
     // Further attributes are those of a subclass, or of someone else's class.
-    const Json known = OrRefuse(ParseJson(type.defaults));
+    const Json known = ParseJson(type.defaults);
     for (const auto& [key, value] : state.items()) {
       const bool common = key.starts_with('_') || key == "base_lrs" || key == "last_epoch" || key == "verbose" ||
                           key == "optimizer" || key == "T_i" || key == "T_cur";
@@ -316,7 +316,7 @@ Json NewSchedulerState(const Json& call, const Json& groups) {
     Refuse(Unsupported(
         type->name,
         " is read only from a checkpoint. Make it in PyTorch, and save its state_dict with the optimizer's."));
-  Json state = OrRefuse(ParseJson(type->defaults));
+  Json state = ParseJson(type->defaults);
   At(type->name, [&] {
     Config kwargs(Member(call, "kwargs"));
     for (auto& [key, value] : state.items()) {

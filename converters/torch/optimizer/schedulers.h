@@ -1,4 +1,4 @@
-// PyTorch's schedulers, from their state dicts, and transformers' by name. Failures are refusals.
+// PyTorch's schedulers, from their state dicts, and transformers' by name.
 #pragma once
 
 #include "converters/config/config.h"

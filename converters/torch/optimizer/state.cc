@@ -135,7 +135,7 @@ const OptimizerClass& StateReader::ClassOf(const StoredOptimizer& stored) const 
     Refuse(
         Invalid("the checkpoint has the optimizer's settings, so --optimizer can only name its class, such as adamw. "
                 "For another optimizer, add --fresh-optimizer."));
-  const auto shown = Catching([&] { return &RecognizeOptimizer(stored.groups, slots); });
+  const auto shown = Attempt([&] { return &RecognizeOptimizer(stored.groups, slots); });
   if (!shown.ok() ||
       ((*shown)->name == "Adam" && named->name == "AdamW" && !stored.groups[0].contains("decoupled_weight_decay")))
     return *named;
@@ -172,7 +172,7 @@ void StateReader::ReadOptimizer(size_t index) {
                            "--fresh-optimizer --optimizer NAME."));
       }
     }
-    if (const absl::Status unread = Catching([&] { config.Finish(); }); !unread.ok()) {
+    if (const absl::Status unread = Attempt([&] { config.Finish(); }); !unread.ok()) {
       if (options_.optimizer.is_null() && !options_.live)
         Refuse(Unsupported(unread.message(), " If the optimizer is torch's own ", type.name,
                            ", say so with --optimizer ", absl::AsciiStrToLower(type.name), "."));
@@ -247,7 +247,7 @@ void StateReader::PlaceByNumber(const SourceGraph* graph, const Binding* binding
 
   const auto attempt = [&] {
     for (Entrant& entrant : entrants_) entrant.weight.reset();
-    return Catching([&] { return NumberEntrants(entrants_, candidates); });
+    return Attempt([&] { return NumberEntrants(entrants_, candidates); });
   };
   absl::StatusOr<bool> by_order = attempt();
   if (!by_order.ok() && by_trainer) {

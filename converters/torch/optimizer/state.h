@@ -1,5 +1,4 @@
 // Puts the optimizers of a PyTorch checkpoint into a Run, as one optimizer with all their groups.
-// Failures are refusals.
 #pragma once
 
 #include "converters/assemble/objective.h"

@@ -1,5 +1,4 @@
 // Joins an optimizer's schedulers to its groups: which curve, stepped how often, and how far along.
-// Failures are refusals.
 #pragma once
 
 #include <span>

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <filesystem>
 #include <string>
@@ -21,7 +19,7 @@ class FolderLock {
 
   const std::filesystem::path& folder() const { return folder_; }
   // Makes the renames so far durable.
-  absl::Status Sync() const;
+  void Sync() const;
 
  private:
   std::filesystem::path folder_;
@@ -32,23 +30,23 @@ class FolderLock {
 class OutputFile {
  public:
   // Also removes what killed writers have left in the folder.
-  static absl::StatusOr<OutputFile> Create(const std::filesystem::path& destination);
+  static OutputFile Create(const std::filesystem::path& destination);
 
   OutputFile(OutputFile&& other) noexcept;
   OutputFile& operator=(OutputFile&&) = delete;
   ~OutputFile();
 
-  absl::Status Write(std::string_view bytes);
+  void Write(std::string_view bytes);
   uint64_t size() const { return size_; }
 
-  absl::Status Commit();
+  void Commit();
   // Files that belong together are all synced, and only then renamed, under one lock.
-  absl::Status Sync();
-  absl::Status Rename(const FolderLock& lock, const std::filesystem::path& name);
+  void Sync();
+  void Rename(const FolderLock& lock, const std::filesystem::path& name);
 
  private:
   OutputFile(std::filesystem::path destination, std::filesystem::path aside, int descriptor);
-  absl::Status WriteThrough(std::string_view bytes);
+  void WriteThrough(std::string_view bytes);
 
   std::filesystem::path destination_;
   std::filesystem::path aside_;

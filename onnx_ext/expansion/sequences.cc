@@ -1,4 +1,4 @@
-#include "onnx_ext/lower/sequences.h"
+#include "onnx_ext/expansion/sequences.h"
 
 #include "onnx_ext/graph/ops.h"
 

@@ -1,4 +1,4 @@
-#include "base/output_file.h"
+#include "base/platform/output_file.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -10,7 +10,8 @@
 #include <random>
 
 #include "base/checksum.h"
-#include "base/status.h"
+#include "base/platform/system.h"
+#include "base/refusal.h"
 
 namespace onnx_resume {
 namespace {
@@ -51,7 +52,7 @@ void RemoveAbandoned(const fs::path& folder, const std::string& destination_tag)
 
 // The disk then works while we do, and the final sync has little left.
 void StartWriteback([[maybe_unused]] int descriptor) {
-#ifdef __linux__
+#ifdef ONNX_RESUME_LINUX
   sync_file_range(descriptor, 0, 0, SYNC_FILE_RANGE_WRITE);
 #endif
 }
@@ -82,9 +83,9 @@ FolderLock::~FolderLock() {
   close(descriptor_);
 }
 
-absl::Status FolderLock::Sync() const {
-  if (descriptor_ < 0 || fsync(descriptor_) == 0 || errno == EINVAL || errno == ENOTSUP) return absl::OkStatus();
-  return CannotWrite(folder_);
+void FolderLock::Sync() const {
+  if (descriptor_ < 0 || fsync(descriptor_) == 0 || errno == EINVAL || errno == ENOTSUP) return;
+  Refuse(CannotWrite(folder_));
 }
 
 OutputFile::OutputFile(fs::path destination, fs::path aside, int descriptor)
@@ -103,57 +104,55 @@ OutputFile::~OutputFile() {
   close(descriptor_);
 }
 
-absl::StatusOr<OutputFile> OutputFile::Create(const fs::path& destination) {
+OutputFile OutputFile::Create(const fs::path& destination) {
   std::error_code ignored;
   const auto existing = fs::status(destination, ignored);
   if (!destination.has_filename() || (exists(existing) && !is_regular_file(existing))) {
-    return Invalid("cannot write ", destination.string(), ": it is not a regular file. Give the path of a file.");
+    Refuse(Invalid("cannot write ", destination.string(), ": it is not a regular file. Give the path of a file."));
   }
   const FolderLock lock(destination);
   const std::string tag = Tag(destination.filename().string());
   RemoveAbandoned(lock.folder(), tag);
   const fs::path aside = lock.folder() / absl::StrCat(tag, ".", std::random_device()(), HostTag(), kAsideSuffix);
   const int descriptor = open(aside.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (descriptor < 0) return CannotWrite(destination);
+  if (descriptor < 0) Refuse(CannotWrite(destination));
   flock(descriptor, LOCK_EX | LOCK_NB);
   if (exists(existing)) fchmod(descriptor, static_cast<mode_t>(existing.permissions() | fs::perms::owner_write));
   return OutputFile(destination, aside, descriptor);
 }
 
-absl::Status OutputFile::WriteThrough(std::string_view bytes) {
-  if (!WriteFully(descriptor_, bytes)) return CannotWrite(destination_);
+void OutputFile::WriteThrough(std::string_view bytes) {
+  if (!WriteFully(descriptor_, bytes)) Refuse(CannotWrite(destination_));
   if ((unstarted_ += bytes.size()) >= kWritebackBytes) {
     unstarted_ = 0;
     StartWriteback(descriptor_);
   }
-  return absl::OkStatus();
 }
 
-absl::Status OutputFile::Write(std::string_view bytes) {
+void OutputFile::Write(std::string_view bytes) {
   size_ += bytes.size();
   if (buffer_.size() + bytes.size() > kBufferBytes) {
-    RETURN_IF_ERROR(WriteThrough(buffer_));
+    WriteThrough(buffer_);
     buffer_.clear();
   }
   if (bytes.size() > kBufferBytes) return WriteThrough(bytes);
   buffer_ += bytes;
-  return absl::OkStatus();
 }
 
-absl::Status OutputFile::Sync() {
-  RETURN_IF_ERROR(WriteThrough(std::exchange(buffer_, "")));
-  return fsync(descriptor_) == 0 ? absl::OkStatus() : CannotWrite(destination_);
+void OutputFile::Sync() {
+  WriteThrough(std::exchange(buffer_, ""));
+  if (fsync(descriptor_) != 0) Refuse(CannotWrite(destination_));
 }
 
-absl::Status OutputFile::Rename(const FolderLock& lock, const fs::path& name) {
-  if (rename(aside_.c_str(), (lock.folder() / name).c_str()) != 0) return CannotWrite(destination_);
+void OutputFile::Rename(const FolderLock& lock, const fs::path& name) {
+  if (rename(aside_.c_str(), (lock.folder() / name).c_str()) != 0) Refuse(CannotWrite(destination_));
   close(std::exchange(descriptor_, -1));
-  return lock.Sync();
+  lock.Sync();
 }
 
-absl::Status OutputFile::Commit() {
-  RETURN_IF_ERROR(Sync());
-  return Rename(FolderLock(destination_), destination_.filename());
+void OutputFile::Commit() {
+  Sync();
+  Rename(FolderLock(destination_), destination_.filename());
 }
 
 }  // namespace onnx_resume

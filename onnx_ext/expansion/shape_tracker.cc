@@ -1,4 +1,4 @@
-#include "onnx_ext/lower/shape_tracker.h"
+#include "onnx_ext/expansion/shape_tracker.h"
 
 #include <algorithm>
 #include <numeric>

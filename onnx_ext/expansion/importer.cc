@@ -1,14 +1,13 @@
-#include "onnx_ext/lower/importer.h"
+#include "onnx_ext/expansion/importer.h"
 
 #include <algorithm>
 
 #include "base/refusal.h"
 #include "base/registry.h"
 #include "onnx_ext/expansion/expansions.h"
+#include "onnx_ext/expansion/standard_optimizers.h"
 #include "onnx_ext/gradient/differentiate.h"
 #include "onnx_ext/gradient/rules.h"
-#include "onnx_ext/run/extensions.h"
-#include "onnx_ext/run/standard_optimizers.h"
 
 namespace onnx_resume {
 namespace {
@@ -178,7 +177,7 @@ Values Importer::ImportPlain(const Node& node, const Values& inputs) {
   }
   Values outputs = builder_.Add(copy, inputs);
   // An operator that only its runtime knows is taken to keep the type of its first input, unless the file declares one.
-  if (outputs[0].dtype() == DType::kUnknown && FindRegisteredGradient(node)) {
+  if (outputs[0].dtype() == DType::kUnknown && RegisteredGradients().contains({node.domain, node.op})) {
     builder_.SetType(outputs[0], declared_.contains(node.outputs[0]) ? declared_[node.outputs[0]]->type
                                                                      : builder_.TypeOf(inputs.at(0)));
   }

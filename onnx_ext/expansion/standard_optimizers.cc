@@ -1,4 +1,4 @@
-#include "onnx_ext/run/standard_optimizers.h"
+#include "onnx_ext/expansion/standard_optimizers.h"
 
 #include "base/refusal.h"
 #include "onnx_ext/graph/ops.h"

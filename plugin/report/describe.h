@@ -3,7 +3,7 @@
 #include "base/json.h"
 #include "optimizers/run.h"
 
-namespace onnx_resume::command {
+namespace onnx_resume::report {
 
 // Labels with their values.
 using Fields = std::vector<std::pair<std::string, std::string>>;
@@ -14,9 +14,9 @@ std::string GroupHeading(const Run& run, const Optimizer& optimizer, const Group
 // The group of each parameter, or an empty name.
 std::vector<std::string> GroupNames(const Run& run);
 
-// To standard output. The table has a row for each weight, with its slots.
-void PrintRun(const Run& run, bool with_table);
+// The table has a row for each weight, with its slots.
+std::vector<std::string> DescribeAsText(const Run& run, bool with_table);
 
 Json DescribeAsJson(const Run& run);
 
-}  // namespace onnx_resume::command
+}  // namespace onnx_resume::report

@@ -1,4 +1,4 @@
-#include "plugin/command/describe.h"
+#include "plugin/report/describe.h"
 
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
@@ -7,18 +7,16 @@
 #include "onnx_ext/run/manifest.h"
 #include "optimizers/schedules.h"
 #include "optimizers/spec_text.h"
-#include "plugin/command/terminal.h"
+#include "plugin/report/markup.h"
 
-namespace onnx_resume::command {
+namespace onnx_resume::report {
 namespace {
 
 std::string Text(const Scheduled& scheduled, int64_t count) {
   return absl::StrCat(ValueAt(scheduled, count), scheduled.schedules.empty() ? "" : " now, from " + TextOf(scheduled));
 }
 
-void Field(std::string_view label, std::string_view value) { Say(absl::StrFormat("%-14s%s", label, value)); }
-
-void PrintTable(const Run& run) {
+void AddTable(const Run& run, std::vector<std::string>& lines) {
   const std::vector<std::string> groups = GroupNames(run);
   std::vector<std::array<std::string, 4>> rows = {{"weight", "type", "group", "slots"}};
   for (size_t i = 0; i < run.parameters.size(); ++i) {
@@ -34,9 +32,10 @@ void PrintTable(const Run& run) {
     for (size_t column = 0; column < widths.size(); ++column)
       widths[column] = std::max(widths[column], static_cast<int>(row[column].size()));
   }
-  Say("");
+  lines.emplace_back();
   for (const auto& row : rows)
-    Say(absl::StrFormat("%-*s  %-*s  %-*s  %s", widths[0], row[0], widths[1], row[1], widths[2], row[2], row[3]));
+    lines.push_back(
+        absl::StrFormat("%-*s  %-*s  %-*s  %s", widths[0], row[0], widths[1], row[1], widths[2], row[2], row[3]));
 }
 
 }  // namespace
@@ -90,16 +89,21 @@ Fields GroupFields(const Run& run, const Optimizer& optimizer, const Group& grou
   return fields;
 }
 
-void PrintRun(const Run& run, bool with_table) {
-  for (const auto& [label, value] : RunFields(run)) Field(label, value);
+std::vector<std::string> DescribeAsText(const Run& run, bool with_table) {
+  std::vector<std::string> lines;
+  const auto add = [&](std::string_view label, std::string_view value) {
+    lines.push_back(absl::StrFormat("%-14s%s", label, value));
+  };
+  for (const auto& [label, value] : RunFields(run)) add(label, value);
   for (const Optimizer& optimizer : run.optimizers) {
     for (const Group& group : optimizer.groups) {
-      Field("group", GroupHeading(run, optimizer, group));
-      for (const auto& [label, value] : GroupFields(run, optimizer, group)) Field("  " + label, value);
+      add("group", GroupHeading(run, optimizer, group));
+      for (const auto& [label, value] : GroupFields(run, optimizer, group)) add("  " + label, value);
     }
   }
-  for (const std::string& assumption : run.assumptions) Field("assumed", assumption);
-  if (with_table) PrintTable(run);
+  for (const std::string& assumption : run.assumptions) add("assumed", assumption);
+  if (with_table) AddTable(run, lines);
+  return lines;
 }
 
 Json DescribeAsJson(const Run& run) {
@@ -125,4 +129,4 @@ Json DescribeAsJson(const Run& run) {
   return json;
 }
 
-}  // namespace onnx_resume::command
+}  // namespace onnx_resume::report

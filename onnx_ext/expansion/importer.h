@@ -5,14 +5,14 @@
 #include <set>
 #include <string>
 
+#include "onnx_ext/expansion/sequences.h"
+#include "onnx_ext/expansion/shape_tracker.h"
 #include "onnx_ext/graph/builder.h"
-#include "onnx_ext/lower/sequences.h"
-#include "onnx_ext/lower/shape_tracker.h"
 
 namespace onnx_resume {
 
 // Rebuilds the nodes of a normalized graph in a builder, with Gradient and the standard optimizers spelled out in
-// default-domain operators. Failures are refusals.
+// default-domain operators.
 class Importer {
  public:
   // `widen` gives the precise value of a float attribute. Without `dropout`, Dropout nodes pass their input on.

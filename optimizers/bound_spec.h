@@ -30,10 +30,10 @@ struct BoundSpec {
     return bound;
   }
 
-  // An absent hyperparameter is zero.
+  // An absent hyperparameter is its default, as a constant.
   Value operator[](const std::string& key) const {
     const auto found = hyperparameters.find(key);
-    return found == hyperparameters.end() ? algebra->Constant(0, DType::kFloat32) : found->second;
+    return found == hyperparameters.end() ? algebra->Constant(spec->Number(key), DType::kFloat32) : found->second;
   }
   const Spec* operator->() const { return spec; }
 

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/limits.h"
 #include "base/refusal.h"
 #include "base/registry.h"
 
@@ -211,7 +212,7 @@ Ints FactoredAxes(const Spec& rule, const Shape& shape) {
   const auto extent = [&](int64_t axis) { return shape.end()[axis]; };
   if (rule.Has("least_factored")) std::ranges::stable_sort(axes, {}, extent);
   const int64_t second = axes[axes.size() - 2];
-  return static_cast<double>(extent(second)) < rule.Number("least_factored") ? Ints{} : Ints{axes.back(), second};
+  return static_cast<double>(extent(second)) < rule.NumberOr("least_factored", 0) ? Ints{} : Ints{axes.back(), second};
 }
 
 Slots AdafactorSlots(const Spec& rule, const Shape& shape) {
@@ -329,48 +330,93 @@ void ScheduleFreeAdam(RuleCall& c) {
 }  // namespace
 
 const std::vector<RuleEntry>& Rules() {
+  static const DeclaredSettings betas = {Required("beta1"), Required("beta2")};
+  static const DeclaredSettings over_root =
+      betas +
+      DeclaredSettings{Required("epsilon"), OneOf("epsilon_at", {"corrected", "raw"}), {"double_scalars", false}};
+  static const DeclaredSettings moments =
+      over_root + DeclaredSettings{{"amsgrad", false}, OneOf("amsgrad_of", {"raw", "corrected"})};
+  static const DeclaredSettings root = {Required("epsilon"), OneOf("epsilon_at", {"outside", "inside"})};
   static const std::vector<RuleEntry> rules = {
-      {"sgd", "", [](const Spec&, const Shape&) { return Slots{}; }, Sgd},
-      {"momentum", "momentum, nesterov, dampening, rate_in_buffer", OneMomentum, Momentum},
-      {"adam",
-       "beta1, beta2, epsilon, epsilon_at (raw, corrected), amsgrad, amsgrad_of (raw, corrected), rate_scale, "
-       "decay_after, double_scalars",
-       TwoMoments, Adam},
-      {"radam", "beta1, beta2, epsilon, epsilon_at (raw, corrected), amsgrad, threshold, double_scalars", TwoMoments,
-       RAdam},
-      {"nadam", "beta1, beta2, epsilon, momentum_decay, double_scalars", NadamSlots, Nadam},
-      {"lamb", "beta1, beta2, epsilon, weight_decay (inside the ratio), trust_ratio", TwoMoments, Lamb},
-      {"adamax", "beta1, beta2, epsilon, epsilon_at (denominator, max), double_scalars",
+      {"sgd", {}, [](const Spec&, const Shape&) { return Slots{}; }, Sgd},
+      {"momentum",
+       {Required("momentum"), {"nesterov", false}, {"dampening", 0.0}, {"rate_in_buffer", false}},
+       OneMomentum,
+       Momentum},
+      {"adam", moments + DeclaredSettings{{"rate_scale", 1.0}, {"decay_after", 0.0}}, TwoMoments, Adam},
+      {"radam", moments + DeclaredSettings{Required("threshold")}, TwoMoments, RAdam},
+      {"nadam", moments + DeclaredSettings{Required("momentum_decay")}, NadamSlots, Nadam},
+      {"lamb", moments + DeclaredSettings{{"weight_decay", 0.0}, {"trust_ratio", false}}, TwoMoments, Lamb},
+      {"adamax",
+       betas + DeclaredSettings{Required("epsilon"),
+                                OneOf("epsilon_at", {"denominator", "max"}),
+                                {"double_scalars", false}},
        [](const Spec&, const Shape& shape) { return Slots{{"m", shape}, {"u", shape}}; }, Adamax},
-      {"adagrad", "epsilon, epsilon_at (inside, outside), initial_accumulator, rate_decay",
+      {"adagrad", root + DeclaredSettings{{"initial_accumulator", 0.0}, {"rate_decay", 0.0}},
        [](const Spec& rule, const Shape& shape) {
          return Slots{{"accumulator", shape, rule.Number("initial_accumulator")}};
        },
        Adagrad},
-      {"adadelta", "rho, epsilon",
-       [](const Spec&, const Shape& shape) { return Slots{{"v", shape}, {"delta", shape}}; }, Adadelta},
-      {"rmsprop", "rho, epsilon, epsilon_at (inside, outside), centered, momentum, rate_in_buffer", RmsPropSlots,
-       RmsProp},
-      {"ftrl", "rate_power, l1, l2, l2_shrinkage, beta, initial_accumulator",
+      {"adadelta",
+       {Required("rho"), Required("epsilon")},
+       [](const Spec&, const Shape& shape) { return Slots{{"v", shape}, {"delta", shape}}; },
+       Adadelta},
+      {"rmsprop",
+       root + DeclaredSettings{Required("rho"), {"centered", false}, Optional("momentum"), {"rate_in_buffer", false}},
+       RmsPropSlots, RmsProp},
+      {"ftrl",
+       {Required("rate_power"),
+        {"l1", 0.0},
+        {"l2", 0.0},
+        {"l2_shrinkage", 0.0},
+        {"beta", 0.0},
+        {"initial_accumulator", 0.0}},
        [](const Spec& rule, const Shape& shape) {
          return Slots{{"accumulator", shape, rule.Number("initial_accumulator")}, {"linear", shape}};
        },
        Ftrl},
-      {"lion", "beta1, beta2", OneMomentum, Lion},
+      {"lion", betas, OneMomentum, Lion},
       {"adafactor",
-       "beta2_decay, epsilon1, epsilon2, clip_threshold, epsilon_at (square, floor), absolute_rate, uncapped, "
-       "least_factored, weight_decay, plain_decay",
-       AdafactorSlots, Adafactor},
-      {"muon", "momentum, nesterov, iterations, a, b, c, rms_rate, least_aspect, averaged, bfloat16, epsilon",
-       OneMomentum, Muon},
-      {"averaged_sgd", "lambda, power, start, initial_rate", AveragedSgdSlots, AveragedSgd},
-      {"rprop", "shrink, grow, min, max, initial_rate",
+       {Required("beta2_decay"),
+        Required("epsilon1"),
+        {"epsilon2", 0.0},
+        Required("clip_threshold"),
+        OneOf("epsilon_at", {"square", "floor"}),
+        {"absolute_rate", false},
+        {"uncapped", false},
+        Optional("least_factored"),
+        {"weight_decay", 0.0},
+        {"plain_decay", false}},
+       AdafactorSlots,
+       Adafactor},
+      {"muon",
+       {Required("momentum"),
+        {"nesterov", false},
+        InRange(Required<int64_t>("iterations"), 0, limits::kMuonIterations),
+        Required("a"),
+        Required("b"),
+        Required("c"),
+        Optional("rms_rate"),
+        Optional("least_aspect"),
+        {"averaged", false},
+        {"bfloat16", false},
+        {"epsilon", 0.0}},
+       OneMomentum,
+       Muon,
+       /*only_matrices=*/true},
+      {"averaged_sgd",
+       {Required("lambda"), Required("power"), Required("start"), Required("initial_rate")},
+       AveragedSgdSlots,
+       AveragedSgd},
+      {"rprop",
+       {Required("shrink"), Required("grow"), Required("min"), Required("max"), Required("initial_rate")},
        [](const Spec& rule, const Shape& shape) {
          return Slots{{"previous", shape}, {"step_size", shape, rule.Number("initial_rate")}};
        },
        Rprop},
       // Its formula is an ONNX function, which only a graph can hold.
-      {"custom", "name, slots, function, and the function's own; see [the C interface](c-interface.md)",
+      {"custom",
+       {Required<std::string>("name"), Required<std::string>("slots"), Required<std::string>("function")},
        [](const Spec& rule, const Shape& shape) {
          Slots slots;
          const std::string names = rule.Text("slots");
@@ -379,7 +425,8 @@ const std::vector<RuleEntry>& Rules() {
          return slots;
        },
        [](RuleCall&) { Refuse(Unsupported("a custom rule runs only in a graph")); }},
-      {"schedule_free_adam", "beta1, beta2, epsilon, warmup_steps, x_from (old_z, new_z)",
+      {"schedule_free_adam",
+       over_root + DeclaredSettings{Optional("warmup_steps"), OneOf("x_from", {"old_z", "new_z"})},
        [](const Spec&, const Shape& shape) { return Slots{{"z", shape, 0, /*starts_as_weight=*/true}, {"v", shape}}; },
        ScheduleFreeAdam},
   };

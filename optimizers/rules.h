@@ -38,9 +38,10 @@ struct SlotSpec {
 
 struct RuleEntry {
   std::string_view name;
-  std::string_view settings;  // For the manual.
+  DeclaredSettings settings;
   std::vector<SlotSpec> (*slots)(const Spec& rule, const Shape& weight);
   void (*update)(RuleCall& call);
+  bool only_matrices = false;
 };
 
 const std::vector<RuleEntry>& Rules();

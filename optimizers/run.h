@@ -7,39 +7,12 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "base/tensor.h"
+#include "optimizers/spec.h"
 
 namespace onnx_resume {
-
-// A double is a hyperparameter, which a graph holds as an initializer. The other types choose the formula.
-using Setting = std::variant<bool, int64_t, double, std::string, std::vector<double>>;
-
-// A row of a registry (a rule, a schedule, a step, a constraint) with its settings.
-struct Spec {
-  std::string kind;
-  std::map<std::string, Setting, std::less<>> settings = {};
-
-  bool Has(std::string_view key) const { return settings.contains(key); }
-  // An absent setting reads as false, zero or empty.
-  bool Flag(std::string_view key) const { return Get<bool>(key); }
-  int64_t Integer(std::string_view key) const { return Get<int64_t>(key); }
-  double Number(std::string_view key) const { return Get<double>(key); }
-  std::string Text(std::string_view key) const { return Get<std::string>(key); }
-  std::vector<double> Numbers(std::string_view key) const { return Get<std::vector<double>>(key); }
-
-  bool operator==(const Spec&) const = default;
-
- private:
-  template <typename T>
-  T Get(std::string_view key) const {
-    const auto found = settings.find(key);
-    const T* value = found == settings.end() ? nullptr : std::get_if<T>(&found->second);
-    return value ? *value : T{};
-  }
-};
 
 // A number that may follow the count: `base`, passed through each schedule in turn.
 struct Scheduled {

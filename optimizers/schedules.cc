@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "base/limits.h"
 #include "base/registry.h"
 #include "optimizers/program.h"
 
@@ -86,7 +87,6 @@ Value Table(const BoundSpec& s, Value rate, Value count) {
   return rate * count.algebra().Lookup(values, Clamp(count, 0, static_cast<double>(values.size()) - 1));
 }
 
-// Any schedule may be confined to the counts from `start` and before `stop`. It then counts from `start`.
 Value ApplyWithinRange(const BoundSpec& s, Value rate, Value count) {
   const auto start = static_cast<double>(s->Integer("start"));
   Value value = FindEntry(Schedules(), s->kind)->apply(s, rate, start == 0 ? count : count - start);
@@ -133,32 +133,65 @@ Value WarmupLinear(const BoundSpec& s, Value rate, Value count) {
 }  // namespace
 
 const std::vector<ScheduleEntry>& Schedules() {
+  using List = std::vector<double>;
+  static const DeclaredSettings periods = {
+      Required("steps"), Required("factor"), {"staircase", false}, {"by_reciprocal", false}};
+  static const DeclaredSettings pieces = {Required<List>("boundaries"), Required<List>("values")};
   static const std::vector<ScheduleEntry> schedules = {
-      {"exponential", "`L * factor^p`, where `p = n/steps`, floored if `staircase`", Exponential},
-      {"inverse_time", "`L / (1 + factor*p)`, with the same `p`", InverseTime},
-      {"piecewise", "`L` up to the first of `boundaries`; `values[i]` once `n > boundaries[i]`", Piecewise},
-      {"polynomial", "From `L` to `end` as `(1 - n/steps)^power`; with `cycle`, over the next multiple of `steps`",
+      {"exponential", "`L * factor^p`, where `p = n/steps`, floored if `staircase`",
+       periods + DeclaredSettings{{"double_scalars", false}}, Exponential},
+      {"inverse_time", "`L / (1 + factor*p)`, with the same `p`", periods, InverseTime},
+      {"piecewise", "`L` up to the first of `boundaries`; `values[i]` once `n > boundaries[i]`", pieces, Piecewise},
+      {"polynomial",
+       "From `L` to `end` as `(1 - n/steps)^power`; with `cycle`, over the next multiple of `steps`",
+       {Required("steps"), {"end", 0.0}, Required("power"), {"cycle", false}},
        Polynomial},
       {"cosine",
-       "Half a cosine from `L` to `alpha*L` over `steps`, after a line to `warmup_target` over `warmup_steps`", Cosine},
+       "Half a cosine from `L` to `alpha*L` over `steps`, after a line to `warmup_target` over `warmup_steps`",
+       {Required("steps"), {"alpha", 0.0}, Optional("warmup_target"), {"warmup_steps", 0.0}},
+       Cosine},
       {"cosine_restarts",
-       "Half cosines from `L` to `alpha*L`; each is `period_factor` as long and `peak_factor` as high", CosineRestarts},
-      {"warmup_linear", "In `n + 1`: a line from 0 to `L` over `warmup_share` of `steps`, then a line to `end`",
+       "Half cosines from `L` to `alpha*L`; each is `period_factor` as long and `peak_factor` as high",
+       {Required("steps"), Required("period_factor"), Required("peak_factor"), {"alpha", 0.0}},
+       CosineRestarts},
+      {"warmup_linear",
+       "In `n + 1`: a line from 0 to `L` over `warmup_share` of `steps`, then a line to `end`",
+       {Required("steps"), Required("warmup_share"), {"end", 0.0}},
        WarmupLinear},
-      {"stairs", "`L` times 1, or `values[i]` once `n > boundaries[i]`", Stairs},
+      {"stairs", "`L` times 1, or `values[i]` once `n > boundaries[i]`", pieces, Stairs},
       {"ramp",
        "`L` times a factor that goes `from` one number `to` another over `steps`, as a line, a `power` or another "
        "`shape`",
+       {Required("steps"),
+        Required("from"),
+        Required("to"),
+        OneOf("shape", {"line", "cosine", "square_root", "restarts"}),
+        {"power", 1.0},
+        {"half_waves", 1.0},
+        {"lead", 0.0},
+        {"endless", false}},
        Ramp},
       {"warm_restarts",
-       "Half cosines from `L` to `to*L`; the first lasts `period`, and each next `growth` times as long", WarmRestarts},
-      {"cyclic", "Triangles of `steps` from `L` to `peak`, which fade by `factor` with each cycle or step", Cyclic},
-      {"table", "`L * values[n]`, and the last of them from there on", Table},
-      {"inverse_sqrt", "`L / sqrt(1 + n/steps)`",
-       [](const BoundSpec& s, Value rate, Value count) { return rate / Sqrt(1 + Periods(s, count)); }},
+       "Half cosines from `L` to `to*L`; the first lasts `period`, and each next `growth` times as long",
+       {Required<int64_t>("period"), Required<int64_t>("growth"), {"to", 0.0}},
+       WarmRestarts},
+      {"cyclic",
+       "Triangles of `steps` from `L` to `peak`, which fade by `factor` with each cycle or step",
+       {Required("steps"), Required("rising"), Required("peak"), Required("factor"), {"fades_each_step", false}},
+       Cyclic},
+      {"table",
+       "`L * values[n]`, and the last of them from there on",
+       {InRange(Required<List>("values"), 1, limits::kCount)},
+       Table},
+      {"inverse_sqrt",
+       "`L / sqrt(1 + n/steps)`",
+       {Required("steps")},
+       [](const BoundSpec& s, Value rate, Value count) { return rate / Sqrt(1 + ToFloat(count) / s["steps"]); }},
   };
   return schedules;
 }
+
+DeclaredSettings ScheduleRange() { return {{"start", int64_t{0}}, Optional<int64_t>("stop")}; }
 
 Value ApplySchedules(const Scheduled& scheduled, const std::string& name, Value count) {
   Value value = count.algebra().Hyperparameter(name, scheduled.base);
@@ -171,9 +204,10 @@ Value ApplySchedules(const Scheduled& scheduled, const std::string& name, Value 
 
 Scheduled UnderXla(Scheduled scheduled) {
   for (Spec& spec : scheduled.schedules) {
+    if (!spec.Is("staircase", true)) continue;
     const auto steps = static_cast<float>(spec.Number("steps"));
     // Later stairs than these are too small to matter.
-    for (int stair = 1; stair <= 1000 && spec.Flag("staircase") && steps >= 1; ++stair) {
+    for (int stair = 1; stair <= 1000 && steps >= 1; ++stair) {
       const float count = std::ceil(static_cast<float>(stair) * steps);
       if (std::floor(count * (1 / steps)) != std::floor(count / steps)) spec.settings["by_reciprocal"] = true;
     }

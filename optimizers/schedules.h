@@ -10,10 +10,14 @@ namespace onnx_resume {
 struct ScheduleEntry {
   std::string_view name;
   std::string_view formula;  // For the manual. L is the incoming rate and n the count.
+  DeclaredSettings settings;
   Value (*apply)(const BoundSpec& settings, Value rate, Value count);
 };
 
 const std::vector<ScheduleEntry>& Schedules();
+
+// Any schedule may be confined to the counts from `start` and before `stop`. It then counts from `start`.
+DeclaredSettings ScheduleRange();
 
 // `count` is int64. The hyperparameters are named after `name`.
 Value ApplySchedules(const Scheduled& scheduled, const std::string& name, Value count);

@@ -3,7 +3,10 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 
+#include <array>
 #include <span>
+
+#include "base/limits.h"
 
 namespace onnx_resume {
 namespace {
@@ -21,6 +24,23 @@ struct SettingText {
 }  // namespace
 
 std::string TextOf(const Setting& setting) { return std::visit(SettingText{}, setting); }
+
+std::string_view TypeName(const Setting& setting) {
+  return std::array{"flag", "integer", "number", "text", "list of numbers"}.at(setting.index());
+}
+
+std::string TextOf(const DeclaredSetting& declared) {
+  using enum DeclaredSetting::Absence;
+  const bool has_range = std::holds_alternative<int64_t>(declared.value) && declared.least >= 0;
+  return absl::StrCat("`", declared.name, "` (",
+                      declared.choices.empty() ? TypeName(declared.value) : absl::StrJoin(declared.choices, " or "),
+                      has_range ? absl::StrCat(" from ", declared.least) : "",
+                      has_range && declared.most < limits::kCount ? absl::StrCat(" to ", declared.most) : "", ", ",
+                      declared.absence == kDefault    ? "default " + TextOf(declared.value)
+                      : declared.absence == kRequired ? "required"
+                                                      : "optional",
+                      ")");
+}
 
 std::string TextOf(const Spec& spec) {
   std::vector<std::string> settings;

@@ -9,6 +9,10 @@ namespace onnx_resume {
 
 // A long list is cut short.
 std::string TextOf(const Setting& setting);
+// "number"
+std::string_view TypeName(const Setting& setting);
+// "`nesterov` (flag, default false)"
+std::string TextOf(const DeclaredSetting& declared);
 // "adam(beta1=0.9, beta2=0.999)"
 std::string TextOf(const Spec& spec);
 // "0.001 by cosine(steps=100)"

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "base/limits.h"
+
 namespace onnx_resume {
 namespace {
 
@@ -85,17 +87,36 @@ Value NormRange(const BoundSpec& s, Value weight) {
 
 const std::vector<StepEntry>& Steps() {
   using enum StepEntry::Phase;
+  static const DeclaredSettings norm_limit = {Required("limit"), {"epsilon", 0.0}};
   static const std::vector<StepEntry> steps = {
-      {"accumulate", "Applies the rule to the mean gradient of every `batches` batches", kBeforeRule, Accumulate,
+      {"accumulate",
+       "Applies the rule to the mean gradient of every `batches` batches",
+       {InRange(Required<int64_t>("batches"), 1, limits::kCount), {"count_batches", false}},
+       kBeforeRule,
+       Accumulate,
        "gradient_sum"},
-      {"clip_value", "Clamps each element of the gradient to `limit`", kBeforeRule, ClipValue},
-      {"clip_norm", "Scales each gradient down to the norm `limit`", kBeforeRule, ClipNorm},
+      {"clip_value", "Clamps each element of the gradient to `limit`", {Required("limit")}, kBeforeRule, ClipValue},
+      {"clip_norm", "Scales each gradient down to the norm `limit`", norm_limit, kBeforeRule, ClipNorm},
       {"clip_global_norm", "Scales the optimizer's gradients down together until their norm plus `epsilon` is `limit`",
-       kBeforeRule, ClipGlobalNorm},
-      {"ema", "Tracks the weights with `momentum`, and replaces them every `overwrite_every` updates", kAfterRule, Ema,
-       "average", true},
-      {"lookahead", "Every `period` updates, moves slow weights by `step_size` and restarts from them", kAfterRule,
-       Lookahead, "slow", true},
+       norm_limit, kBeforeRule, ClipGlobalNorm},
+      {"ema",
+       "Tracks the weights with `momentum`, and replaces them every `overwrite_every` updates",
+       {Required("momentum"),
+        {"overwrite_every", int64_t{0}},
+        {"restart_at_first_update", false},
+        Optional("start_step"),
+        {"ramp", false}},
+       kAfterRule,
+       Ema,
+       "average",
+       true},
+      {"lookahead",
+       "Every `period` updates, moves slow weights by `step_size` and restarts from them",
+       {InRange(Required<int64_t>("period"), 1, limits::kCount), Required("step_size")},
+       kAfterRule,
+       Lookahead,
+       "slow",
+       true},
   };
   return steps;
 }
@@ -111,11 +132,17 @@ const std::vector<WeightDecayEntry>& WeightDecays() {
 }
 
 const std::vector<ConstraintEntry>& Constraints() {
+  static const DeclaredSetting axes = Required<std::vector<double>>("axes");
   static const std::vector<ConstraintEntry> constraints = {
-      {"non_negative", "Sets negative elements to 0", [](const BoundSpec&, Value w) { return Max(w, 0); }},
-      {"unit_norm", "Scales the norms over `axes` to 1",
+      {"non_negative", "Sets negative elements to 0", {}, [](const BoundSpec&, Value w) { return Max(w, 0); }},
+      {"unit_norm",
+       "Scales the norms over `axes` to 1",
+       {axes},
        [](const BoundSpec& s, Value w) { return w / (kNormEpsilon + NormsAlong(s, w)); }},
-      {"norm_range", "Moves the norms over `axes` between `min` and `max`, by the share `rate`", NormRange},
+      {"norm_range",
+       "Moves the norms over `axes` between `min` and `max`, by the share `rate`",
+       {axes, Required("min"), Required("max"), Required("rate")},
+       NormRange},
   };
   return constraints;
 }

@@ -38,6 +38,7 @@ struct StepEntry {
 
   std::string_view name;
   std::string_view effect;  // For the manual.
+  DeclaredSettings settings;
   Phase phase;
   void (*apply)(const BoundSpec& settings, StepState& state);
   std::string_view slot = {};  // Of the weight's shape, if the step needs one.
@@ -58,6 +59,7 @@ const std::vector<WeightDecayEntry>& WeightDecays();
 struct ConstraintEntry {
   std::string_view name;
   std::string_view effect;
+  DeclaredSettings settings;
   Value (*apply)(const BoundSpec& settings, Value weight);
 };
 

@@ -24,21 +24,14 @@ void CheckRange(const std::string& what, int64_t value, int64_t least, int64_t m
   Refuse(Invalid(what, " is ", value, ", and must be from ", least, " to ", most));
 }
 
-void CheckSetting(const Spec& spec, std::string_view key, int64_t least, int64_t most = limits::kCount) {
-  return CheckRange(absl::StrCat("'", key, "' of ", spec.kind), spec.Integer(key), least, most);
-}
-
-void ValidateStep(const Spec& step) {
-  CheckKnown(Steps(), "step", step.kind);
-  if (step.kind == "accumulate") return CheckSetting(step, "batches", 1);
-  if (step.kind == "lookahead") CheckSetting(step, "period", 1);
+template <typename Entry>
+void ValidateSpec(const std::vector<Entry>& table, std::string_view what, const Spec& spec) {
+  CheckKnown(table, what, spec.kind);
+  ValidateSettings(spec);
 }
 
 void ValidateScheduled(const Scheduled& number) {
-  for (const Spec& schedule : number.schedules) {
-    CheckKnown(Schedules(), "schedule", schedule.kind);
-    if (schedule.kind == "table" && schedule.Numbers("values").empty()) Refuse(Invalid("a table of rates is empty"));
-  }
+  for (const Spec& schedule : number.schedules) ValidateSpec(Schedules(), "schedule", schedule);
 }
 
 void ValidateClock(const Run& run, const Optimizer& optimizer, const Group& group) {
@@ -50,7 +43,8 @@ void ValidateClock(const Run& run, const Optimizer& optimizer, const Group& grou
 }
 
 void ValidateConstraint(const Parameter& parameter, const Spec& constraint) {
-  CheckKnown(Constraints(), "constraint", constraint.kind);
+  ValidateSpec(Constraints(), "constraint", constraint);
+  if (!constraint.Has("axes")) return;
   const auto rank = static_cast<double>(parameter.value.shape().size());
   for (const double axis : constraint.Numbers("axes")) {
     if (axis == std::floor(axis) && axis >= -rank && axis < rank) continue;
@@ -61,10 +55,12 @@ void ValidateConstraint(const Parameter& parameter, const Spec& constraint) {
 
 void ValidateParameter(const Optimizer& optimizer, const Group& group, const Parameter& parameter) {
   const Shape& shape = parameter.value.shape();
+
   CheckRange("the count of updates that " + parameter.name + " missed", parameter.missed_updates, -limits::kCount);
   if (parameter.constraint) ValidateConstraint(parameter, *parameter.constraint);
-  if (group.rule.kind == "muon" && shape.size() != 2)
-    Refuse(Invalid("muon updates only matrices, and ", parameter.name, " has the shape ", ShapeText(shape)));
+  if (FindEntry(Rules(), group.rule.kind)->only_matrices && shape.size() != 2)
+    Refuse(
+        Invalid(group.rule.kind, " updates only matrices, and ", parameter.name, " has the shape ", ShapeText(shape)));
   for (const SlotSpec& slot : SlotsOf(optimizer, group, shape)) {
     const auto found = parameter.slots.find(slot.name);
     if (found == parameter.slots.end() || found->second.shape() != slot.shape) {
@@ -75,11 +71,15 @@ void ValidateParameter(const Optimizer& optimizer, const Group& group, const Par
 }
 
 void ValidateGroup(const Run& run, const Optimizer& optimizer, const Group& group) {
-  CheckKnown(Rules(), "rule", group.rule.kind);
-  if (group.rule.kind == "muon") CheckSetting(group.rule, "iterations", 0, limits::kMuonIterations);
+  ValidateSpec(Rules(), "rule", group.rule);
   ValidateClock(run, optimizer, group);
   ValidateScheduled(group.rate);
-  for (const auto& [key, scheduled] : group.scheduled_settings) ValidateScheduled(scheduled);
+  for (const auto& [key, scheduled] : group.scheduled_settings) {
+    if (const auto held = group.rule.settings.find(key);
+        held == group.rule.settings.end() || !std::holds_alternative<double>(held->second))
+      Refuse(Invalid("'", key, "' has a schedule, but is no hyperparameter of this ", group.rule.kind, "."));
+    ValidateScheduled(scheduled);
+  }
   if (group.decay) {
     CheckKnown(WeightDecays(), "weight decay", group.decay->kind);
     ValidateScheduled(group.decay->amount);
@@ -94,7 +94,7 @@ void ValidateRun(const Run& run) {
   std::set<size_t> grouped;
   for (const Optimizer& optimizer : run.optimizers) {
     CheckRange("the count of " + optimizer.name, optimizer.count, 0);
-    for (const Spec& step : optimizer.steps) ValidateStep(step);
+    for (const Spec& step : optimizer.steps) ValidateSpec(Steps(), "step", step);
     for (const Group& group : optimizer.groups) {
       ValidateGroup(run, optimizer, group);
       for (const size_t index : group.parameters) {

@@ -33,7 +33,7 @@ void Recipe::ExpectEpsilonAt(const std::string& place, std::string_view target) 
 }
 
 void Recipe::ExpectRateInBuffer(bool in_buffer, std::string_view target) {
-  if (!rule().Has("momentum") || rule().Flag("rate_in_buffer") == in_buffer || has_constant_rate()) return;
+  if (!rule().Has("momentum") || rule().Is("rate_in_buffer", true) == in_buffer || has_constant_rate()) return;
   Differs(absl::StrCat("momentum: ", target, in_buffer ? " applies the rate before" : " applies the rate after",
                        " the momentum and the source does not, which matters under a schedule"));
 }
@@ -58,7 +58,7 @@ std::pair<double, double> Recipe::AdagradFor(const std::string& place, std::stri
   const double start = rule().Number("initial_accumulator");
   const double epsilon = rule().Number("epsilon");
   // Under the root, epsilon is the same as a larger start.
-  if (rule().Text("epsilon_at") == "inside" && place == "outside") return {start + epsilon, kNegligibleEpsilon};
+  if (rule().Is("epsilon_at", "inside") && place == "outside") return {start + epsilon, kNegligibleEpsilon};
   ExpectEpsilonAt(place, target);
   return {start, epsilon};
 }
@@ -134,8 +134,9 @@ std::vector<Group> GroupsByDecay(Group like, const std::vector<size_t>& decayed,
 }
 
 bool HasUnconvertibleSetting(const Spec& rule) {
-  return rule.Has("rate_decay") || rule.Has("decay_after") || rule.Has("rate_scale") || rule.Flag("absolute_rate") ||
-         rule.Flag("averaged") || rule.Flag("uncapped") || rule.Text("epsilon_at") == "floor";
+  return rule.Has("rate_decay") || rule.Has("decay_after") || rule.Has("rate_scale") ||
+         rule.Is("absolute_rate", true) || rule.Is("averaged", true) || rule.Is("uncapped", true) ||
+         rule.Is("epsilon_at", "floor");
 }
 
 bool HasOnePlainGroup(const Run& run) {
@@ -163,7 +164,7 @@ Conversion ConvertConfig(const Json& source, std::string_view target, bool appro
   Recipe recipe = ReadRecipe(source);
   if (own == target) return {source, {}};
   Conversion conversion{dialect->write(recipe), recipe.differences};
-  if (recipe.rule().Flag("product_per_weight") != (recipe.rule().kind == "nadam" && target == "keras2")) {
+  if (recipe.nadam_product_per_weight != (recipe.rule().kind == "nadam" && target == "keras2")) {
     conversion.differences.emplace_back(
         "nadam: a compiled Keras 2 step advances the product of momenta once for each weight, which changes the "
         "first steps");

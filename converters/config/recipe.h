@@ -16,6 +16,7 @@ struct Recipe {
   std::optional<LossScale> loss_scale = {};
   // Each way in which the result will train differently from the source. Readers and writers add to it.
   std::vector<std::string> differences = {};
+  bool nadam_product_per_weight = false;  // As in a compiled Keras 2 step.
 
   void Differs(std::string difference) { differences.push_back(std::move(difference)); }
   const Spec& rule() const { return group.rule; }

@@ -24,12 +24,11 @@ std::string FloatText(double number) {
   return {text.data(), std::to_chars(text.data(), text.data() + text.size(), narrow, std::chars_format::general).ptr};
 }
 
-// An absent setting reads as false, zero or empty.
 std::string SettingText(const Spec& spec, const std::string& key) {
-  if (!spec.Has(key)) return kNone;
-  const Setting& setting = spec.settings.at(key);
-  const std::string text = std::holds_alternative<double>(setting) ? FloatText(spec.Number(key)) : TextOf(setting);
-  return text == "0" || text == "false" || text.empty() ? kNone : text;
+  const auto found = spec.settings.find(key);
+  if (found == spec.settings.end()) return kNone;
+  const auto* number = std::get_if<double>(&found->second);
+  return number ? FloatText(*number) : TextOf(found->second);
 }
 
 std::string TypeText(const Tensor& tensor) { return absl::StrCat(NameOf(tensor.dtype()), ShapeText(tensor.shape())); }
@@ -118,11 +117,15 @@ class Comparison {
     }
   }
 
-  void Specs(const std::string& subject, const Spec& a, const Spec& b) {
+  void Specs(const std::string& subject, Spec a, Spec b) {
     if (a.kind != b.kind) return static_cast<void>(Same(subject, TextOf(a), TextOf(b)));
+    a = WithDefaults(std::move(a));
+    b = WithDefaults(std::move(b));
     for (const std::string& key : KeysOf(a.settings, b.settings)) {
-      const std::vector<double> first = a.Numbers(key);
-      const std::vector<double> second = b.Numbers(key);
+      const DeclaredSetting* declared = FindDeclared(a.kind, key);
+      const bool is_list = declared && std::holds_alternative<std::vector<double>>(declared->value);
+      const std::vector<double> first = is_list ? a.Numbers(key) : std::vector<double>();
+      const std::vector<double> second = is_list ? b.Numbers(key) : std::vector<double>();
       const std::string setting = absl::StrCat(subject, " ", a.kind, " ", key);
       if (first.empty() || first.size() != second.size()) {
         Same(setting, SettingText(a, key), SettingText(b, key));
@@ -167,8 +170,10 @@ class Comparison {
     }
     for (const std::string& key : KeysOf(a.scheduled_settings, b.scheduled_settings)) {
       const auto of = [&](const Group& group) {
-        return group.scheduled_settings.contains(key) ? group.scheduled_settings.at(key)
-                                                      : Scheduled{group.rule.Number(key)};
+        if (group.scheduled_settings.contains(key)) return group.scheduled_settings.at(key);
+        const auto held = group.rule.settings.find(key);
+        const auto* number = held == group.rule.settings.end() ? nullptr : std::get_if<double>(&held->second);
+        return Scheduled{number ? *number : 0};
       };
       Numbers(name + key, of(a), of(b));
     }

@@ -174,7 +174,7 @@ class ChainReader {
 
   void TrustRatio() {
     Spec& rule = recipe_.group.rule;
-    if (rule.kind != "adam" || rule.Flag("amsgrad") || stage_ >= Stage::kRate)
+    if (rule.kind != "adam" || rule.Is("amsgrad", true) || stage_ >= Stage::kRate)
       Refuse(Unsupported("other dialects have it only after Adam's scaling, as LAMB."));
     rule.kind = "lamb";
     rule.settings["trust_ratio"] = true;

@@ -28,7 +28,7 @@ Field FieldOf(const Spec& rule, const std::string& slot) {
   // After the rate, updates have changed sign. Our RMSprop's momentum has not.
   if (slot == "momentum")
     return rule.kind == "lion" ? Field{"mu"}
-                               : Field{"trace", rule.kind == "rmsprop" && rule.Flag("rate_in_buffer") ? -1.0 : 1.0};
+                               : Field{"trace", rule.kind == "rmsprop" && rule.Is("rate_in_buffer", true) ? -1.0 : 1.0};
   return {slot == "v" && rule.kind == "adadelta" ? "e_g" : names.contains(slot) ? names.at(slot) : ""};
 }
 
@@ -113,7 +113,7 @@ Json StockPlan(const Run& run) {
   const Optimizer& optimizer = run.optimizers[0];
   Recipe recipe{optimizer.groups[0], optimizer.steps, run.loss_scale};
   Spec& rule = recipe.group.rule;
-  const bool raw_epsilon = rule.Text("epsilon_at") == "raw";
+  const bool raw_epsilon = rule.Is("epsilon_at", "raw");
   if (raw_epsilon) rule.settings["epsilon_at"] = "corrected";
   const auto config = Attempt([&] { return WriteConfig(recipe); });
   if (!config.ok() || !recipe.differences.empty() || (rule.kind == "lamb" && !rule.Flag("trust_ratio")) ||

@@ -19,19 +19,19 @@ bool DecaysByHook(const Group& group) {
   return group.decay && group.decay->kind != "coupled" && !(group.decay->kind == "rate_scaled" && can_decouple);
 }
 
-bool HoldsRate(const Spec& rule) { return rule.Flag("rate_in_buffer") && rule.Has("momentum"); }
+bool HoldsRate(const Spec& rule) { return rule.Is("rate_in_buffer", true) && rule.Has("momentum"); }
 
 // The slot that takes epsilon in, and its decay, where torch has no place for epsilon.
 std::optional<std::pair<std::string, double>> EpsilonSlot(const Spec& rule) {
-  if (rule.kind == "rmsprop" && rule.Text("epsilon_at") == "inside") return {{"v", rule.Number("rho")}};
-  if (rule.kind == "adamax" && rule.Text("epsilon_at") != "max") return {{"u", rule.Number("beta2")}};
-  if (rule.kind == "adagrad" && rule.Text("epsilon_at") == "inside") return {{"accumulator", 1}};
+  if (rule.kind == "rmsprop" && rule.Is("epsilon_at", "inside")) return {{"v", rule.Number("rho")}};
+  if (rule.kind == "adamax" && !rule.Is("epsilon_at", "max")) return {{"u", rule.Number("beta2")}};
+  if (rule.kind == "adagrad" && rule.Is("epsilon_at", "inside")) return {{"accumulator", 1}};
   return std::nullopt;
 }
 
 // 1 if torch's epsilon must be divided by sqrt(1 - beta2^t), and -1 if it must be multiplied.
 int EpsilonPower(const Spec& rule) {
-  const bool raw = rule.Text("epsilon_at") == "raw";
+  const bool raw = rule.Is("epsilon_at", "raw");
   return rule.kind == "adam" && raw ? 1 : rule.kind == "radam" && !raw ? -1 : 0;
 }
 
@@ -111,7 +111,7 @@ Json HookedPlan(const Run& run) {
   for (const Spec& step : optimizer.steps) {
     if (!step.kind.starts_with("clip")) return nullptr;
     plan["clips"].push_back(
-        {{"kind", step.kind}, {"limit", step.Number("limit")}, {"epsilon", step.Number("epsilon")}});
+        {{"kind", step.kind}, {"limit", step.Number("limit")}, {"epsilon", step.NumberOr("epsilon", 0)}});
   }
   for (Json& options : plan["param_groups"]) {
     for (const char* key : {"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
@@ -131,7 +131,7 @@ Json BeforeStep(const Run& run, const Json& moment) {
     actions["slots"]["momentum"] = {previous / std::max(rate, kLeastRate), 0};
     actions["forms"]["momentum"] = {(rule.kind == "momentum" ? -1 : 1) / previous, 0};
   }
-  const double epsilon = rule.Number("epsilon");
+  const double epsilon = rule.NumberOr("epsilon", 0);
   if (const auto slot = EpsilonSlot(rule)) {
     actions["slots"][slot->first] = {1, epsilon * (1 - slot->second) / slot->second};
     actions["forms"][slot->first] = {1, epsilon};

@@ -92,7 +92,7 @@ void ConvertSlots(const Group& group, Parameter& parameter) {
   if (parameter.constraint) RefuseInexact(parameter.name + " has a constraint");
   if (parameter.sparse_rows)
     RefuseInexact("TensorFlow updates the looked-up rows of " + parameter.name + " in its own way");
-  if (rule.Flag("rate_in_buffer") && parameter.slots.contains("momentum")) {
+  if (rule.Is("rate_in_buffer", true) && parameter.slots.contains("momentum")) {
     if (group.rate.base == 0) RefuseInexact("its momentum holds the rate, which is 0");
     parameter.slots["momentum"] =
         parameter.slots["momentum"].Affine((rule.kind == "momentum" ? -1 : 1) / group.rate.base, 0);
@@ -197,7 +197,7 @@ void WriteOptimizer(const Run& run, const Json& layout, SaveWriter& out) {
       for (const size_t index : group.parameters) {
         counts[index] = optimizer.count - run.parameters[index].missed_updates;
         // SGD does not dampen its first step, which it tells by the absence of a buffer.
-        if (counts[index] == 0 && group.rule.Number("dampening") != 0) counts.erase(index);
+        if (counts[index] == 0 && group.rule.NumberOr("dampening", 0) != 0) counts.erase(index);
       }
     }
   }

@@ -30,34 +30,34 @@ Json Milestones(double rate, const Spec& spec) {
 // `peak` is the optimizer's lr, which a scheduler can only scale down.
 Json Schedulers(Recipe& recipe, const Spec& spec, double& peak) {
   const double rate = recipe.group.rate.base;
-  const auto steps = WholeSteps(spec.Number("steps"));
+  const auto steps = WholeSteps(spec.NumberOr("steps", 0));
   const auto one = [](std::string_view name, Json kwargs) { return Json::array({Scheduler(name, std::move(kwargs))}); };
   if (spec.kind == "piecewise") return Milestones(rate, spec);
-  if (spec.kind == "exponential" && !spec.Flag("staircase"))
-    return one("ExponentialLR", {{"gamma", std::pow(spec.Number("factor"), 1 / spec.Number("steps"))}});
-  if (!IsWhole(spec.Number("steps"))) return Json::array();
-  if (spec.kind == "exponential") return one("StepLR", {{"step_size", steps}, {"gamma", spec.Number("factor")}});
-  if (spec.kind == "polynomial" && !spec.Flag("cycle")) {
-    const double end = spec.Number("end");
-    if (end != 0 && rate != 0 && spec.Number("power") == 1) {
+  if (spec.kind == "exponential" && !spec.Is("staircase", true))
+    return one("ExponentialLR", {{"gamma", std::pow(spec.NumberOr("factor", 0), 1 / spec.NumberOr("steps", 0))}});
+  if (!IsWhole(spec.NumberOr("steps", 0))) return Json::array();
+  if (spec.kind == "exponential") return one("StepLR", {{"step_size", steps}, {"gamma", spec.NumberOr("factor", 0)}});
+  if (spec.kind == "polynomial" && !spec.Is("cycle", true)) {
+    const double end = spec.NumberOr("end", 0);
+    if (end != 0 && rate != 0 && spec.NumberOr("power", 0) == 1) {
       peak = std::max(rate, end);
       return one("LinearLR", {{"start_factor", rate / peak}, {"end_factor", end / peak}, {"total_iters", steps}});
     }
     if (end != 0) recipe.Differs("end_learning_rate: torch's PolynomialLR ends at 0");
-    return one("PolynomialLR", {{"total_iters", steps}, {"power", spec.Number("power")}});
+    return one("PolynomialLR", {{"total_iters", steps}, {"power", spec.NumberOr("power", 0)}});
   }
   if (spec.kind == "cosine") {
     recipe.Differs(spec.Has("warmup_target")
                        ? "cosine: torch's CosineAnnealingLR has no warm-up, and rises again after T_max"
                        : "cosine: torch's CosineAnnealingLR rises again after T_max");
-    if (spec.Has("warmup_target")) peak = spec.Number("warmup_target");
-    return one("CosineAnnealingLR", {{"T_max", steps}, {"eta_min", spec.Number("alpha") * peak}});
+    if (spec.Has("warmup_target")) peak = spec.NumberOr("warmup_target", 0);
+    return one("CosineAnnealingLR", {{"T_max", steps}, {"eta_min", spec.NumberOr("alpha", 0) * peak}});
   }
-  if (spec.kind == "cosine_restarts" && IsWhole(spec.Number("period_factor"))) {
-    if (spec.Number("peak_factor") != 1) recipe.Differs("m_mul: torch's restarts all begin at the same rate");
+  if (spec.kind == "cosine_restarts" && IsWhole(spec.NumberOr("period_factor", 0))) {
+    if (spec.NumberOr("peak_factor", 0) != 1) recipe.Differs("m_mul: torch's restarts all begin at the same rate");
     return one("CosineAnnealingWarmRestarts", {{"T_0", steps},
-                                               {"T_mult", WholeSteps(spec.Number("period_factor"))},
-                                               {"eta_min", spec.Number("alpha") * rate}});
+                                               {"T_mult", WholeSteps(spec.NumberOr("period_factor", 0))},
+                                               {"eta_min", spec.NumberOr("alpha", 0) * rate}});
   }
   return Json::array();
 }
@@ -65,15 +65,16 @@ Json Schedulers(Recipe& recipe, const Spec& spec, double& peak) {
 // Returns the class's name.
 std::string AdamFamily(Recipe& recipe, Json& kwargs) {
   const Spec& rule = recipe.rule();
-  kwargs.update({{"betas", {rule.Number("beta1"), rule.Number("beta2")}}, {"eps", rule.Number("epsilon")}});
+  kwargs.update(
+      {{"betas", {rule.NumberOr("beta1", 0), rule.NumberOr("beta2", 0)}}, {"eps", rule.NumberOr("epsilon", 0)}});
   recipe.ExpectEpsilonAt(rule.kind == "adamax" ? "max" : rule.kind == "radam" ? "raw" : "corrected", kTarget);
   if (rule.kind == "adamax") return "Adamax";
-  if (rule.kind == "nadam") kwargs["momentum_decay"] = rule.Number("momentum_decay");
-  if (rule.kind == "radam" && (rule.Number("threshold") != 5 || rule.Flag("amsgrad")))
+  if (rule.kind == "nadam") kwargs["momentum_decay"] = rule.NumberOr("momentum_decay", 0);
+  if (rule.kind == "radam" && (rule.NumberOr("threshold", 0) != 5 || rule.Is("amsgrad", true)))
     recipe.Differs("radam: torch's threshold is 5, and it has no amsgrad");
   if (rule.kind != "adam") return rule.kind == "nadam" ? "NAdam" : "RAdam";
-  kwargs["amsgrad"] = rule.Flag("amsgrad");
-  if (rule.Text("amsgrad_of") == "corrected") recipe.Differs("amsgrad: torch takes the maximum before bias correction");
+  kwargs["amsgrad"] = rule.Is("amsgrad", true);
+  if (rule.Is("amsgrad_of", "corrected")) recipe.Differs("amsgrad: torch takes the maximum before bias correction");
   return "Adam";
 }
 
@@ -83,9 +84,9 @@ std::string Rule(Recipe& recipe, Json& kwargs) {
   recipe.ExpectRateInBuffer(false, kTarget);
   if (kind == "adam" || kind == "adamax" || kind == "nadam" || kind == "radam") return AdamFamily(recipe, kwargs);
   if (kind == "sgd" || kind == "momentum") {
-    kwargs.update({{"momentum", rule.Number("momentum")},
-                   {"dampening", rule.Number("dampening")},
-                   {"nesterov", rule.Flag("nesterov")}});
+    kwargs.update({{"momentum", rule.NumberOr("momentum", 0)},
+                   {"dampening", rule.NumberOr("dampening", 0)},
+                   {"nesterov", rule.Is("nesterov", true)}});
     return "SGD";
   }
   if (kind == "adagrad") {
@@ -94,22 +95,22 @@ std::string Rule(Recipe& recipe, Json& kwargs) {
     return "Adagrad";
   }
   if (kind == "adadelta") {
-    kwargs.update({{"rho", rule.Number("rho")}, {"eps", rule.Number("epsilon")}});
+    kwargs.update({{"rho", rule.NumberOr("rho", 0)}, {"eps", rule.NumberOr("epsilon", 0)}});
     return "Adadelta";
   }
   if (kind == "rmsprop") {
     recipe.ExpectEpsilonAt("outside", kTarget);
-    kwargs.update({{"alpha", rule.Number("rho")},
-                   {"eps", rule.Number("epsilon")},
-                   {"momentum", rule.Number("momentum")},
-                   {"centered", rule.Flag("centered")}});
+    kwargs.update({{"alpha", rule.NumberOr("rho", 0)},
+                   {"eps", rule.NumberOr("epsilon", 0)},
+                   {"momentum", rule.NumberOr("momentum", 0)},
+                   {"centered", rule.Is("centered", true)}});
     return "RMSprop";
   }
   if (kind != "adafactor") recipe.RefuseRule(kTarget);
   recipe.Differs("adafactor: torch uses its first epsilon as a floor, and scales by the weight before its decay");
-  kwargs.update({{"beta2_decay", rule.Number("beta2_decay")},
-                 {"eps", {rule.Number("epsilon1"), rule.Number("epsilon2")}},
-                 {"d", rule.Number("clip_threshold")}});
+  kwargs.update({{"beta2_decay", rule.NumberOr("beta2_decay", 0)},
+                 {"eps", {rule.NumberOr("epsilon1", 0), rule.NumberOr("epsilon2", 0)}},
+                 {"d", rule.NumberOr("clip_threshold", 0)}});
   return "Adafactor";
 }
 
@@ -139,9 +140,9 @@ Json WriteConfig(Recipe& recipe) {
   }
   for (const Spec& step : recipe.steps) {
     if (step.kind == "clip_value") {
-      chain.push_back(Call("torch.nn.utils.clip_grad_value_", {{"clip_value", step.Number("limit")}}));
+      chain.push_back(Call("torch.nn.utils.clip_grad_value_", {{"clip_value", step.NumberOr("limit", 0)}}));
     } else if (step.kind == "clip_global_norm") {
-      chain.push_back(Call("torch.nn.utils.clip_grad_norm_", {{"max_norm", step.Number("limit")}}));
+      chain.push_back(Call("torch.nn.utils.clip_grad_norm_", {{"max_norm", step.NumberOr("limit", 0)}}));
       recipe.Differs("global_clipnorm: torch adds 1e-6 to the norm");
     } else {
       recipe.Drop(step, kTarget);

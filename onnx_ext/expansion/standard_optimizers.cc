@@ -26,8 +26,8 @@ bool IsStandardOptimizer(const Node& node) {
 bool ApplyStandardOperator(RuleCall& call) {
   const Spec& rule = *call.settings.spec;
   const auto number = [&](const char* key) { return static_cast<float>(rule.Number(key)); };
-  if (call.summed_squares || call.has_scheduled_settings || rule.Flag("double_scalars") || rule.Has("decay_after") ||
-      rule.Has("rate_decay"))
+  if (call.summed_squares || call.has_scheduled_settings || rule.Is("double_scalars", true) ||
+      rule.Has("decay_after") || rule.Has("rate_decay"))
     return false;
   if (rule.kind == "adam" && rule.Text("epsilon_at") == "raw" && !rule.Flag("amsgrad") && !rule.Has("rate_scale")) {
     ApplyOperator(call, "Adam", call.count + 1, {"m", "v"},

@@ -22,8 +22,10 @@ void TakeStandardAttributes(const Graph& algorithm, const std::function<double(f
   }
   for (const Node& node : algorithm.nodes) {
     if (!IsStandardOptimizer(node) || node.inputs.empty() || !group_of_slot.contains(node.inputs.back())) continue;
-    for (const auto& [key, setting] : ReadStandardOptimizer(node, widen).rule.settings) {
-      Spec& rule = group_of_slot[node.inputs.back()]->rule;
+    const Spec written = ReadStandardOptimizer(node, widen).rule;
+    Spec& rule = group_of_slot[node.inputs.back()]->rule;
+    if (written.kind != rule.kind) continue;
+    for (const auto& [key, setting] : written.settings) {
       // The node holds 1 - dampening, whose rounding is no edit.
       if (key == "dampening" && static_cast<float>(1 - rule.Number(key)) == node.Get("beta", 1.0F)) continue;
       rule.settings[key] = setting;

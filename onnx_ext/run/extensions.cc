@@ -80,9 +80,12 @@ void ApplyRuleInGraph(RuleCall& call) {
   std::map<std::string, Value> known = {
       {"weight", call.weight}, {"gradient", call.gradient}, {"learning_rate", call.rate}, {"count", call.count}};
   known.insert(call.slots.begin(), call.slots.end());
+  known.insert(call.settings.hyperparameters.begin(), call.settings.hyperparameters.end());
   Values inputs;
-  for (const std::string& name : function.signature.inputs)
-    inputs.push_back(known.contains(name) ? known[name] : call.settings[name]);
+  for (const std::string& name : function.signature.inputs) {
+    if (!known.contains(name)) Refuse(Invalid("'", name, "' of the custom rule is missing."));
+    inputs.push_back(known[name]);
+  }
   const Values outputs = Instantiate(function, inputs);
   const std::vector<SlotSpec> slots = FindEntry(Rules(), "custom")->slots(*call.settings.spec, call.weight.shape());
   for (const Value output : outputs) {

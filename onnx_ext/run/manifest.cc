@@ -8,6 +8,7 @@
 
 #include "base/refusal.h"
 #include "onnx_ext/run/build_model.h"
+#include "optimizers/spec_json.h"
 #include "optimizers/update.h"
 #include "optimizers/validate.h"
 
@@ -17,15 +18,9 @@ namespace {
 constexpr std::array kRecords = {std::pair("proved", &Run::proved), std::pair("evidence", &Run::evidence),
                                  std::pair("answers", &Run::answers)};
 
-Json ToJson(const Spec& spec) {
-  Json json = {{"kind", spec.kind}};
-  for (const auto& [key, setting] : spec.settings) std::visit([&](const auto& value) { json[key] = value; }, setting);
-  return json;
-}
-
 Json ToJson(const std::vector<Spec>& specs) {
   Json json = Json::array();
-  for (const Spec& spec : specs) json.push_back(ToJson(spec));
+  for (const Spec& spec : specs) json.push_back(SpecToJson(spec));
   return json;
 }
 
@@ -38,7 +33,7 @@ Json ToJson(const Scheduled& scheduled) {
 Json ToJson(const Parameter& parameter) {
   Json json = {{"name", parameter.name}, {"slots", Json::object()}};
   for (const auto& [slot, tensor] : parameter.slots) json["slots"][slot] = SlotName(parameter, slot);
-  if (parameter.constraint) json["constraint"] = ToJson(*parameter.constraint);
+  if (parameter.constraint) json["constraint"] = SpecToJson(*parameter.constraint);
   if (parameter.missed_updates != 0) json["missed_updates"] = parameter.missed_updates;
   if (const auto& rows = parameter.sparse_rows) {
     json["sparse_rows"] = {{"square_before_sum", rows->square_before_sum},
@@ -50,7 +45,7 @@ Json ToJson(const Parameter& parameter) {
 }
 
 Json ToJson(const Group& group, const Run& run) {
-  Json json = {{"name", group.name}, {"rule", ToJson(group.rule)}, {"learning_rate", ToJson(group.rate)}};
+  Json json = {{"name", group.name}, {"rule", SpecToJson(group.rule)}, {"learning_rate", ToJson(group.rate)}};
   if (group.decay) json["weight_decay"] = {{"kind", group.decay->kind}, {"amount", ToJson(group.decay->amount)}};
   for (const auto& [key, scheduled] : group.scheduled_settings) json["scheduled_settings"][key] = ToJson(scheduled);
   if (const Clock& clock = group.clock; clock != Clock{}) {
@@ -68,37 +63,9 @@ Json ToJson(const Group& group, const Run& run) {
 // JSON has no infinity, so such a hyperparameter is written as null and then taken from the graph.
 double NumberFrom(const Json& json) { return json.is_null() ? NAN : json.get<double>(); }
 
-// JSON does not tell 1 from 1.0, and other programs write either.
-bool IsCount(std::string_view kind, std::string_view key) {
-  constexpr std::array kCounts = {"batches", "growth", "iterations", "overwrite_every", "period", "start", "stop"};
-  return kind != "custom" && kind != "averaged_sgd" && std::ranges::count(kCounts, key) > 0;
-}
-
-Spec SpecFrom(const Json& json) {
-  Spec spec{json.at("kind").get<std::string>()};
-  for (const auto& [key, value] : json.items()) {
-    if (key == "kind") continue;
-    Setting& setting = spec.settings[key];
-    if (value.is_boolean()) {
-      setting = value.get<bool>();
-    } else if (value.is_number() && IsCount(spec.kind, key)) {
-      if (value.get<double>() != std::floor(value.get<double>()) || std::abs(value.get<double>()) >= 0x1p63)
-        Refuse(Corrupt("'", key, "' of ", spec.kind, " is no whole number."));
-      setting = value.get<int64_t>();
-    } else if (value.is_string()) {
-      setting = value.get<std::string>();
-    } else if (value.is_array()) {
-      setting = value.get<std::vector<double>>();
-    } else {
-      setting = NumberFrom(value);
-    }
-  }
-  return spec;
-}
-
 std::vector<Spec> SpecsFrom(const Json& json) {
   std::vector<Spec> specs;
-  for (const Json& spec : json) specs.push_back(SpecFrom(spec));
+  for (const Json& spec : json) specs.push_back(SpecFromJson(spec));
   return specs;
 }
 
@@ -128,7 +95,7 @@ Run RunFrom(const Json& manifest, const std::map<std::string, const Tensor*>& in
     for (const auto& [slot, initializer] : json.at("slots").items())
       parameter.slots[slot] = tensor(initializer.get<std::string>());
     parameter.missed_updates = json.value("missed_updates", int64_t{0});
-    if (json.contains("constraint")) parameter.constraint = SpecFrom(json["constraint"]);
+    if (json.contains("constraint")) parameter.constraint = SpecFromJson(json["constraint"]);
     if (const Json& rows = Member(json, "sparse_rows"); !rows.is_null()) {
       parameter.sparse_rows = {rows.at("square_before_sum"), rows.at("freeze_weights"), rows.at("freeze_slots"),
                                rows.at("freeze_decay")};
@@ -139,7 +106,7 @@ Run RunFrom(const Json& manifest, const std::map<std::string, const Tensor*>& in
         run.optimizers.emplace_back(json.at("name").get<std::string>(), 0, SpecsFrom(json.at("steps")));
     optimizer.count = counter(CountName(optimizer));
     for (const Json& entry : json.at("groups")) {
-      Group& group = optimizer.groups.emplace_back(entry.at("name").get<std::string>(), SpecFrom(entry.at("rule")),
+      Group& group = optimizer.groups.emplace_back(entry.at("name").get<std::string>(), SpecFromJson(entry.at("rule")),
                                                    ScheduledFrom(entry.at("learning_rate")));
       if (const Json& decay = Member(entry, "weight_decay"); !decay.is_null()) {
         group.decay = {decay.at("kind").get<std::string>(), ScheduledFrom(decay.at("amount"))};

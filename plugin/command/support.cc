@@ -13,6 +13,7 @@
 #include "onnx_ext/expansion/expansions.h"
 #include "optimizers/rules.h"
 #include "optimizers/schedules.h"
+#include "optimizers/spec_text.h"
 #include "optimizers/steps.h"
 #include "plugin/command/commands.h"
 
@@ -33,6 +34,18 @@ void List(std::string_view title, const std::vector<Entry>& entries, std::string
   if (!remark.empty()) std::cout << '\n' << remark << '\n';
 }
 
+std::string SettingsText(const DeclaredSettings& settings) {
+  return absl::StrJoin(settings, ", ", [](std::string* text, const DeclaredSetting& each) { *text += TextOf(each); });
+}
+
+// What an entry does, and then its settings.
+template <typename Entry>
+auto WithSettings(std::string_view Entry::* text) {
+  return [=](const Entry& entry) {
+    return absl::StrCat(entry.*text, entry.settings.empty() ? "" : ".<br>", SettingsText(entry.settings));
+  };
+}
+
 std::string RuleAndGenerations(const keras::OptimizerClass& type) {
   const auto name = [](std::string* text, keras::Generation generation) { *text += keras::NameOf(generation); };
   return absl::StrCat("`", type.rule, type.rule == "sgd" ? "` or `momentum" : "", "`, in ",
@@ -45,11 +58,16 @@ void Support() {
   std::cout << "# What is supported\n\n`onnx-resume support` prints this page from the program's own tables.\n";
   Table("Keras formats", "Written by", keras::Formats(), &keras::FormatEntry::written_by);
   Table("PyTorch formats", "Written by", torch::Formats(), &torch::FormatEntry::written_by);
-  Table("Rules", "Settings", Rules(), &RuleEntry::settings);
-  Table("Steps around a rule", "Effect", Steps(), &StepEntry::effect);
+  Table("Rules", "Settings", Rules(), [](const RuleEntry& rule) { return SettingsText(rule.settings); });
+  std::cout << "\nLeaving out an optional setting chooses another formula. `custom` also has a number for each "
+               "hyperparameter of [its function](c-interface.md).\n";
+  Table("Steps around a rule", "Effect", Steps(), WithSettings(&StepEntry::effect));
   Table("Weight decay", "Effect, before the rule", WeightDecays(), &WeightDecayEntry::effect);
-  Table("Constraints", "Effect, after everything else", Constraints(), &ConstraintEntry::effect);
-  Table("Schedules", "Value, from the incoming value `L` and the count `n`", Schedules(), &ScheduleEntry::formula);
+  Table("Constraints", "Effect, after everything else", Constraints(), WithSettings(&ConstraintEntry::effect));
+  Table("Schedules", "Value, from the incoming value `L` and the count `n`", Schedules(),
+        WithSettings(&ScheduleEntry::formula));
+  std::cout << "\nEvery schedule also has " << SettingsText(ScheduleRange())
+            << ". It applies to the counts from `start` and before `stop`, and counts from `start`.\n";
   Table("Keras optimizers", "Rule", keras::OptimizerClasses(), RuleAndGenerations);
   Table("Keras schedules", "Schedule", keras::ScheduleClasses(),
         [](const keras::ScheduleClass& type) { return absl::StrCat("`", type.kind, "`"); });

@@ -37,11 +37,13 @@ double ValueAfter(const Run& run, const Curve& curve, int64_t step) {
 
 // The count by which a schedule has shown its course.
 double SpanOf(const Spec& schedule) {
-  const bool repeats = schedule.kind.ends_with("restarts") || schedule.kind == "cyclic" || schedule.Flag("cycle") ||
+  const bool repeats = schedule.kind.ends_with("restarts") || schedule.kind == "cyclic" || schedule.Is("cycle", true) ||
                        schedule.kind == "exponential" || schedule.kind.starts_with("inverse");
-  const double period = schedule.Number("steps") + static_cast<double>(schedule.Integer("period"));
-  double span = schedule.Number("warmup_steps") + period * (repeats ? 3 : 1);
-  for (const double boundary : schedule.Numbers("boundaries")) span = std::max(span, 1.1 * boundary);
+  const double period =
+      schedule.Has("period") ? static_cast<double>(schedule.Integer("period")) : schedule.NumberOr("steps", 0);
+  double span = schedule.NumberOr("warmup_steps", 0) + period * (repeats ? 3 : 1);
+  if (schedule.Has("boundaries") && !schedule.Numbers("boundaries").empty())
+    span = 1.1 * std::ranges::max(schedule.Numbers("boundaries"));
   if (schedule.kind == "table") span = static_cast<double>(schedule.Numbers("values").size());
   return schedule.Has("stop") ? static_cast<double>(schedule.Integer("stop"))
                               : static_cast<double>(schedule.Integer("start")) + span;

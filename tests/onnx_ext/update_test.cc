@@ -22,7 +22,7 @@ class Dice {
     return list[random() % list.size()];
   }
 
-  // Every setting of every registry, since each row reads only its own.
+  // Values for the settings of every kind, of which this one keeps its own.
   Spec AnySpec(std::string_view kind) {
     Spec spec{std::string(kind)};
     for (const char* key :
@@ -78,6 +78,8 @@ class Dice {
                           {"boundaries", std::vector{2.0, 4.0}},
                           {"values", std::vector{0.02, 0.07}},
                           {"axes", std::vector{0.0}}});
+    if (kind == "averaged_sgd") spec.settings["start"] = 0.0;
+    std::erase_if(spec.settings, [&](const auto& setting) { return !FindDeclared(kind, setting.first); });
     return spec;
   }
 
@@ -95,7 +97,7 @@ Run AnyRun(std::string_view rule, Dice& dice) {
   if (dice.Flip()) group.decay = {std::string(dice.Pick(WeightDecays()).name), {0.1}};
   group.maximize = dice.Flip();
   if (dice.Flip()) group.clock = {.counts_batches = dice.Flip(), .offset = 1, .period = 2};
-  if (dice.Flip()) group.scheduled_settings["beta1"] = {0.9, {dice.AnySpec("ramp")}};
+  if (dice.Flip() && group.rule.Has("beta1")) group.scheduled_settings["beta1"] = {0.9, {dice.AnySpec("ramp")}};
   std::vector<Spec> steps;
   for (const StepEntry& step : Steps()) {
     if (dice.Flip() && dice.Flip()) steps.push_back(dice.AnySpec(step.name));

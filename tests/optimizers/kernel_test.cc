@@ -10,7 +10,8 @@ Tensor Floats(const std::vector<double>& values) {
 }
 
 TEST_CASE("Adam's first step moves each weight by the rate, against its gradient") {
-  KernelRun kernel(FreshRun({Floats({1, 2})}, {"", {"adam", {{"beta1", 0.9}, {"beta2", 0.999}}}, {0.25}}), 1);
+  KernelRun kernel(
+      FreshRun({Floats({1, 2})}, {"", {"adam", {{"beta1", 0.9}, {"beta2", 0.999}, {"epsilon", 0.0}}}, {0.25}}), 1);
   kernel.Set("gradient/w0", Floats({3, -0.01}));
   kernel.Step();
   CHECK(Gap(kernel.Get("w0"), Floats({0.75, 2.25})) < 1e-6);
@@ -41,8 +42,9 @@ TEST_CASE("Every assignment sees the inputs as they were") {
 
 TEST_CASE("The number of threads does not change a bit") {
   std::mt19937 random(1);
-  const Run run = FreshRun({RandomTensor({700, 301}, random)},
-                           {"", {"lamb", {{"beta1", 0.9}, {"beta2", 0.99}, {"trust_ratio", true}}}, {0.1}});
+  const Run run =
+      FreshRun({RandomTensor({700, 301}, random)},
+               {"", {"lamb", {{"beta1", 0.9}, {"beta2", 0.99}, {"epsilon", 0.0}, {"trust_ratio", true}}}, {0.1}});
   KernelRun one(run, 1);
   KernelRun several(run, 3);
   one.Step();

@@ -29,11 +29,12 @@ Json WriteSchedule(double base, const Spec& spec, const ScheduleClass& type) {
     config["initial_learning_rate"] = base;
   }
   for (const Field& field : type.fields)
-    config[field.keras] = &field == type.fields.data() ? Whole(spec.Number(field.ours)) : Json(spec.Number(field.ours));
+    config[field.keras] =
+        &field == type.fields.data() ? Whole(spec.NumberOr(field.ours, 0)) : Json(spec.NumberOr(field.ours, 0));
   if (type.flag) config[type.flag] = spec.Flag(type.flag);
   if (spec.Has("warmup_target"))
-    config.update(
-        {{"warmup_target", spec.Number("warmup_target")}, {"warmup_steps", Whole(spec.Number("warmup_steps"))}});
+    config.update({{"warmup_target", spec.NumberOr("warmup_target", 0)},
+                   {"warmup_steps", Whole(spec.NumberOr("warmup_steps", 0))}});
   return Serialized("keras.optimizers.schedules", type.name, config);
 }
 
@@ -49,7 +50,7 @@ class Writer {
     if (generation_ == kKeras3)
       config_.update({{"loss_scale_factor", nullptr}, {"gradient_accumulation_steps", nullptr}});
     WriteRate();
-    for (const Field& field : type.fields) config_[field.keras] = rule_.Number(field.ours);
+    for (const Field& field : type.fields) config_[field.keras] = rule_.NumberOr(field.ours, 0);
     WriteRule();
     // A legacy class would replace 0 by its default.
     if (generation_ == kLegacy && Member(config_, "epsilon") == 0) config_["epsilon"] = 1e-30;
@@ -99,32 +100,33 @@ class Writer {
     const bool legacy = generation_ == kLegacy;
     recipe_.ExpectRateInBuffer(true, target_);
     if (kind == "sgd" || kind == "momentum") {
-      config_.update({{"momentum", rule_.Number("momentum")}, {"nesterov", rule_.Flag("nesterov")}});
+      config_.update({{"momentum", rule_.NumberOr("momentum", 0)}, {"nesterov", rule_.Is("nesterov", true)}});
       if (rule_.Has("dampening")) recipe_.Differs(absl::StrCat("dampening: ", target_, " has none, so it is left out"));
     } else if (kind == "adam") {
-      config_["amsgrad"] = rule_.Flag("amsgrad");
+      config_["amsgrad"] = rule_.Is("amsgrad", true);
       recipe_.ExpectEpsilonAt("raw", target_);
-      if (rule_.Text("amsgrad_of") == "corrected")
+      if (rule_.Is("amsgrad_of", "corrected"))
         recipe_.Differs(absl::StrCat("amsgrad: ", target_, " takes the maximum before bias correction"));
     } else if (kind == "adagrad") {
       const auto [start, epsilon] = recipe_.AdagradFor(legacy ? "outside" : "inside", target_);
       config_.update({{"initial_accumulator_value", start}, {"epsilon", epsilon}});
     } else if (kind == "rmsprop") {
-      config_.update({{"momentum", rule_.Number("momentum")}, {"centered", rule_.Flag("centered")}});
+      config_.update({{"momentum", rule_.NumberOr("momentum", 0)}, {"centered", rule_.Is("centered", true)}});
       recipe_.ExpectEpsilonAt(legacy && !rule_.Has("momentum") ? "outside" : "inside", target_);
     } else if (kind == "adamax") {
       recipe_.ExpectEpsilonAt("denominator", target_);
     } else if (kind == "nadam") {
       // from_config overwrites `decay` with this argument.
       if (legacy)
-        config_.update({{"decay", rule_.Number("momentum_decay")}, {"schedule_decay", rule_.Number("momentum_decay")}});
-      if (!legacy && rule_.Number("momentum_decay") != 1)
+        config_.update(
+            {{"decay", rule_.NumberOr("momentum_decay", 0)}, {"schedule_decay", rule_.NumberOr("momentum_decay", 0)}});
+      if (!legacy && rule_.NumberOr("momentum_decay", 0) != 1)
         recipe_.Differs(absl::StrCat("momentum_decay: it is fixed at 1 in ", target_));
     } else if (kind == "lamb" && rule_.Has("weight_decay")) {
-      config_["weight_decay"] = rule_.Number("weight_decay");
+      config_["weight_decay"] = rule_.NumberOr("weight_decay", 0);
       recipe_.Differs("weight_decay: the source has it inside the trust ratio, and Keras 3 applies it before");
     } else if (rule_.Has("warmup_steps")) {
-      config_["warmup_steps"] = Whole(rule_.Number("warmup_steps"));
+      config_["warmup_steps"] = Whole(rule_.NumberOr("warmup_steps", 0));
     }
   }
 
@@ -135,16 +137,16 @@ class Writer {
     const bool may_clip =
         last_clip_.empty() || (generation_ == kLegacy && last_clip_ == "clip_value" && step.kind != "clip_value");
     if (clips.contains(step.kind) && may_clip) {
-      config_[clips.at(step.kind)] = step.Number("limit");
+      config_[clips.at(step.kind)] = step.NumberOr("limit", 0);
       last_clip_ = step.kind;
     } else if (step.kind == "accumulate" && generation_ == kKeras3) {
       config_["gradient_accumulation_steps"] = step.Integer("batches");
     } else if (step.kind == "ema" && generation_ != kLegacy) {
       const int64_t period = step.Integer("overwrite_every");
       config_.update({{"use_ema", true},
-                      {"ema_momentum", step.Number("momentum")},
+                      {"ema_momentum", step.NumberOr("momentum", 0)},
                       {"ema_overwrite_frequency", period > 0 ? Json(period) : Json()}});
-      if (step.Flag("restart_at_first_update") != (generation_ == kKeras3) || step.Has("start_step")) {
+      if (step.Is("restart_at_first_update", true) != (generation_ == kKeras3) || step.Has("start_step")) {
         recipe_.Differs(absl::StrCat("ema: the source and ", target_, " start the average from different weights"));
       }
     } else {
@@ -195,8 +197,7 @@ Recipe ReadConfig(const Json& serialized) {
   }
   const KerasOptimizer& optimizer = setup.optimizers[0];
   Recipe recipe{optimizer.group, optimizer.steps, setup.loss_scale};
-  if (optimizer.generation == kKeras2 && optimizer.group.rule.kind == "nadam")
-    recipe.group.rule.settings["product_per_weight"] = true;
+  recipe.nadam_product_per_weight = optimizer.generation == kKeras2 && optimizer.group.rule.kind == "nadam";
   if (!optimizer.without_decay.empty())
     recipe.Differs("exclude_from_weight_decay: the target's config cannot name weights, so all of them decay");
   if (!optimizer.without_trust_ratio.empty())

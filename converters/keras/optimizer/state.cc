@@ -141,7 +141,7 @@ class Restorer {
         overrule(group.rate.base);
       } else if (key == "weight_decay" && group.decay) {
         overrule(group.decay->amount.base);
-      } else if (group.rule.Has(ours) && std::holds_alternative<double>(group.rule.settings[ours])) {
+      } else if (group.rule.settings.contains(ours) && std::holds_alternative<double>(group.rule.settings[ours])) {
         overrule(std::get<double>(group.rule.settings[ours]));
       } else if (key == "decay" && group.rule.kind != "nadam") {
         const auto decay = std::ranges::find(group.rate.schedules, "inverse_time", &Spec::kind);
@@ -209,7 +209,7 @@ class Restorer {
     const KerasOptimizer& source = setup_.optimizers[index];
     // TensorFlow 1's Adam keeps beta2^(count + 1), and Keras counts only the steps that it took itself.
     if (const auto power = stored.scalars.find("beta2_power");
-        power != stored.scalars.end() && power->second.Item() > 1e-30) {
+        power != stored.scalars.end() && source.group.rule.Has("beta2") && power->second.Item() > 1e-30) {
       counts_[index] = std::llround(std::log(power->second.Item()) /
                                     std::log(static_cast<float>(source.group.rule.Number("beta2")))) -
                        1;

@@ -380,7 +380,7 @@ Json StateReader::Finish(const std::vector<Use>& uses, const std::vector<bool>& 
     if (classes_[entry.optimizer]->name == "SparseAdam") KeepSparseRows(weight, uses[weight]);
     Group& group = optimizer_.groups[entrants_[i].group];
     group.parameters.push_back(weight);
-    if (group.rule.Text("epsilon_at") == "floor" && group.rule.Number("epsilon1") == FLT_EPSILON &&
+    if (group.rule.Is("epsilon_at", "floor") && group.rule.Number("epsilon1") == FLT_EPSILON &&
         parameter.value.dtype() != DType::kFloat32) {
       group.rule.settings["epsilon1"] = parameter.value.dtype() == DType::kFloat64   ? DBL_EPSILON
                                         : parameter.value.dtype() == DType::kFloat16 ? 0x1p-10

@@ -115,6 +115,14 @@ std::string DumpJson(const Json& json, int indent) {
   return json.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
+Json WithoutInfinities(Json json) {
+  if (json.is_number_float() && !std::isfinite(json.get<double>()))
+    return {{kFloatTag, absl::StrCat(json.get<double>())}};
+  if (!json.is_structured()) return json;
+  for (Json& child : json) child = WithoutInfinities(std::move(child));
+  return json;
+}
+
 const Json& Member(const Json& json, std::string_view key) {
   static const Json absent;
   const auto found = json.find(key);

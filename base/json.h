@@ -46,6 +46,10 @@ Json ReadJsonFile(const std::filesystem::path& path);
 // Strict JSON: a number that is not finite becomes null, and bytes that are not UTF-8 are replaced.
 std::string DumpJson(const Json& json, int indent = -1);
 
+// {"__float__": "inf"} stands for a number that JSON lacks.
+inline constexpr const char* kFloatTag = "__float__";
+Json WithoutInfinities(Json json);
+
 // The member, or null if it is absent or `json` is no object.
 const Json& Member(const Json& json, std::string_view key);
 // The member if it is a string, or else "".

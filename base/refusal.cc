@@ -38,6 +38,7 @@ bool IsAboutInput(const absl::Status& status) {
 }
 
 absl::Status Within(std::string_view place, const absl::Status& status) {
+  if (status.message().starts_with(absl::StrCat(place, ": "))) return status;
   absl::Status placed(status.code(), absl::StrCat(place, ": ", status.message()));
   status.ForEachPayload([&](std::string_view key, const absl::Cord& value) { placed.SetPayload(key, value); });
   return placed;

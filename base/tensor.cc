@@ -144,6 +144,8 @@ std::string ShapeText(const Shape& shape) {
   return absl::StrCat("[", absl::StrJoin(shape, ", ", extent_text), "]");
 }
 
+std::string TypeText(const Tensor& tensor) { return absl::StrCat(NameOf(tensor.dtype()), ShapeText(tensor.shape())); }
+
 Tensor::Tensor(DType dtype, Shape shape, Bytes bytes)
     : dtype_(dtype), shape_(std::move(shape)), bytes_(std::move(bytes)) {}
 

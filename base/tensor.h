@@ -124,6 +124,9 @@ class Tensor {
   std::shared_ptr<const Producer> producer_;
 };
 
+// "float32[2, 3]"
+std::string TypeText(const Tensor& tensor);
+
 struct NamedTensor {
   std::string name;
   Tensor tensor;

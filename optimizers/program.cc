@@ -7,8 +7,6 @@
 namespace onnx_resume {
 namespace {
 
-using Source = Program::Instruction::Source;
-
 Shape Broadcast(Shape a, Shape b) {
   if (a.size() < b.size()) std::swap(a, b);
   const size_t lead = a.size() - b.size();
@@ -92,12 +90,17 @@ Value Program::Add(Instruction instruction) {
 }
 
 Value Program::Input(DType dtype, Shape shape) {
-  return Add({.source = Source::kInput, .dtype = dtype, .shape = std::move(shape), .input_index = input_count_++});
+  return Add({.source = Instruction::Source::kInput,
+              .dtype = dtype,
+              .shape = std::move(shape),
+              .input_index = input_count_++});
 }
 
 Value Program::Constant(double value, DType dtype) {
-  return Add(
-      {.source = Source::kConstant, .dtype = dtype, .shape = {}, .constant = EvaluateScalar(Op::kCast, dtype, value)});
+  return Add({.source = Instruction::Source::kConstant,
+              .dtype = dtype,
+              .shape = {},
+              .constant = EvaluateScalar(Op::kCast, dtype, value)});
 }
 
 Value Program::Hyperparameter(const std::string& /*name*/, double value) {
@@ -116,14 +119,14 @@ Value Program::Lookup(const std::vector<double>& table, Value index) {
 
 std::optional<double> Program::ConstantOf(Value value) const {
   const Instruction& instruction = instructions_[value.id()];
-  return instruction.source == Source::kConstant ? std::optional(instruction.constant) : std::nullopt;
+  return instruction.source == Instruction::Source::kConstant ? std::optional(instruction.constant) : std::nullopt;
 }
 
 Value Program::Apply(Op op, std::span<const Value> inputs, const OpOptions& options) {
   if (const std::optional<double> precise = instructions_[inputs[0].id()].precise; precise && op == Op::kCast) {
     return Constant(*precise, options.dtype);
   }
-  Instruction result{.source = Source::kOperation,
+  Instruction result{.source = Instruction::Source::kOperation,
                      .dtype = ResultType(op, inputs, options),
                      .shape = ResultShape(op, inputs, options),
                      .op = op,
@@ -141,7 +144,7 @@ Value Program::Apply(Op op, std::span<const Value> inputs, const OpOptions& opti
     result.inputs.push_back(input.id());
   }
   if (foldable) {
-    result.source = Source::kConstant;
+    result.source = Instruction::Source::kConstant;
     result.constant = EvaluateScalar(op, result.dtype, constants[0], constants[1], constants[2]);
     result.inputs.clear();
   }

@@ -22,6 +22,7 @@ void Run::Assume(const std::string& assumption) {
 std::string SlotName(const Parameter& parameter, std::string_view slot) {
   return absl::StrCat(parameter.name, "/", slot);
 }
+std::string StateName(std::string_view owner, std::string_view key) { return absl::StrCat(owner, "/state/", key); }
 std::string CountName(const Optimizer& optimizer) { return optimizer.name + "/count"; }
 std::string RateName(const Group& group) { return group.name + "/learning_rate"; }
 std::string DecayName(const Group& group) { return group.name + "/weight_decay"; }
@@ -51,8 +52,20 @@ std::string SettingName(std::string_view owner, const Spec& spec, std::string_vi
   return absl::StrCat(owner, "/", spec.kind, "/", key);
 }
 
-std::vector<NamedTensor> OptimizerState(const Run& run) {
+std::vector<NamedTensor> SharedState(const Run& run) {
   std::vector<NamedTensor> state;
+  const auto add = [&](const auto& owner) {
+    for (const auto& [key, tensor] : owner.state) state.push_back({StateName(owner.name, key), tensor});
+  };
+  for (const Optimizer& optimizer : run.optimizers) {
+    add(optimizer);
+    std::ranges::for_each(optimizer.groups, add);
+  }
+  return state;
+}
+
+std::vector<NamedTensor> OptimizerState(const Run& run) {
+  std::vector<NamedTensor> state = SharedState(run);
   const auto add_counter = [&](std::string_view name, int64_t value) {
     state.push_back({std::string(name), Tensor::FromInts({}, {&value, 1})});
   };

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/tensor.h"
+#include "optimizers/source.h"
 #include "optimizers/spec.h"
 
 namespace onnx_resume {
@@ -41,10 +42,13 @@ struct SparseRows {
   bool operator==(const SparseRows&) const = default;
 };
 
+// Tensors of any shape and type, which belong to a weight, a group or an optimizer.
+using StateTensors = std::map<std::string, Tensor>;
+
 struct Parameter {
   std::string name;
   Tensor value;
-  std::map<std::string, Tensor> slots = {};
+  StateTensors slots = {};
   std::optional<Spec> constraint = {};
   std::optional<SparseRows> sparse_rows = {};
   int64_t missed_updates = 0;  // How far the count that its rule sees is behind its optimizer's.
@@ -70,8 +74,7 @@ struct Group {
   std::map<std::string, Scheduled> scheduled_settings = {};  // They stand in for the rule's hyperparameters.
   Clock clock = {};
   bool maximize = false;
-
-  bool operator==(const Group&) const = default;
+  StateTensors state = {};
 };
 
 // Groups that share a count and the steps around their rules, such as one global norm.
@@ -80,6 +83,7 @@ struct Optimizer {
   int64_t count = 0;
   std::vector<Spec> steps = {};
   std::vector<Group> groups = {};
+  StateTensors state = {};
 };
 
 struct LossScale {
@@ -118,7 +122,9 @@ struct Run {
   std::vector<Parameter> parameters;
   std::vector<Optimizer> optimizers;
   std::optional<LossScale> loss_scale;
-  std::map<std::string, std::string> source;
+  Source source;
+  // Another program has edited the nodes of the update, so the optimizers here may not be what the file does.
+  bool update_edited = false;
   // Differences that no move can avoid, such as the random stream and rounding.
   std::vector<std::string> assumptions;
   std::vector<Check> checks = {};
@@ -140,6 +146,7 @@ inline constexpr std::string_view kStepName = "step";
 inline constexpr std::string_view kLossScaleName = "loss_scale/scale";
 inline constexpr std::string_view kGoodStepsName = "loss_scale/good_steps";
 std::string SlotName(const Parameter& parameter, std::string_view slot);
+std::string StateName(std::string_view owner, std::string_view key);
 std::string CountName(const Optimizer& optimizer);
 std::string RateName(const Group& group);
 std::string DecayName(const Group& group);
@@ -153,7 +160,10 @@ std::vector<size_t> TrainedParameters(const Run& run);
 // What the group's clock shows before the next update.
 int64_t ScheduleCount(const Run& run, const Optimizer& optimizer, const Group& group);
 
-// The slots and counters: all the state except the parameters themselves.
+// The state of the optimizers and of their groups.
+std::vector<NamedTensor> SharedState(const Run& run);
+
+// All the state except the parameters themselves.
 std::vector<NamedTensor> OptimizerState(const Run& run);
 
 void ForEachHyperparameter(Run& run, absl::FunctionRef<void(const std::string& name, double& value)> visit);

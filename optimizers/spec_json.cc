@@ -37,8 +37,6 @@ Spec SpecFromJson(const Json& json) {
   for (const auto& [key, value] : json.items()) {
     if (key != "kind") spec.settings[key] = SettingFromJson(spec.kind, key, value);
   }
-  // A note that format 1 wrote for a new run from a Keras 2 config, and that no formula reads.
-  if (spec.kind == "nadam") spec.settings.erase("product_per_weight");
   return spec;
 }
 

@@ -15,12 +15,13 @@ class UpdateBuilder {
   Update Build() && {
     if (run_.loss_scale) Unscale(*run_.loss_scale);
     for (const Optimizer& optimizer : run_.optimizers) UpdateOptimizer(optimizer);
-    update_.next[std::string(kStepName)] = State(kStepName) + 1;
+    for (const auto& [name, tensor] : SharedState(run_)) update_.next.emplace(name, Now(name));
+    update_.next[std::string(kStepName)] = Now(kStepName) + 1;
     return std::move(update_);
   }
 
  private:
-  Value State(std::string_view name) const { return state_.at(std::string(name)); }
+  Value Now(std::string_view name) const { return state_.at(std::string(name)); }
 
   // A group's numbers for this update.
   struct GroupNow {
@@ -30,7 +31,7 @@ class UpdateBuilder {
   };
 
   Value Read(const Clock& clock, Value count) const {
-    Value time = clock.counts_batches ? State(kStepName) : count;
+    Value time = clock.counts_batches ? Now(kStepName) : count;
     if (clock.stride != 1) time = time * static_cast<double>(clock.stride);
     if (clock.offset != 0) time = time + static_cast<double>(clock.offset);
     return clock.period == 1 ? time : time / static_cast<double>(clock.period);
@@ -38,12 +39,13 @@ class UpdateBuilder {
 
   // A step whose gradients are not finite changes nothing.
   void Assign(const std::string& name, Value value) {
-    const Value old = State(name);
-    update_.next[name] = Cast(finite_ ? Where(finite_, value, Cast(old, value.dtype())) : value, old.dtype());
+    const Value old = Now(name);
+    update_.next[name] =
+        Cast(finite_ && !value.Is(old) ? Where(finite_, value, Cast(old, value.dtype())) : value, old.dtype());
   }
 
   void Unscale(const LossScale& loss_scale) {
-    const Value scale = State(kLossScaleName);
+    const Value scale = Now(kLossScaleName);
     Value zero_if_finite = scale.algebra().Constant(0, DType::kFloat32);
     for (auto& [name, gradient] : gradients_) {
       zero_if_finite = zero_if_finite + Sum(gradient.values * 0);
@@ -51,7 +53,7 @@ class UpdateBuilder {
     }
     if (loss_scale.growth_steps == 0) return;
     finite_ = Equal(zero_if_finite, 0);
-    const Value good_steps = State(kGoodStepsName) + 1;
+    const Value good_steps = Now(kGoodStepsName) + 1;
     const Value grows = LessOrEqual(static_cast<double>(loss_scale.growth_steps), good_steps);
     const Value grown = scale * loss_scale.growth_factor;
     const Value can_grow = And(grows, Equal(grown * 0, 0));
@@ -61,15 +63,17 @@ class UpdateBuilder {
   }
 
   void UpdateOptimizer(const Optimizer& optimizer) {
-    const Value count = State(CountName(optimizer));
+    const Value count = Now(CountName(optimizer));
     StepState step{.parameters = {}, .count = count, .updates = count, .applies = {}};
     std::vector<const Parameter*> parameters;
     for (const Group& group : optimizer.groups) {
       for (const size_t index : group.parameters) {
         const Parameter& parameter = *parameters.emplace_back(&run_.parameters[index]);
-        Moving& moving = step.parameters.emplace_back(ToFloat(State(parameter.name)), gradients_.at(parameter.name));
-        for (const auto& [slot, tensor] : parameter.slots)
-          moving.slots[slot] = ToFloat(State(SlotName(parameter, slot)));
+        Moving& moving = step.parameters.emplace_back(ToFloat(Now(parameter.name)), gradients_.at(parameter.name));
+        for (const auto& [slot, tensor] : parameter.slots) {
+          const Value stored = Now(SlotName(parameter, slot));
+          moving.slots[slot] = IsFloat(tensor.dtype()) ? ToFloat(stored) : stored;
+        }
       }
     }
 

@@ -1,7 +1,8 @@
 // What a source does not record is asked, and never guessed.
 #pragma once
 
-#include "converters/export.h"
+#include "converters/assemble/export_options.h"
+#include "optimizers/run.h"
 
 namespace onnx_resume {
 

@@ -191,6 +191,11 @@ std::vector<NamedWeight> WeightsOf(const Run& run) {
   return weights;
 }
 
+bool MayBeParameter(const NamedWeight& weight) {
+  const std::string& name = weight.names[0];
+  return IsFloat(weight.value.dtype()) && !name.ends_with("running_mean") && !name.ends_with("running_var");
+}
+
 Signature SignatureOf(const Tensor& tensor) {
   Signature signature{tensor.count(), 0, true};
   std::optional<uint32_t> first;

@@ -16,6 +16,9 @@ struct NamedWeight {
 
 std::vector<NamedWeight> WeightsOf(const Run& run);
 
+// A state dict does not mark its buffers, so this is true for all but the usual ones.
+bool MayBeParameter(const NamedWeight& weight);
+
 struct Binding {
   // The initializer has the elements of the weight, with its axes in this order.
   struct Place {

@@ -17,9 +17,13 @@ struct BatchNormUse {
   bool cumulative = false;             // Every batch has the same share, by that counter.
 };
 
+inline BatchNormUse BatchNormAsWritten(const Node& node, size_t /*running_mean*/ = 0, int64_t /*rank*/ = 0) {
+  return {.trains = node.Int("training_mode") != 0, .momentum = node.Get("momentum", 0.9F)};
+}
+
 // Parameters are given by their index.
 struct ForwardHooks {
-  std::function<BatchNormUse(const Node& node, size_t running_mean, int64_t rank)> batch_norm;
+  std::function<BatchNormUse(const Node& node, size_t running_mean, int64_t rank)> batch_norm = BatchNormAsWritten;
   // The row of an embedding table that gets no gradient from lookups.
   std::function<std::optional<int64_t>(size_t table)> padding_row = {};
   // An output that is only the loss. It is not served, and the inputs that only it reads are targets.

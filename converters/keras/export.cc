@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "converters/assemble/questions.h"
 #include "converters/keras/import/optimizer.h"
 #include "converters/keras/model/exported_graph.h"
 #include "converters/keras/model/regularizers.h"
@@ -18,54 +17,49 @@
 namespace onnx_resume::keras {
 namespace {
 
-class Exporter {
- public:
-  Exporter(Checkpoint checkpoint, const ExportOptions& options)
-      : checkpoint_(std::move(checkpoint)),
-        options_(options),
-        written_model_(options.model_config.is_null() ? checkpoint_.model_config : options.model_config),
-        model_(Untangle(written_model_)) {}
+constexpr const char* kNoOptimizer =
+    "the file holds no optimizer, as after include_optimizer=False or before compile(). Save the model again with its "
+    "optimizer; or start a new one with --fresh-optimizer --optimizer NAME --loss NAME.";
 
-  Exported Export() && {
+class CheckpointReader : public PendingOptimizers {
+ public:
+  CheckpointReader(Checkpoint checkpoint, Assembly& assembly)
+      : checkpoint_(std::move(checkpoint)),
+        options_(assembly.options),
+        written_model_(options_.model_config.is_null() ? checkpoint_.model_config : options_.model_config),
+        model_(Untangle(written_model_)),
+        assembly_(assembly),
+        run_(assembly.run) {}
+
+  void ReadModel() {
     CompleteCheckpoint();
+    // It is a config of Keras's own, and is read as the file's would be.
+    assembly_.options.optimizer = nullptr;
     if (!options_.weights_only) ReadSetup();
+    if (checkpoint_.optimizer_config.is_null() && checkpoint_.optimizers.empty())
+      assembly_.lacks_optimizer = kNoOptimizer;
     ReadWeights();
-    if (!from_config_ && !options_.no_graph) return OnExportedGraph();
-    auto network = std::make_unique<Network>(run_.parameters);
-    uses_.assign(run_.parameters.size(), Use::kDense);
+    for (size_t position = 0; checkpoint_.asks_origins && position < stored_.size(); ++position)
+      run_.source.origins[parameter_of_[position]] = stored_[position].variable.object;
+    if (options_.no_graph) return;
     if (from_config_) {
-      uses_ = BuildNetwork(model_, {checkpoint_.loss, checkpoint_.loss_weights}, checkpoint_.dialect, specs_, run_,
-                           *network);
-      run_.source["model_config"] = DumpJson(written_model_);
-      run_.source["loss"] = DumpJson(checkpoint_.loss);
-      if (!checkpoint_.loss_weights.is_null()) run_.source["loss_weights"] = DumpJson(checkpoint_.loss_weights);
+      assembly_.network = std::make_unique<Network>(run_.parameters);
+      BuildNetwork(model_, {checkpoint_.loss, checkpoint_.loss_weights}, checkpoint_.dialect, specs_, run_,
+                   *assembly_.network);
+      run_.source.model_config = written_model_;
+    } else {
+      assembly_.repairs = RepairsOfExportedGraph(checkpoint_, model_, assembly_);
     }
-    if (!options_.weights_only) ReadState();
-    const bool has_optimizer = !checkpoint_.optimizer_config.is_null() || !checkpoint_.optimizers.empty();
-    return {std::move(run_), std::move(network), options_.weights_only && has_optimizer, Origins()};
+    run_.source.loss = checkpoint_.loss;
+    run_.source.loss_weights = checkpoint_.loss_weights;
+  }
+
+  void AddToRun() override {
+    options_.param_names = assembly_.listed_order;
+    ReadState();
   }
 
  private:
-  Exported OnExportedGraph() {
-    const std::vector<NamedWeight> weights = WeightsOf(run_);
-    const ListedNames listed = ReadListedNames(options_.param_names, weights);
-    options_.param_names = listed.order;
-    ExportedGraph graph(options_.graph, checkpoint_, model_, listed.given, run_);
-    std::unique_ptr<Network> network = graph.TakeNetwork();
-    uses_ = UsesOf(*network);
-    for (size_t i = 0; i < weights.size(); ++i) uses_[i] = graph.Holds(i) ? uses_[i] : Use::kDense;
-    ReadState();
-    graph.RequireTrainedWeights(run_);
-    return {std::move(run_), std::move(network), false, Origins()};
-  }
-
-  std::vector<size_t> Origins() const {
-    std::vector<size_t> origins(options_.live ? stored_.size() : 0);
-    for (size_t position = 0; position < origins.size(); ++position)
-      origins[parameter_of_[position]] = stored_[position].variable.object;
-    return origins;
-  }
-
   const StoredOptimizer& FirstOptimizer() const {
     static const StoredOptimizer none;
     return checkpoint_.optimizers.empty() ? none : checkpoint_.optimizers[0];
@@ -108,19 +102,13 @@ class Exporter {
       if (!given.loss_weights.is_null()) checkpoint_.loss_weights = given.loss_weights;
     }
     if (!options_.optimizer.is_null()) checkpoint_.optimizer_config = Untangle(options_.optimizer);
-    run_.source = {{"framework", "keras"}, {"format", checkpoint_.format}};
-    if (!checkpoint_.version.empty()) run_.source["version"] = checkpoint_.version;
-    if (!dialect.backend.empty()) run_.source["backend"] = dialect.backend;
+    run_.source = {
+        .framework = "keras", .format = checkpoint_.format, .version = checkpoint_.version, .backend = dialect.backend};
   }
 
   void ReadSetup() {
     const Json& config = checkpoint_.optimizer_config;
-    if (config.is_null() && checkpoint_.optimizers.empty()) {
-      Refuse(
-          Invalid("the file holds no optimizer, as after include_optimizer=False or before compile(). Save the model "
-                  "again with its "
-                  "optimizer; or start a new one with --fresh-optimizer --optimizer NAME --loss NAME."));
-    }
+    if (config.is_null() && checkpoint_.optimizers.empty()) Refuse(Invalid(kNoOptimizer));
     if (config.is_null())
       Refuse(
           Invalid("the file holds an optimizer's state but not its config. Give that with --optimizer FILE.json, from "
@@ -149,9 +137,9 @@ class Exporter {
                 "The optimizer has its default settings."});
     }
     for (const std::string& fact : setup_.evidence) run_.Conclude(fact);
-    run_.source["optimizer"] =
+    run_.source.optimizer =
         absl::StrCat(setup_.optimizers[0].type->name, " (", NameOf(setup_.optimizers[0].generation), ")");
-    run_.source["optimizer_config"] = DumpJson(config);
+    run_.source.optimizer_config = config;
   }
 
   std::vector<WeightSpec> Discover() const {
@@ -228,7 +216,7 @@ class Exporter {
             stored_path      ? variable.name
             : specs_.empty() ? stored_[position].name
                              : specs_[parameter].keras_path,
-            variable.object, uses_[parameter]};
+            variable.object, assembly_.uses[parameter]};
   }
 
   std::vector<TrainedWeight> TrainedWeights() const {
@@ -258,11 +246,7 @@ class Exporter {
     }
     AssignGroups(setup_, options_.no_decay, run_, weights);
     AddOptimizers(setup_, checkpoint_.dialect, weights, run_);
-    if (std::ranges::all_of(run_.optimizers, [](const Optimizer& optimizer) { return optimizer.groups.empty(); })) {
-      Refuse(
-          Invalid("the optimizer has no weight that the loss depends on, so there is nothing to train. Unfreeze a "
-                  "layer and save again."));
-    }
+    if (TrainedParameters(run_).empty()) return;
     if (options_.fresh_optimizer) {
       StartAfresh();
     } else {
@@ -292,8 +276,6 @@ class Exporter {
   void StartAfresh() {
     for (Optimizer& optimizer : run_.optimizers) StartFresh(optimizer, run_.parameters);
     run_.step = 0;
-    if (!options_.live)
-      run_.answers.emplace_back("The optimizer starts afresh, and the run leaves its old loss curve.");
   }
 
   void NoteWhatFilesLack() {
@@ -311,10 +293,7 @@ class Exporter {
           "This Keras loses a layer's activity_regularizer when it saves, so the run has none, as after load_model. "
           "Add it in --model-config.");
     }
-    if (options_.no_graph)
-      run_.Assume(
-          "The run has no forward graph. Gradients come from outside, dense, and weight constraints are not applied.");
-    if (options_.fresh_optimizer) AskNothingOfNewRun(run_);
+    if (options_.no_graph) run_.Assume("Gradients from outside are dense, and weight constraints are not applied.");
   }
 
   Checkpoint checkpoint_;
@@ -322,19 +301,23 @@ class Exporter {
   bool from_config_ = !options_.no_graph && options_.graph.empty();
   Json written_model_;
   Json model_;
-  Run run_;
+  Assembly& assembly_;
+  Run& run_;
   OptimizerSetup setup_;
   std::vector<StoredWeight> stored_;  // In Keras's order.
   std::vector<size_t> parameter_of_;  // For each of them.
   std::vector<WeightSpec> specs_;     // For each parameter, if there is a graph.
-  std::vector<Use> uses_;
   std::vector<std::string> unsettled_;
 };
 
 }  // namespace
 
-Exported Export(Checkpoint checkpoint, const ExportOptions& options) {
-  return Exporter(std::move(checkpoint), options).Export();
+Reader ReaderOf(Checkpoint checkpoint) {
+  return [read = std::move(checkpoint)](Assembly& assembly) mutable {
+    auto reader = std::make_unique<CheckpointReader>(std::move(read), assembly);
+    reader->ReadModel();
+    assembly.pending = std::move(reader);
+  };
 }
 
 }  // namespace onnx_resume::keras

@@ -1,11 +1,16 @@
-// From a Keras checkpoint to a Run and its Network.
+// Keras's checkpoints and live models as sources.
 #pragma once
 
-#include "converters/export.h"
+#include "converters/assemble/assembly.h"
 #include "converters/keras/formats/checkpoint.h"
 
 namespace onnx_resume::keras {
 
-Exported Export(Checkpoint checkpoint, const ExportOptions& options);
+Reader ReaderOf(Checkpoint checkpoint);
+
+template <Checkpoint (*kRead)(const Input&)>
+Reader Open(const Input& input, const ExportOptions& /*options*/) {
+  return ReaderOf(kRead(input));
+}
 
 }  // namespace onnx_resume::keras

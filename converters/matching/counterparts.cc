@@ -107,7 +107,7 @@ double Distance(const std::vector<Counterpart>& pairs) {
 }
 
 Json RequestFor(const Run& to) {
-  const std::string framework = to.source.contains("framework") ? to.source.at("framework") : "";
+  const std::string framework = to.source.framework;
   Json weights = Json::array();
   for (const Parameter& parameter : to.parameters)
     weights.push_back({{"name", parameter.name}, {"shape", parameter.value.shape()}, {"trainable", false}});

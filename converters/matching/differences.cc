@@ -31,8 +31,6 @@ std::string SettingText(const Spec& spec, const std::string& key) {
   return number ? FloatText(*number) : TextOf(found->second);
 }
 
-std::string TypeText(const Tensor& tensor) { return absl::StrCat(NameOf(tensor.dtype()), ShapeText(tensor.shape())); }
-
 template <typename Map>
 std::set<std::string> KeysOf(const Map& a, const Map& b) {
   std::set<std::string> keys;
@@ -108,6 +106,13 @@ class Comparison {
                    {"growth_factor", own.growth_factor},
                    {"backoff_factor", own.backoff_factor}}};
     };
+    std::array<StateTensors, 2> shared;
+    for (const DescribedRun* side : {&a_, &b_}) {
+      for (const auto& [name, tensor] : SharedState(side->run)) shared[side == &b_][name] = tensor;
+    }
+    for (const std::string& name : KeysOf(shared[0], shared[1]))
+      Tensors(name, shared[0].contains(name) ? &shared[0][name] : nullptr,
+              shared[1].contains(name) ? &shared[1][name] : nullptr);
     Specs("loss scale", scale(a_.run), scale(b_.run));
     const auto first = InitializersOf(a_.model);
     const auto second = InitializersOf(b_.model);

@@ -60,7 +60,7 @@ std::string Plain(std::string_view layer) {
 class Matcher {
  public:
   Matcher(const Model& model, const Run& run, const Json& request) : model_(model), request_(request) {
-    const std::string framework = run.source.contains("framework") ? run.source.at("framework") : "";
+    const std::string framework = run.source.framework;
     from_torch_ = framework != "keras" && framework != "optax";
     crosses_ = from_torch_ != (request.at("layout") == "torch");
     for (const Parameter& parameter : run.parameters) own_.push_back({parameter.name, parameter.value.shape()});

@@ -65,7 +65,7 @@ Run RunOfState(const Json& chain, const std::vector<NamedTensor>& weights,
                std::map<std::string, std::vector<Tensor>> fields, int64_t count, const Strings& no_decay) {
   Recipe recipe = At("the recipe", [&] { return ReadRecipe(chain); });
   recipe.group.rate = UnderXla(recipe.group.rate);
-  Run run{.step = count, .source = {{"framework", "optax"}, {"format", "live Optax"}}};
+  Run run{.step = count, .source = {.framework = "optax"}};
   Optimizer& optimizer = run.optimizers.emplace_back("optimizer", count, recipe.steps);
   std::array<std::vector<size_t>, 2> members;
   Globs exempt("no_decay", no_decay);

@@ -329,10 +329,10 @@ class Finder {
 
 std::string IdText(const Json& id) { return id.is_string() ? id.get<std::string>() : DumpJson(id); }
 
-Checkpoint ReadCheckpoint(const std::filesystem::path& path, const FormatEntry& format, const Strings& ignored_keys) {
+Checkpoint ReadCheckpoint(const std::filesystem::path& path, ReadObjects read, const Strings& ignored_keys) {
   PickleStore store;
-  const Pickled& root = format.read(path, store);
-  Checkpoint checkpoint{std::string(format.name)};
+  const Pickled& root = read(path, store);
+  Checkpoint checkpoint;
   Finder(checkpoint, ignored_keys).Find(root);
   if (IsFile(path / ".metadata") && IsFile(path / "__1_0.distcp")) {
     checkpoint.evidence.emplace_back(

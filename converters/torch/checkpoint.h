@@ -32,7 +32,6 @@ struct TrainerFiles {
 };
 
 struct Checkpoint {
-  std::string format;
   std::string written_by = {};
   std::vector<NamedWeight> weights = {};  // Views of the same memory are one weight.
   bool order_is_known = true;
@@ -54,6 +53,6 @@ struct Checkpoint {
 };
 
 // The entries under `ignored_keys` are left out.
-Checkpoint ReadCheckpoint(const std::filesystem::path& path, const FormatEntry& format, const Strings& ignored_keys);
+Checkpoint ReadCheckpoint(const std::filesystem::path& path, ReadObjects read, const Strings& ignored_keys);
 
 }  // namespace onnx_resume::torch

@@ -27,37 +27,6 @@ std::optional<bool> HasStepped(const Checkpoint& checkpoint, std::optional<bool>
   return checkpoint.is_known_new || checkpoint.batches == 0 ? std::optional(false) : std::nullopt;
 }
 
-bool NormModes::SeemsToTrain(const std::string& running_mean, std::optional<int64_t> seen, Run& run) {
-  if (seen == 0 && has_stepped_ == true) {
-    run.Conclude(running_mean + " has never seen a batch, so its layer is in eval mode.");
-    return false;
-  }
-  const bool is_multiple = seen && updates_ > 0 && *seen % updates_ == 0;
-  // A count of 0 under plain SGD may also be that of a run that has not begun.
-  if ((seen && *seen < updates_ - 1) || (seen == 0 && !has_stepped_)) {
-    lagging_.insert(running_mean);
-  } else if (seen != updates_ && !(may_accumulate_ && is_multiple)) {
-    doubtful_.insert(running_mean);
-  }
-  return true;
-}
-
-void NormModes::Ask(bool is_new_run, Run& run) const {
-  if (!lagging_.empty() && !is_new_run) {
-    run.Ask(
-        {"These batch normalizations have seen fewer batches than the loop took. Are they in eval mode? If not, name "
-         "them with --train.",
-         "freeze",
-         {lagging_.begin(), lagging_.end()}});
-  }
-  if (!doubtful_.empty()) {
-    run.Ask({"Was a batch normalization in eval mode?",
-             "freeze",
-             {doubtful_.begin(), doubtful_.end()},
-             "Batch normalization is in training mode."});
-  }
-}
-
 bool MayHideDetach(const Network& network, const std::vector<size_t>& idle, const std::vector<size_t>& trained) {
   const GraphBuilder& builder = network.builder;
   absl::flat_hash_set<int> trained_ids;

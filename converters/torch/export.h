@@ -1,14 +1,22 @@
-// From a PyTorch checkpoint and its exported graph, or from a graph alone, to a Run and its Network.
+// PyTorch's checkpoints and live loops as sources.
 #pragma once
 
-#include "converters/export.h"
 #include "converters/torch/checkpoint.h"
 
 namespace onnx_resume::torch {
 
-Exported Export(Checkpoint checkpoint, ExportOptions options);
+Reader ReaderOf(Checkpoint checkpoint);
 
-// A new run on any ONNX model.
-Exported StartOnGraph(const std::filesystem::path& path, ExportOptions options);
+// For a format that gives a tree of objects, as torch.load would.
+template <ReadObjects kRead>
+Reader Open(const Input& input, const ExportOptions& options) {
+  return ReaderOf(ReadCheckpoint(input.path, kRead, options.ignore_keys));
+}
+
+inline bool IsLive(const Input& input) { return Member(input.state, "framework") == "torch"; }
+Reader OpenLive(const Input& input, const ExportOptions& options);
+
+// None yet, but --optimizer may name one of PyTorch's classes.
+std::unique_ptr<PendingOptimizers> NewOptimizers(Assembly& assembly);
 
 }  // namespace onnx_resume::torch

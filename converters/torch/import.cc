@@ -10,38 +10,14 @@
 #include "converters/torch/formats/writer.h"
 #include "converters/torch/optimizer/classes.h"
 #include "converters/torch/optimizer/schedulers.h"
-#include "onnx_ext/run/manifest.h"
 #include "optimizers/schedules.h"
 
 namespace onnx_resume::torch {
 namespace {
 
-constexpr const char* kLayoutKey = "torch_layout";
-
 [[noreturn]] void RefuseInexact(std::string_view cause) {
   Refuse(Unsupported("no stock PyTorch optimizer continues this run exactly: ", cause,
                      ". The Python package does: onnx_resume.load(path).to_torch()."));
-}
-
-// JSON has no infinity, which ReduceLROnPlateau's state does.
-Json WithoutInfinities(Json json) {
-  if (json.is_number_float() && !std::isfinite(json.get<double>()))
-    return {{kFloatTag, absl::StrCat(json.get<double>())}};
-  if (json.is_structured()) std::ranges::transform(json, json.begin(), WithoutInfinities);
-  return json;
-}
-
-// The rules and schedules, in which only a constant rate may have been edited since.
-std::string Fingerprint(const Run& run) {
-  Run bare = {.optimizers = run.optimizers};
-  for (Optimizer& optimizer : bare.optimizers) {
-    for (Group& group : optimizer.groups) {
-      group.parameters.clear();
-      if (group.rate.schedules.empty()) group.rate.base = 0;
-    }
-  }
-  const std::string text = DumpJson(RunToJson(bare));
-  return absl::StrCat(Tensor::View(DType::kUint8, {std::ssize(text)}, Bytes(text)).Checksum());
 }
 
 // A group's options, as its scheduler would have left them.
@@ -66,8 +42,8 @@ void AdvanceSchedulers(Json& optimizer, int64_t position) {
 }
 
 Json KeptLayout(const Run& run) {
-  Json layout = ParseJson(run.source.at(kLayoutKey));
-  if (layout.at("fingerprint") != Fingerprint(run)) RefuseInexact("its hyperparameters were edited after the export");
+  if (run.source.settings_edited) RefuseInexact("its hyperparameters were edited after the export");
+  Json layout = run.source.layout;
   size_t index = 0;
   const auto group = [&]() -> const Group& {
     if (run.optimizers.empty() || index >= run.optimizers[0].groups.size())
@@ -254,11 +230,12 @@ void WriteCheckpoint(const Run& run, const Json& layout, SaveWriter& out) {
   }
 }
 
-Json* FindPlateau(Json& json) {
+template <typename AnyJson>
+AnyJson* FindPlateau(AnyJson& json) {
   if (!json.is_structured()) return nullptr;
   if (json.contains("patience") && json.contains("num_bad_epochs")) return &json;
-  for (Json& child : json) {
-    if (Json* found = FindPlateau(child)) return found;
+  for (AnyJson& child : json) {
+    if (AnyJson* found = FindPlateau(child)) return found;
   }
   return nullptr;
 }
@@ -303,7 +280,7 @@ Strings NotesFor(const Run& run, const Json& layout) {
   }
   if (const int64_t period = PeriodOf(run); period > 1)
     notes.push_back(absl::StrCat("epoch         ", run.step % period, " of its ", period, " batches are done"));
-  if (!run.source.contains(kLayoutKey))
+  if (run.source.layout.is_null())
     notes.emplace_back(
         "model         has the run's own names and layouts; onnx_resume.load(path).to_torch(module) maps them to a "
         "module's");
@@ -312,38 +289,27 @@ Strings NotesFor(const Run& run, const Json& layout) {
 
 }  // namespace
 
-void KeepLayout(const std::vector<Strings>& names, const Json& optimizers, Run& run) {
-  run.source[kLayoutKey] =
-      DumpJson({{"names", names}, {"optimizers", WithoutInfinities(optimizers)}, {"fingerprint", Fingerprint(run)}});
-}
-
 Json KeptOptimizers(const Run& run) {
-  if (!run.source.contains(kLayoutKey)) return Json::array();
-  const auto layout = Attempt([&] { return KeptLayout(run); });
-  return layout.ok() ? Member(*layout, "optimizers") : Json::array();
+  return run.source.layout.is_null() || run.source.settings_edited ? Json::array() : KeptLayout(run)["optimizers"];
 }
 
 Json PlateauState(const Run& run) {
-  if (!run.source.contains(kLayoutKey) || run.source.at(kLayoutKey).find("\"patience\"") == std::string::npos)
-    return nullptr;
-  Json layout = ParseJson(run.source.at(kLayoutKey));
-  const Json* state = FindPlateau(layout);
+  const Json* state = FindPlateau(run.source.layout);
   return state ? *state : Json();
 }
 
 void KeepPlateau(const Json& state, Run& run) {
-  if (PlateauState(run).is_null()) return;
-  Json layout = ParseJson(run.source.at(kLayoutKey));
-  if (Json* kept = FindPlateau(layout); kept && !state.is_null()) *kept = WithoutInfinities(state);
-  for (Json& optimizer : layout.at("optimizers")) {
+  Json* kept = FindPlateau(run.source.layout);
+  if (!kept) return;
+  if (!state.is_null()) *kept = state;
+  for (Json& optimizer : run.source.layout.at("optimizers")) {
     if (state.is_null() && FindPlateau(optimizer)) optimizer["schedulers"] = Json::array();
   }
-  run.source[kLayoutKey] = DumpJson(layout);
 }
 
 Strings Import(const Run& run, const std::filesystem::path& path, const Loop& loop) {
   Run converted = run;
-  const Json layout = run.source.contains(kLayoutKey) ? KeptLayout(run) : DerivedLayout(converted);
+  const Json layout = run.source.layout.is_null() ? DerivedLayout(converted) : KeptLayout(run);
   if (DumpJson(layout["optimizers"]).find("\"_opaque\"") != std::string::npos)
     RefuseInexact("its scheduler is custom code, whose state we cannot advance");
   RequireOfLoop(run, loop);

@@ -9,11 +9,8 @@
 
 namespace onnx_resume::torch {
 
-// Keeps in the run's source how its checkpoint was laid out: the names of each weight, and for each optimizer its
-// class, parameter groups, schedulers, and the weight behind each number.
-void KeepLayout(const std::vector<Strings>& names, const Json& optimizers, Run& run);
-
-// The optimizers of that layout, with their options as they are now. Empty if there is none, or the run was edited.
+// The optimizers of the source's layout, with their options as they are now. Empty if there is none, or the run was
+// edited.
 Json KeptOptimizers(const Run& run);
 
 // The state of the run's ReduceLROnPlateau, or null.

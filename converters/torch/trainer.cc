@@ -55,7 +55,8 @@ void TakeTrainerArguments(const Checkpoint& checkpoint, ExportOptions& options, 
     run.Conclude(absl::StrCat("The Trainer made each update from ", parts,
                               " batches. A step here is one update, so use --batch-size ", rows * parts, "."));
   }
-  if (arguments.Flag("bf16") || arguments.Flag("fp16"))
+  run.source.precision = arguments.Flag("bf16") ? "mixed_bfloat16" : arguments.Flag("fp16") ? "mixed_float16" : "";
+  if (!run.source.precision.empty())
     run.Assume("The Trainer computed in mixed precision. Each step here computes in float32.");
 }
 
@@ -66,19 +67,18 @@ bool TrainerExemptsFromDecay(const NamedWeight& weight) {
                                        [&](const char* word) { return name.find(word) != std::string::npos; });
 }
 
-std::string DropoutSetting(const TrainerFiles& files) {
+ModelHints HintsOf(const TrainerFiles& files) {
+  const auto integer = [&](const char* key) {
+    const Json& value = Member(files.model_config, key);
+    return value.is_number_integer() ? std::optional(value.get<int64_t>()) : std::nullopt;
+  };
+  ModelHints hints{"", integer("vocab_size"), integer("pad_token_id")};
   for (const char* key : {"hidden_dropout_prob", "attention_probs_dropout_prob", "resid_pdrop", "embd_pdrop",
                           "attn_pdrop", "attention_dropout", "dropout", "dropout_rate"}) {
-    if (const Json& rate = Member(files.model_config, key); rate.is_number() && rate > 0) return key;
+    if (const Json& rate = Member(files.model_config, key); hints.dropout.empty() && rate.is_number() && rate > 0)
+      hints.dropout = absl::StrCat(key, " in config.json");
   }
-  return "";
-}
-
-std::optional<int64_t> PaddingToken(const TrainerFiles& files, int64_t rows) {
-  const Json& token = Member(files.model_config, "pad_token_id");
-  return token.is_number_integer() && Member(files.model_config, "vocab_size") == rows
-             ? std::optional(token.get<int64_t>())
-             : std::nullopt;
+  return hints;
 }
 
 std::string TiedHeadName(const TrainerFiles& files, const NamedWeight& table) {

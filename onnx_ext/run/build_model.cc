@@ -28,6 +28,7 @@ bool Calls(const std::vector<Node>& nodes, const std::string& op) {
 
 // Runtimes have Where for few types, and not for bfloat16.
 Value IfChecksHold(Value hold, Value next, Value old) {
+  if (next.Is(old)) return old;
   const DType dtype = old.dtype() == DType::kBFloat16 ? DType::kFloat32 : old.dtype();
   return Cast(Where(hold, Cast(next, dtype), Cast(old, dtype)), old.dtype());
 }

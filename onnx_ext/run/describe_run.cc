@@ -10,31 +10,39 @@ namespace {
 
 using Initializers = std::map<std::string, const Tensor*>;
 
-// The weight that a standard node of ours updates is known by its first slot, whose name begins with the weight's.
+// The group that a standard node of ours belongs to is known by its last slot.
 void TakeStandardAttributes(const Graph& algorithm, const std::function<double(float)>& widen, Run& run) {
   std::map<std::string, Group*> group_of_slot;
   for (Optimizer& optimizer : run.optimizers) {
     for (Group& group : optimizer.groups) {
-      if (group.parameters.empty()) continue;
-      const Parameter& first = run.parameters[group.parameters[0]];
-      for (const auto& [slot, tensor] : first.slots) group_of_slot[SlotName(first, slot)] = &group;
+      for (const size_t index : group.parameters) {
+        const Parameter& parameter = run.parameters[index];
+        for (const auto& [slot, tensor] : parameter.slots) group_of_slot[SlotName(parameter, slot)] = &group;
+      }
     }
   }
+  std::map<const Group*, StandardOptimizer> first_of;
   for (const Node& node : algorithm.nodes) {
     if (!IsStandardOptimizer(node) || node.inputs.empty() || !group_of_slot.contains(node.inputs.back())) continue;
-    const Spec written = ReadStandardOptimizer(node, widen).rule;
-    Spec& rule = group_of_slot[node.inputs.back()]->rule;
-    if (written.kind != rule.kind) continue;
-    for (const auto& [key, setting] : written.settings) {
-      // The node holds 1 - dampening, whose rounding is no edit.
-      if (key == "dampening" && static_cast<float>(1 - rule.Number(key)) == node.Get("beta", 1.0F)) continue;
-      rule.settings[key] = setting;
+    const StandardOptimizer written = ReadStandardOptimizer(node, widen);
+    Group& group = *group_of_slot[node.inputs.back()];
+    const auto [first, is_first] = first_of.emplace(&group, written);
+    run.update_edited |= written.rule.kind != group.rule.kind || written.rule != first->second.rule ||
+                         written.coupled_decay != 0 || written.decay_after != 0 || written.rate_decay != 0;
+    if (!is_first || written.rule.kind != group.rule.kind) continue;
+    for (const auto& [key, setting] : written.rule.settings) {
+      if (key != "dampening") group.rule.settings[key] = setting;
     }
+    // The node holds 1 - dampening, whose rounding is no edit.
+    if (const float beta = node.Get("beta", 1.0F);
+        node.op == "Momentum" && beta != static_cast<float>(1 - group.rule.Number("dampening")))
+      group.rule.settings["dampening"] = 1 - widen(beta);
   }
 }
 
 Run OwnRun(const Json& manifest, const Model& model) {
   Run run = RunFromManifest(manifest, model);
+  const std::string described = SettingsText(run);
   const Initializers initializers = InitializersOf(model);
   ForEachHyperparameter(run, [&](const std::string& name, double& value) {
     const auto found = initializers.find(name);
@@ -42,6 +50,7 @@ Run OwnRun(const Json& manifest, const Model& model) {
       value = found->second->Item();
   });
   TakeStandardAttributes(model.training.at(0).algorithm, Widener(manifest), run);
+  run.source.settings_edited |= SettingsText(run) != described;
   return run;
 }
 
@@ -60,7 +69,7 @@ std::optional<double> StoredNumber(const std::string& name, const Graph& graph, 
 Run ForeignRun(const Model& model) {
   const Model joined = Concatenated(model);
   const Initializers initializers = InitializersOf(joined);
-  Run run{.source = {{"format", "ONNX without a manifest"}, {"written_by", model.producer}}};
+  Run run{.source = {.format = "ONNX without a manifest", .written_by = model.producer}};
   std::map<std::string, size_t> index_of;
   for (const auto& [name, tensor] : model.graph.initializers) {
     index_of[name] = run.parameters.size();

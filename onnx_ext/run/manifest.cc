@@ -8,6 +8,7 @@
 
 #include "base/refusal.h"
 #include "onnx_ext/run/build_model.h"
+#include "onnx_ext/run/format_1.h"
 #include "optimizers/spec_json.h"
 #include "optimizers/update.h"
 #include "optimizers/validate.h"
@@ -44,6 +45,11 @@ Json ToJson(const Parameter& parameter) {
   return json;
 }
 
+// Of a group or an optimizer.
+void AddStateNames(const auto& owner, Json& json) {
+  for (const auto& [key, tensor] : owner.state) json["state"][key] = StateName(owner.name, key);
+}
+
 Json ToJson(const Group& group, const Run& run) {
   Json json = {{"name", group.name}, {"rule", SpecToJson(group.rule)}, {"learning_rate", ToJson(group.rate)}};
   if (group.decay) json["weight_decay"] = {{"kind", group.decay->kind}, {"amount", ToJson(group.decay->amount)}};
@@ -55,6 +61,7 @@ Json ToJson(const Group& group, const Run& run) {
                      {"stride", clock.stride}};
   }
   if (group.maximize) json["maximize"] = true;
+  AddStateNames(group, json);
   json["parameters"] = Json::array();
   for (const size_t index : group.parameters) json["parameters"].push_back(run.parameters[index].name);
   return json;
@@ -82,8 +89,15 @@ Run RunFrom(const Json& manifest, const std::map<std::string, const Tensor*>& in
   };
   const auto counter = [&](std::string_view name) { return tensor(name).ToInts().at(0); };
 
-  Run run{.step = counter(kStepName)};
-  manifest.at("source").get_to(run.source);
+  const auto state = [&](const Json& names) {
+    StateTensors found;
+    for (const auto& [key, name] : names.items()) found[key] = tensor(name.get<std::string>());
+    return found;
+  };
+
+  Run run{.step = counter(kStepName),
+          .source = SourceFromJson(manifest.at("source")),
+          .update_edited = manifest.value("update_edited", false)};
   manifest.at("assumptions").get_to(run.assumptions);
   for (const auto& [key, sentences] : kRecords) run.*sentences = manifest.value(key, Strings());
   for (const Json& check : Member(manifest, "checks")) run.checks.push_back({check.at("name"), check.at("message")});
@@ -91,9 +105,7 @@ Run RunFrom(const Json& manifest, const std::map<std::string, const Tensor*>& in
   for (const Json& json : manifest.at("parameters")) {
     const auto name = json.at("name").get<std::string>();
     index_of[name] = run.parameters.size();
-    Parameter& parameter = run.parameters.emplace_back(name, tensor(name));
-    for (const auto& [slot, initializer] : json.at("slots").items())
-      parameter.slots[slot] = tensor(initializer.get<std::string>());
+    Parameter& parameter = run.parameters.emplace_back(name, tensor(name), state(json.at("slots")));
     parameter.missed_updates = json.value("missed_updates", int64_t{0});
     if (json.contains("constraint")) parameter.constraint = SpecFromJson(json["constraint"]);
     if (const Json& rows = Member(json, "sparse_rows"); !rows.is_null()) {
@@ -105,6 +117,7 @@ Run RunFrom(const Json& manifest, const std::map<std::string, const Tensor*>& in
     Optimizer& optimizer =
         run.optimizers.emplace_back(json.at("name").get<std::string>(), 0, SpecsFrom(json.at("steps")));
     optimizer.count = counter(CountName(optimizer));
+    optimizer.state = state(Member(json, "state"));
     for (const Json& entry : json.at("groups")) {
       Group& group = optimizer.groups.emplace_back(entry.at("name").get<std::string>(), SpecFromJson(entry.at("rule")),
                                                    ScheduledFrom(entry.at("learning_rate")));
@@ -117,6 +130,7 @@ Run RunFrom(const Json& manifest, const std::map<std::string, const Tensor*>& in
         group.clock = {clock.at("counts_batches"), clock.at("offset"), clock.at("period"), clock.at("stride")};
       }
       group.maximize = entry.value("maximize", false);
+      group.state = state(Member(entry, "state"));
       for (const Json& name : entry.at("parameters")) {
         const auto found = index_of.find(name.get<std::string>());
         if (found == index_of.end())
@@ -139,6 +153,14 @@ Run RunFrom(const Json& manifest, const std::map<std::string, const Tensor*>& in
   return run;
 }
 
+Json InPresentFormat(Json manifest) {
+  const Json version = Member(manifest, "format_version");
+  if (version == 1) return MigrateFromFormat1(std::move(manifest));
+  if (version == kFormatVersion) return manifest;
+  Refuse(Unsupported("the run has format version ", DumpJson(version), ", and this onnx-resume reads versions up to ",
+                     kFormatVersion, ". Upgrade onnx-resume."));
+}
+
 void CollectDoubles(const Json& json, std::map<float, double>& doubles) {
   if (json.is_number_float()) doubles.emplace(json.get<float>(), json.get<double>());
   if (!json.is_structured()) return;
@@ -148,10 +170,11 @@ void CollectDoubles(const Json& json, std::map<float, double>& doubles) {
 }  // namespace
 
 Json RunToJson(const Run& run) {
-  Json json = {{"source", run.source}, {"assumptions", run.assumptions}, {"optimizers", Json::array()}};
+  Json json = {{"source", SourceToJson(run.source)}, {"assumptions", run.assumptions}, {"optimizers", Json::array()}};
   for (const Optimizer& optimizer : run.optimizers) {
     Json entry = {{"name", optimizer.name}, {"steps", ToJson(optimizer.steps)}, {"groups", Json::array()}};
     for (const Group& group : optimizer.groups) entry["groups"].push_back(ToJson(group, run));
+    AddStateNames(optimizer, entry);
     json["optimizers"].push_back(std::move(entry));
   }
   if (const auto& scale = run.loss_scale) {
@@ -163,11 +186,24 @@ Json RunToJson(const Run& run) {
   }
   json["parameters"] = Json::array();
   for (const Parameter& parameter : run.parameters) json["parameters"].push_back(ToJson(parameter));
+  if (run.update_edited) json["update_edited"] = true;
   for (const Check& check : run.checks) json["checks"].push_back({{"name", check.name}, {"message", check.message}});
   for (const auto& [key, sentences] : kRecords) {
     if (!(run.*sentences).empty()) json[key] = run.*sentences;
   }
   return json;
+}
+
+std::string SettingsText(const Run& run) {
+  Run bare = {.optimizers = run.optimizers};
+  for (Optimizer& optimizer : bare.optimizers) {
+    for (Group& group : optimizer.groups) {
+      group.parameters.clear();
+      group.rule = WithDefaults(group.rule);
+      if (group.rate.schedules.empty()) group.rate.base = 0;
+    }
+  }
+  return DumpJson(RunToJson(bare));
 }
 
 void WriteManifest(const Run& run, Model& model) {
@@ -179,12 +215,7 @@ void WriteManifest(const Run& run, Model& model) {
 Json ReadManifest(const Model& model) {
   const auto found = model.metadata.find(kManifestKey);
   if (found == model.metadata.end()) return Json();
-  Json manifest = At("the manifest", [&] { return ParseJson(found->second); });
-  if (const Json& version = Member(manifest, "format_version"); version != kFormatVersion) {
-    Refuse(Unsupported("the run has format version ", DumpJson(version), ", and this onnx-resume reads version ",
-                       kFormatVersion, ". Upgrade onnx-resume."));
-  }
-  return manifest;
+  return At("the manifest", [&] { return InPresentFormat(ParseJson(found->second)); });
 }
 
 Run RunFromManifest(const Json& manifest, const Model& model) {
@@ -213,7 +244,7 @@ Run RunFromOutline(const Json& outline, const std::map<std::string, Tensor>& sta
     tensors[name] = state.contains(name) ? &state.at(name)
                                          : &zeros.emplace_back(Tensor::View(dtype, shape, one, Ints(shape.size())));
   }
-  return RunFrom(outline, tensors);
+  return RunFrom(InPresentFormat(outline), tensors);
 }
 
 std::vector<Check> ChecksOf(const Model& model, const Json& manifest) {

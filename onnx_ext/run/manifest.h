@@ -11,13 +11,16 @@
 namespace onnx_resume {
 
 inline constexpr const char* kManifestKey = "onnx_resume.manifest";
-inline constexpr int kFormatVersion = 1;
+inline constexpr int kFormatVersion = 2;
 
 // The Run without its tensors and counters.
 Json RunToJson(const Run& run);
 
+// Equal for runs whose rules and schedules differ in nothing but a constant rate. It is never stored.
+std::string SettingsText(const Run& run);
+
 void WriteManifest(const Run& run, Model& model);
-// Null for a foreign file.
+// In the present format. Null for a foreign file.
 Json ReadManifest(const Model& model);
 
 // The Run of a manifest, with the tensors and counters of the model's initializers.

@@ -8,42 +8,12 @@
 #include "base/refusal.h"
 #include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/proto/onnx_tools.h"
+#include "onnx_ext/run/checksums.h"
 #include "onnx_ext/run/manifest.h"
+#include "optimizers/update.h"
 
 namespace onnx_resume {
 namespace {
-
-// Nothing for a file without a manifest.
-std::optional<Checksums> RecordedChecksums(const Model& model) {
-  const Json manifest = ReadManifest(model);
-  if (manifest.is_null()) return std::nullopt;
-  Checksums recorded;
-  for (const Json& pair : Member(manifest, "checksums")) {
-    if (uint64_t checksum = 0; absl::SimpleHexAtoi(TextMember(pair, "xxh3"), &checksum))
-      recorded[TextMember(pair, "name")] = checksum;
-  }
-  return recorded;
-}
-
-std::map<std::string, std::string> SealedMetadata(const Model& model, const Checksums& checksums) {
-  std::map<std::string, std::string> metadata = model.metadata;
-  Json manifest = ReadManifest(model);
-  if (manifest.is_null()) return metadata;
-  Json& pairs = manifest["checksums"] = Json::array();
-  for (const auto& [name, checksum] : checksums) {
-    Json& pair = pairs.emplace_back();
-    pair["name"] = name;
-    pair["xxh3"] = absl::StrCat(absl::Hex(checksum, absl::kZeroPad16));
-  }
-  metadata[kManifestKey] = DumpJson(manifest);
-  return metadata;
-}
-
-absl::Status WrongChecksum(std::string_view names) {
-  return Corrupt("the checksum is wrong for ", names,
-                 ". Either the file is damaged, its data file is from another save, or another program has trained or "
-                 "edited it. If it has, accept the new values with `onnx-resume check --reseal`.");
-}
 
 void ValidateBindings(const Training& training, const Model& joined) {
   const auto initializers = InitializersOf(joined);
@@ -82,54 +52,45 @@ void ValidateTraining(const Model& model) {
     Refuse(Invalid(status.message(), "\nMend the program that wrote the file, or export the run again."));
 }
 
-Strings StaleTensors(const Model& model) {
-  const std::optional<Checksums> recorded = RecordedChecksums(model);
-  Strings stale;
-  if (!recorded) return stale;
-  for (const auto& [name, tensor] : InitializersOf(model)) {
-    if (!recorded->contains(name) || recorded->at(name) != tensor->Checksum()) stale.push_back(name);
-  }
-  return stale;
-}
-
 Model LoadVerified(const std::filesystem::path& path) {
   Model model = ReadModel(path, /*copy_inline=*/true);
-  if (!model.training.empty()) At(path.string(), [&] { ValidateTraining(model); });
-  At(path.string(), [&] { VerifyChecksums(model); });
+  At(path.string(), [&] {
+    if (!model.training.empty()) ValidateTraining(model);
+    VerifyChecksums(model);
+  });
   return model;
 }
 
 Model LoadLazily(const std::filesystem::path& path) {
-  constexpr size_t kLargestReadAtOnce = size_t{1} << 20;
   Model model = ReadModel(path);
-  if (!model.training.empty()) At(path.string(), [&] { ValidateTraining(model); });
-  const std::optional<Checksums> recorded = At(path.string(), [&] { return RecordedChecksums(model); });
-  if (!recorded) return model;
-  for (const auto& [name, tensor] : InitializersOf(model)) {
-    if (!recorded->contains(name) ||
-        (tensor->byte_size() <= kLargestReadAtOnce && recorded->at(name) != tensor->Checksum()))
-      At(path.string(), [&] { VerifyChecksums(model); });
-    if (tensor->byte_size() > kLargestReadAtOnce) *tensor = tensor->Expecting(recorded->at(name), WrongChecksum(name));
-  }
+  At(path.string(), [&] {
+    if (!model.training.empty()) ValidateTraining(model);
+    VerifyLazily(model);
+  });
   return model;
 }
 
-void VerifyChecksums(const Model& model) {
-  constexpr size_t kNamesShown = 5;
-  Strings stale = StaleTensors(model);
-  if (stale.empty()) return;
-  if (stale.size() > kNamesShown) {
-    stale[kNamesShown] = absl::StrCat("and ", stale.size() - kNamesShown, " more");
-    stale.resize(kNamesShown + 1);
-  }
-  Refuse(WrongChecksum(absl::StrJoin(stale, ", ")));
+Run DescribeFile(const std::filesystem::path& path, const Model& model) {
+  return At(path.string(), [&] {
+    if (model.training.empty()) ValidateTraining(model);
+    return DescribeRun(model);
+  });
 }
 
-Model Sealed(Model model) {
-  Checksums checksums;
-  for (const auto& [name, tensor] : InitializersOf(model)) checksums[name] = tensor->Checksum();
-  model.metadata = SealedMetadata(model, checksums);
-  return model;
+void RequireRulesSayAll(const Model& model, const Run& run) {
+  constexpr const char* kRemedy = ", so only its graph says what a step does. Continue it with `train` or `lower`.";
+  if (!model.metadata.contains(kManifestKey)) Refuse(Unsupported("the file has no manifest", kRemedy));
+  if (run.update_edited) Refuse(Unsupported("another program has edited the nodes of the run's update", kRemedy));
+  bool has_more_state = !SharedState(run).empty();
+  for (const Optimizer& optimizer : run.optimizers) {
+    for (const Group& group : optimizer.groups) {
+      for (const size_t index : group.parameters) {
+        const Parameter& parameter = run.parameters[index];
+        has_more_state |= parameter.slots.size() > SlotsOf(optimizer, group, parameter.value.shape()).size();
+      }
+    }
+  }
+  if (has_more_state) Refuse(Unsupported("the run has optimizer state that its rules do not name", kRemedy));
 }
 
 void SaveRun(const Model& model, const std::filesystem::path& path) {

@@ -11,8 +11,8 @@ namespace onnx_resume {
 namespace {
 
 absl::Status Misfit(const std::string& name, const Tensor& old, const Tensor& given) {
-  return Invalid("'", name, "' is ", NameOf(old.dtype()), ShapeText(old.shape()), " in the run, but was given as ",
-                 NameOf(given.dtype()), ShapeText(given.shape()), ". Keep its type and its shape.");
+  return Invalid("'", name, "' is ", TypeText(old), " in the run, but was given as ", TypeText(given),
+                 ". Keep its type and its shape.");
 }
 
 void CheckValues(const std::string& name, const Tensor& old, const Tensor& given) {
@@ -25,7 +25,7 @@ void CheckValues(const std::string& name, const Tensor& old, const Tensor& given
 std::string WithoutValues(Model model) {
   model.metadata.clear();
   for (const auto& [name, tensor] : InitializersOf(model)) {
-    model.metadata[name] = absl::StrCat(NameOf(tensor->dtype()), ShapeText(tensor->shape()));
+    model.metadata[name] = TypeText(*tensor);
     *tensor = Tensor::Scalar(DType::kFloat32, 0);
   }
   return SerializeModel(model);

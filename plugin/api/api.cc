@@ -7,15 +7,16 @@
 
 #include "base/platform/system.h"
 #include "base/refusal.h"
-#include "converters/host.h"
-#include "converters/live.h"
-#include "converters/revise.h"
+#include "converters/assemble/revise.h"
+#include "converters/torch/optimizer/edits.h"
 #include "onnx_ext/proto/onnx_tools.h"
+#include "onnx_ext/run/checksums.h"
 #include "onnx_ext/run/extensions.h"
 #include "onnx_ext/run/merge.h"
 #include "onnx_ext/run/proof_record.h"
 #include "onnx_ext/run/run_file.h"
 #include "onnx_ext/run/state.h"
+#include "plugin/api/host_run.h"
 #include "plugin/api/questions.h"
 #include "plugin/api/tensors.h"
 #include "plugin/command/commands.h"
@@ -105,6 +106,8 @@ void LoadPlugin(const std::string& path) {
   if (init() != ONNX_RESUME_OK) Refuse(Invalid("the plugin ", path, " failed to start: ", last_error));
 }
 
+Model TrainableModel(Exported exported) { return TrainableModel(exported.run, std::move(exported.network)); }
+
 Model WithOwnMemory(Model model) {
   for (const auto& [name, tensor] : InitializersOf(model)) *tensor = tensor->Owned();
   return model;
@@ -153,7 +156,7 @@ OnnxResumeStatus onnx_resume_builder_finish(const OnnxResumeBuilder* builder, On
 
 OnnxResumeStatus onnx_resume_run_export(const char* checkpoint, const char* options, OnnxResumeRun** run) {
   return Guarded([&] {
-    Model model = TrainableModel(ExportCheckpoint(Text(checkpoint), OptionsFromJson(JsonOrNull(options))));
+    Model model = TrainableModel(ExportCheckpoint(Text(checkpoint), JsonOrNull(options), /*as_keywords=*/true));
     for (const auto& [name, tensor] : InitializersOf(model))
       At(absl::StrCat(checkpoint, ": the tensor '", name, "'"), [&] { return tensor->Verify(); });
     Give(std::move(model), run);
@@ -163,7 +166,10 @@ OnnxResumeStatus onnx_resume_run_export(const char* checkpoint, const char* opti
 OnnxResumeStatus onnx_resume_run_gather(const char* state, const OnnxResumeTensor* tensors, size_t count,
                                         const char* options, OnnxResumeRun** run) {
   return Guarded([&] {
-    Give(TrainableModel(ExportLive(JsonOrNull(&Required(state)), Borrow(tensors, count), JsonOrNull(options))), run);
+    // No file is read here, so none can be malformed.
+    OrRefuse(BlameOurselves(Catching([&] {
+      Give(TrainableModel(ExportLive(JsonOrNull(&Required(state)), Borrow(tensors, count), JsonOrNull(options))), run);
+    })));
   });
 }
 
@@ -188,7 +194,7 @@ OnnxResumeStatus onnx_resume_run_revise(const OnnxResumeRun* run, const OnnxResu
                                         OnnxResumeRun** revised) {
   return Guarded([&] {
     const Model& model = Required(run).model;
-    Give(Revise(model, forward ? forward->model : model, JsonOrNull(changes)), revised);
+    Give(Revise(model, forward ? forward->model : model, JsonOrNull(changes), torch::ReviseOptimizers), revised);
   });
 }
 
@@ -226,8 +232,8 @@ OnnxResumeStatus onnx_resume_run_read(const OnnxResumeRun* run, const char* name
     const Tensor target = Borrow(destination);
     if (target.dtype() != source.dtype() || target.shape() != source.shape() ||
         target.Contiguous().view().data() != target.address()) {
-      Refuse(Invalid("'", name, "' needs a row-major ", NameOf(source.dtype()), ShapeText(source.shape()),
-                     ", and the destination is ", NameOf(target.dtype()), ShapeText(target.shape()), "."));
+      Refuse(Invalid("'", name, "' needs a row-major ", TypeText(source), ", and the destination is ", TypeText(target),
+                     "."));
     }
     source.CopyTo(const_cast<void*>(target.address()));
   });

@@ -15,6 +15,7 @@
 #include "onnx_ext/lower/host_programs.h"
 #include "onnx_ext/lower/lower.h"
 #include "onnx_ext/run/manifest.h"
+#include "onnx_ext/run/run_file.h"
 #include "onnx_ext/run/state.h"
 #include "optimizers/schedules.h"
 #include "optimizers/update.h"
@@ -28,12 +29,9 @@ namespace {
 
 using Q = const Question&;
 
-// Only our own manifest says all that a step does.
 const Run& Described(Q q) {
   if (q.model.training.empty()) Refuse(Invalid("this question needs a run"));
-  if (!q.model.metadata.contains(kManifestKey))
-    Refuse(
-        Unsupported("the file has no manifest, so only its graph says what a step does. Continue it on ONNX Runtime."));
+  RequireRulesSayAll(q.model, q.run);
   return q.run;
 }
 

@@ -36,38 +36,50 @@ struct Arguments {
   bool found_differences = false;
 };
 
-void AddSourceOptions(CLI::App& app, SourceArguments& source) {
-  app.add_option("--model-config", source.model_config, "The architecture, from model.to_json()")
-      ->type_name("FILE.json");
-  app.add_option("--graph", source.graph, "The model's exported graph")->type_name("FILE.onnx");
-  app.add_option("--loss", source.loss, "The loss, or the graph's output that is the loss")
-      ->type_name("NAME|FILE.json");
-  app.add_option("--optimizer", source.optimizer, "The optimizer, where the file lacks it; such as adamw:lr=1e-4")
-      ->type_name("NAME|FILE.json");
-  app.add_option("--param-names", source.param_names, "The trained weights in the optimizer's order, one a line")
-      ->type_name("FILE");
-  app.add_option("--schedule", source.schedule, "Such as linear:warmup=5,total=40; or hold, to keep the rate")
-      ->type_name("KIND:KEY=VALUE,...");
-  app.add_option("--steps-per-epoch", source.steps_per_epoch, "The scheduler is stepped once in so many updates")
-      ->check(CLI::Range(int64_t{1}, int64_t{INT32_MAX}, "POSITIVE"));
-  app.add_option("--clip-global-norm", source.clip_global_norm, "The limit of clip_grad_norm_; 0 for none")
-      ->check(CLI::Range(0.0, 1e30, "NONNEGATIVE"));
-  app.add_option("--loss-factor", source.loss_factor, "What the loop multiplied the loss by")
-      ->check(CLI::Range(1e-30, 1e30, "POSITIVE"));
-  app.add_flag("--plain-loop", source.plain_loop, "The loop did nothing else beyond forward, backward and step");
-  const auto repeatable = [&](const char* name, std::vector<std::string>& values, const char* type,
-                              const std::string& purpose) {
-    app.add_option(name, values, purpose + "; may be repeated")->type_name(type)->allow_extra_args(false);
+// The option's value goes into `options`, under its name with underscores.
+template <typename Type = std::string>
+CLI::Option* AddKeyed(CLI::App& app, Json& options, const std::string& name, const std::string& purpose) {
+  const auto keep = [&options, key = absl::StrReplaceAll(name.substr(2), {{"-", "_"}})](const Type& value) {
+    options[key] = value;
   };
-  repeatable("--no-decay", source.no_decay, "GLOB", "Weights that do not decay");
-  repeatable("--freeze", source.freeze, "GLOB", "Weights and running statistics that stay as they are");
-  repeatable("--train", source.train, "GLOB", "Tensors that are trained although they look constant or frozen");
-  repeatable("--padding-idx", source.padding_rows, "GLOB=ROW", "An embedding's row that gets no gradient");
-  repeatable("--ignore-key", source.ignore_keys, "KEY", "An entry of a PyTorch checkpoint to leave out");
-  app.add_option("--keras-backend", source.keras_backend, "The backend that Keras 3 ran on")
+  if constexpr (std::is_same_v<Type, bool>) {
+    return app.add_flag_function(name, [keep](int64_t count) { keep(count > 0); }, purpose);
+  } else {
+    return app.add_option_function<Type>(name, keep, purpose);
+  }
+}
+
+void AddSourceOptions(CLI::App& app, Json& options) {
+  const auto text = [&](const char* name, const char* type, const char* purpose) {
+    AddKeyed(app, options, name, purpose)->type_name(type);
+  };
+  const auto repeatable = [&](const char* name, const char* type, const std::string& purpose) {
+    AddKeyed<std::vector<std::string>>(app, options, name, purpose + "; may be repeated")
+        ->type_name(type)
+        ->allow_extra_args(false);
+  };
+  text("--model-config", "FILE.json", "The architecture, from model.to_json()");
+  text("--graph", "FILE.onnx", "The model's exported graph");
+  text("--loss", "NAME|FILE.json", "The loss, or the graph's output that is the loss");
+  text("--optimizer", "NAME|FILE.json", "The optimizer, where the file lacks it; such as adamw:lr=1e-4");
+  text("--param-names", "FILE", "The trained weights in the optimizer's order, one a line");
+  text("--schedule", "KIND:KEY=VALUE,...", "Such as linear:warmup=5,total=40; or hold, to keep the rate");
+  AddKeyed<int64_t>(app, options, "--steps-per-epoch", "The scheduler is stepped once in so many updates")
+      ->check(CLI::Range(int64_t{1}, int64_t{INT32_MAX}, "POSITIVE"));
+  AddKeyed<double>(app, options, "--clip-global-norm", "The limit of clip_grad_norm_; 0 for none")
+      ->check(CLI::Range(0.0, 1e30, "NONNEGATIVE"));
+  AddKeyed<double>(app, options, "--loss-factor", "What the loop multiplied the loss by")
+      ->check(CLI::Range(1e-30, 1e30, "POSITIVE"));
+  AddKeyed<bool>(app, options, "--plain-loop", "The loop did nothing else beyond forward, backward and step");
+  repeatable("--no-decay", "GLOB", "Weights that do not decay");
+  repeatable("--freeze", "GLOB", "Weights and running statistics that stay as they are");
+  repeatable("--train", "GLOB", "Tensors that are trained although they look constant or frozen");
+  repeatable("--padding-idx", "GLOB=ROW", "An embedding's row that gets no gradient");
+  repeatable("--ignore-key", "KEY", "An entry of a PyTorch checkpoint to leave out");
+  AddKeyed(app, options, "--keras-backend", "The backend that Keras 3 ran on")
       ->check(CLI::IsMember({"tensorflow", "jax", "torch"}));
-  app.add_flag("--fresh-optimizer", source.fresh_optimizer, "Start a new optimizer, which leaves the loss curve");
-  app.add_flag("--no-graph", source.no_graph, "Keep the weights and the optimizer, without the model's graph");
+  AddKeyed<bool>(app, options, "--fresh-optimizer", "Start a new optimizer, which leaves the loss curve");
+  AddKeyed<bool>(app, options, "--no-graph", "Keep the weights and the optimizer, without the model's graph");
 }
 
 void AddTrainOptions(CLI::App& app, TrainArguments& train) {
@@ -101,7 +113,7 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
                             [&] { return Export(a.source, a.output); });
   exporting.add_option("checkpoint", a.source.path, "A file or folder, recognised by content")->required();
   exporting.add_option("-o,--output", a.output, "The run file to write")->required();
-  AddSourceOptions(exporting, a.source);
+  AddSourceOptions(exporting, a.source.options);
 
   CLI::App& inspect =
       add("inspect", "Describe a run or a checkpoint", [&] { return Inspect(a.source, a.flag, a.output); });
@@ -109,16 +121,16 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
   inspect.add_flag("--json", a.flag, "Print JSON");
   inspect.add_option("--html", a.output, "Write a page with the schedule, the groups and each tensor's norm")
       ->type_name("FILE.html");
-  AddSourceOptions(inspect, a.source);
+  AddSourceOptions(inspect, a.source.options);
 
   CLI::App& diff = add("diff", "Say how two runs or checkpoints differ; exits with 0, 1 or 2 as diff(1) does",
-                       [&] { a.found_differences = Diff(a.diff, a.source); });
+                       [&] { a.found_differences = Diff(a.diff, a.source.options); });
   diff.add_option("a", a.diff.a, "A run file or a checkpoint")->required();
   diff.add_option("b", a.diff.b, "Another")->required();
   diff.add_option("--tolerance", a.diff.tolerance, "Pass over gaps up to this share of a tensor's largest value")
       ->check(CLI::Range(0.0, 1e30, "NONNEGATIVE"));
   diff.add_flag("--json", a.diff.as_json, "Print JSON");
-  AddSourceOptions(diff, a.source);
+  AddSourceOptions(diff, a.source.options);
 
   CLI::App& check = add("check", "Validate a run's structure, bindings and checksums", [&] { Check(a.file, a.flag); });
   check.add_option("run", a.file, "The run file")->required();

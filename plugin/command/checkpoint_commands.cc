@@ -4,6 +4,7 @@
 #include "base/refusal.h"
 #include "converters/config/recipe.h"
 #include "onnx_ext/proto/model_file.h"
+#include "onnx_ext/run/checksums.h"
 #include "onnx_ext/run/run_file.h"
 #include "plugin/command/source.h"
 #include "plugin/command/terminal.h"
@@ -13,9 +14,8 @@
 namespace onnx_resume::command {
 
 void Export(const SourceArguments& source, const std::string& output) {
-  CheckDistinct(output, {source.path, source.model_config, source.graph});
-  const ExportOptions options = OptionsFrom(source);
-  Exported exported = ExportCheckpoint(source.path, options);
+  CheckDistinct(output, {source.path, TextMember(source.options, "model_config"), TextMember(source.options, "graph")});
+  Exported exported = ExportCheckpoint(source.path, WithFilesRead(source.options));
   const Model model = TrainableModel(exported.run, std::move(exported.network));
   const absl::Status saved = Attempt([&] { SaveRun(model, output); });
   OrRefuse(absl::IsDataLoss(saved) ? Within(source.path, saved) : saved);
@@ -24,7 +24,7 @@ void Export(const SourceArguments& source, const std::string& output) {
 }
 
 void Inspect(const SourceArguments& source, bool as_json, const std::string& page) {
-  CheckDistinct(page, {source.path, source.model_config, source.graph});
+  CheckDistinct(page, {source.path, TextMember(source.options, "model_config"), TextMember(source.options, "graph")});
   Run run;
   std::string obstacle;
   if (IsOnnxFile(source.path)) {
@@ -38,7 +38,7 @@ void Inspect(const SourceArguments& source, bool as_json, const std::string& pag
                  if (!page.empty()) VerifyChecksums(model);
                }).message();
   } else {
-    Reading reading = ReadWhatCanBe(source);
+    PartialExport reading = ReadPartially(source.path, WithFilesRead(source.options));
     run = std::move(reading.exported.run);
     obstacle = reading.obstacle.message();
   }

@@ -7,29 +7,13 @@
 #include <string>
 #include <vector>
 
+#include "base/json.h"
+
 namespace onnx_resume::command {
 
-// What a checkpoint cannot hold. `loss` and `optimizer` are names or JSON files.
 struct SourceArguments {
   std::string path;
-  std::string model_config;
-  std::string loss;
-  std::string optimizer;
-  std::string param_names;
-  std::string keras_backend;
-  std::string graph;
-  std::string schedule;
-  std::optional<int64_t> steps_per_epoch;
-  std::optional<double> clip_global_norm;
-  std::optional<double> loss_factor;
-  std::vector<std::string> freeze;
-  std::vector<std::string> train;
-  std::vector<std::string> padding_rows;
-  std::vector<std::string> ignore_keys;
-  std::vector<std::string> no_decay;
-  bool plain_loop = false;
-  bool fresh_optimizer = false;
-  bool no_graph = false;
+  Json options = Json::object();  // As they were typed, so some are the names of files.
 };
 
 struct TrainArguments {
@@ -70,7 +54,7 @@ int Main(int argc, char** argv, const std::function<void(const std::string& path
 void Export(const SourceArguments& source, const std::string& output);
 void Inspect(const SourceArguments& source, bool as_json, const std::string& page);
 // Whether they differ. The options apply to each that is a checkpoint.
-bool Diff(const DiffArguments& arguments, const SourceArguments& options);
+bool Diff(const DiffArguments& arguments, const Json& options);
 void Check(const std::string& path, bool reseal);
 void Lower(const std::string& path, const std::string& output, bool no_dropout);
 void Update(const std::string& path, const std::string& state_path, const std::string& output);

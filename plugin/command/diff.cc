@@ -15,22 +15,22 @@
 namespace onnx_resume::command {
 namespace {
 
-DescribedRun ReadSide(SourceArguments source, const std::string& path) {
-  source.path = path;
+DescribedRun ReadSide(const Json& options, const std::string& path) {
   if (IsOnnxFile(path)) {
     Model model = LoadLazily(path);
     Run run = At(path, [&] { return DescribeRun(model); });
     return {std::move(run), std::move(model)};
   }
-  Reading reading = ReadWhatCanBe(source);
+  PartialExport reading = ReadPartially(path, WithFilesRead(options));
   // To call two files the same, all that they hold must have been read.
   if (reading.exported.omits_optimizer) Refuse(reading.optimizer_obstacle);
   for (const OpenQuestion& question : reading.exported.run.questions) {
-    if (question.leaves_state_unread) Refuse(Unsupported(source.path, " cannot be compared whole. ", TextOf(question)));
+    if (question.leaves_state_unread) Refuse(Unsupported(path, " cannot be compared whole. ", TextOf(question)));
   }
-  if (!source.graph.empty() || !source.model_config.empty()) OrRefuse(reading.obstacle);
+  if (options.contains("graph") || options.contains("model_config")) OrRefuse(reading.obstacle);
   DescribedRun side{std::move(reading.exported.run)};
-  if (reading.obstacle.ok() && !source.no_graph) side.model = BuildRunModel(side.run, *reading.exported.network);
+  if (reading.obstacle.ok() && Member(options, "no_graph") != true)
+    side.model = BuildRunModel(side.run, *reading.exported.network);
   return side;
 }
 
@@ -45,9 +45,7 @@ void CompareGraphs(const DescribedRun& a, const DescribedRun& b, std::vector<Dif
     return;
   }
   // Across frameworks, the same model has its channels and its random numbers in other places.
-  const auto framework = [](const Run& run) {
-    return run.source.contains("framework") ? run.source.at("framework") : "";
-  };
+  const auto framework = [](const Run& run) { return run.source.framework; };
   if (framework(a.run) != framework(b.run)) return;
   const Losses losses = LossesOnMadeUpData(a.model, b.model, /*dropout=*/true);
   if (!losses.agree())
@@ -72,7 +70,7 @@ std::string Line(const Difference& difference) {
 
 }  // namespace
 
-bool Diff(const DiffArguments& arguments, const SourceArguments& options) {
+bool Diff(const DiffArguments& arguments, const Json& options) {
   const DescribedRun a = ReadSide(options, arguments.a);
   const DescribedRun b = ReadSide(options, arguments.b);
   std::vector<Difference> differences = Differences(a, b, arguments.tolerance);

@@ -1,14 +1,16 @@
 // check, lower, update, merge and import: the commands that take a run.
 #include "base/folder.h"
 #include "base/refusal.h"
+#include "converters/config/options.h"
 #include "converters/containers/archive.h"
 #include "converters/containers/npz.h"
 #include "converters/containers/safetensors.h"
-#include "converters/export.h"
 #include "converters/keras/import/import.h"
+#include "converters/sources.h"
 #include "converters/torch/import.h"
 #include "onnx_ext/lower/lower.h"
 #include "onnx_ext/proto/model_file.h"
+#include "onnx_ext/run/checksums.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/merge.h"
 #include "onnx_ext/run/run_file.h"
@@ -42,14 +44,14 @@ std::vector<NamedTensor> ReadState(const std::string& path) {
 }  // namespace
 
 void Check(const std::string& path, bool reseal) {
-  const Model model = reseal ? ReadModel(path) : LoadVerified(path);
-  At(path, [&] { ValidateTraining(model); });
-  const Run run = At(path, [&] { return DescribeRun(model); });
+  Model model = reseal ? ReadModel(path) : LoadVerified(path);
+  if (reseal) At(path, [&] { ValidateTraining(model); });
+  const Run run = DescribeFile(path, model);
   const TrainingStep step = At(path, [&] { return LowerStep(model, {}); });
   if (reseal) {
-    const Strings stale = StaleTensors(model);
-    if (!stale.empty()) SaveRun(model, path);
-    Say(absl::StrCat(path, ": accepted new values of ", stale.size(), " tensors"));
+    const Strings changes = AcceptEdits(model);
+    if (!changes.empty()) SaveRun(model, path);
+    Say(path + (changes.empty() ? ": nothing has changed" : ": accepted the changes to " + SomeOf(changes)));
   }
   Say(absl::StrCat(
       path, ": valid, at step ", run.step, ", with ", step.state.size(), " state tensors",
@@ -59,8 +61,7 @@ void Check(const std::string& path, bool reseal) {
 void Update(const std::string& path, const std::string& state_path, const std::string& output) {
   CheckDistinct(output, {state_path});
   Model model = LoadLazily(path);
-  if (model.training.empty()) return At(path, [&] { ValidateTraining(model); });
-  const Run before = At(path, [&] { return DescribeRun(model); });
+  const Run before = DescribeFile(path, model);
   const std::vector<NamedTensor> state = ReadState(state_path);
   model = At(state_path, [&] { return WithStepState(std::move(model), state); });
   const Run after = At(state_path, [&] { return DescribeRun(model); });
@@ -93,12 +94,8 @@ void Import(const ImportArguments& arguments) {
     Refuse(Invalid("--loop-clips and --steps-per-epoch go with --to torch."));
   CheckDistinct(output, {path});
   const Model model = LoadLazily(path);
-  if (model.training.empty()) return At(path, [&] { ValidateTraining(model); });
-  const Run run = At(path, [&] { return DescribeRun(model); });
-  if (!model.metadata.contains(kManifestKey)) {
-    Refuse(Unsupported(
-        path, " has no manifest, so only its graph says what a step does. Continue it with `train` or `lower`."));
-  }
+  const Run run = DescribeFile(path, model);
+  At(path, [&] { RequireRulesSayAll(model, run); });
   const auto confirm = [&](const Model& rebuilt, std::string_view name) {
     return RequireSameLoss(model, rebuilt, name);
   };

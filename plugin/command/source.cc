@@ -5,7 +5,6 @@
 #include <absl/strings/strip.h>
 
 #include "base/refusal.h"
-#include "converters/config/options.h"
 
 namespace onnx_resume::command {
 namespace {
@@ -33,37 +32,16 @@ Json NameOrFile(const std::string& given, bool may_be_output) {
   return is_name ? Json(given) : ReadJsonFile(given);
 }
 
-ExportOptions OptionsFrom(const SourceArguments& source) {
-  ExportOptions options{.no_decay = source.no_decay,
-                        .keras_backend = source.keras_backend,
-                        .graph = source.graph,
-                        .steps_per_epoch = source.steps_per_epoch,
-                        .clip_global_norm = source.clip_global_norm,
-                        .freeze = source.freeze,
-                        .train = source.train,
-                        .padding_rows = source.padding_rows,
-                        .ignore_keys = source.ignore_keys,
-                        .loss_factor = source.loss_factor,
-                        .plain_loop = source.plain_loop,
-                        .fresh_optimizer = source.fresh_optimizer,
-                        .no_graph = source.no_graph};
-  if (!source.schedule.empty()) {
-    options.schedule = At("--schedule", [&] { return ParseCall(source.schedule); });
+Json WithFilesRead(const Json& typed) {
+  Json options = Json::object();
+  for (const auto& [key, value] : typed.items()) {
+    if (value == "") continue;
+    options[key] = value;
+    if (key == "model_config") options[key] = ReadJsonFile(value.get<std::string>());
+    if (key == "param_names") options[key] = ReadNames(value);
+    if (key == "loss" || key == "optimizer") options[key] = NameOrFile(value, /*may_be_output=*/key == "loss");
   }
-  if (!source.model_config.empty()) {
-    options.model_config = ReadJsonFile(source.model_config);
-  }
-  if (!source.param_names.empty()) {
-    options.param_names = ReadNames(source.param_names);
-  }
-  options.loss = NameOrFile(source.loss, /*may_be_output=*/true);
-  options.optimizer = NameOrFile(source.optimizer);
   return options;
-}
-
-Reading ReadWhatCanBe(const SourceArguments& source) {
-  const ExportOptions options = OptionsFrom(source);
-  return ReadWhatCanBe(source.path, options);
 }
 
 }  // namespace onnx_resume::command

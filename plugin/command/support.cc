@@ -2,12 +2,11 @@
 
 #include <iostream>
 
-#include "converters/keras/formats/checkpoint.h"
+#include "converters/assemble/named_losses.h"
 #include "converters/keras/layers/layer_call.h"
 #include "converters/keras/losses/losses.h"
 #include "converters/keras/optimizer/classes.h"
-#include "converters/torch/formats/formats.h"
-#include "converters/torch/losses.h"
+#include "converters/sources.h"
 #include "converters/torch/optimizer/classes.h"
 #include "converters/torch/optimizer/schedulers.h"
 #include "onnx_ext/expansion/expansions.h"
@@ -56,8 +55,7 @@ std::string RuleAndGenerations(const keras::OptimizerClass& type) {
 
 void Support() {
   std::cout << "# What is supported\n\n`onnx-resume support` prints this page from the program's own tables.\n";
-  Table("Keras formats", "Written by", keras::Formats(), &keras::FormatEntry::written_by);
-  Table("PyTorch formats", "Written by", torch::Formats(), &torch::FormatEntry::written_by);
+  Table("Sources", "Written by", Sources(), &SourceEntry::written_by);
   Table("Rules", "Settings", Rules(), [](const RuleEntry& rule) { return SettingsText(rule.settings); });
   std::cout << "\nLeaving out an optional setting chooses another formula. `custom` also has a number for each "
                "hyperparameter of [its function](c-interface.md).\n";
@@ -80,8 +78,8 @@ void Support() {
         [](const torch::OptimizerClass& type) { return absl::StrCat("`", type.module, "`"); });
   List("PyTorch schedulers", torch::SchedulerClasses());
   std::cout << "\n## Schedules of transformers\n\n" << torch::NamedScheduleKinds() << ".\n";
-  Table("PyTorch losses", "Short names", torch::Losses(),
-        [](const torch::LossEntry& loss) { return absl::StrJoin(loss.short_names, ", "); });
+  Table("PyTorch losses", "Short names", NamedLosses(),
+        [](const NamedLoss& loss) { return absl::StrJoin(loss.short_names, ", "); });
   const std::vector<std::string_view> operators = DifferentiableOperators();
   std::cout
       << "\n## Operators with a gradient\n\n"

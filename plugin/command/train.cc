@@ -133,8 +133,7 @@ void Train(const TrainArguments& arguments) {
   CheckDistinct(arguments.output, {arguments.data});
   CheckDistinct(arguments.log, {arguments.run, arguments.data, arguments.output});
   Model model = LoadVerified(arguments.run);
-  if (model.training.empty()) return At(arguments.run, [&] { ValidateTraining(model); });
-  const Run run = At(arguments.run, [&] { return DescribeRun(model); });
+  const Run run = DescribeFile(arguments.run, model);
   if (!arguments.hold_rate && !torch::PlateauState(run).is_null()) {
     Refuse(Invalid(arguments.run,
                    " is under ReduceLROnPlateau, which needs metrics that `train` does not have. Add --hold-rate to "

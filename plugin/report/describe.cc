@@ -23,9 +23,8 @@ void AddTable(const Run& run, std::vector<std::string>& lines) {
     const Parameter& parameter = run.parameters[i];
     std::vector<std::string> slots;
     for (const auto& [slot, tensor] : parameter.slots) slots.push_back(slot);
-    rows.push_back({Printable(parameter.name),
-                    absl::StrCat(NameOf(parameter.value.dtype()), ShapeText(parameter.value.shape())),
-                    groups[i].empty() ? "-" : groups[i], slots.empty() ? "-" : absl::StrJoin(slots, ", ")});
+    rows.push_back({Printable(parameter.name), TypeText(parameter.value), groups[i].empty() ? "-" : groups[i],
+                    slots.empty() ? "-" : absl::StrJoin(slots, ", ")});
   }
   std::array<int, 3> widths{};
   for (const auto& row : rows) {
@@ -51,10 +50,10 @@ std::vector<std::string> GroupNames(const Run& run) {
 }
 
 Fields RunFields(const Run& run) {
-  std::vector<std::string> source;
-  for (const char* key : {"format", "version", "written_by", "backend", "optimizer"}) {
-    if (run.source.contains(key) && !run.source.at(key).empty()) source.push_back(run.source.at(key));
-  }
+  const Source& from = run.source;
+  std::vector<std::string> source = {from.format, from.version, from.written_by, from.backend, from.optimizer};
+  if (from.precision != "float32") source.push_back(from.precision);
+  std::erase(source, "");
   Fields fields = {{"source", absl::StrJoin(source, ", ")}, {"step", absl::StrCat(run.step)}};
   if (const auto& scale = run.loss_scale) {
     fields.emplace_back("loss scale", absl::StrCat(scale->scale, scale->growth_steps > 0
@@ -62,6 +61,10 @@ Fields RunFields(const Run& run) {
                                                                                     scale->growth_steps, " good steps")
                                                                      : ""));
   }
+  if (run.update_edited)
+    fields.emplace_back("edited", "Another program has changed the update. What follows may not be what it does.");
+  for (const NamedTensor& state : SharedState(run))
+    fields.emplace_back("state", state.name + " " + TypeText(state.tensor));
   for (const std::string& proved : run.proved) fields.emplace_back("proved", proved);
   for (const std::string& fact : run.evidence) fields.emplace_back("found", fact);
   for (const std::string& answer : run.answers) fields.emplace_back("you said", answer);
@@ -111,7 +114,7 @@ Json DescribeAsJson(const Run& run) {
   json.update(RunToJson(run));
   for (const OpenQuestion& question : run.questions) json["questions"].push_back(TextOf(question));
   json["source"].erase("model_config");
-  json["source"].erase("torch_layout");
+  json["source"].erase("layout");
   for (size_t i = 0; i < run.optimizers.size(); ++i) {
     const Optimizer& optimizer = run.optimizers[i];
     json["optimizers"][i]["count"] = optimizer.count;

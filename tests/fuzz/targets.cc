@@ -9,10 +9,10 @@
 #include "converters/config/recipe.h"
 #include "converters/containers/npz.h"
 #include "converters/containers/safetensors.h"
-#include "converters/export.h"
 #include "converters/keras/import/upgrade.h"
 #include "converters/keras/model/network.h"
 #include "converters/optax/state.h"
+#include "converters/sources.h"
 #include "converters/torch/hooked.h"
 #include "converters/torch/import.h"
 #include "onnx_ext/lower/host_programs.h"
@@ -67,7 +67,9 @@ void ReadAll(const Run& run) {
   DumpJson(RunToJson(run));
 }
 
-void Checkpoint(const fs::path& path) { ReadAll(ExportCheckpoint(path, {.plain_loop = true, .no_graph = true}).run); }
+void Checkpoint(const fs::path& path) {
+  ReadAll(ExportCheckpoint(path, {{"plain_loop", true}, {"no_graph", true}}).run);
+}
 
 void Pickle(std::string_view input) { Checkpoint(WriteFiles(input, "pickle", {"file"}) / "file"); }
 void Shards(std::string_view input) {

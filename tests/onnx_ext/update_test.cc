@@ -1,10 +1,14 @@
 // Each rule is written once. Here its two forms, ONNX nodes on ONNX Runtime and the Eigen kernel, are held together.
 #include "onnx_ext/lower/lower.h"
 #include "onnx_ext/proto/model_file.h"
+#include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/build_model.h"
+#include "onnx_ext/run/checksums.h"
+#include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/run_file.h"
 #include "optimizers/schedules.h"
 #include "plugin/trainer/session.h"
+#include "plugin/trainer/trainer.h"
 #include "tests/support/kernel_run.h"
 #include "tests/support/tensors.h"
 
@@ -158,13 +162,37 @@ TEST_CASE("A Run comes back from its file, with its tensors inside or beside it"
     Network network(run.parameters);
     WriteModel(BuildRunModel(run, network), folder / "run.onnx", {inline_limit});
     const Run read = DescribeRun(ReadModel(folder / "run.onnx"));
-    CHECK(read.optimizers[0].groups == run.optimizers[0].groups);
-    CHECK(read.optimizers[0].steps == run.optimizers[0].steps);
+    CHECK(RunToJson(read) == RunToJson(run));
     CHECK(Gap(read.parameters[0].slots.at("average"), run.parameters[0].value) == 0);
     // The data of the earlier save is gone.
     CHECK(std::distance(std::filesystem::directory_iterator(folder), {}) == (inline_limit == 0 ? 2 : 1));
   }
   remove_all(folder);
+}
+
+TEST_CASE("State of any shape and type, of a weight, a group or an optimizer, lasts through a file and a step") {
+  Dice dice(4);
+  Run run = FreshRun({RandomTensor({2, 3}, dice.random)}, {"", dice.AnySpec("adam"), {0.1}}, {});
+  run.loss_scale = {.scale = 2, .growth_steps = 2};
+  run.optimizers[0].groups[0].rate.known_before = 100;
+  const Tensor beyond_floats = Tensor::FromInts({2, 1}, Ints{(int64_t{1} << 60) + 1, -3});
+  run.parameters[0].slots["seen"] = beyond_floats;
+  run.optimizers[0].groups[0].state["flags"] = Tensor::Filled(DType::kBool, {5}, 1);
+  run.optimizers[0].state["basis"] = RandomTensor({4, 4}, dice.random).Cast(DType::kBFloat16);
+
+  Network network(run.parameters);
+  const auto trainer = Trainer::Create(BuildRunModel(run, network), {.takes_gradients = true});
+  REQUIRE(trainer->Step(std::vector{RandomTensor({2, 3}, dice.random)}).refusal.ok());
+  const Model file = ParseModel(SerializeModel(Sealed(trainer->model())));
+  VerifyChecksums(file);
+  const Run read = DescribeRun(file);
+
+  CHECK(read.step == run.step + 1);
+  CHECK(read.parameters[0].slots.at("seen").ToInts() == beyond_floats.ToInts());
+  CHECK(TypeText(read.optimizers[0].groups[0].state.at("flags")) == "bool[5]");
+  CHECK(read.optimizers[0].state.at("basis").Checksum() == run.optimizers[0].state.at("basis").Checksum());
+  // A framework's optimizer would leave that state behind.
+  CHECK_THROWS_AS(RequireRulesSayAll(file, read), Refusal);
 }
 
 }  // namespace

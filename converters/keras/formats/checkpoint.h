@@ -60,32 +60,12 @@ struct Checkpoint {
   StoredObject model = {};
   std::vector<StoredOptimizer> optimizers = {};
 
+  bool asks_origins = false;
   bool slots_are_linked = false;  // As in a bundle, and not one list.
 
   // From a training_config or a compile_config.
   void TakeTrainingConfig(const Json& config);
   void TakeVersion(const std::string& keras_version, const std::string& backend);
 };
-
-// A file's bytes, or else a folder or a prefix of several files.
-struct Source {
-  std::filesystem::path path;
-  std::optional<Bytes> bytes;
-};
-
-struct FormatEntry {
-  std::string_view name;
-  std::string_view written_by;  // For the manual.
-  bool (*recognizes)(const Source&);
-  Checkpoint (*read)(const Source&);
-};
-
-const std::vector<FormatEntry>& Formats();
-
-// Whether the path is the folder or the prefix of one of Keras's formats.
-bool IsSeveralFiles(const std::filesystem::path& path);
-
-// The format is recognised by content.
-Checkpoint ReadCheckpoint(const std::filesystem::path& path);
 
 }  // namespace onnx_resume::keras

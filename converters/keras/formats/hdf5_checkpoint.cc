@@ -89,8 +89,10 @@ void TakeTree(const Hdf5Node& root, Checkpoint& checkpoint) {
 
 }  // namespace
 
-Checkpoint ReadHdf5Checkpoint(const Bytes& bytes) {
-  const Hdf5Node root = ReadHdf5(bytes);
+bool IsHdf5(const Input& input) { return LooksLikeHdf5(input.bytes.view()); }
+
+Checkpoint ReadHdf5File(const Input& input) {
+  const Hdf5Node root = ReadHdf5(input.bytes);
   if (const Hdf5Node* weights = root.Find("model_weights")) return ReadNamedLists(root, *weights);
   if (!ListAttribute(root, "layer_names").empty()) return ReadNamedLists(root, root);
   if (!root.Find("vars") && !root.Find("layers"))

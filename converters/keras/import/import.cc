@@ -91,17 +91,17 @@ void WriteArchive(const Json& config, const Dialect& reader, const std::vector<N
 }
 
 Strings Write(const Run& run, const std::filesystem::path& path, const Target& target, Confirm confirm) {
-  if (!run.source.contains("model_config")) {
+  if (run.source.model_config.is_null()) {
     Refuse(
         Unsupported("the run holds no Keras model config. Build the model in Keras, and fill it with "
                     "onnx_resume.load(path).to_keras(model)."));
   }
   if (path.extension() != ".keras") Refuse(Invalid("Keras opens only a name that ends in .keras. Choose one."));
-  Json model = SourceJson(run, "model_config");
+  Json model = run.source.model_config;
   const Dialect source = SourceDialect(run);
   const std::vector<Dialect> readers = Readers(source, target);
   model = Upgraded(model, source);
-  const Objective objective{UpgradedLoss(SourceJson(run, "loss")), SourceJson(run, "loss_weights")};
+  const Objective objective{UpgradedLoss(run.source.loss), run.source.loss_weights};
   const Json plain = Untangle(model);
   const std::vector<WeightSpec> weights = DiscoverWeights(plain, readers[0]);
   if (!std::ranges::equal(weights, run.parameters, {}, &WeightSpec::shape,

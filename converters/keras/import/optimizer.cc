@@ -24,7 +24,7 @@ Tensor Count(int64_t count) { return Tensor::FromInts({}, Ints{count}); }
 // The source's own config if Keras 3 wrote it, since that may hold more than one rule.
 Json StockConfig(const Run& run, const Dialect& source) {
   if (source.keras3()) {
-    Json config = SourceJson(run, "optimizer_config");
+    Json config = run.source.optimizer_config;
     const bool is_whole = config.is_object() && config.contains("module") && !IsOwnOptimizer(config);
     if (is_whole && OnlyKeras3Has(config)) return config;
   }
@@ -155,11 +155,12 @@ std::string SnakeCase(std::string_view name) {
 }
 
 Dialect SourceDialect(const Run& run) {
-  const auto entry = [&](const char* key) { return run.source.contains(key) ? run.source.at(key) : ""; };
-  Dialect dialect = Dialect::FromVersion(entry("framework") == "keras" ? entry("version") : "");
-  if (dialect.major == 0 && run.source.contains("model_config"))
-    dialect = {.major = entry("model_config").find("\"batch_shape\"") == std::string::npos ? 2 : 3, .minor = 15};
-  dialect.backend = entry("backend");
+  const Source& source = run.source;
+  Dialect dialect = Dialect::FromVersion(source.framework == "keras" ? source.version : "");
+  if (dialect.major == 0 && !source.model_config.is_null())
+    dialect = {.major = DumpJson(source.model_config).find("\"batch_shape\"") == std::string::npos ? 2 : 3,
+               .minor = 15};
+  dialect.backend = source.backend;
   return dialect;
 }
 

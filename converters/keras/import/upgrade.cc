@@ -220,10 +220,6 @@ void SpreadFreezing(Json& json, bool frozen) {
 
 }  // namespace
 
-Json SourceJson(const Run& run, const char* key) {
-  return run.source.contains(key) ? ParseJson(run.source.at(key)) : Json();
-}
-
 Json Upgraded(const Json& model, const Dialect& source) {
   Json given = source.keras3() ? model : Untangle(model);
   if (!source.keras3()) SpreadFreezing(given, false);
@@ -231,14 +227,14 @@ Json Upgraded(const Json& model, const Dialect& source) {
 }
 
 Json ObjectiveFor(const Run& run) {
-  Json loss = SourceJson(run, "loss");
+  Json loss = run.source.loss;
   if (loss == "cross_entropy")
     loss = {{"class_name", "SparseCategoricalCrossentropy"},
             {"config", {{"from_logits", true}, {"ignore_class", -100}}}};
   if (loss == "binary_cross_entropy_with_logits")
     loss = {{"class_name", "BinaryCrossentropy"}, {"config", {{"from_logits", true}}}};
   const auto upgraded = Attempt([&] { return UpgradedLoss(loss); });
-  return upgraded.ok() && !loss.is_null() ? Json{{"loss", *upgraded}, {"loss_weights", SourceJson(run, "loss_weights")}}
+  return upgraded.ok() && !loss.is_null() ? Json{{"loss", *upgraded}, {"loss_weights", run.source.loss_weights}}
                                           : Json();
 }
 

@@ -13,7 +13,4 @@ Json UpgradedLoss(const Json& loss);
 // {"loss": ..., "loss_weights": ...} for compile(). Null if Keras has nothing like the run's loss.
 Json ObjectiveFor(const Run& run);
 
-// An entry of the run's source that is JSON text. Null if there is none.
-Json SourceJson(const Run& run, const char* key);
-
 }  // namespace onnx_resume::keras

@@ -166,9 +166,10 @@ const LossEntry& FindLoss(const Json& loss, Config& config) {
                      "give it with --loss; or keep only the optimizer's state with --no-graph."));
 }
 
-bool IsLossName(std::string_view name) {
+Value LossOnGraphOutput(const Json& loss, Value prediction, const std::string& target, Network& network, Run& run) {
   Config config({});
-  return Attempt([&] { FindLoss(name, config); }).ok();
+  if (!loss.contains("class_name") && !Attempt([&] { FindLoss(loss, config); }).ok()) return {};
+  return OutputLoss(loss, FlowOfGraphOutput(prediction), target, Dialect::FromVersion("3.15"), network, run);
 }
 
 Flow FlowOfGraphOutput(Value output) {

@@ -48,7 +48,9 @@ Value OutputLoss(const Json& loss, const Flow& prediction, const std::string& ta
 
 // By name or serialized. `config` is its settings.
 const LossEntry& FindLoss(const Json& loss, Config& config);
-bool IsLossName(std::string_view name);
+
+// As a recent Keras computes it. Nothing for a name that is none of Keras's.
+Value LossOnGraphOutput(const Json& loss, Value prediction, const std::string& target, Network& network, Run& run);
 
 // With the logits, if a softmax or a sigmoid made the output.
 Flow FlowOfGraphOutput(Value output);

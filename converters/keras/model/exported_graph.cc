@@ -39,62 +39,78 @@ struct TrainingFeatures {
   bool has_dropout = false;
 };
 
+class ExportedGraphRepairs : public GraphRepairs {
+ public:
+  ExportedGraphRepairs(const Checkpoint& checkpoint, const Json& model, Assembly& assembly)
+      : checkpoint_(checkpoint),
+        assembly_(assembly),
+        lists_batch_norm_(DumpJson(model).find("BatchNormalization") != std::string::npos) {
+    features_.Collect(model, /*trainable=*/true);
+    if (!features_.lost.empty())
+      Refuse(Unsupported("the model has ", *features_.lost.begin(),
+                         ", which changes training and is not in an exported graph. ", kRemedy));
+  }
+
+  std::string Remedy() const override {
+    return absl::StrCat("Export the graph from the very weights of the checkpoint. Or else: ", kRemedy);
+  }
+
+  ForwardHooks Hooks() override {
+    return {[this](const Node&, size_t running_mean, int64_t rank) {
+      normalized_.insert(running_mean);
+      return BatchNormUse{!features_.momenta.empty(), !checkpoint_.dialect.keras3() && rank >= 4,
+                          features_.momenta.empty() ? 0 : features_.momenta[0]};
+    }};
+  }
+
+  void Finish(Forward& forward) override {
+    const auto is_running_mean = [](const NamedWeight& weight) {
+      return weight.names[0].find("moving_mean") != std::string::npos ||
+             (weight.names[0].find("batch_normalization") != std::string::npos && weight.names[0].ends_with("/2"));
+    };
+    const bool unlisted =
+        std::ranges::count_if(assembly_.weights, is_running_mean) > std::ssize(features_.momenta) && !lists_batch_norm_;
+    if (unlisted ||
+        (!features_.momenta.empty() && (normalized_.size() != features_.momenta.size() ||
+                                        std::ranges::min(features_.momenta) != std::ranges::max(features_.momenta)))) {
+      Refuse(Unsupported(
+          "the exporter has folded the model's batch normalization for inference, or the graph does not show "
+          "which layer each node is. ",
+          kRemedy));
+    }
+    if (features_.has_dropout && !forward.has_dropout)
+      Refuse(Unsupported("the model has dropout, which the exporter has removed from the graph. ", kRemedy));
+    assembly_.run.Ask(
+        {"Does a custom layer behave differently in training, or add to the loss? Then export the live model.",
+         "",
+         {},
+         "Custom layers do in training what the graph does, and add nothing to the loss."});
+
+    Network& network = *forward.network;
+    std::vector<OutputName> outputs;
+    for (const std::string& name : forward.output_names) outputs.push_back({"", name});
+    network.builder.SetPrefix("loss/");
+    const auto loss_of = [&](size_t output, const Json& loss, const std::string& target) {
+      return OutputLoss(loss, FlowOfGraphOutput(forward.outputs[output]), target, checkpoint_.dialect, network,
+                        assembly_.run);
+    };
+    network.loss = TotalLoss({checkpoint_.loss.empty() ? Json() : checkpoint_.loss, checkpoint_.loss_weights}, outputs,
+                             {}, network.builder, loss_of);
+  }
+
+ private:
+  const Checkpoint& checkpoint_;
+  Assembly& assembly_;
+  bool lists_batch_norm_;
+  TrainingFeatures features_;
+  std::set<size_t> normalized_;
+};
+
 }  // namespace
 
-ExportedGraph::ExportedGraph(const std::filesystem::path& path, const Checkpoint& checkpoint, const Json& model,
-                             const std::map<std::string, size_t>& given, Run& run) {
-  TrainingFeatures features;
-  features.Collect(model, /*trainable=*/true);
-  if (!features.lost.empty())
-    Refuse(Unsupported("the model has ", *features.lost.begin(),
-                       ", which changes training and is not in an exported graph. ", kRemedy));
-  const SourceGraph source = ReadSourceGraph(path);
-  weights_ = WeightsOf(run);
-  binding_ = Bind(source, weights_, given);
-
-  std::set<size_t> normalized;
-  const auto batch_norm = [&](const Node&, size_t running_mean, int64_t rank) {
-    normalized.insert(running_mean);
-    return BatchNormUse{!features.momenta.empty(), !checkpoint.dialect.keras3() && rank >= 4,
-                        features.momenta.empty() ? 0 : features.momenta[0]};
-  };
-  forward_ = BuildForward(source, binding_, {batch_norm}, run);
-  const auto is_running_mean = [](const NamedWeight& weight) {
-    return weight.names[0].find("moving_mean") != std::string::npos ||
-           (weight.names[0].find("batch_normalization") != std::string::npos && weight.names[0].ends_with("/2"));
-  };
-  const bool unlisted = std::ranges::count_if(weights_, is_running_mean) > std::ssize(features.momenta) &&
-                        DumpJson(model).find("BatchNormalization") == std::string::npos;
-  if (unlisted ||
-      (!features.momenta.empty() && (normalized.size() != features.momenta.size() ||
-                                     std::ranges::min(features.momenta) != std::ranges::max(features.momenta)))) {
-    Refuse(
-        Unsupported("the exporter has folded the model's batch normalization for inference, or the graph does not show "
-                    "which layer each node is. ",
-                    kRemedy));
-  }
-  if (features.has_dropout && !forward_.has_dropout)
-    Refuse(Unsupported("the model has dropout, which the exporter has removed from the graph. ", kRemedy));
-  run.Ask({"Does a custom layer behave differently in training, or add to the loss? Then export the live model.",
-           "",
-           {},
-           "Custom layers do in training what the graph does, and add nothing to the loss."});
-
-  Network& network = *forward_.network;
-  std::vector<OutputName> outputs;
-  for (const std::string& name : forward_.output_names) outputs.push_back({"", name});
-  network.builder.SetPrefix("loss/");
-  run.source["loss"] = DumpJson(checkpoint.loss);
-  const auto loss_of = [&](size_t output, const Json& loss, const std::string& target) {
-    return OutputLoss(loss, FlowOfGraphOutput(forward_.outputs[output]), target, checkpoint.dialect, network, run);
-  };
-  network.loss = TotalLoss({checkpoint.loss.empty() ? Json() : checkpoint.loss, checkpoint.loss_weights}, outputs, {},
-                           network.builder, loss_of);
-}
-
-void ExportedGraph::RequireTrainedWeights(const Run& run) const {
-  RequireBound(binding_, weights_, TrainedParameters(run),
-               absl::StrCat("Export the graph from the very weights of the checkpoint. Or else: ", kRemedy));
+std::unique_ptr<GraphRepairs> RepairsOfExportedGraph(const Checkpoint& checkpoint, const Json& model,
+                                                     Assembly& assembly) {
+  return std::make_unique<ExportedGraphRepairs>(checkpoint, model, assembly);
 }
 
 }  // namespace onnx_resume::keras

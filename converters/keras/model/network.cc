@@ -89,9 +89,9 @@ std::vector<Use> BuildNetwork(const Json& model, const Objective& objective, con
         "below 1e-7 up to that; see --keras-backend.");
   }
   training.policies.erase("float32");
+  run.source.precision = training.policies.empty() ? "float32" : absl::StrJoin(training.policies, ", ");
   if (!training.policies.empty()) {
-    run.source["dtype_policy"] = absl::StrJoin(training.policies, ", ");
-    run.Assume("The source computed under the policy " + run.source["dtype_policy"] +
+    run.Assume("The source computed under the policy " + run.source.precision +
                ". Tensors keep their type, but each step computes in float32.");
   }
   return UsesOf(network);

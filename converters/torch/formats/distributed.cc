@@ -104,9 +104,9 @@ Tensor Assemble(const Shape& shape, std::vector<Piece> pieces) {
   return Tensor::Streamed(dtype, shape, [shape, pieces](ChunkSink sink) { return Stream(shape, pieces, sink); });
 }
 
-class Reader {
+class ShardReader {
  public:
-  Reader(std::filesystem::path folder, PickleStore& store)
+  ShardReader(std::filesystem::path folder, PickleStore& store)
       : folder_(std::move(folder)), store_(store), root_(store.Add({.kind = Kind::kDict})) {}
 
   const Pickled& Read() {
@@ -179,8 +179,8 @@ class Reader {
 
 }  // namespace
 
-const Pickled& ReadDistributed(const std::filesystem::path& folder, PickleStore& store) {
-  return Reader(folder, store).Read();
+const Pickled& ReadDistributed(const std::filesystem::path& path, PickleStore& store) {
+  return ShardReader(IsFile(path) ? path.parent_path() : path, store).Read();
 }
 
 }  // namespace onnx_resume::torch

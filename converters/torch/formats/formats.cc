@@ -16,14 +16,6 @@ namespace {
 namespace fs = std::filesystem;
 using Kind = Pickled::Kind;
 
-bool IsShardIndex(const fs::path& path) {
-  return IsFile(path) && absl::EndsWithIgnoreCase(path.string(), ".index.json");
-}
-
-bool IsDistributed(const fs::path& path) {
-  return IsFile(path / ".metadata") || (path.filename() == ".metadata" && IsFile(path));
-}
-
 const Pickled& ReadSafetensorsFile(const Bytes& bytes, PickleStore& store) {
   const Safetensors file = ReadSafetensors(bytes);
   Pickled& dict = store.Add({.kind = Kind::kDict, .text = kSortedKeys});
@@ -42,14 +34,43 @@ const Pickled& ReadBytes(const Bytes& bytes, PickleStore& store) {
   return LooksLikeSafetensors(bytes.view()) ? ReadSafetensorsFile(bytes, store) : ReadTorchSave(bytes, store);
 }
 
-const Pickled& ReadFile(const fs::path& path, PickleStore& store) { return ReadBytes(Bytes::MapFile(path), store); }
-
 std::set<std::string> ShardsOf(const fs::path& index) {
   const nlohmann::json json = At(index.string(), [&] { return ParseListing(Bytes::MapFile(index).view()); });
   std::set<std::string> shards;
   for (const nlohmann::json& shard : json.at("weight_map")) shards.insert(shard.get<std::string>());
   return shards;
 }
+
+// What in a folder may hold state, by name.
+std::set<fs::path> PartsOf(const fs::path& folder) {
+  static const std::set<std::string> extensions = {".pt", ".pth", ".bin", ".ckpt", ".safetensors"};
+  std::set<fs::path> parts;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with('.') || name.starts_with("rng_state") || name.starts_with("sampler")) continue;
+    if (extensions.contains(absl::AsciiStrToLower(entry.path().extension().string())) || IsShardIndex({entry.path()}) ||
+        IsDistributed({entry.path()}))
+      parts.insert(entry);
+  }
+  return parts;
+}
+
+}  // namespace
+
+bool IsSafetensors(const Input& input) { return LooksLikeSafetensors(input.bytes.view()); }
+
+bool IsShardIndex(const Input& input) {
+  const fs::path& path = input.path;
+  return IsFile(path) && absl::EndsWithIgnoreCase(path.string(), ".index.json");
+}
+
+bool IsDistributed(const Input& input) {
+  const fs::path& path = input.path;
+  return IsFile(path / ".metadata") || (path.filename() == ".metadata" && IsFile(path));
+}
+
+const Pickled& ReadFile(const fs::path& path, PickleStore& store) { return ReadBytes(Bytes::MapFile(path), store); }
 
 const Pickled& ReadShards(const fs::path& index, PickleStore& store) {
   Pickled& all = store.Add({.kind = Kind::kDict, .text = kSortedKeys});
@@ -61,65 +82,24 @@ const Pickled& ReadShards(const fs::path& index, PickleStore& store) {
   return all;
 }
 
-// What in a folder may hold state, by name.
-std::set<fs::path> PartsOf(const fs::path& folder) {
-  static const std::set<std::string> extensions = {".pt", ".pth", ".bin", ".ckpt", ".safetensors"};
-  std::set<fs::path> parts;
-  std::error_code ignored;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
-    const std::string name = entry.path().filename();
-    if (name.starts_with('.') || name.starts_with("rng_state") || name.starts_with("sampler")) continue;
-    if (extensions.contains(absl::AsciiStrToLower(entry.path().extension().string())) || IsShardIndex(entry) ||
-        IsDistributed(entry))
-      parts.insert(entry);
-  }
-  return parts;
-}
+bool IsFolder(const Input& input) { return !PartsOf(input.path).empty(); }
 
-// A dict with an entry for each file, under its name up to the first dot.
 const Pickled& ReadFolder(const fs::path& folder, PickleStore& store) {
   std::set<fs::path> parts = PartsOf(folder);
   for (const fs::path& part : std::set(parts)) {
-    for (const std::string& shard : IsShardIndex(part) ? ShardsOf(part) : std::set<std::string>())
+    for (const std::string& shard : IsShardIndex({part}) ? ShardsOf(part) : std::set<std::string>())
       parts.erase(folder / shard);
   }
   Pickled& root = store.Add({.kind = Kind::kDict});
   for (const fs::path& part : parts) {
     const std::string name = part.filename();
     root.entries.emplace_back(&store.AddText(name.substr(0, name.find('.'))), At(name, [&] {
-      return &(IsShardIndex(part)    ? ReadShards(part, store)
-               : IsDistributed(part) ? ReadDistributed(part, store)
-                                     : ReadFile(part, store));
+      return &(IsShardIndex({part})    ? ReadShards(part, store)
+               : IsDistributed({part}) ? ReadDistributed(part, store)
+                                       : ReadFile(part, store));
     }));
   }
   return root;
-}
-
-}  // namespace
-
-const std::vector<FormatEntry>& Formats() {
-  static const std::vector<FormatEntry> formats = {
-      {"torch.save", "PyTorch 1.6 and later, and Lightning",
-       [](const fs::path& path) { return LooksLikeTorchZip(MapIfFile(path)); }, ReadFile},
-      {"old torch.save", "PyTorch before 1.6, or with `_use_new_zipfile_serialization=False`",
-       [](const fs::path& path) { return LooksLikeOldTorchFile(MapIfFile(path).view()); }, ReadFile},
-      {"safetensors", "`save_file` and `save_model`; weights only",
-       [](const fs::path& path) { return LooksLikeSafetensors(MapIfFile(path).view()); }, ReadFile},
-      {"sharded weights", "`save_pretrained`; give the `.index.json` or the folder", IsShardIndex, ReadShards},
-      {"torch.distributed.checkpoint", "`save`, from any number of ranks", IsDistributed,
-       [](const fs::path& path, PickleStore& store) -> const Pickled& {
-         return ReadDistributed(IsFile(path) ? path.parent_path() : path, store);
-       }},
-      {"PyTorch folder", "transformers' `Trainer`, Accelerate's `save_state`, or a file for each part by hand",
-       [](const fs::path& path) { return !PartsOf(path).empty(); }, ReadFolder},
-  };
-  return formats;
-}
-
-const FormatEntry* FindFormat(const fs::path& path) {
-  const auto found =
-      std::ranges::find_if(Formats(), [&](const FormatEntry& format) { return format.recognizes(path); });
-  return found == Formats().end() ? nullptr : &*found;
 }
 
 }  // namespace onnx_resume::torch

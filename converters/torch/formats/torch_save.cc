@@ -178,7 +178,8 @@ std::string_view StorageClassOf(DType dtype) {
   return found == kStorageClasses.end() ? "" : found->first;
 }
 
-bool LooksLikeTorchZip(const Bytes& bytes) {
+bool IsZip(const Input& input) {
+  const Bytes& bytes = input.bytes;
   // torch.save writes the pickle first, which spares a look at the directory.
   constexpr size_t kFirstName = 30;
   if (!LooksLikeZip(bytes.view())) return false;
@@ -191,13 +192,14 @@ bool LooksLikeTorchZip(const Bytes& bytes) {
   return Attempt([&] { ReadZip(bytes, note); }).ok() && found;
 }
 
-bool LooksLikeOldTorchFile(std::string_view bytes) {
+bool IsOldFile(const Input& input) {
+  const std::string_view bytes = input.bytes.view();
   return LooksLikePickle(bytes) &&
          bytes.substr(0, 32).find("\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19") != std::string_view::npos;
 }
 
 const Pickled& ReadTorchSave(const Bytes& bytes, PickleStore& store) {
-  if (LooksLikeOldTorchFile(bytes.view())) return ReadOldFormat(bytes, store);
+  if (IsOldFile({.bytes = bytes})) return ReadOldFormat(bytes, store);
   if (!LooksLikeZip(bytes.view())) RefuseForeign();
   return ReadZipFormat(bytes, store);
 }

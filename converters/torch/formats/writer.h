@@ -8,9 +8,6 @@
 
 namespace onnx_resume::torch {
 
-// {"__float__": "inf"} stands for a number that JSON lacks.
-inline constexpr const char* kFloatTag = "__float__";
-
 // Each call adds one object to the container that is being written. A dict takes keys and values in turn.
 class SaveWriter {
  public:

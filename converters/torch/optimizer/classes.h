@@ -40,7 +40,4 @@ Group ReadGroup(const OptimizerClass& type, Config& options);
 // From the state dict of a GradScaler.
 LossScale LossScaleOf(const Json& state);
 
-// What torch's clip_grad_norm_ does.
-inline Spec ClipGlobalNorm(double limit) { return {"clip_global_norm", {{"limit", limit}, {"epsilon", 1e-6}}}; }
-
 }  // namespace onnx_resume::torch

@@ -2,10 +2,8 @@
 
 #include "base/refusal.h"
 #include "converters/config/options.h"
-#include "converters/config/recipe.h"
 #include "converters/torch/optimizer/classes.h"
 #include "converters/torch/optimizer/schedulers.h"
-#include "optimizers/update.h"
 
 namespace onnx_resume::torch {
 namespace {
@@ -60,19 +58,6 @@ bool AddStockOptimizer(const std::vector<size_t>& decayed, const std::vector<siz
   }
   if (optimizers.empty()) Refuse(Invalid("the chain of --optimizer has no optimizer."));
   return true;
-}
-
-void AddRecipeOptimizer(const std::vector<size_t>& decayed, const std::vector<size_t>& exempt,
-                        const ExportOptions& options, Run& run) {
-  Recipe recipe = RecipeOfOption(options.optimizer);
-  if (!options.schedule.is_null()) {
-    recipe.group.rate.schedules = NamedSchedule(options.schedule, recipe.group.rate.base);
-    recipe.group.clock.period = options.steps_per_epoch.value_or(1);
-  }
-  Optimizer& optimizer =
-      run.optimizers.emplace_back("optimizer", 0, recipe.steps, GroupsByDecay(recipe.group, decayed, exempt));
-  run.loss_scale = recipe.loss_scale;
-  StartFresh(optimizer, run.parameters);
 }
 
 }  // namespace onnx_resume::torch

@@ -1,7 +1,7 @@
 // The optimizer of a run that starts afresh, from --optimizer.
 #pragma once
 
-#include "converters/export.h"
+#include "converters/assemble/export_options.h"
 #include "converters/torch/checkpoint.h"
 
 namespace onnx_resume::torch {
@@ -10,9 +10,5 @@ namespace onnx_resume::torch {
 // `decayed` and `exempt` are the weights to train, with and without weight decay.
 bool AddStockOptimizer(const std::vector<size_t>& decayed, const std::vector<size_t>& exempt, ExportOptions& options,
                        Checkpoint& checkpoint);
-
-// From a config of Keras or Optax.
-void AddRecipeOptimizer(const std::vector<size_t>& decayed, const std::vector<size_t>& exempt,
-                        const ExportOptions& options, Run& run);
 
 }  // namespace onnx_resume::torch

@@ -86,7 +86,7 @@ StateReader::StateReader(Checkpoint& checkpoint, const ExportOptions& options, c
                    "trained; or start it afresh with --fresh-optimizer."));
   }
   for (const OptimizerClass* type : classes_)
-    absl::StrAppend(&run.source["optimizer"], run.source["optimizer"].empty() ? "" : ", ", type->FullName());
+    absl::StrAppend(&run.source.optimizer, run.source.optimizer.empty() ? "" : ", ", type->FullName());
 }
 
 std::optional<bool> StateReader::HasStepped() const {

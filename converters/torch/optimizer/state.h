@@ -1,9 +1,9 @@
 // Puts the optimizers of a PyTorch checkpoint into a Run, as one optimizer with all their groups.
 #pragma once
 
+#include "converters/assemble/export_options.h"
 #include "converters/assemble/objective.h"
 #include "converters/config/options.h"
-#include "converters/export.h"
 #include "converters/torch/checkpoint.h"
 #include "converters/torch/optimizer/classes.h"
 #include "converters/torch/optimizer/numbering.h"

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "converters/export.h"
+#include "converters/assemble/export_options.h"
 #include "converters/torch/checkpoint.h"
 
 namespace onnx_resume::torch {

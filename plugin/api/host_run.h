@@ -1,7 +1,7 @@
 // A run that a host describes piece by piece.
 #pragma once
 
-#include "converters/export.h"
+#include "converters/sources.h"
 
 namespace onnx_resume {
 
@@ -19,13 +19,10 @@ class HostRun {
  private:
   size_t IndexOf(const std::string& parameter) const;
 
-  Run run_{.source = {{"framework", "host"}, {"format", "C interface"}}};
+  Run run_{.source = {.framework = "host", .format = "C interface"}};
   std::map<std::string, size_t> index_of_;
   std::filesystem::path graph_;
   Json loss_;
 };
-
-// Binds a finished run to a graph that is taken as it is. Without a path, the run has no forward graph.
-Exported WithGraph(Run run, const std::filesystem::path& graph, const Json& loss);
 
 }  // namespace onnx_resume

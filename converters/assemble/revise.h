@@ -1,11 +1,12 @@
 // A run that has gone on in a framework, with what its user has changed there.
 #pragma once
 
-#include "converters/export.h"
+#include "converters/assemble/assemble.h"
 
 namespace onnx_resume {
 
 // `changes` are those of onnx_resume_run_revise. The model and the loss are those of `forward`, which may be `model`.
-Model Revise(const Model& model, const Model& forward, const Json& changes);
+// `revise_optimizers` takes the changes that are in the framework's own terms.
+Model Revise(const Model& model, const Model& forward, const Json& changes, void (*revise_optimizers)(Config&, Run&));
 
 }  // namespace onnx_resume

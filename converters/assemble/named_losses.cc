@@ -1,4 +1,4 @@
-#include "converters/torch/losses.h"
+#include "converters/assemble/named_losses.h"
 
 #include <absl/strings/str_join.h>
 
@@ -6,12 +6,11 @@
 
 #include "converters/assemble/objective.h"
 #include "converters/config/options.h"
-#include "converters/keras/losses/losses.h"
 
-namespace onnx_resume::torch {
+namespace onnx_resume {
 namespace {
 
-using C = LossCall&;
+using C = NamedLossCall&;
 
 // The reshape makes a target of the wrong length an error, where it might have been broadcast.
 Value Target(C c, Value like, DType dtype = DType::kFloat32) {
@@ -98,30 +97,29 @@ Value OfClasses(C c, bool from_logits) {
   return total / Sum(Where(ignored, 0, weights ? Operand(Emit("Gather", {weights, labels})) : Operand(1)));
 }
 
-const LossEntry* FindLoss(std::string_view name) {
+const NamedLoss* FindLoss(std::string_view name) {
   const std::string_view last = name.substr(name.rfind('.') + 1);
-  for (const LossEntry& entry : Losses()) {
+  for (const NamedLoss& entry : NamedLosses()) {
     if (entry.name == last || std::ranges::count(entry.short_names, last) > 0) return &entry;
   }
   return nullptr;
 }
 
-Value OutputLoss(const Json& loss, Value prediction, const std::string& target, Network& network, Run& run) {
+Value OutputLoss(const Json& loss, OtherLoss other, Value prediction, const std::string& target, Network& network,
+                 Run& run) {
   const Json call = loss.is_string() ? ParseCall(loss.get<std::string>()) : loss;
   const std::string name = TextMember(call, "name");
-  const LossEntry* entry = FindLoss(name);
-  if (!entry && !loss.contains("class_name") && !keras::IsLossName(name)) {
-    Refuse(
-        Unsupported("'", name, "' is neither an output of the graph nor a loss that we know (", EntryNames(Losses()),
-                    ", or one of Keras's). Compute the loss in the exported model, and give the name of that output."));
-  }
+  const NamedLoss* entry = FindLoss(name);
   if (!entry) {
-    const keras::Dialect dialect = keras::Dialect::FromVersion("3.15");
-    return keras::OutputLoss(loss, keras::FlowOfGraphOutput(prediction), target, dialect, network, run);
+    if (const Value value = other(loss, prediction, target, network, run)) return value;
+    Refuse(Unsupported(
+        "'", name, "' is neither an output of the graph nor a loss that we know (", EntryNames(NamedLosses()),
+        ", or one of Keras's). Compute the loss in the exported model, and give the name of that output."));
   }
   return At("the loss " + name, [&] {
     const bool is_torch_name = name == entry->name || name.find('.') != std::string::npos;
-    LossCall arguments{Config(Member(call, "kwargs")), ToFloat(prediction), target, network, is_torch_name ? 1 : -1};
+    NamedLossCall arguments{Config(Member(call, "kwargs")), ToFloat(prediction), target, network,
+                            is_torch_name ? 1 : -1};
     const Value result = entry->compute(arguments);
     arguments.config.Finish();
     return result;
@@ -130,8 +128,8 @@ Value OutputLoss(const Json& loss, Value prediction, const std::string& target, 
 
 }  // namespace
 
-const std::vector<LossEntry>& Losses() {
-  static const std::vector<LossEntry> losses = {
+const std::vector<NamedLoss>& NamedLosses() {
+  static const std::vector<NamedLoss> losses = {
       {"BCELoss", {"binary_cross_entropy"}, Binary},
       {"BCEWithLogitsLoss", {"binary_cross_entropy_with_logits"}, BinaryWithLogits},
       {"CrossEntropyLoss", {"cross_entropy"}, [](C c) { return OfClasses(c, /*from_logits=*/true); }},
@@ -148,7 +146,7 @@ const std::vector<LossEntry>& Losses() {
   return losses;
 }
 
-void AddLoss(const Json& given, Forward& forward, Run& run) {
+void AddLoss(const Json& given, OtherLoss other, Forward& forward, Run& run) {
   Network& network = *forward.network;
   const Strings& names = forward.output_names;
   if (given.is_null()) {
@@ -158,7 +156,7 @@ void AddLoss(const Json& given, Forward& forward, Run& run) {
                 SomeOf(names), ")."));
   }
   network.builder.SetPrefix("loss/");
-  run.source["loss"] = DumpJson(given);
+  run.source.loss = given;
   if (const auto own = std::ranges::find(names, given.is_string() ? given.get<std::string>() : "");
       own != names.end()) {
     const Value value = forward.outputs[own - names.begin()];
@@ -180,8 +178,8 @@ void AddLoss(const Json& given, Forward& forward, Run& run) {
   }
   network.loss = TotalLoss(objective, outputs, {}, network.builder,
                            [&](size_t output, const Json& loss, const std::string& target) {
-                             return OutputLoss(loss, forward.outputs[output], target, network, run);
+                             return OutputLoss(loss, other, forward.outputs[output], target, network, run);
                            });
 }
 
-}  // namespace onnx_resume::torch
+}  // namespace onnx_resume

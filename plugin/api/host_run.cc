@@ -1,13 +1,10 @@
-#include "converters/host.h"
+#include "plugin/api/host_run.h"
 
 #include <algorithm>
 
 #include "base/refusal.h"
-#include "converters/assemble/objective.h"
 #include "converters/config/recipe.h"
-#include "converters/torch/losses.h"
 #include "optimizers/update.h"
-#include "optimizers/validate.h"
 
 namespace onnx_resume {
 
@@ -61,32 +58,7 @@ Exported HostRun::Finish() const {
         Refuse(Invalid("the rule of ", run.parameters[i].name, " has no slot '", slot, "'."));
     }
   }
-  return WithGraph(std::move(run), graph_, loss_);
-}
-
-Exported WithGraph(Run run, const std::filesystem::path& graph, const Json& loss) {
-  ValidateRun(run);
-  if (graph.empty()) {
-    auto network = std::make_unique<Network>(run.parameters);
-    return {std::move(run), std::move(network)};
-  }
-  const SourceGraph source = ReadSourceGraph(graph);
-  const std::vector<NamedWeight> weights = WeightsOf(run);
-  const std::vector<size_t> trained = TrainedParameters(run);
-  const Binding binding = Bind(source, weights);
-  RequireBound(binding, weights, trained, "Give each initializer the name of its parameter.");
-  const auto as_written = [](const Node& node, size_t, int64_t) {
-    return BatchNormUse{.trains = node.Int("training_mode") != 0, .momentum = node.Get("momentum", 0.9F)};
-  };
-  Forward forward = BuildForward(source, binding, {as_written}, run);
-  torch::AddLoss(loss, forward, run);
-  const std::vector<Use> uses = UsesOf(*forward.network);
-  for (const size_t index : trained) {
-    if (uses[index] == Use::kUnused)
-      Refuse(Invalid("the loss does not depend on ", run.parameters[index].name,
-                     ", which is trained. Check the graph and the loss."));
-  }
-  return {std::move(run), std::move(forward.network)};
+  return ExportRun(std::move(run), {.loss = loss_, .graph = graph_});
 }
 
 }  // namespace onnx_resume

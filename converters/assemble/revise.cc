@@ -1,0 +1,91 @@
+#include "converters/assemble/revise.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "converters/assemble/objective.h"
+#include "converters/assemble/questions.h"
+#include "converters/config/options.h"
+#include "onnx_ext/lower/forward_part.h"
+#include "onnx_ext/run/manifest.h"
+#include "onnx_ext/run/run_file.h"
+#include "onnx_ext/run/state.h"
+
+namespace onnx_resume {
+namespace {
+
+// The other run's graph may have other constants, but it must have the weights that are trained.
+void MoveOnto(const Run& other, Run& run) {
+  std::vector<Parameter> parameters = other.parameters;
+  for (Parameter& parameter : parameters) parameter = {parameter.name, parameter.value};
+  for (Optimizer& optimizer : run.optimizers) {
+    for (size_t& index : optimizer.groups | std::views::transform(&Group::parameters) | std::views::join) {
+      const Parameter& own = run.parameters[index];
+      const auto found = std::ranges::find(parameters, own.name, &Parameter::name);
+      if (found == parameters.end() || found->value.shape() != own.value.shape()) {
+        Refuse(Unsupported("the model has no weight like the run's '", own.name,
+                           "', so a new trace of it does not fit the run. Leave out `example`, `loss` and `graph`."));
+      }
+      *found = own;
+      index = found - parameters.begin();
+    }
+  }
+  run.parameters = std::move(parameters);
+  run.checks = other.checks;
+  run.proved = other.proved;
+  run.source.model_config = run.source.loss_weights = nullptr;
+  run.source.loss = other.source.loss;
+}
+
+}  // namespace
+
+Model Revise(const Model& model, const Model& forward, const Json& changes, void (*revise_optimizers)(Config&, Run&)) {
+  Config config(changes);
+  Run run = DescribeRun(model);
+  RequireRulesSayAll(model, run);
+  const std::string settings = SettingsText(run);
+  const bool keeps_graph = !config.Flag("no_graph");
+  if (keeps_graph &&
+      std::ranges::any_of(run.parameters, [](const Parameter& each) { return each.sparse_rows.has_value(); })) {
+    Refuse(Unsupported(
+        "the run updates an embedding row by row, and such a run cannot be changed after a resume. Undo the change."));
+  }
+  const Run other = DescribeRun(forward);
+  if (&forward != &model) MoveOnto(other, run);
+  std::unique_ptr<Network> network =
+      keeps_graph ? NetworkOf(forward, other) : std::make_unique<Network>(run.parameters);
+  config.Ignore({"plain_loop"});
+  Globs freeze("freeze", config.Texts("freeze"));
+  FreezeIf(run, [&](size_t weight) { return freeze.MatchAny({run.parameters[weight].name}); });
+  freeze.RequireAllUsed();
+  revise_optimizers(config, run);
+  for (Parameter& parameter : run.parameters) {
+    if (const Json& missed = Member(config.Get("missed_updates"), parameter.name); !missed.is_null())
+      parameter.missed_updates += missed.get<int64_t>();
+  }
+  // The loop clips before the optimizer's step, and so before any clipping that is inside that step.
+  ClipInLoop(config.Number("clip_global_norm", 0), /*comes_first=*/true, run);
+  run.source.settings_edited |= SettingsText(run) != settings;
+  config.Finish();
+  SettleQuestions({.live = true, .as_keywords = true}, run);
+
+  if (network->loss) {
+    const std::vector<Use> uses = UsesOf(*network);
+    for (const size_t index : &forward == &model ? std::vector<size_t>() : TrainedParameters(run)) {
+      if (uses[index] == Use::kUnused)
+        Refuse(Invalid("the new loss does not depend on ", run.parameters[index].name, ". Hold it with `freeze`."));
+    }
+  } else {
+    run.checks.clear();
+    run.proved.clear();
+    run.source.model_config = nullptr;
+  }
+  Model revised = TrainableModel(run, std::move(network));
+  const auto before = InitializersOf(model);
+  for (const auto& [name, tensor] : InitializersOf(revised)) {
+    if ((name == kSeedName || name == kNoiseActiveName) && before.contains(name)) *tensor = *before.at(name);
+  }
+  return revised;
+}
+
+}  // namespace onnx_resume

@@ -1,0 +1,27 @@
+// What the Python package gathers of a module and its optimizers.
+#include "converters/torch/export.h"
+
+namespace onnx_resume::torch {
+
+Reader OpenLive(const Input& input, const ExportOptions& /*options*/) {
+  const Json& state = input.state;
+  Checkpoint checkpoint{"torch " + TextMember(state, "version")};
+  for (const Json& weight : state.at("weights"))
+    checkpoint.weights.push_back({weight.at("names").get<Strings>(), input.TensorAt(weight.at("tensor"))});
+  for (const Json& given : state.at("optimizers")) {
+    StoredOptimizer& optimizer =
+        checkpoint.optimizers.emplace_back("optimizer", given.at("class").get<std::string>(), given.at("groups"));
+    for (const Json& scheduler : given.at("schedulers")) optimizer.schedulers.push_back(scheduler);
+    for (size_t number = 0; const Json& slots : given.at("state")) {
+      Slots& own = optimizer.state[absl::StrCat(number++)];
+      for (const auto& [name, index] : slots.items()) own[name] = input.TensorAt(index);
+    }
+  }
+  checkpoint.scaler = Member(state, "scaler");
+  checkpoint.shows_no_clipping = Member(state, "unclipped") == true;
+  checkpoint.is_known_new = Member(state, "is_new") == true;
+  if (Member(state, "step").is_number()) checkpoint.batches = state["step"].get<int64_t>();
+  return ReaderOf(std::move(checkpoint));
+}
+
+}  // namespace onnx_resume::torch

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_resume
 import pytest
 import torch
-from onnx_resume._gather import Tensors
+from onnx_resume._live_state import Tensors
 from scenarios import SCENARIOS, STEPS_AFTER
 from scenarios.torch_setups import SETUPS
 from support.command import CURVE

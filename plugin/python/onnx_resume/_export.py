@@ -3,27 +3,12 @@
 from __future__ import annotations
 
 import os
-from importlib import import_module
 from typing import Any, overload
 
-from onnx_resume._gather import options_text, refusing
-from onnx_resume._native import Error, Handle, PathLike
+from onnx_resume._frameworks import framework_of, module_of
+from onnx_resume._live_state import options_text, refusing
+from onnx_resume._native import Handle, PathLike
 from onnx_resume._run import Run
-
-
-def framework_of(source: Any, options: dict[str, Any]) -> str:
-    packages = {kind.__module__.split(".")[0] for kind in type(source).__mro__}
-    # On its torch backend, a Keras model is also a torch module.
-    if packages & {"keras", "tf_keras"}:
-        return "keras"
-    if "torch" in packages:
-        return "torch"
-    if "state" in options:
-        return "optax"
-    raise Error(
-        f"cannot export a {type(source).__name__}. Give a Keras model, a torch module, a checkpoint's path, or "
-        "JAX parameters with `state`."
-    )
 
 
 @overload
@@ -49,7 +34,7 @@ def export(source: Any, path: PathLike | None = None, **options: Any) -> Run | N
         run = Run(Handle("run", "run_export", source, options_text(options)))
     else:
         with refusing("export the model"):
-            run = import_module(f"onnx_resume.{framework_of(source, options)}._export").gather(source, **options)
+            run = module_of(framework_of(source, options), "_export").export(source, **options)
     if path is None:
         return run.updated({})
     run.save(path)

@@ -17,8 +17,6 @@ from onnx_resume_command import native_folder
 Array = npt.NDArray[Any]
 PathLike = Union[str, "os.PathLike[str]"]
 
-# NumPy has no bfloat16, so its bits travel in this type.
-BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 _KINDS = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}
 _CPU = 1
 
@@ -75,7 +73,7 @@ def lend(arrays: Mapping[str, Any]) -> tuple[Any, c_size_t]:
     kept = []
     for tensor, (name, given) in zip(tensors, arrays.items()):
         array = np.asarray(given)
-        if array.dtype.kind not in _KINDS or (array.dtype.kind == "V" and "bfloat16" not in str(array.dtype)):
+        if array.dtype.kind not in _KINDS or (array.dtype.kind == "V" and array.dtype.name != "bfloat16"):
             raise Error(f"'{name}' is of the type {array.dtype}, and not of plain numbers.")
         if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
@@ -88,9 +86,16 @@ def lend(arrays: Mapping[str, Any]) -> tuple[Any, c_size_t]:
     return tensors, c_size_t(len(arrays))
 
 
+def bfloat16() -> np.dtype[Any]:
+    """ml_dtypes adds it to NumPy. TensorFlow 2.13 has added its own, and fails if another takes the name."""
+    if "bfloat16" not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401
+    return np.dtype("bfloat16")
+
+
 def _view(tensor: _Tensor, owner: Handle) -> Array:
     kind = next(kind for kind, code in _KINDS.items() if code == tensor.code)
-    dtype = BFLOAT16 if kind == "V" else np.dtype(f"{kind}{tensor.bits // 8}")
+    dtype = bfloat16() if kind == "V" else np.dtype(f"{kind}{tensor.bits // 8}")
     shape = tuple(tensor.shape[: tensor.ndim])
     if 0 in shape:
         return np.empty(shape, dtype)
@@ -122,9 +127,7 @@ def read(answer: Handle) -> tuple[Any, list[tuple[str, Array]]]:
 
 def widened(array: Array) -> Array:
     """bfloat16 as float32, and anything else as it is."""
-    if array.dtype != BFLOAT16:
-        return array
-    return np.asarray(array["bfloat16"].astype(np.uint32) << 16).view(np.float32)
+    return array.astype("float32") if array.dtype.name == "bfloat16" else array
 
 
 def load_plugin(path: PathLike) -> None:

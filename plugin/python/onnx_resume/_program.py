@@ -59,7 +59,7 @@ def execute(
     return values
 
 
-def _require(holds: Any, message: str) -> None:
+def require_now(holds: Any, message: str) -> None:
     if not holds:
         raise Error(message)
 
@@ -73,7 +73,7 @@ class Library:
     sum_rows: Callable[[Any, Any, int], Any]
     renamed: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     wide_types: Callable[[], Any] = contextlib.nullcontext
-    require: Callable[[Any, str], Any] = _require
+    require: Callable[[Any, str], Any] = require_now
 
     def __getitem__(self, name: str) -> Any:
         return self.renamed.get(name) or getattr(self.module, name)
@@ -86,55 +86,6 @@ def _sum_rows(rows: Array, ids: Array, count: int) -> Array:
 
 
 NUMPY = Library(np, lambda x, dtype: np.asarray(x, dtype), _sum_rows)
-
-
-def jax_library() -> Library:
-    import jax
-    import jax.experimental
-
-    switch = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
-    return Library(
-        jax.numpy,
-        lambda x, dtype: jax.numpy.asarray(x).astype(dtype),
-        jax.ops.segment_sum,
-        wide_types=lambda: switch(True),
-        require=lambda holds, message: jax.debug.callback(lambda known: _require(known, message), holds),
-    )
-
-
-def tensorflow_library() -> Library:
-    import tensorflow as tf
-
-    renamed = {
-        "asarray": tf.constant,
-        "power": tf.pow,
-        "log": tf.math.log,
-        "ceil": tf.math.ceil,
-        "sum": tf.reduce_sum,
-        "take": lambda x, at, axis: tf.gather(x, at, axis=axis),
-    }
-    return Library(
-        tf, tf.cast, tf.math.unsorted_segment_sum, renamed, require=lambda holds, text: tf.Assert(holds, [text])
-    )
-
-
-def torch_library() -> Library:
-    import torch
-
-    def sum_rows(rows: Any, ids: Any, count: int) -> Any:
-        return rows.new_zeros(count, *rows.shape[1:]).index_add_(0, ids.long(), rows)
-
-    def take(x: Any, at: Any, axis: int) -> Any:
-        return x[(slice(None),) * axis + (at,)]
-
-    renamed: dict[str, Callable[..., Any]] = {
-        "asarray": torch.tensor,
-        "power": torch.pow,
-        "equal": torch.eq,
-        "transpose": torch.permute,
-        "take": take,
-    }
-    return Library(torch, lambda x, dtype: torch.as_tensor(x).to(getattr(torch, dtype)), sum_rows, renamed)
 
 
 _OPERATORS: dict[str, Callable[..., Any]] = {

@@ -5,17 +5,19 @@ from __future__ import annotations
 import ctypes
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnx_resume import _native
+from onnx_resume._frameworks import module_of
 from onnx_resume._native import Array, Handle, PathLike
 
 if TYPE_CHECKING:
-    from onnx_resume import optax, torch
+    import torch
 
 # An optimizer that continues a run has an attribute of this name, which knows that run.
-ORIGIN = "onnx_resume_origin"
+RESUMED_RUN = "onnx_resume_resumed_run"
 
 
 class Run:
@@ -127,16 +129,14 @@ class Run:
 
     def to_torch(
         self, module: Any = None, *, mapping: Mapping[str, str] | None = None, example: Any = None, prove: bool = True
-    ) -> torch.Resumed:
+    ) -> TorchResumed:
         """Goes on in PyTorch, with a module that is built from the graph, or with yours.
 
         `mapping` goes from the run's weights or layers to the module's. `example` is an input for the run's graph,
         on which the two are compared; by default one is made up. With prove=False, only their outputs are compared,
         and not how they train.
         """
-        from onnx_resume.torch._resume import resume
-
-        return resume(self, module, mapping, example, prove)
+        return module_of("torch", "_resume").resume(self, module, mapping, example, prove)  # type: ignore[no-any-return]
 
     def to_keras(
         self,
@@ -148,9 +148,7 @@ class Run:
         prove: bool = True,
     ) -> Any:
         """A compiled Keras 3 model: the run's own if it came from Keras, or yours. `loss` replaces the run's."""
-        from onnx_resume.keras._resume import resume
-
-        return resume(self, model, mapping, example, loss, prove)
+        return module_of("keras", "_resume").resume(self, model, mapping, example, loss, prove)
 
     def to_optax(
         self,
@@ -161,15 +159,38 @@ class Run:
         objective: Callable[..., Any] | None = None,
         example: Any = None,
         prove: bool = True,
-    ) -> optax.Resumed:
+    ) -> OptaxResumed:
         """Parameters like `params`, a transformation and its state.
 
         `apply(params, *inputs)` lets them be checked. Where training differs from that, as with dropout or a penalty,
         also give `objective(params, *inputs, *targets)`, which is the loss.
         """
-        from onnx_resume.optax._resume import resume
+        return module_of("optax", "_resume").resume(self, params, mapping, apply, objective, example, prove)  # type: ignore[no-any-return]
 
-        return resume(self, params, mapping, apply, objective, example, prove)
+
+@dataclass(frozen=True)
+class TorchResumed:
+    """Clipping is inside `optimizer.step()`. `scaler` is there if the source had a GradScaler, and need not be used.
+
+    `plateau` is the source's ReduceLROnPlateau, if it had one. Step it with your metric, as before.
+    """
+
+    model: torch.nn.Module
+    optimizer: torch.optim.Optimizer
+    scheduler: torch.optim.lr_scheduler.LRScheduler
+    loss: Callable[..., torch.Tensor]
+    scaler: Any = None
+    plateau: Any = None
+
+    def to_run(self) -> Run:
+        """The run as it is now, with the graph and the source that it had."""
+        return getattr(self.optimizer, RESUMED_RUN).revised()  # type: ignore[no-any-return]
+
+
+class OptaxResumed(NamedTuple):
+    params: Any
+    optimizer: Any
+    state: Any
 
 
 class Trainer:

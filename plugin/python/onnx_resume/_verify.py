@@ -5,20 +5,25 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx_resume._export import export, framework_of
+from onnx_resume._batches import arrays_for
+from onnx_resume._export import export
+from onnx_resume._frameworks import FRAMEWORKS, framework_of, module_of
 from onnx_resume._native import Error
 from onnx_resume._run import Run
-from onnx_resume._trial import Target, arrays_for
 
-_FRAMEWORKS = ("torch", "keras", "optax")
 _RUNTIME = "onnxruntime"
 # A loss near 0 is compared as if it were this large.
 _LEAST_LOSS = 1e-2
+
+
+class Target(NamedTuple):
+    build: Callable[[], Any] | None
+    mapping: Mapping[str, str] | None
+    loss: Any
 
 
 @dataclass(frozen=True)
@@ -86,14 +91,14 @@ def verify(
     `to` is "onnxruntime", "torch", "keras" or "optax". `build()` makes your own model or parameters there, and
     `adapt(batch)` a batch for it. `target_loss` replaces the run's loss; for Optax it is an objective, and is needed.
     """
-    if to != _RUNTIME and to not in _FRAMEWORKS:
-        raise Error(f"`to` is '{to}', and must be one of {_RUNTIME}, {', '.join(_FRAMEWORKS)}.")
+    if to != _RUNTIME and to not in FRAMEWORKS:
+        raise Error(f"`to` is '{to}', and must be one of {_RUNTIME}, {', '.join(FRAMEWORKS)}.")
     steps = list(batches)
     if len(steps) < 3:
         raise Error("the optimizer shows only from the second loss on. Give at least 3 batches; 10 are better.")
-    trial = import_module(f"onnx_resume.{framework_of(source, options)}._trial")
+    framework = module_of(framework_of(source, options), "_verify")
     target = Target(build, mapping, target_loss or (options.get("objective") if to == "optax" else None))
-    go_on = _in_runtime if to == _RUNTIME else import_module(f"onnx_resume.{to}._trial").train_target
+    go_on = _in_runtime if to == _RUNTIME else module_of(to, "_verify").train_target
     adapted = [adapt(batch) for batch in steps] if adapt else steps
 
     def curve(run: Run) -> list[float]:
@@ -101,11 +106,11 @@ def verify(
         drops = "dropout/active" in run.state() and not build
         return go_on(run.updated({"dropout/active": False}) if drops else run, adapted, target)
 
-    warm, cold = trial.export_options(source, steps[0], options)
+    warm, cold = framework.export_options(source, steps[0], options)
     run = export(source, **warm)
     losses, cold_losses = curve(run), []
     if cold is not None:
         # A new optimizer may well diverge.
         with contextlib.suppress(Error):
             cold_losses = curve(export(source, **cold))
-    return Verification(trial.train_source(source, steps, options), losses, cold_losses, tolerance, run.assumptions)
+    return Verification(framework.train_source(source, steps, options), losses, cold_losses, tolerance, run.assumptions)

@@ -8,10 +8,10 @@ from typing import Any
 from transformers import TrainerCallback
 
 from onnx_resume._export import export
-from onnx_resume._gather import refusing
+from onnx_resume._live_state import refusing
 from onnx_resume._native import Error
-from onnx_resume.torch._trace import Trace, bare
-from onnx_resume.torch._trainer import Update
+from onnx_resume.torch._trace import Trace, inner_module
+from onnx_resume.torch._trainer_step import TrainerStep
 
 
 class SaveRun(TrainerCallback):  # type: ignore[misc]
@@ -38,9 +38,13 @@ class SaveRun(TrainerCallback):  # type: ignore[misc]
         with refusing("trace the Trainer's step"):
             if forward is None:
                 first, *others = example if isinstance(example, list) else [example]
-                update = Update(self.trainer, bare(model), first)
-                example, forward = [update.example, *map(dict, others)], update.forward
-            return {"graph": Trace(bare(model), example, given.get("loss"), forward), "loss": None, "forward": None}
+                step = TrainerStep(self.trainer, inner_module(model), first)
+                example, forward = [step.example, *map(dict, others)], step.forward
+            return {
+                "graph": Trace(inner_module(model), example, given.get("loss"), forward),
+                "loss": None,
+                "forward": None,
+            }
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if not state.is_world_process_zero:

@@ -10,7 +10,7 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def attributes(holder: Any, values: Mapping[str, Any]) -> Iterator[None]:
+def with_attributes(holder: Any, values: Mapping[str, Any]) -> Iterator[None]:
     """Sets them past any tracking that the holder does."""
     own = vars(holder)
     before = {key: own[key] for key in values if key in own}
@@ -33,4 +33,4 @@ def in_this_thread(holder: Any, functions: Mapping[str, Callable[..., Any]]) -> 
     def guarded(real: Callable[..., Any], other: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: (other if threading.get_ident() == thread else real)(*args, **kwargs)
 
-    return attributes(holder, {name: guarded(getattr(holder, name), other) for name, other in functions.items()})
+    return with_attributes(holder, {name: guarded(getattr(holder, name), other) for name, other in functions.items()})

@@ -49,7 +49,7 @@ def _is_plain_object(value: Any) -> bool:
     return hasattr(value, "__dict__") and not hasattr(kind, "dtype") and not kind.__module__.startswith(_FOREIGN)
 
 
-class Reach:
+class Reachable:
     """All that can be reached from some layers. With `through_code`, also their closures, globals and classes."""
 
     def __init__(self, roots: Sequence[Any], is_layer: Callable[[Any], bool], *, through_code: bool) -> None:
@@ -147,15 +147,15 @@ def _content(container: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def restored(reach: Reach) -> Iterator[None]:
+def restored(reachable: Reachable) -> Iterator[None]:
     """Afterwards each place holds the object that it held, and each generator is where it was."""
-    contents, values = list(map(_content, reach.containers)), _values(reach.places)
-    states = list(map(_generator_state, reach.generators))
+    contents, values = list(map(_content, reachable.containers)), _values(reachable.places)
+    states = list(map(_generator_state, reachable.generators))
     arrays = [(each, each.copy()) for each in values if isinstance(each, np.ndarray) and each.size <= _MOST_ITEMS]
     try:
         yield
     finally:
-        for container, old in zip(reach.containers, contents):
+        for container, old in zip(reachable.containers, contents):
             if list(map(id, _content(container))) != list(map(id, old)):
                 # A subclass may track what is added to it.
                 kind: Any = next(
@@ -167,13 +167,13 @@ def restored(reach: Reach) -> Iterator[None]:
                         kind.__setitem__(container, *pair)
                 else:
                     (set.update if kind is set else kind.extend)(container, old)
-        for place, old, new in zip(reach.places, values, _values(reach.places)):
+        for place, old, new in zip(reachable.places, values, _values(reachable.places)):
             if new is not old and not isinstance(old, types.MethodType):
                 place.set(old)
         for array, numbers in arrays:
             if array.tobytes() != numbers.tobytes():
                 array[...] = numbers
-        for generator, state in zip(reach.generators, states):
+        for generator, state in zip(reachable.generators, states):
             _set_generator_state(generator, state)
 
 
@@ -214,19 +214,21 @@ def _drawing(generator: Any, word: int) -> Iterator[None]:
 class Watch:
     """Notices what changes from its making until `disturbances`, and finds out whether that would ever matter."""
 
-    def __init__(self, reach: Reach) -> None:
-        self._reach = reach
-        self._numbers = list(map(_number, _values(reach.places)))
-        self._states = [repr(_generator_state(each)) for each in reach.generators]
+    def __init__(self, reachable: Reachable) -> None:
+        self._reachable = reachable
+        self._numbers = list(map(_number, _values(reachable.places)))
+        self._states = [repr(_generator_state(each)) for each in reachable.generators]
 
     def used_generators(self) -> list[Any]:
-        pairs = zip(self._reach.generators, self._states)
+        pairs = zip(self._reachable.generators, self._states)
         return [generator for generator, state in pairs if repr(_generator_state(generator)) != state]
 
     def counters(self) -> list[tuple[Place, Any, Any]]:
         """Each with its value, and what it has moved by."""
         found = []
-        for place, old, new in zip(self._reach.places, self._numbers, map(_number, _values(self._reach.places))):
+        for place, old, new in zip(
+            self._reachable.places, self._numbers, map(_number, _values(self._reachable.places))
+        ):
             if old is None or new is None or np.shape(old) != np.shape(new):
                 continue
             moved = (new != old) & (new == new)

@@ -16,7 +16,7 @@ from onnx_resume._proof import batches as variants
 from onnx_resume._proof.batches import Axes
 from onnx_resume._proof.gaps import Gap, Key, Rounding, gaps_between, roundings
 from onnx_resume._proof.probe import FailedCheckError, Probe
-from onnx_resume._proof.python_state import DRAWS_IN_PYTHON, Reach, Watch
+from onnx_resume._proof.python_state import DRAWS_IN_PYTHON, Reachable, Watch
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.refusals import explain
 from onnx_resume._proof.source import Batch, Draws, Objective, Pass, Source
@@ -41,7 +41,7 @@ class _Trial:
 
 
 @dataclass(frozen=True)
-class Claim:
+class Wording:
     """What a refusal says first and last."""
 
     failed: str
@@ -49,13 +49,13 @@ class Claim:
 
 
 class _Comparison:
-    def __init__(self, run: Run, source: Source, objective: Objective, claim: Claim, *, is_port: bool) -> None:
-        self.run, self.source, self.objective, self.claim, self.is_port = run, source, objective, claim, is_port
+    def __init__(self, run: Run, source: Source, objective: Objective, wording: Wording, *, is_resume: bool) -> None:
+        self.run, self.source, self.objective, self.wording, self.is_resume = run, source, objective, wording, is_resume
         self.probe, self.rounding = Probe(run, objective), Rounding()
         self.agreed = self.differed = 0
 
     def refuse(self, cause: str) -> NoReturn:
-        raise Error(f"{cause} {self.claim.remedy}".rstrip())
+        raise Error(f"{cause} {self.wording.remedy}".rstrip())
 
     def theirs(self, trial: _Trial) -> Pass:
         draws = Draws(trial.table)
@@ -71,7 +71,7 @@ class _Comparison:
     def _gaps(self, trial: _Trial, ours: Pass, theirs: Pass) -> dict[Key, Gap]:
         gaps = gaps_between(ours, theirs, lambda name: self._weight(trial, name))
         # Frameworks differ in Bessel's correction and in counting batches, and training reads neither.
-        if self.is_port and ours.statistics and theirs.statistics is not None:
+        if self.is_resume and ours.statistics and theirs.statistics is not None:
             for name, value in ours.statistics.items():
                 is_variance = "var" in name.rpartition("/")[2].rpartition(".")[2] and name in theirs.statistics
                 if is_variance or value.dtype.kind != "f":
@@ -107,11 +107,11 @@ class _Comparison:
                 layers, summaries = [], np.zeros((0, 3))
             on = " In the penalties alone:" * (self.objective == "penalties")
             self.refuse(
-                f"{self.claim.failed} on {which}.{on} {explain(self.source, ours, theirs, gaps, layers, summaries)}"
+                f"{self.wording.failed} on {which}.{on} {explain(self.source, ours, theirs, gaps, layers, summaries)}"
             )
-        if self.is_port and (missing := set(ours.draws) - set(theirs.draws)):
+        if self.is_resume and (missing := set(ours.draws) - set(theirs.draws)):
             self.refuse(
-                f"{self.claim.failed}: a dropout layer of the run draws {min(missing)} numbers for this batch, and "
+                f"{self.wording.failed}: a dropout layer of the run draws {min(missing)} numbers for this batch, and "
                 "none of the model's does. One of them drops whole channels, or is in another place."
             )
         self.agreed += 1
@@ -160,7 +160,7 @@ class _Comparison:
                 return False
             return not Rounding().exceeded_by(gaps, self.source.rounding, all_may_vanish=True)
 
-        watch = Watch(Reach(self.source.objects, self.source.is_layer, through_code=True))
+        watch = Watch(Reachable(self.source.objects, self.source.is_layer, through_code=True))
         # One pass can show both that it repeats and that the first disturbance does nothing.
         others = list(self.source.disturbances())
         with others[0].applied():
@@ -184,24 +184,24 @@ class _Comparison:
                     raise Error(f"{refusal}.")
 
 
-def _woken(run: Run, source: Source) -> dict[str, Array]:
+def _without_zeros(run: Run, source: Source) -> dict[str, Array]:
     """Trained weights with their zeros moved, since a layer that starts at 0 hides all that lies before it."""
-    woken = {}
+    nonzero = {}
     for name in run._trained:
         weight = source.weight(name)
         if weight.size and 8 * np.count_nonzero(weight) <= 7 * weight.size:
-            woken[name] = np.where(weight == 0, np.resize(0.1 * _SOME_DRAWS - 0.05, weight.shape), weight)
-            woken[name] = woken[name].astype("float32")
-    return woken
+            nonzero[name] = np.where(weight == 0, np.resize(0.1 * _SOME_DRAWS - 0.05, weight.shape), weight)
+            nonzero[name] = nonzero[name].astype("float32")
+    return nonzero
 
 
 def _unproved_axes(comparison: _Comparison, example: Batch, open_axes: Sequence[Axes]) -> list[Axes]:
     """Tries batches of other values and sizes."""
-    run, woken = comparison.run, _woken(comparison.run, comparison.source)
+    run, nonzero = comparison.run, _without_zeros(comparison.run, comparison.source)
     rows, lengths = ([axes for axes in open_axes if axes.are_rows == kind] for kind in (True, False))
 
     def trial(extents: Mapping[Axes, int]) -> _Trial:
-        return _Trial(variants.with_other_values(variants.resized(run, example, extents)), _HIGH_FIRST, woken)
+        return _Trial(variants.with_other_values(variants.resized(run, example, extents)), _HIGH_FIRST, nonzero)
 
     small = variants.smaller(rows) | variants.smaller(lengths)
     together = comparison.verdict(trial(small))
@@ -235,17 +235,22 @@ def _first_comparison(comparison: _Comparison, trial: _Trial, which: str) -> Non
     comparison.require_same(trial, which, ours, theirs)
 
 
-def makes_sense(run: Run, source: Source, batch: Batch) -> bool:
+def loss_accepts(run: Run, source: Source, batch: Batch) -> bool:
     """Whether the loss takes a batch of our own making. An impossible label may give it a huge value."""
-    passes = _Comparison(run, source, "loss", Claim("", ""), is_port=False).both_if_valid(_Trial(batch, _LOW_FIRST))
+    passes = _Comparison(run, source, "loss", Wording("", ""), is_resume=False).both_if_valid(_Trial(batch, _LOW_FIRST))
     return passes is not None and not any(abs(each.loss or 0) > 1e20 for each in passes)
 
 
 def prove_step(
-    run: Run, source: Source, batches: Sequence[Batch], objective: Objective, claim: Claim, which: str = "the example"
+    run: Run,
+    source: Source,
+    batches: Sequence[Batch],
+    objective: Objective,
+    wording: Wording,
+    which: str = "the example",
 ) -> Record:
     """For a run that was just exported from the source. Each of the batches must agree."""
-    comparison = _Comparison(run, source, objective, claim, is_port=False)
+    comparison = _Comparison(run, source, objective, wording, is_resume=False)
     _first_comparison(comparison, _Trial(batches[0], _LOW_FIRST), which)
     if run.description.get("checks"):
         try:
@@ -260,7 +265,7 @@ def prove_step(
     unproved = _unproved_axes(comparison, batches[0], seen[0])
     fixed = [axes for axes in unproved if all(axes in each for each in seen)]
     if comparison.differed and fixed != unproved:
-        comparison.refuse(f"{claim.failed} on batches of some sizes, although it does on the examples.")
+        comparison.refuse(f"{wording.failed} on batches of some sizes, although it does on the examples.")
     shapes = variants.shapes_with_fixed(run, batches[0], fixed)
     what = "The outputs" if objective == "outputs" else "The loss"
     precision = "" if source.rounding < 1e-6 else ", to the rounding of its 16-bit floats"
@@ -271,26 +276,26 @@ def prove_step(
     return Record(proved, shapes)
 
 
-def prove_port(
-    run: Run, source: Source, batch: Batch, which: str, objectives: Sequence[Objective], claim: Claim
+def prove_resume(
+    run: Run, source: Source, batch: Batch, which: str, objectives: Sequence[Objective], wording: Wording
 ) -> None:
     """For a model of the user's that takes a run over, and may have another layout.
 
     It takes the first of the `objectives` that both sides can compute.
     """
     for objective in objectives:
-        comparison = _Comparison(run, source, objective, claim, is_port=True)
+        comparison = _Comparison(run, source, objective, wording, is_resume=True)
         if objective == objectives[-1] or comparison.both_if_valid(_Trial(batch, ALL_KEPT)):
             break
     _first_comparison(comparison, _Trial(batch, ALL_KEPT), which)
-    if woken := _woken(run, source):
-        trial = _Trial(batch, ALL_KEPT, woken)
+    if nonzero := _without_zeros(run, source):
+        trial = _Trial(batch, ALL_KEPT, nonzero)
         if passes := comparison.both_if_valid(trial):
             comparison.require_same(trial, which, *passes)
 
 
-def prove_penalties(run: Run, source: Source, batch: Batch, claim: Claim, *, is_port: bool) -> None:
+def prove_penalties(run: Run, source: Source, batch: Batch, wording: Wording, *, is_resume: bool) -> None:
     """A small penalty would be lost in the loss."""
-    comparison = _Comparison(run, source, "penalties", claim, is_port=False)
-    trial = _Trial(batch, ALL_KEPT if is_port else _LOW_FIRST)
+    comparison = _Comparison(run, source, "penalties", wording, is_resume=False)
+    trial = _Trial(batch, ALL_KEPT if is_resume else _LOW_FIRST)
     comparison.require_same(trial, "one batch", *comparison.both(trial, "one batch"))

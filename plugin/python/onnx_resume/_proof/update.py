@@ -52,7 +52,7 @@ def _trials(later: Sequence[int]) -> Iterator[_Trial]:
         yield from (_Trial(f"{ahead} updates from now", ahead, size, [None]) for size in (1e-3, 10))
 
 
-def telling_counts(settings: Any, now: int) -> list[int]:
+def counts_to_compare(settings: Any, now: int) -> list[int]:
     """How many updates from now to try a schedule at: ever further, and around each count that its `settings` name."""
 
     def counts(item: Any) -> Iterator[int]:
@@ -116,7 +116,7 @@ def prove_update(updater: Updater, later: Sequence[int], tolerance: float = 1e-3
     return f"the change of {worst[2]} differs by {float(f'{100 * worst[1]:.2g}'):g}% {trials[worst[0]].label}"
 
 
-def _telling(values: Array) -> Array:
+def _indices_to_compare(values: Array) -> Array:
     """The indices of the first values, of some across the rest, and of those around the sharpest bends."""
     bends = np.argsort(-np.abs(np.diff(values, 2)), kind="stable")[:32]
     picked = np.concatenate([np.arange(64), np.linspace(0, len(values) - 1, 128), bends, bends + 1, bends + 2])
@@ -125,7 +125,7 @@ def _telling(values: Array) -> Array:
 
 def prove_rates(run: Run, positions: Array, expected: Mapping[tuple[int, str], Array], remedy: str) -> None:
     """`expected` has the source's value of a group's setting at each of the schedule's `positions`."""
-    picked = np.unique(np.concatenate([_telling(values) for values in list(expected.values())[:4]]))
+    picked = np.unique(np.concatenate([_indices_to_compare(values) for values in list(expected.values())[:4]]))
     ours = dict(run._ask_with_tensors("rates", positions=positions[picked].tolist())[1])
     for (group, key), values in expected.items():
         real = values[picked]

@@ -7,10 +7,10 @@ from typing import Any
 
 import keras
 
-from onnx_resume._gather import refusing
+from onnx_resume._live_state import refusing
 from onnx_resume._native import PathLike
 from onnx_resume.keras._export import Exporter
-from onnx_resume.keras._flavor import Keras, settings_of
+from onnx_resume.keras._version import Keras, settings_of
 
 
 class SaveRun(keras.callbacks.Callback):  # type: ignore[misc]

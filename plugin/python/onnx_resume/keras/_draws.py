@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnx_resume._proof.patches import in_this_thread
-from onnx_resume.keras._flavor import Keras
+from onnx_resume.keras._version import Keras
 
 
 class _Generator:
@@ -19,8 +19,8 @@ class _Generator:
 
     def __init__(self, keras: Keras, table: Any, sizes: list[int]) -> None:
         self._ops, self._table, self._sizes = keras.ops, table, sizes
-        self._math = keras.ops if keras.third else keras.ops.math
-        self._take = keras.ops.take if keras.third else keras.ops.gather
+        self._math = keras.ops if keras.is_keras3 else keras.ops.math
+        self._take = keras.ops.take if keras.is_keras3 else keras.ops.gather
 
     def _next(self, shape: Any) -> Any:
         extents = [int(extent) for extent in shape]
@@ -48,11 +48,11 @@ class _Generator:
 
 
 @contextlib.contextmanager
-def pinned(keras: Keras, table: Any, sizes: list[int]) -> Iterator[None]:
+def with_draws(keras: Keras, table: Any, sizes: list[int]) -> Iterator[None]:
     """`sizes` gets the size of each draw."""
     generator = _Generator(keras, keras.ops.convert_to_tensor(table), sizes)
     backend = import_module(f"{keras.module.__name__}.src.backend")
-    if keras.third:
+    if keras.is_keras3:
         patch = in_this_thread(
             backend.random, {name: getattr(generator, name) for name in ("uniform", "normal", "dropout")}
         )

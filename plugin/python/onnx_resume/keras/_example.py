@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnx_resume._batches import as_arrays
 from onnx_resume._native import Array, Error
 from onnx_resume._proof.batches import made_up
 from onnx_resume._proof.source import Batch
 from onnx_resume._run import Run
-from onnx_resume._trial import as_arrays
-from onnx_resume.keras._flavor import Keras
+from onnx_resume.keras._version import Keras
 
 
 class Example(NamedTuple):

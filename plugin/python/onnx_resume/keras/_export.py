@@ -11,22 +11,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnx_resume._gather import TABLE_STEPS, plain
+from onnx_resume._live_state import TABLE_STEPS, to_json
 from onnx_resume._native import Array, Error, PathLike
 from onnx_resume._proof.record import SKIPPED
-from onnx_resume._run import ORIGIN, Run
+from onnx_resume._run import RESUMED_RUN, Run
 from onnx_resume.keras import _live_optimizer as live
 from onnx_resume.keras._example import Example, examples_in
-from onnx_resume.keras._flavor import Keras, is_compiled
-from onnx_resume.keras._gathering import built_in_layers, distinct_weights, gathered, trained_weights, weights_by_layer
 from onnx_resume.keras._graph import write_graph
-from onnx_resume.keras._prover import names_of_weights, prove_export, require_fresh_step
-from onnx_resume.keras._scratch import scratch
-from onnx_resume.keras._updater import prove_optimizer
+from onnx_resume.keras._live_state import (
+    built_in_layers,
+    distinct_weights,
+    run_from_state,
+    trained_weights,
+    weights_by_layer,
+)
+from onnx_resume.keras._prove_step import names_of_weights, prove_export, require_fresh_step
+from onnx_resume.keras._prove_update import prove_optimizer
+from onnx_resume.keras._restore import restored_afterwards
+from onnx_resume.keras._version import Keras, is_compiled
 
 
 @dataclass(frozen=True)
-class _Way:
+class _GraphSource:
     """Where the graph comes from."""
 
     config: Any
@@ -35,7 +41,7 @@ class _Way:
     values: Sequence[Array] | None = None
 
 
-_NO_GRAPH = _Way(None, {"no_graph": True})
+_NO_GRAPH = _GraphSource(None, {"no_graph": True})
 
 
 class Exporter:
@@ -57,12 +63,12 @@ class Exporter:
         if getattr(model, "optimizer", None) is None:
             raise Error("the model has no optimizer. Compile it first.")
         self._synchronize()
-        self._origin = getattr(model.optimizer, ORIGIN, None)
+        self._resumed = getattr(model.optimizer, RESUMED_RUN, None)
         asks_more = loss is not None or options or not isinstance(graph, bool)
-        if self._origin and not asks_more and self._origin.is_unchanged(model):
-            self._way = _Way(None, {}) if graph else _NO_GRAPH
+        if self._resumed and not asks_more and self._resumed.is_unchanged(model):
+            self._graph = _GraphSource(None, {}) if graph else _NO_GRAPH
             return
-        self._origin = None
+        self._resumed = None
         live.require_readable(model.optimizer)
         # The first call builds a model, and that must stay.
         examples = self._examples(example) if model.built else examples_in(self._keras, model, example)
@@ -70,9 +76,9 @@ class Exporter:
             model(self._keras.tree.map_structure(self._keras.ops.convert_to_tensor, examples[0].x))
         self._record = prove_optimizer(self._keras, model) if prove else SKIPPED
         if graph is True:
-            self._way = self._first_that_trains_alike(examples)
+            self._graph = self._first_that_trains_alike(examples)
         else:
-            self._way = self._proved(self._exported(graph), examples) if graph else _NO_GRAPH
+            self._graph = self._proved(self._exported(graph), examples) if graph else _NO_GRAPH
 
     def _synchronize(self) -> None:
         if self._keras.backend == "jax":
@@ -81,52 +87,54 @@ class Exporter:
     def _examples(self, example: Any) -> list[Example]:
         if not isinstance(example, (list, tuple)):
             return examples_in(self._keras, self._model, example)
-        with scratch(self._keras, self._model):
+        with restored_afterwards(self._keras, self._model):
             return examples_in(self._keras, self._model, example)
 
     def _weights(self) -> list[Any]:
         return distinct_weights(weights_by_layer(self._model))
 
-    def _exported(self, path: PathLike) -> _Way:
-        return _Way(built_in_layers(self._model), {"graph": path}, list(map(self._keras.numbers, self._weights())))
+    def _exported(self, path: PathLike) -> _GraphSource:
+        return _GraphSource(
+            built_in_layers(self._model), {"graph": path}, list(map(self._keras.numbers, self._weights()))
+        )
 
-    def _gathered(self, way: _Way, **extras: Any) -> Run:
+    def _to_run(self, graph: _GraphSource, **extras: Any) -> Run:
         keras, model = self._keras, self._model
         extras |= {
-            "model_config": way.config,
+            "model_config": graph.config,
             "loss": keras.loss(model.loss if self._loss is None else self._loss),
-            "loss_weights": plain(getattr(keras.compiled_loss(model), "_user_loss_weights", None)),
+            "loss_weights": to_json(getattr(keras.compiled_loss(model), "_user_loss_weights", None)),
             "jit_compile": is_compiled(model),
         }
         layers, trained = weights_by_layer(model), trained_weights(keras, model)
         # A trial needs no long table.
         steps = 0 if "asks_origins" in extras else self._schedule_steps
-        return gathered(
-            keras, layers, trained, model.optimizer, steps, extras, {**self._options, **way.options}, way.values
+        return run_from_state(
+            keras, layers, trained, model.optimizer, steps, extras, {**self._options, **graph.options}, graph.values
         )
 
-    def _proved(self, way: _Way, examples: Sequence[Example]) -> _Way:
-        run = self._gathered(way, asks_origins=True)
+    def _proved(self, graph: _GraphSource, examples: Sequence[Example]) -> _GraphSource:
+        run = self._to_run(graph, asks_origins=True)
         self._names = names_of_weights(run)
         if self._prove:
             record, self._data = prove_export(run, self._keras, self._model, self._weights(), examples, self._loss)
             self._record = record + self._record
-        return way
+        return graph
 
-    def _first_that_trains_alike(self, examples: Sequence[Example]) -> _Way:
+    def _first_that_trains_alike(self, examples: Sequence[Example]) -> _GraphSource:
         causes = []
         try:
-            return self._proved(_Way(json.loads(self._model.to_json()), {}), examples)
+            return self._proved(_GraphSource(json.loads(self._model.to_json()), {}), examples)
         except (ValueError, TypeError, NotImplementedError) as error:
             causes.append(f"From its config: {error}".rstrip(". "))
         # What is wrong apart from the graph is refused in its own words.
-        self._gathered(_NO_GRAPH, asks_origins=True)
+        self._to_run(_NO_GRAPH, asks_origins=True)
         try:
             if not examples:
                 raise Error("it needs a batch, as `example`")
             path = Path(tempfile.mkdtemp(), "graph.onnx")
             weakref.finalize(self, shutil.rmtree, path.parent, ignore_errors=True)
-            with scratch(self._keras, self._model, eagerly=False):
+            with restored_afterwards(self._keras, self._model, eagerly=False):
                 write_graph(self._keras, self._model, examples[0].x, path)
             return self._proved(self._exported(path), examples)
         except Exception as error:  # An exporter fails in any way it likes.
@@ -143,17 +151,17 @@ class Exporter:
 
     def run(self, history: Mapping[str, Any] | None = None) -> Run:
         self._synchronize()
-        if self._origin:
-            run = self._origin.run()
-            return run._revised('{"no_graph": true}') if self._way is _NO_GRAPH else run  # type: ignore[no-any-return]
+        if self._resumed:
+            run = self._resumed.run()
+            return run._revised('{"no_graph": true}') if self._graph is _NO_GRAPH else run  # type: ignore[no-any-return]
         history = getattr(getattr(self._model, "history", None), "history", None) if history is None else history
-        run = self._gathered(self._way, source={"history": json.dumps(plain(history))} if history else {})
-        if self._way.values:
+        run = self._to_run(self._graph, source={"history": json.dumps(to_json(history))} if history else {})
+        if self._graph.values:
             run = run.updated(dict(zip(self._names, map(self._keras.numbers, self._weights()))))
         return self._record.applied_to(run)
 
 
-def gather(model: Any, *, history: Mapping[str, Any] | None = None, **options: Any) -> Run:
+def export(model: Any, *, history: Mapping[str, Any] | None = None, **options: Any) -> Run:
     exporter = Exporter(model, **options)
     # Only a batch of the usual size finds the step that is compiled.
     if options.get("example") is not None:

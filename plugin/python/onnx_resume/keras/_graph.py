@@ -7,12 +7,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from onnx_resume.keras._flavor import Keras
+from onnx_resume.keras._version import Keras
 
 
 def write_graph(keras: Keras, model: Any, x: Any, path: Path) -> None:
     model(keras.tree.map_structure(keras.ops.convert_to_tensor, x))
-    if keras.third:
+    if keras.is_keras3:
         signature = keras.tree.map_structure(
             lambda each: keras.module.InputSpec(shape=(None, *each.shape[1:]), dtype=each.dtype.name), x
         )

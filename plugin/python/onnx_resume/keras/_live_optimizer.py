@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx_resume._gather import plain, without_repeated_end
+from onnx_resume._live_state import to_json, without_repeated_end
 from onnx_resume._native import Error
 from onnx_resume._proof.update import PROOF_RATE
 
@@ -114,7 +114,7 @@ def _first_version_config(optimizer: Any, base: type) -> dict[str, Any]:
         for name, value in vars(optimizer).items()
         if name[1:] in known or name.endswith("_regularization_strength")
     }
-    return {"class_name": base.__name__, "config": plain(config | {"learning_rate": np.asarray(holder[key])})}
+    return {"class_name": base.__name__, "config": to_json(config | {"learning_rate": np.asarray(holder[key])})}
 
 
 def config_of(optimizer: Any, keras: Any, schedule_steps: int) -> dict[str, Any]:
@@ -128,7 +128,7 @@ def config_of(optimizer: Any, keras: Any, schedule_steps: int) -> dict[str, Any]
         ]
         return {"class_name": "Addons>MultiOptimizer", "config": {"optimizer_specs": specs}}
     if type(optimizer).__module__.startswith("onnx_resume.") or hasattr(optimizer, "optimizers"):
-        return dict(plain(keras.utils.serialize_keras_object(optimizer)))
+        return dict(to_json(keras.utils.serialize_keras_object(optimizer)))
     if inner_optimizers(optimizer):
         return _wrapper_config(optimizer, keras, schedule_steps)
     base = next(kind for kind in type(optimizer).__mro__ if is_stock(kind))
@@ -145,7 +145,7 @@ def config_of(optimizer: Any, keras: Any, schedule_steps: int) -> dict[str, Any]
         }
     else:
         config = base.get_config(optimizer)  # type: ignore[attr-defined]
-    return {"module": base.__module__, "class_name": base.__name__, "config": plain(config)}
+    return {"module": base.__module__, "class_name": base.__name__, "config": to_json(config)}
 
 
 def _wrapper_config(optimizer: Any, keras: Any, schedule_steps: int) -> dict[str, Any]:
@@ -155,25 +155,29 @@ def _wrapper_config(optimizer: Any, keras: Any, schedule_steps: int) -> dict[str
         if has_custom_schedule(core)
         else optimizer.get_config()
     )
-    config = plain(config)
+    config = to_json(config)
     config["inner_optimizer" if "inner_optimizer" in config else "optimizer"] = config_of(
         inner_optimizers(optimizer)[0], keras, schedule_steps
     )
     return {"module": type(optimizer).__module__, "class_name": type(optimizer).__name__, "config": config}
 
 
-def twin_of(optimizer: Any, keras: Any) -> Any:
+def fresh_copy(optimizer: Any, keras: Any) -> Any:
     """A new optimizer of the same class and settings, at a rate that shows in float32."""
     if _is_first_version(optimizer):
-        twin = copy.copy(optimizer)
-        vars(twin).update(
-            {key: {} for key in vars(twin) if key in ("_slots", "_non_slot_dict") or key.endswith("_dependency_names")}
+        copied = copy.copy(optimizer)
+        vars(copied).update(
+            {
+                key: {}
+                for key in vars(copied)
+                if key in ("_slots", "_non_slot_dict") or key.endswith("_dependency_names")
+            }
         )
-        vars(twin).update({"_self_unconditional_checkpoint_dependencies": [], _rate_holder(twin)[1]: PROOF_RATE})
-        return twin
+        vars(copied).update({"_self_unconditional_checkpoint_dependencies": [], _rate_holder(copied)[1]: PROOF_RATE})
+        return copied
     try:
         config = _at_fixed_rate(optimizer, type(optimizer).get_config, keras)
-        twin = type(optimizer).from_config(config | {"learning_rate": PROOF_RATE})
+        copied = type(optimizer).from_config(config | {"learning_rate": PROOF_RATE})
     except (TypeError, ValueError) as error:
         raise Error(
             f"{type(optimizer).__name__} cannot be copied to be tried out: {error} Give it a get_config that its "
@@ -182,8 +186,8 @@ def twin_of(optimizer: Any, keras: Any) -> Any:
     # A config may leave settings out, and always leaves out the functions that transform gradients.
     for key, value in vars(optimizer).items():
         if key == "gradient_transformers" or (isinstance(value, (int, float)) and key[0] != "_" and key != "built"):
-            vars(twin)[key] = value
-    return twin
+            vars(copied)[key] = value
+    return copied
 
 
 def _slot(optimizer: Any, weight: Any, name: str) -> Any:

@@ -8,11 +8,10 @@ from typing import Any
 
 import keras
 
+from onnx_resume._frameworks import backend
 from onnx_resume._links import Links
 from onnx_resume._native import Error
-from onnx_resume._program import Library, Update, jax_library, tensorflow_library, torch_library
-
-_LIBRARIES = {"tensorflow": tensorflow_library, "jax": jax_library, "torch": torch_library}
+from onnx_resume._program import Library, Update
 
 
 @keras.saving.register_keras_serializable("onnx_resume")  # type: ignore[untyped-decorator]
@@ -86,7 +85,7 @@ class ExactOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
         if not self.built:
             raise Error("the optimizer is not built. Get it from to_keras or from load_model.")
-        library, program, variables = _LIBRARIES[keras.backend.backend()](), self._program, self._trainable_variables
+        library, program, variables = backend(keras.backend.backend()).LIBRARY, self._program, self._trainable_variables
         given = {
             self._get_variable_index(variable): gradient
             for variable, gradient in zip(trainable_variables or variables, grads)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from onnx_resume._native import Array, Error
-from onnx_resume._proof.patches import attributes
+from onnx_resume._proof.patches import with_attributes
 from onnx_resume._proof.source import Batch, Draws, Objective
-from onnx_resume.keras._draws import pinned
-from onnx_resume.keras._flavor import Keras, has_own
+from onnx_resume.keras._draws import with_draws
+from onnx_resume.keras._version import Keras, has_own
 
 
 class Result(NamedTuple):
@@ -65,7 +65,7 @@ def _recording(job: Job) -> Iterator[dict[int, Any]]:
 
     with contextlib.ExitStack() as patches:
         for optimizer in job.optimizers:
-            patches.enter_context(attributes(optimizer, methods(optimizer)))
+            patches.enter_context(with_attributes(optimizer, methods(optimizer)))
         yield gradients
     if len(calls) != 1 or calls[0] is not job.model.optimizer or -1 in gradients:
         raise Error(
@@ -130,7 +130,7 @@ class InPlace:
     ) -> Result:
         job, keras = self._job, self._job.keras
         tensors = {name: keras.ops.convert_to_tensor(np.array(array)) for name, array in batch.items()}
-        with self.holding(values) as changed, pinned(keras, draws.table, draws.sizes):
+        with self.holding(values) as changed, with_draws(keras, draws.table, draws.sizes):
             if _uses_own_step(job, objective):
                 with _recording(job) as given:
                     job.model.train_step(job.data(tensors))
@@ -184,7 +184,7 @@ class Compiled:
             after = enumerate(map(scope.get_current_value, job.variables))
             return total * scale, Result(total, outputs, {}, {at: each for at, each in after if each is not before[at]})
 
-        with pinned(job.keras, table, self._sizes.setdefault(key, [])):
+        with with_draws(job.keras, table, self._sizes.setdefault(key, [])):
             if _uses_own_step(job, objective):
                 return self._own_step(values, batch)
             gradients, result = self._jax.grad(scaled, has_aux=True)({at: values[at] for at in job.trained})

@@ -14,11 +14,11 @@ import numpy as np
 from onnx_resume._links import Fit, Links, fit
 from onnx_resume._native import Array, Error, widened
 from onnx_resume._program import NUMPY
-from onnx_resume._run import ORIGIN, Run
-from onnx_resume.keras._flavor import Keras
-from onnx_resume.keras._origin import Origin, slot_owners
-from onnx_resume.keras._prover import prove_model
-from onnx_resume.keras._scratch import scratch
+from onnx_resume._run import RESUMED_RUN, Run
+from onnx_resume.keras._prove_step import prove_resumed_model
+from onnx_resume.keras._restore import restored_afterwards
+from onnx_resume.keras._resumed_run import ResumedRun, slot_owners
+from onnx_resume.keras._version import Keras
 
 
 def _fit(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any) -> Fit:
@@ -95,15 +95,15 @@ def _fill(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any,
             np.array(value) if name or value.shape == tuple(variable.shape) else keras.ops.zeros_like(variable)
         )
     if prove and found.batch:
-        with scratch(Keras(model), model):
+        with restored_afterwards(Keras(model), model):
             model.compile(optimizer, **objective, auto_scale_loss=False)
-            prove_model(
+            prove_resumed_model(
                 run, model, found, "made-up data" if example is None else "the example", keeps_loss=loss is None
             )
     model.compile(optimizer, **objective, auto_scale_loss=False)
     for target, value in links.there(NUMPY, run.state()).items():
         model.weights[target].assign(np.array(value))
-    setattr(optimizer, ORIGIN, Origin(run, model, links, [name for name, _ in values]))
+    setattr(optimizer, RESUMED_RUN, ResumedRun(run, model, links, [name for name, _ in values]))
 
 
 def resume(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any, loss: Any, prove: bool) -> Any:

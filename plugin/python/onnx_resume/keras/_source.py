@@ -14,7 +14,7 @@ import numpy as np
 from onnx_resume._links import Fit
 from onnx_resume._native import Array, Error
 from onnx_resume._program import NUMPY
-from onnx_resume._proof.patches import attributes
+from onnx_resume._proof.patches import with_attributes
 from onnx_resume._proof.source import (
     FLOAT32_ROUNDING,
     Batch,
@@ -25,11 +25,11 @@ from onnx_resume._proof.source import (
     Pass,
     output_factors,
 )
-from onnx_resume.keras._draws import pinned
+from onnx_resume.keras._draws import with_draws
 from onnx_resume.keras._example import Feed
-from onnx_resume.keras._flavor import Keras
 from onnx_resume.keras._passes import Compiled, InPlace
-from onnx_resume.keras._scratch import scratch
+from onnx_resume.keras._restore import restored_afterwards
+from onnx_resume.keras._version import Keras
 
 _ROUNDINGS = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
 
@@ -121,7 +121,7 @@ class ModelSource:
 
     def take(self, batch: Batch, weights: Mapping[str, Array], draws: Draws, objective: Objective) -> Pass:
         values, batch = self._given(batch, weights)
-        if objective == "loss" and self.keras.third:
+        if objective == "loss" and self.keras.is_keras3:
             self._build_loss(batch)
         result, numbers = self._passes.take(values, batch, draws, objective, self._scale), self.keras.numbers
         if any(index >= len(self._setup.weights) for index in result.changed):
@@ -159,9 +159,9 @@ class ModelSource:
             return keeping
 
         values, batch = self._given(batch, weights)
-        with contextlib.ExitStack() as patches, self._passes.holding(values), pinned(self.keras, draws.table, []):
+        with contextlib.ExitStack() as patches, self._passes.holding(values), with_draws(self.keras, draws.table, []):
             for layer in self._layers[1:]:
-                patches.enter_context(attributes(layer, {"call": kept(layer, layer.call)}))
+                patches.enter_context(with_attributes(layer, {"call": kept(layer, layer.call)}))
             self._call(
                 self._setup.feed.x({name: self.keras.ops.convert_to_tensor(each) for name, each in batch.items()})
             )
@@ -170,7 +170,7 @@ class ModelSource:
     def disturbances(self) -> Iterator[Disturbance]:
         larger = self._scale * (2.0**20 if self._scale == 1 else 0.25)  # float16 would overflow.
         yield Disturbance(
-            functools.partial(attributes, self, {"_scale": larger}),
+            functools.partial(with_attributes, self, {"_scale": larger}),
             "a custom gradient of the model changes large gradients, as clipping does, and a graph cannot hold that. "
             "Remove it, and clip with the optimizer's `global_clipnorm`",
         )
@@ -179,5 +179,5 @@ class ModelSource:
 @contextlib.contextmanager
 def source_of(setup: Setup) -> Iterator[ModelSource]:
     """The model is as it was afterwards."""
-    with scratch(setup.keras, setup.model) as optimizers:
+    with restored_afterwards(setup.keras, setup.model) as optimizers:
         yield ModelSource(setup, optimizers)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnx_resume.optax._resume import Resumed
+from onnx_resume._run import OptaxResumed as Resumed
 
 __all__ = ["Resumed", "call"]
 

@@ -8,10 +8,10 @@ from typing import Any
 from onnx_resume._native import Error, PathLike
 from onnx_resume._proof.record import SKIPPED, Record
 from onnx_resume._run import Run
-from onnx_resume.optax._gathering import gathered
+from onnx_resume.optax._live_state import run_from_state
+from onnx_resume.optax._prove_step import prove_graph
+from onnx_resume.optax._prove_update import prove_recipe
 from onnx_resume.optax._resume import Transformation
-from onnx_resume.optax._source import prove_graph
-from onnx_resume.optax._updater import prove_recipe
 
 
 def _resumed(run: Run, graph: Any, step: int | None, others: Mapping[str, Any]) -> Run:
@@ -24,7 +24,7 @@ def _resumed(run: Run, graph: Any, step: int | None, others: Mapping[str, Any]) 
     return run._revised('{"no_graph": true}') if graph is False else run
 
 
-def gather(
+def export(
     params: Any,
     *,
     state: Any,
@@ -55,7 +55,7 @@ def gather(
     if optimizer is not None and not hasattr(optimizer, "update"):
         raise Error(f"`optimizer` is a {type(optimizer).__name__}. Give the transformation that made the state.")
     recipe = recipe.get("chain", [recipe]) if isinstance(recipe, Mapping) else recipe
-    run = gathered(params, state, recipe, step, {"graph": graph or None, **options})
+    run = run_from_state(params, state, recipe, step, {"graph": graph or None, **options})
     if not prove:
         return SKIPPED.applied_to(run)
     record = Record(["Not the update: export was given no `optimizer` to compare the recipe with."])

@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+from onnx_resume._backends.jax import LIBRARY
 from onnx_resume._links import Fit, Links, fit
 from onnx_resume._native import Array, Error
-from onnx_resume._program import NUMPY, Update, jax_library
-from onnx_resume._run import Run
-from onnx_resume.optax._gathering import fields_of, map_fields, names_in
-from onnx_resume.optax._source import prove_functions
-
-
-class Resumed(NamedTuple):
-    params: Any
-    optimizer: Any
-    state: Any
+from onnx_resume._program import NUMPY, Update
+from onnx_resume._run import OptaxResumed, Run
+from onnx_resume.optax._live_state import fields_of, map_fields, names_in
+from onnx_resume.optax._prove_step import prove_resumed_functions
 
 
 class Transformation(optax.GradientTransformation):  # type: ignore[misc]
@@ -86,7 +81,7 @@ def _stock(run: Run, plan: Mapping[str, Any], links: Links, params: Any) -> tupl
 
 
 def _exact(run: Run, links: Links) -> tuple[Transformation, Any]:
-    update, library, saved = Update(run._ask("outline"), rates_are_given=False), jax_library(), run.state()
+    update, saved = Update(run._ask("outline"), rates_are_given=False), run.state()
     start = {
         name: jnp.asarray(np.array(saved[name]))
         for name in (*(entry["name"] for entry in update.state), *links.shadows)
@@ -97,15 +92,15 @@ def _exact(run: Run, links: Links) -> tuple[Transformation, Any]:
         scale = state[update.scale] if update.scale else 1
         gradients = {
             name: value * scale
-            for name, value in links.back(library, dict(enumerate(jax.tree.leaves(gradients)))).items()
+            for name, value in links.back(LIBRARY, dict(enumerate(jax.tree.leaves(gradients)))).items()
         }
         following = update(
-            library,
-            {**state, **links.weights(library, dict(enumerate(weights)), state)},
+            LIBRARY,
+            {**state, **links.weights(LIBRARY, dict(enumerate(weights)), state)},
             gradients,
             [group["base"] for group in update.groups],
         )
-        moved = links.there(library, following)
+        moved = links.there(LIBRARY, following)
         updates = [moved[i] - weight if i in moved else jnp.zeros_like(weight) for i, weight in enumerate(weights)]
         return jax.tree.unflatten(structure, updates), {
             name: following.get(name, value) for name, value in state.items()
@@ -131,7 +126,7 @@ def resume(
     objective: Callable[..., Any] | None,
     example: Any,
     prove: bool,
-) -> Resumed:
+) -> OptaxResumed:
     if mapping and params is None:
         raise Error("`mapping` goes with parameters of your own.")
     if not apply and (objective or example is not None):
@@ -160,7 +155,9 @@ def resume(
         else fit(run, "keras", listed, mapping, example, predict if apply else None)
     )
     if prove and apply and found.batch:
-        prove_functions(run, params, found, apply, objective, "made-up data" if example is None else "the example")
+        prove_resumed_functions(
+            run, params, found, apply, objective, "made-up data" if example is None else "the example"
+        )
     links = found.links
     leaves, structure = jax.tree.flatten(params)
     moved = links.there(NUMPY, saved)
@@ -168,6 +165,6 @@ def resume(
         structure, [jnp.array(moved[i], jnp.result_type(leaf)) for i, leaf in enumerate(leaves)]
     )
     all_trained = plan and set(run.description["optimizers"][0]["groups"][0]["parameters"]) == set(links.targets_of)
-    return Resumed(
+    return OptaxResumed(
         params, *(_stock(run, plan, links, params) if all_trained and links.one_to_one else _exact(run, links))
     )

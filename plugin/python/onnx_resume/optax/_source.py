@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx_resume._links import Fit, Links
+from onnx_resume._links import Links
 from onnx_resume._native import Array
 from onnx_resume._program import NUMPY
-from onnx_resume._proof.patches import attributes, in_this_thread
-from onnx_resume._proof.record import Record
+from onnx_resume._proof.patches import in_this_thread, with_attributes
 from onnx_resume._proof.source import (
     FLOAT32_ROUNDING,
     Batch,
@@ -25,16 +24,7 @@ from onnx_resume._proof.source import (
     Pass,
     output_factors,
 )
-from onnx_resume._proof.step import Claim, prove_penalties, prove_port, prove_step
 from onnx_resume._run import Run
-from onnx_resume._trial import arrays_for, as_arrays, with_arrays
-
-_EXPORT = Claim("the graph and its loss do not train as `objective` does", "Give the graph of that very function.")
-_PORT = Claim(
-    "your function does not train as the run does",
-    "Where training differs from `apply`, as with dropout, batch normalization or a penalty, also give the loss as "
-    "`objective`, with the run's settings. To go on regardless, pass prove=False.",
-)
 
 
 def _random_functions(draws: Draws) -> dict[str, Callable[..., Any]]:
@@ -51,7 +41,7 @@ def _random_functions(draws: Draws) -> dict[str, Callable[..., Any]]:
     return {each.__name__: each for each in (bernoulli, uniform, normal)}
 
 
-class _FunctionSource:
+class FunctionSource:
     name = "JAX"
 
     def __init__(self, run: Run, params: Any, links: Links, compute: Callable[..., Any], objects: list[Any]) -> None:
@@ -107,40 +97,7 @@ class _FunctionSource:
 
     def disturbances(self) -> Iterator[Disturbance]:
         yield Disturbance(
-            partial(attributes, self, {"_scale": 2.0**20 if self.rounding != 2.0**-11 else 4.0}),
+            partial(with_attributes, self, {"_scale": 2.0**20 if self.rounding != 2.0**-11 else 4.0}),
             "a custom gradient changes large gradients, as clipping does, and a graph cannot hold that. Remove it, and "
             "clip in the recipe",
         )
-
-
-def prove_graph(run: Run, params: Any, objective: Callable[..., Any], example: Any) -> Record:
-    """For a run that was just exported from `params`."""
-    is_several = isinstance(example, list) and all(isinstance(each, (tuple, list)) for each in example)
-    # Copies, since an array may be both the input and the target.
-    examples = [jax.tree.map(np.array, as_arrays(each)) for each in (example if is_several else [example])]
-
-    def compute(params: Any, batch: Batch, _: Objective) -> Any:
-        return objective(params, *with_arrays(run, examples[0], batch))
-
-    names = [parameter["name"] for parameter in run.description["parameters"]][: len(jax.tree.leaves(params))]
-    source = _FunctionSource(run, params, Links.identity(names), compute, [objective])
-    return prove_step(run, source, [arrays_for(run, each) for each in examples], "loss", _EXPORT)
-
-
-def prove_functions(
-    run: Run, params: Any, found: Fit, apply: Callable[..., Any], objective: Callable[..., Any] | None, which: str
-) -> None:
-    """For functions of the user's that take the run over."""
-    assert found.batch is not None
-
-    def compute(params: Any, batch: Batch, asked: Objective) -> Any:
-        inputs = [found.inputs.there(batch[name]) for name in run.inputs]
-        if asked == "loss" and objective:
-            return objective(params, *inputs, *(batch[name] for name in run.targets))
-        pairs = zip(jax.tree.leaves(apply(params, *inputs)), found.outputs)
-        return [each if axis is None else jnp.moveaxis(each, axis, -axis) for each, (axis, _) in pairs]
-
-    source = _FunctionSource(run, params, found.links, compute, [apply, objective])
-    prove_port(run, source, found.batch, which, ["loss" if objective else "outputs"], _PORT)
-    if not objective and run.targets:
-        prove_penalties(run, source, found.batch, _PORT, is_port=True)

@@ -1,8 +1,8 @@
 """Leaving and entering PyTorch."""
 
+from onnx_resume._run import TorchResumed as Resumed
 from onnx_resume.torch._module import GraphModule
 from onnx_resume.torch._optimizers import ExactOptimizer, Schedule
-from onnx_resume.torch._resume import Resumed
 from onnx_resume.torch._trace import Trace, trace
 
 __all__ = ["ExactOptimizer", "GraphModule", "Resumed", "Schedule", "Trace", "trace"]

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from onnx_resume._backends.torch import flattened
 from onnx_resume._native import Error
 from onnx_resume._proof.patches import in_this_thread
 from onnx_resume._proof.source import Draws
-from onnx_resume.torch._tensors import flattened
 
 _COARSE = (torch.float16, torch.bfloat16)
 
 
 @contextlib.contextmanager
-def _bernoulli_pinned(draws: Draws) -> Iterator[None]:
+def _bernoulli_from(draws: Draws) -> Iterator[None]:
     """Dropout is made of this too, but a run drops the low numbers, and here takes the low ones for a 1.
 
     A TorchFunctionMode would not leave the source as it is: under one, some functions lose arguments.
@@ -109,7 +109,7 @@ class Operations(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def _plain_kernels() -> Iterator[None]:
+def _unfused_kernels() -> Iterator[None]:
     """Fused attention hides its dropout, and TF32 rounds to 10 bits."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -123,7 +123,7 @@ def _plain_kernels() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def pinned(draws: Draws, device: torch.device) -> Iterator[Operations]:
-    kernels = contextlib.nullcontext() if device.type == "cpu" else _plain_kernels()
-    with kernels, torch.enable_grad(), _bernoulli_pinned(draws), Operations(draws) as operations:
+def with_draws(draws: Draws, device: torch.device) -> Iterator[Operations]:
+    kernels = contextlib.nullcontext() if device.type == "cpu" else _unfused_kernels()
+    with kernels, torch.enable_grad(), _bernoulli_from(draws), Operations(draws) as operations:
         yield operations

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onnx_resume._backends.torch import flattened
 from onnx_resume._native import Error
-from onnx_resume.torch._tensors import flattened
 
 _CONSTANTS = (bool, int, float, str, torch.dtype, torch.device, type(None))
 

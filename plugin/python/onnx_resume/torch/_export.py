@@ -10,19 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from onnx_resume._gather import TABLE_STEPS, plain
+from onnx_resume._backends.torch import to_tensor
+from onnx_resume._live_state import TABLE_STEPS, to_json
 from onnx_resume._native import Error, PathLike
 from onnx_resume._proof.batches import made_up
 from onnx_resume._proof.record import SKIPPED, Record
-from onnx_resume._run import ORIGIN, Run
+from onnx_resume._run import RESUMED_RUN, Run
 from onnx_resume.torch._example import Example, batches_in
-from onnx_resume.torch._gathering import gathered, listed, unwrapped
 from onnx_resume.torch._hook import StepHook
+from onnx_resume.torch._live_state import as_list, run_from_state, unwrapped
 from onnx_resume.torch._modes import Modes, loop_modes, statistics_of
+from onnx_resume.torch._prove_step import prove_examples
+from onnx_resume.torch._prove_update import additions_to_step, prove_rule, require_idle_hooks
 from onnx_resume.torch._schedulers import Schedulers, require_readable
-from onnx_resume.torch._tensors import to_tensor
-from onnx_resume.torch._trace import Trace, bare, prove_examples
-from onnx_resume.torch._updater import additions_to_step, prove_rule, require_idle_hooks
+from onnx_resume.torch._trace import Trace, inner_module
 
 # They may move in every step, and are proved with the schedule.
 _SCHEDULED = ("params", "param_names", "lr", "betas", "momentum")
@@ -94,18 +95,18 @@ def _run_of(
         frozen = statistics_of(module, training=False)
     frozen += [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
     options = {**options, "freeze": [*options.get("freeze", ()), *frozen], **forward.options(modes)}
-    return gathered(weights, optimizers, states, extras, options)
+    return run_from_state(weights, optimizers, states, extras, options)
 
 
 def _prove_updates(
-    module: nn.Module, run: Run, timed: Sequence[Schedulers], trace: Trace | None, rates: bool
+    module: nn.Module, run: Run, scheduled: Sequence[Schedulers], trace: Trace | None, rates: bool
 ) -> Record:
     record, first_group = Record(), 0
-    for each in timed:
+    for each in scheduled:
         groups = each.optimizer.param_groups
         settings = [{key: value for key, value in group.items() if key not in _SCHEDULED} for group in groups]
         objects = [each.optimizer, *each.schedulers, *additions_to_step(each.optimizer)]
-        key = ("update", *map(id, objects), repr(plain(settings)), rates, bool(each.optimizer.state))
+        key = ("update", *map(id, objects), repr(to_json(settings)), rates, bool(each.optimizer.state))
         proofs = trace.proofs if trace else {}
         if key not in proofs:
             require_idle_hooks(module, each.optimizer)
@@ -114,7 +115,7 @@ def _prove_updates(
     return record
 
 
-def gather(
+def export(
     module: nn.Module,
     *,
     optimizer: Any = None,
@@ -130,8 +131,8 @@ def gather(
     prove: bool = True,
     **options: Any,
 ) -> Run:
-    module, optimizers = bare(module), [unwrapped(each, "optimizer") for each in listed(optimizer)]
-    schedulers = [unwrapped(each, "scheduler") for each in listed(scheduler)]
+    module, optimizers = inner_module(module), [unwrapped(each, "optimizer") for each in as_list(optimizer)]
+    schedulers = [unwrapped(each, "scheduler") for each in as_list(scheduler)]
     if not optimizers:
         raise Error("a module does not know its optimizer. Pass that as `optimizer`.")
     for each in optimizers:
@@ -146,20 +147,20 @@ def gather(
     modes, trained = loop_modes(module, training, optimizers, freeze), _trained(module, optimizers, freeze)
     scaled = scaler.state_dict() or None if scaler else None
 
-    if origins := [getattr(each, ORIGIN) for each in optimizers if hasattr(each, ORIGIN)]:
+    if resumed := [getattr(each, RESUMED_RUN) for each in optimizers if hasattr(each, RESUMED_RUN)]:
         if len(optimizers) > 1:
             raise Error("an optimizer from to_torch continues a whole run. Pass it alone, as `optimizer`.")
         revised, traced = {"scaler": scaled, "step": step, **options}, None
-        if graph is not False and origins[0].needs_trace(module, graph, example, loss, forward):
+        if graph is not False and resumed[0].needs_trace(module, graph, example, loss, forward):
             given = _Forward(module, graph, example, loss, forward)
             stand_in = torch.optim.SGD([weight for weight in module.parameters() if id(weight) in trained], 1)
             traced = _run_of(given, modes, [stand_in], [[]], {"is_new": True}, {"freeze": freeze})
             traced = (given.prove(traced, modes, trained) if prove else SKIPPED).applied_to(traced)
         elif graph is not False and prove:
-            origins[0].require_unchanged(module, example, loss, training)
+            resumed[0].require_unchanged(module, example, loss, training)
         if prove:
             require_idle_hooks(module, optimizers[0])
-        return origins[0].revised(schedulers, schedule_steps, traced, no_graph=graph is False, **revised)  # type: ignore[no-any-return]
+        return resumed[0].revised(schedulers, schedule_steps, traced, no_graph=graph is False, **revised)  # type: ignore[no-any-return]
 
     if any(isinstance(hook, StepHook) for each in optimizers for hook in each._optimizer_step_pre_hooks.values()):
         raise Error(
@@ -167,14 +168,14 @@ def gather(
             "state_dict into that optimizer, and export that."
         )
     given = _Forward(module, graph, example, loss, forward)
-    timed = [Schedulers(each, schedulers, schedule_steps, may_be_named=len(optimizers) == 1) for each in optimizers]
+    scheduled = [Schedulers(each, schedulers, schedule_steps, may_be_named=len(optimizers) == 1) for each in optimizers]
     follows_schedulers = not options.get("schedule") and not options.get("fresh_optimizer")
-    if timed[0].named and not options.get("schedule"):
-        options["schedule"] = timed[0].named
-    states = [each.states() for each in timed]
+    if scheduled[0].named and not options.get("schedule"):
+        options["schedule"] = scheduled[0].named
+    states = [each.states() for each in scheduled]
     extras = {"scaler": scaled, "step": step, **_signs_of_loop(optimizers)}
     run = _run_of(given, modes, optimizers, states, extras, options)
     if not prove:
         return SKIPPED.applied_to(run)
-    updates = _prove_updates(module, run, timed, given.trace, follows_schedulers)
+    updates = _prove_updates(module, run, scheduled, given.trace, follows_schedulers)
     return (given.prove(run, modes, trained) + updates).applied_to(run)

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from onnx_resume._native import Error
 from onnx_resume.torch._example import Example
 from onnx_resume.torch._guards import Guards, Site
-from onnx_resume.torch._mending import Mending
-from onnx_resume.torch._scratch import scratch
+from onnx_resume.torch._restore import restored_afterwards
+from onnx_resume.torch._trace_fixups import TraceFixups
 
 
 class _Traced(nn.Module):
@@ -28,7 +28,7 @@ class _Traced(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         self.guards.follow(tensors)
-        with Mending(), self.guards:
+        with TraceFixups(), self.guards:
             outputs, loss = self.example.call(self.model, self.example.tensors | dict(zip(self.names, tensors)))
         named = {"output" if len(outputs) == 1 else f"output_{i}": each for i, each in enumerate(outputs)}
         named |= {} if loss is None else {"loss": loss}
@@ -56,7 +56,7 @@ def export_graph(module: nn.Module, examples: Sequence[Example], others: Sequenc
 
     tensors, device = examples[0].tensors, next(module.parameters()).device
     traced = _Traced(module, examples[0], list(tensors))
-    with scratch(module, others) as copies, warnings.catch_warnings(), torch.enable_grad():
+    with restored_afterwards(module, others) as copies, warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
         copies.load({})
         try:

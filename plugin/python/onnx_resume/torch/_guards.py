@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from onnx_resume.torch._tensors import flattened, function_name
+from onnx_resume._backends.torch import flattened
 
 Site = tuple[str, int]
 
@@ -32,6 +32,11 @@ _CONDITIONS: dict[str, Callable[..., Tensor]] = {
 _PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 _CONSTANT, _OF_SIZES, _OF_DATA = range(3)
 _active: contextvars.ContextVar[Guards | None] = contextvars.ContextVar("guards", default=None)
+
+
+def _function_name(func: Any) -> str:
+    """Of what a TorchFunctionMode is given. That of a property's getter is the property's."""
+    return str(func.__self__.__name__ if func.__name__ == "__get__" else func.__name__)
 
 
 def _caller() -> Site:
@@ -108,7 +113,7 @@ class Guards(TorchFunctionMode):
             self.reads.add(_caller())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, function_name(func)
+        kwargs, name = kwargs or {}, _function_name(func)
         origin = max(map(self._origin_of, flattened([args, kwargs])), default=_CONSTANT)
         # torch.distributions validates its arguments with the first, which no exporter knows.
         result = (torch.all if name == "_is_all_true" else func)(*args, **kwargs)
@@ -127,7 +132,7 @@ class AlteredReads(TorchFunctionMode):
         self._sites, self._alter = sites, alter
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function_name(func) in _TO_NUMBERS and _caller() in self._sites:
+        if _function_name(func) in _TO_NUMBERS and _caller() in self._sites:
             tensor = args[0].detach()
             args = (~tensor if tensor.dtype == torch.bool else self._alter(tensor).to(tensor.dtype), *args[1:])
         return func(*args, **kwargs or {})

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onnx_resume._backends.torch import flattened, to_tensor
 from onnx_resume._native import Error, widened
 from onnx_resume._program import Node, execute, needed, reads
 from onnx_resume._run import Run
 from onnx_resume.torch._operators import OPERATORS
 from onnx_resume.torch._optimizers import track_lookup
-from onnx_resume.torch._tensors import flattened, to_tensor
 
 # What a user's module may leave to the loss.
 ENDINGS: dict[str, Callable[[Tensor], Tensor]] = {

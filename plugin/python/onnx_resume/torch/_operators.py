@@ -18,7 +18,7 @@ Settings = Mapping[str, Any]
 OPERATORS: dict[str, Callable[..., Any]] = {}
 
 
-def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+def _without_attributes(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda _, *inputs: function(*inputs)
 
 
@@ -266,7 +266,7 @@ def _split(a: Settings, x: Tensor, sizes: Tensor | None = None) -> Any:
 _SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log MatMul Mul Neg Reciprocal
     Relu Round Sigmoid Sign Sin Sinh Sqrt Sub Tan Tanh Where"""
 for _name in _SAME_NAME.split():
-    OPERATORS[_name] = _plain(getattr(torch, _name.lower()))
+    OPERATORS[_name] = _without_attributes(getattr(torch, _name.lower()))
 for _name, _function in {
     "And": "logical_and",
     "Or": "logical_or",
@@ -278,7 +278,7 @@ for _name, _function in {
     "Greater": "gt",
     "GreaterOrEqual": "ge",
 }.items():
-    OPERATORS[_name] = _plain(getattr(torch, _function))
+    OPERATORS[_name] = _without_attributes(getattr(torch, _function))
 
 OPERATORS |= {
     "ArgMax": _argument(torch.argmax),
@@ -344,11 +344,11 @@ OPERATORS |= {
     "Size": lambda _, x: torch.tensor(x.numel(), device=x.device),
     "Slice": _slice,
     "Softmax": lambda a, x: x.softmax(a.get("axis", -1)),
-    "Softplus": _plain(functional.softplus),
-    "Softsign": _plain(functional.softsign),
+    "Softplus": _without_attributes(functional.softplus),
+    "Softsign": _without_attributes(functional.softsign),
     "Split": _split,
     "Squeeze": lambda _, x, axes=None: x.squeeze() if axes is None else x.squeeze(axes.tolist()),
-    "StopGradient": _plain(torch.detach),
+    "StopGradient": _without_attributes(torch.detach),
     "Sum": _folded(torch.add),
     "Tile": lambda _, x, repeats: x.repeat(repeats.tolist()),
     "TopK": lambda a, x, count: tuple(x.topk(int(count), a.get("axis", -1), bool(a.get("largest", 1)))),

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_resume._gather import plain
+from onnx_resume._backends.torch import LIBRARY, to_numbers, to_tensor
 from onnx_resume._links import Links
+from onnx_resume._live_state import to_json
 from onnx_resume._native import Array, Error
-from onnx_resume._program import Update, torch_library
+from onnx_resume._program import Update
 from onnx_resume._run import Run
 from onnx_resume.torch._hook import StepHook
-from onnx_resume.torch._tensors import to_numbers, to_tensor
 
 _LOOKUPS = "onnx_resume_lookups"
 _IMPLEMENTATION = {"foreach", "fused", "capturable", "differentiable"}
@@ -96,9 +96,7 @@ class ExactOptimizer(torch.optim.Optimizer):
             )
         following: dict[str, Any] = {}
         for lag in {missed.get(name, 0) for name in stepped}:
-            result = update(
-                torch_library(), state | {name: state[name] - lag for name in update.counts}, gradients, rates
-            )
+            result = update(LIBRARY, state | {name: state[name] - lag for name in update.counts}, gradients, rates)
             own = [name for name in stepped if missed.get(name, 0) == lag]
             own += [slot for name in own for slot in update.parameters[name]["slots"].values()]
             following = result | following | {name: result[name] for name in own}
@@ -111,7 +109,7 @@ class ExactOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        library, update, state = torch_library(), self._update, self.run_state()
+        update, state = self._update, self.run_state()
         reached = {
             target: tensor.grad.to_dense() for target, tensor in self._tensors.items() if tensor.grad is not None
         }
@@ -119,7 +117,7 @@ class ExactOptimizer(torch.optim.Optimizer):
             return loss
         scale = state[update.scale] if update.scale else 1
         dense = self._links.back(
-            library,
+            LIBRARY,
             {
                 target: reached[target] if target in reached else torch.zeros_like(tensor)
                 for target, tensor in self._tensors.items()
@@ -133,10 +131,10 @@ class ExactOptimizer(torch.optim.Optimizer):
                 rows, ids = (torch.cat(parts) for parts in zip(*lookups))
                 gradients[name] = (rows * scale, ids)
         stepped = [name for name in update.parameters if reached.keys() & self._links.targets_of[name]]
-        following = self._following(state | self._links.back(library, self._tensors), gradients, stepped)
+        following = self._following(state | self._links.back(LIBRARY, self._tensors), gradients, stepped)
 
         # As in any torch optimizer, a weight without a gradient is passed over.
-        for target, value in self._links.there(library, following).items():
+        for target, value in self._links.there(LIBRARY, following).items():
             if target in reached:
                 self._tensors[target].copy_(value)
                 own = self.state[self._tensors[target]]
@@ -197,7 +195,7 @@ class Stock:
             self._described["groups"][index].get("scheduled_settings", {}),
         )
         written = {"lr", *scheduled, *self._actions(index).get("options", ())}
-        settings = {key: plain(group[key]) for key in self.optimizer.defaults.keys() - written - _IMPLEMENTATION}
+        settings = {key: to_json(group[key]) for key in self.optimizer.defaults.keys() - written - _IMPLEMENTATION}
         return settings | ({"betas": settings["betas"][1:]} if "beta1" in scheduled else {})
 
     def edited_groups(self) -> list[dict[str, Any]]:
@@ -210,7 +208,7 @@ class Stock:
                     f"`{changed[0]}` has changed since to_torch, in an optimizer that stands in for another "
                     "framework's. Only its learning rate can change. Set it back."
                 )
-            options = {key: plain(group[key]) for key in self.optimizer.defaults.keys() - _IMPLEMENTATION}
+            options = {key: to_json(group[key]) for key in self.optimizer.defaults.keys() - _IMPLEMENTATION}
             edits.append({"class": self._plan["class"], "options": options} if changed else {})
         return edits
 

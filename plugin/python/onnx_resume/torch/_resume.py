@@ -3,42 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from onnx_resume._backends.torch import LIBRARY, flattened, to_numbers, to_tensor
 from onnx_resume._links import Fit, Links, fit
 from onnx_resume._native import Array, Error
-from onnx_resume._program import NUMPY, torch_library
-from onnx_resume._proof.python_state import Reach, restored
-from onnx_resume._run import ORIGIN, Run
+from onnx_resume._program import NUMPY
+from onnx_resume._proof.python_state import Reachable, restored
+from onnx_resume._run import RESUMED_RUN, Run, TorchResumed
 from onnx_resume.torch._module import GraphModule, loss_for
 from onnx_resume.torch._optimizers import Exact, Schedule, Stock, track_lookup
-from onnx_resume.torch._origin import Origin
-from onnx_resume.torch._port import prove_module
-from onnx_resume.torch._scratch import distinct_tensors, is_module
-from onnx_resume.torch._tensors import flattened, to_numbers, to_tensor
-
-
-@dataclass(frozen=True)
-class Resumed:
-    """Clipping is inside `optimizer.step()`. `scaler` is there if the source had a GradScaler, and need not be used.
-
-    `plateau` is the source's ReduceLROnPlateau, if it had one. Step it with your metric, as before.
-    """
-
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
-    scheduler: Schedule
-    loss: Callable[..., Tensor]
-    scaler: Any = None
-    plateau: Any = None
-
-    def to_run(self) -> Run:
-        """The run as it is now, with the graph and the source that it had."""
-        return getattr(self.optimizer, ORIGIN).revised()  # type: ignore[no-any-return]
+from onnx_resume.torch._prove_step import prove_resumed_module
+from onnx_resume.torch._restore import distinct_tensors, is_module
+from onnx_resume.torch._resumed_run import ResumedRun
 
 
 def _fit(
@@ -61,7 +41,7 @@ def _fit(
         {"name": name, "shape": tuple(tensor.shape), "trainable": tensor.requires_grad}
         for name, tensor in named.items()
     ]
-    with restored(Reach([module], is_module, through_code=False)), torch.random.fork_rng([]):
+    with restored(Reachable([module], is_module, through_code=False)), torch.random.fork_rng([]):
         return fit(run, "torch", listed, mapping, example, predict)
 
 
@@ -87,7 +67,7 @@ def _fill(run: Run, module: nn.Module, links: Links, tensors: Sequence[Tensor], 
                 layer.register_forward_hook(_track_lookups)
 
 
-def _suits(plan: Mapping[str, Any] | None, links: Links) -> bool:
+def _stays_exact(plan: Mapping[str, Any] | None, links: Links) -> bool:
     """Whether a stock optimizer is still exact on weights that were moved or split."""
     if plan is None or not hasattr(torch.optim, plan["class"]):
         return False
@@ -120,7 +100,9 @@ def _plateau(run: Run, optimizer: torch.optim.Optimizer) -> Any:
     return plateau
 
 
-def resume(run: Run, own: nn.Module | None, mapping: Mapping[str, str] | None, example: Any, prove: bool) -> Resumed:
+def resume(
+    run: Run, own: nn.Module | None, mapping: Mapping[str, str] | None, example: Any, prove: bool
+) -> TorchResumed:
     trained, plan = set(run._trained), run._ask("torch_optimizer")
     module: nn.Module
     loss: Callable[..., Tensor]
@@ -139,18 +121,22 @@ def resume(run: Run, own: nn.Module | None, mapping: Mapping[str, str] | None, e
             if not all(isinstance(tensors[target], nn.Parameter) for target in links.targets_of[name]):
                 raise Error(f"the run trains {name}, which is a buffer in the module. Make it a parameter.")
         loss = (
-            loss_for(run, found.outputs, lambda: links.back(torch_library(), dict(enumerate(tensors))))
+            loss_for(run, found.outputs, lambda: links.back(LIBRARY, dict(enumerate(tensors))))
             if run.outputs
             else _no_loss
         )
         if prove and found.batch:
-            prove_module(run, own, found, loss, found.batch, "made-up data" if example is None else "the example")
+            prove_resumed_module(
+                run, own, found, loss, found.batch, "made-up data" if example is None else "the example"
+            )
 
-    keeper = Stock(run, plan, links, tensors) if _suits(plan, links) else Exact(run, links, tensors)
-    scheduler = Schedule(run, keeper.optimizer, keeper.counters)
-    scaler = _scaler(run, tensors[0].device) if isinstance(keeper, Stock) else None
+    adapter = Stock(run, plan, links, tensors) if _stays_exact(plan, links) else Exact(run, links, tensors)
+    scheduler = Schedule(run, adapter.optimizer, adapter.counters)
+    scaler = _scaler(run, tensors[0].device) if isinstance(adapter, Stock) else None
     if own is not None:
         _fill(run, own, links, tensors, trained)
-    plateau = _plateau(run, keeper.optimizer)
-    setattr(keeper.optimizer, ORIGIN, Origin(run, module, named, found, keeper, scheduler, loss, scaler, plateau))
-    return Resumed(module, keeper.optimizer, scheduler, loss, scaler, plateau)
+    plateau = _plateau(run, adapter.optimizer)
+    setattr(
+        adapter.optimizer, RESUMED_RUN, ResumedRun(run, module, named, found, adapter, scheduler, loss, scaler, plateau)
+    )
+    return TorchResumed(module, adapter.optimizer, scheduler, loss, scaler, plateau)

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from torch.optim import Optimizer, lr_scheduler
 
-from onnx_resume._gather import plain, without_repeated_end
+from onnx_resume._live_state import to_json, without_repeated_end
 from onnx_resume._native import Error
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.update import prove_rates
 from onnx_resume._run import Run
-from onnx_resume.torch._gathering import unwrapped
-from onnx_resume.torch._updater import twin_of
+from onnx_resume.torch._live_state import unwrapped
+from onnx_resume.torch._prove_update import small_copy
 
 # Stepping a scheduler takes time for each group, so with many groups a formula is followed less far.
 _MOST_COMPARED = 40_000
@@ -107,10 +107,10 @@ class Schedulers:
     @functools.cached_property
     def _future(self) -> list[dict[str, list[float]]]:
         """For each group, the rate and whichever other setting moves, from now on."""
-        twin = twin_of(self.optimizer)
-        stand_ins = {id(each.optimizer): twin for each in self.schedulers} | {id(self.optimizer): twin}
+        copied = small_copy(self.optimizer)
+        stand_ins = {id(each.optimizer): copied for each in self.schedulers} | {id(self.optimizer): copied}
         copies = copy.deepcopy(self.schedulers, stand_ins)
-        rows = [[group.copy()] for group in twin.param_groups]
+        rows = [[group.copy()] for group in copied.param_groups]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for _ in range(self._steps if self._is_code else min(self._steps, _MOST_COMPARED // len(rows))):
@@ -121,7 +121,7 @@ class Schedulers:
                     # It has come to its end, and no loop gets past an update at its last rate.
                     rows = [own[:-1] or own for own in rows]
                     break
-                for own, group in zip(rows, twin.param_groups):
+                for own, group in zip(rows, copied.param_groups):
                     own.append(group | {"lr": float(group["lr"])})
         future = []
         for own, group in zip(rows, self.optimizer.param_groups):
@@ -145,7 +145,7 @@ class Schedulers:
 
     def states(self) -> list[dict[str, Any]]:
         schedulers = self.schedulers
-        states = [plain(scheduler.state_dict()) for scheduler in schedulers]
+        states = [to_json(scheduler.state_dict()) for scheduler in schedulers]
         if not self._is_code:
             return states
         state = states[0] if len(states) == 1 else {"_schedulers": states}

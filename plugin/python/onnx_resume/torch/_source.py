@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onnx_resume._backends.torch import flattened, to_numbers, to_tensor
 from onnx_resume._links import Links
 from onnx_resume._native import Array, Error
 from onnx_resume._program import NUMPY
@@ -25,11 +26,10 @@ from onnx_resume._proof.source import (
     Pass,
     output_factors,
 )
-from onnx_resume.torch._draws import pinned
+from onnx_resume.torch._draws import with_draws
 from onnx_resume.torch._guards import AlteredReads, Site, described
 from onnx_resume.torch._modes import Modes
-from onnx_resume.torch._scratch import Scratch, distinct_tensors, is_module, scratch
-from onnx_resume.torch._tensors import flattened, to_numbers, to_tensor
+from onnx_resume.torch._restore import WeightCopies, distinct_tensors, is_module, restored_afterwards
 
 # From a batch to the outputs as the graph has them, and the loss if the objective is that.
 Compute = Callable[[Batch, Objective], tuple[Sequence[Tensor], "Tensor | None"]]
@@ -64,7 +64,7 @@ class ModuleSource:
     name = "PyTorch"
     is_layer = staticmethod(is_module)
 
-    def __init__(self, setup: Setup, names: Sequence[str], copies: Scratch, present_modes: Modes) -> None:
+    def __init__(self, setup: Setup, names: Sequence[str], copies: WeightCopies, present_modes: Modes) -> None:
         self._setup, self._names, self._copies, self._present_modes = setup, names, copies, present_modes
         self._loss_scale = 1.0
         self.rounding = FLOAT32_ROUNDING
@@ -98,7 +98,7 @@ class ModuleSource:
     def take(self, batch: Batch, weights: Mapping[str, Array], draws: Draws, objective: Objective) -> Pass:
         loaded, before = self._load(weights)
         addresses = [each.untyped_storage().data_ptr() for each in loaded]
-        with pinned(draws, loaded[0].device) as operations:
+        with with_draws(draws, loaded[0].device) as operations:
             outputs, loss = self._setup.compute(batch, objective)
             total = loss
             if total is None:
@@ -151,7 +151,7 @@ class ModuleSource:
             outputs.extend((path, each.detach().clone()) for each in floats[:1])
 
         device = self._load(weights)[0][0].device
-        with contextlib.ExitStack() as hooks, pinned(draws, device):
+        with contextlib.ExitStack() as hooks, with_draws(draws, device):
             for path, layer in self._setup.module.named_modules():
                 hooks.enter_context(layer.register_forward_hook(functools.partial(keep, path)))
             self._setup.compute(batch, "outputs")
@@ -191,6 +191,10 @@ class ModuleSource:
 def source_of(setup: Setup) -> Iterator[ModuleSource]:
     """The module is as it was afterwards."""
     names, present_modes = list(distinct_tensors(setup.module)), Modes.of(setup.module)
-    with scratch(setup.module, setup.others) as copies, setup.modes.applied(setup.module), warnings.catch_warnings():
+    with (
+        restored_afterwards(setup.module, setup.others) as copies,
+        setup.modes.applied(setup.module),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore")
         yield ModuleSource(setup, names, copies, present_modes)

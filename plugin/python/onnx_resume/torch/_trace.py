@@ -5,27 +5,23 @@ from __future__ import annotations
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional
 
-from onnx_resume._gather import plain, refusing
-from onnx_resume._links import Links
+from onnx_resume._live_state import refusing, to_json
 from onnx_resume._native import Error
 from onnx_resume._proof.record import Record
-from onnx_resume._proof.source import Batch, Objective
-from onnx_resume._proof.step import Claim, prove_step
+from onnx_resume._proof.source import Objective
 from onnx_resume._run import Run
 from onnx_resume.torch._example import Example, batches_in
 from onnx_resume.torch._graph import export_graph
 from onnx_resume.torch._guards import Site
 from onnx_resume.torch._modes import Modes, loop_modes
-from onnx_resume.torch._scratch import distinct_tensors
-from onnx_resume.torch._source import Setup, source_of
-from onnx_resume.torch._tensors import to_numbers, to_tensor
+from onnx_resume.torch._prove_step import prove_examples
 
 # Other frameworks have these too, so the run keeps their names.
 NAMED_LOSSES: list[tuple[str, Any, Any]] = [
@@ -35,10 +31,6 @@ NAMED_LOSSES: list[tuple[str, Any, Any]] = [
     ("binary_cross_entropy_with_logits", functional.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss),
     ("cross_entropy", functional.cross_entropy, nn.CrossEntropyLoss),
 ]
-_CLAIM = Claim(
-    "the exported step does not train as the model does",
-    "Change that part of the model, or export with graph=False and go on in a module of your own.",
-)
 
 
 def _name_of(loss: Any, example: Example) -> Any:
@@ -53,10 +45,10 @@ def _name_of(loss: Any, example: Example) -> Any:
     return loss
 
 
-def bare(module: nn.Module) -> nn.Module:
+def inner_module(module: nn.Module) -> nn.Module:
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-        return bare(module.module)
-    return bare(module._modules["_orig_mod"]) if "_orig_mod" in module._modules else module  # type: ignore[arg-type]
+        return inner_module(module.module)
+    return inner_module(module._modules["_orig_mod"]) if "_orig_mod" in module._modules else module  # type: ignore[arg-type]
 
 
 def settings_of(module: Any, *, with_state: bool) -> list[Any]:
@@ -81,34 +73,7 @@ def settings_of(module: Any, *, with_state: bool) -> list[Any]:
 def _comparable(value: Any) -> Any:
     if getattr(value, "ndim", 0) > 0 and hasattr(value, "detach"):
         return hash(value.detach().cpu().double().numpy().tobytes())
-    return id(value) if callable(value) else repr(plain(value))
-
-
-def prove_examples(
-    run: Run,
-    module: nn.Module,
-    modes: Modes,
-    examples: Sequence[Example],
-    names: dict[str, str],
-    trained: Collection[int],
-    objective: Objective,
-    others: Sequence[Any],
-    reads: Collection[Site] = (),
-) -> Record:
-    """`names` go from the example's tensors to the run's inputs and targets. `trained` are the ids of weights."""
-    tensors = list(distinct_tensors(module).values())
-    weights = [parameter["name"] for parameter in run.description["parameters"]][: len(tensors)]
-    like = examples[0].tensors
-
-    def compute(batch: Batch, asked: Objective) -> tuple[Sequence[Tensor], Tensor | None]:
-        given = {key: to_tensor(batch[names.get(key, key)]).to(tensors[0].device, like[key].dtype) for key in like}
-        outputs, loss = examples[0].call(module, given)
-        return outputs[: len(run.outputs)], loss if asked == "loss" else None
-
-    batches = [{names.get(key, key): to_numbers(value) for key, value in each.tensors.items()} for each in examples]
-    compared = [name for name, tensor in zip(weights, tensors) if id(tensor) in trained]
-    with source_of(Setup(module, modes, compute, Links.identity(weights), compared, None, others, reads)) as source:
-        return prove_step(run, source, batches, objective, _CLAIM)
+    return id(value) if callable(value) else repr(to_json(value))
 
 
 class Trace:
@@ -167,6 +132,6 @@ def trace(module: nn.Module, *, example: Any, loss: Any = None, forward: Callabl
     The first of those exports proves it.
     """
     with refusing("trace the model"):
-        traced = Trace(module := bare(module), example, loss, forward)
+        traced = Trace(module := inner_module(module), example, loss, forward)
         traced.options_for(module, loop_modes(module, None))
         return traced

@@ -11,7 +11,7 @@ from onnx_resume._links import Links
 from onnx_resume._program import NUMPY
 from onnx_resume._run import Run
 from onnx_resume.keras import _live_optimizer as live
-from onnx_resume.keras._flavor import Keras, settings_of
+from onnx_resume.keras._version import Keras, settings_of
 
 
 def slot_owners(run: Run, optimizer: Any) -> dict[str, Any]:
@@ -20,7 +20,7 @@ def slot_owners(run: Run, optimizer: Any) -> dict[str, Any]:
     return {slot: each for each in parameters for slot in each["slots"].values()}
 
 
-class Origin:
+class ResumedRun:
     def __init__(self, run: Run, model: Any, links: Links, names: Sequence[str]) -> None:
         """`names` are the run's for the optimizer's variables."""
         self._run, self._model, self._links, self._names = run, model, links, names

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from onnx_resume._gather import Tensors, plain
+from onnx_resume._backends.torch import to_array
+from onnx_resume._live_state import Tensors, to_json
 from onnx_resume._native import Error
 from onnx_resume._run import Run
-from onnx_resume.torch._tensors import to_array
 
 
-def listed(given: Any) -> list[Any]:
+def as_list(given: Any) -> list[Any]:
     return list(given) if isinstance(given, (list, tuple)) else [] if given is None else [given]
 
 
@@ -36,7 +36,7 @@ def stock_name(optimizer: Optimizer) -> str:
     raise Error(f"{type(optimizer).__name__} is none of torch's optimizers. Register its rule through the C interface.")
 
 
-def gathered(
+def run_from_state(
     weights: Mapping[str, Tensor],
     optimizers: Sequence[Optimizer],
     schedulers: Sequence[Any],
@@ -66,7 +66,7 @@ def gathered(
                 raise Error("the optimizer has a parameter that the module lacks. Export a module that holds them all.")
             numbers = list(range(len(slots), len(slots) + len(group["params"])))
             groups.append(
-                plain(
+                to_json(
                     {
                         **group,
                         "params": numbers,

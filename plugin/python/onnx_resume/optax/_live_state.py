@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx_resume._gather import Tensors, plain
+from onnx_resume._live_state import Tensors, to_json
 from onnx_resume._native import Error
 from onnx_resume._run import Run
 
@@ -52,7 +52,7 @@ def fields_of(state: Any, params: Any) -> tuple[int | None, dict[str, list[Any]]
     return min(counts, default=None), fields
 
 
-def gathered(params: Any, state: Any, recipe: Sequence[Any], step: int | None, options: Mapping[str, Any]) -> Run:
+def run_from_state(params: Any, state: Any, recipe: Sequence[Any], step: int | None, options: Mapping[str, Any]) -> Run:
     tensors = Tensors()
 
     def add(array: Any) -> int:
@@ -69,7 +69,7 @@ def gathered(params: Any, state: Any, recipe: Sequence[Any], step: int | None, o
             )
     listed = {
         "framework": "optax",
-        "recipe": plain(recipe),
+        "recipe": to_json(recipe),
         "count": (step or 0) if count is None else count,
         "weights": [
             {"name": name, "tensor": add(leaf)} for name, leaf in zip(names_in(params), jax.tree.leaves(params))

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import optax
 
+from onnx_resume._batches import as_arrays
 from onnx_resume._native import Error
 from onnx_resume._run import Run
-from onnx_resume._trial import Target, as_arrays
+from onnx_resume._verify import Target
 
 
 def _train(params: Any, optimizer: Any, state: Any, objective: Any, batches: Sequence[Any]) -> list[float]:
@@ -26,9 +27,9 @@ def _train(params: Any, optimizer: Any, state: Any, objective: Any, batches: Seq
 def export_options(params: Any, batch: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
     if "objective" not in options or "optimizer" not in options:
         raise Error("to train the source, verify needs `optimizer`, and `objective(params, x, y)`, which is the loss.")
-    plain = {key: value for key, value in options.items() if key != "objective"}
-    cold = plain | {"state": options["optimizer"].init(params), "step": None, "prove": False, "example": None}
-    return {"example": batch, **options} if options.get("graph") else plain, cold if "recipe" in options else None
+    unproved = {key: value for key, value in options.items() if key != "objective"}
+    cold = unproved | {"state": options["optimizer"].init(params), "step": None, "prove": False, "example": None}
+    return {"example": batch, **options} if options.get("graph") else unproved, cold if "recipe" in options else None
 
 
 def train_source(params: Any, batches: Sequence[Any], options: Mapping[str, Any]) -> list[float]:

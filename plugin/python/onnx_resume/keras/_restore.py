@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-from onnx_resume._proof.python_state import Reach, restored
-from onnx_resume.keras._flavor import Keras
+from onnx_resume._proof.python_state import Reachable, restored
+from onnx_resume.keras._version import Keras
 
 
 @contextlib.contextmanager
@@ -49,20 +49,20 @@ def _torch_restored(variables: list[Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def scratch(keras: Keras, model: Any, *, eagerly: bool = True) -> Iterator[list[Any]]:
+def restored_afterwards(keras: Keras, model: Any, *, eagerly: bool = True) -> Iterator[list[Any]]:
     """Puts back its attributes, metrics and random generators, but not its weights. Yields the optimizers it has."""
-    reach = Reach([model], keras.holds_state, through_code=False)
-    held = [place.get() for place in reach.places]
+    reachable = Reachable([model], keras.holds_state, through_code=False)
+    held = [place.get() for place in reachable.places]
     optimizers = list({id(each): each for each in held if hasattr(type(each), "apply_gradients")}.values())
     weights = {id(each) for each in model.weights if each.trainable}
     variables = [
         each for each in held if hasattr(type(each), "assign") and hasattr(each, "shape") and id(each) not in weights
     ]
     small = [each for each in variables if sum(each.shape) <= 10_000 and "string" not in str(each.dtype)]
-    if keras.third:
+    if keras.is_keras3:
         small.append(import_module("keras.src.random.seed_generator").global_seed_generator().state)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(restored(reach))
+        stack.enter_context(restored(reachable))
         stack.enter_context(variables_restored(keras, small))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")

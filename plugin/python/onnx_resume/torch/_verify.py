@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from onnx_resume._backends.torch import flattened, to_tensor
+from onnx_resume._batches import arrays_for, as_arrays
 from onnx_resume._native import Error
-from onnx_resume._run import ORIGIN, Run
-from onnx_resume._trial import Target, arrays_for, as_arrays
-from onnx_resume.torch._gathering import listed, unwrapped
+from onnx_resume._run import RESUMED_RUN, Run
+from onnx_resume._verify import Target
+from onnx_resume.torch._live_state import as_list, unwrapped
 from onnx_resume.torch._modes import Modes, loop_modes
-from onnx_resume.torch._tensors import flattened, to_tensor
-from onnx_resume.torch._trace import NAMED_LOSSES, Trace, bare
+from onnx_resume.torch._trace import NAMED_LOSSES, Trace, inner_module
 
 # Where each function takes its probability.
 _DROPOUTS: dict[Any, tuple[int, str]] = {
@@ -102,13 +103,13 @@ def _copied(module: nn.Module, optimizers: Sequence[Any], others: Any) -> Any:
     memo: dict[int, Any] = {id(optimizer): object.__new__(type(optimizer)) for optimizer in optimizers}
     for optimizer in optimizers:
         # A scheduler wraps `step` in a function that calls the original.
-        own = {key: value for key, value in vars(optimizer).items() if key not in ("step", ORIGIN)}
+        own = {key: value for key, value in vars(optimizer).items() if key not in ("step", RESUMED_RUN)}
         vars(memo[id(optimizer)]).update(copy.deepcopy(own, memo))
     return copy.deepcopy((module, optimizers, others), memo)
 
 
 def export_options(module: nn.Module, batch: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
-    if hasattr(options.get("optimizer"), ORIGIN):
+    if hasattr(options.get("optimizer"), RESUMED_RUN):
         return {key: value for key, value in options.items() if key not in ("loss", "forward")}, None
     if isinstance(options.get("graph"), Trace):
         raise Error("verify traces the module itself. Pass `loss`, and no traced graph.")
@@ -116,16 +117,16 @@ def export_options(module: nn.Module, batch: Any, options: Mapping[str, Any]) ->
     warm = {"plain_loop": True, **options}
     if warm.get("graph", True) is True:
         example = warm.pop("example", _on(batch, next(module.parameters())))
-        warm["graph"] = Trace(bare(module), example, warm.pop("loss", None), warm.pop("forward", None))
+        warm["graph"] = Trace(inner_module(module), example, warm.pop("loss", None), warm.pop("forward", None))
     return warm, warm | {"fresh_optimizer": True, "prove": False}
 
 
 def train_source(module: nn.Module, batches: Sequence[Any], options: Mapping[str, Any]) -> list[float]:
-    given = [unwrapped(each, "optimizer") for each in listed(options["optimizer"])]
-    others = [[unwrapped(each, "scheduler") for each in listed(options.get("scheduler"))]]
+    given = [unwrapped(each, "optimizer") for each in as_list(options["optimizer"])]
+    others = [[unwrapped(each, "scheduler") for each in as_list(options.get("scheduler"))]]
     others += [options.get(key) for key in ("scaler", "loss")]  # type: ignore[misc]
-    modes = loop_modes(bare(module), options.get("training"), given, options.get("freeze") or ())
-    model, optimizers, (schedulers, scaler, loss) = _copied(bare(module), given, others)
+    modes = loop_modes(inner_module(module), options.get("training"), given, options.get("freeze") or ())
+    model, optimizers, (schedulers, scaler, loss) = _copied(inner_module(module), given, others)
     scaler = scaler or torch.amp.grad_scaler.GradScaler("cpu", enabled=False)
     counts = [int(state["step"]) for each in optimizers for state in each.state.values() if "step" in state]
     step = options.get("step") or max(counts, default=0)

@@ -12,75 +12,75 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim import optimizer as registry
 
+from onnx_resume._backends.torch import to_array
 from onnx_resume._native import Array, Error
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.update import LATER, PROOF_RATE, prove_update
-from onnx_resume.torch._gathering import gathered, stock_name
-from onnx_resume.torch._scratch import scratch
-from onnx_resume.torch._tensors import to_array
+from onnx_resume.torch._live_state import run_from_state, stock_name
+from onnx_resume.torch._restore import restored_afterwards
 
 
-def _corner(value: Any) -> Any:
+def _first_elements(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return copy.deepcopy(value)
     value = value.full_tensor() if hasattr(value, "full_tensor") else value.to_dense()
     return value.detach()[(slice(3),) * value.ndim].to("cpu", torch.float32, copy=True)
 
 
-def twin_of(optimizer: Optimizer) -> Optimizer:
-    """The same optimizer on a corner of a few weights of each group, without hooks."""
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(
+def small_copy(optimizer: Optimizer) -> Optimizer:
+    """The same optimizer on the first elements of a few weights of each group, without hooks."""
+    copied = object.__new__(type(optimizer))
+    vars(copied).update(
         {
             key: type(value)() if key.endswith("_hooks") else value
             for key, value in vars(optimizer).items()
             if key != "step"
         }
     )
-    twin.state, twin.param_groups = collections.defaultdict(dict), []
+    copied.state, copied.param_groups = collections.defaultdict(dict), []
     for group in optimizer.param_groups:
         options = {key: copy.deepcopy(value) for key, value in group.items() if key not in ("params", "param_names")}
-        twin.param_groups.append(
+        copied.param_groups.append(
             options | {key: False for key in ("fused", "capturable") if key in group} | {"params": []}
         )
         for weight in {weight.ndim: weight for weight in group["params"] if weight.requires_grad}.values():
-            tiny = nn.Parameter(_corner(weight))
-            twin.param_groups[-1]["params"].append(tiny)
-            twin.state[tiny] = {key: _corner(value) for key, value in optimizer.state.get(weight, {}).items()}
-    return twin
+            tiny = nn.Parameter(_first_elements(weight))
+            copied.param_groups[-1]["params"].append(tiny)
+            copied.state[tiny] = {key: _first_elements(value) for key, value in optimizer.state.get(weight, {}).items()}
+    return copied
 
 
 class _Updater:
     def __init__(self, optimizer: Optimizer) -> None:
-        self._start = twin_of(optimizer)
+        self._start = small_copy(optimizer)
         for group in self._start.param_groups:
             group["lr"] = PROOF_RATE
-        self._twin = self._start
+        self._copy = self._start
         self.names = {
             f"a weight with {weight.ndim} axes in group {index}": weight
             for index, group in enumerate(self._start.param_groups)
             for weight in group["params"]
         }
         if self.names:
-            self.run = gathered(
+            self.run = run_from_state(
                 self.names, [self._start], [[]], {}, {"no_graph": True, "schedule": "hold", "plain_loop": True}
             )
 
     def _weights(self) -> list[Tensor]:
-        return [weight for group in self._twin.param_groups for weight in group["params"]]
+        return [weight for group in self._copy.param_groups for weight in group["params"]]
 
     def restart(self, weights: Sequence[Array], later: int) -> Mapping[str, Any]:
-        self._twin = twin_of(self._start)
+        self._copy = small_copy(self._start)
         for weight, value in zip(self._weights(), weights):
             weight.data = torch.tensor(value)
-            if "step" in (state := self._twin.state[weight]):
+            if "step" in (state := self._copy.state[weight]):
                 state["step"] += later
         return {}
 
     def step(self, gradients: Sequence[Array]) -> Sequence[Array]:
         for weight, gradient in zip(self._weights(), gradients):
             weight.grad = torch.tensor(gradient)
-        self._twin.step()
+        self._copy.step()
         return [to_array(weight) for weight in self._weights()]
 
     def counts(self) -> bool:
@@ -126,7 +126,7 @@ def require_idle_hooks(module: nn.Module, optimizer: Optimizer) -> None:
 
     def stepped(*, with_them: bool) -> list[Any]:
         tables = _hook_tables(optimizer)
-        with scratch(module, [optimizer, *tables, *additions], through_code=True), torch.no_grad():
+        with restored_afterwards(module, [optimizer, *tables, *additions], through_code=True), torch.no_grad():
             if not with_them:
                 vars(optimizer).pop("step", None)
                 for table in tables:

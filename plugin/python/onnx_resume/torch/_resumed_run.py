@@ -9,26 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onnx_resume._gather import TABLE_STEPS, options_text, plain
+from onnx_resume._backends.torch import flattened, to_numbers, to_tensor
 from onnx_resume._links import Fit
+from onnx_resume._live_state import TABLE_STEPS, options_text, to_json
 from onnx_resume._native import Array, Error
 from onnx_resume._program import NUMPY
 from onnx_resume._proof.batches import made_up
 from onnx_resume._proof.gaps import TOLERANCE
 from onnx_resume._proof.source import Objective
-from onnx_resume._proof.step import Claim
+from onnx_resume._proof.step import Wording
 from onnx_resume._run import Run
 from onnx_resume.torch._example import batches_in
 from onnx_resume.torch._modes import loop_modes
 from onnx_resume.torch._module import GraphModule
 from onnx_resume.torch._optimizers import Exact, Schedule, Stock
-from onnx_resume.torch._port import prove_module
+from onnx_resume.torch._prove_step import prove_resumed_module
+from onnx_resume.torch._restore import restored_afterwards
 from onnx_resume.torch._schedulers import Schedulers
-from onnx_resume.torch._scratch import scratch
-from onnx_resume.torch._tensors import flattened, to_numbers, to_tensor
-from onnx_resume.torch._trace import bare, settings_of
+from onnx_resume.torch._trace import inner_module, settings_of
 
-_CHANGED = Claim(
+_CHANGED = Wording(
     "the module and its loss no longer train as the run that they resumed",
     "If the module has the run's own names, pass `example` and `loss` to trace it anew. Otherwise undo the change, or "
     "export with graph=False.",
@@ -37,7 +37,7 @@ _CHANGED = Claim(
 
 def _require_same_loss(module: GraphModule, loss: Any, inputs: Sequence[Array], targets: Sequence[Array]) -> None:
     """A module that was built from the graph is the run's model, so only the loss can differ."""
-    with scratch(module) as copies, torch.enable_grad():
+    with restored_afterwards(module) as copies, torch.enable_grad():
         copies.load({})
         output = module.train()(*map(to_tensor, inputs))
         given = [to_tensor(each).to(flattened(output)[0].device) for each in targets]
@@ -54,14 +54,14 @@ def _require_same_loss(module: GraphModule, loss: Any, inputs: Sequence[Array], 
         )
 
 
-class Origin:
+class ResumedRun:
     def __init__(
         self,
         run: Run,
         module: nn.Module,
         named: Mapping[str, Tensor],
         found: Fit,
-        keeper: Stock | Exact,
+        adapter: Stock | Exact,
         scheduler: Schedule,
         loss: Callable[..., Tensor],
         scaler: Any,
@@ -69,13 +69,13 @@ class Origin:
     ) -> None:
         self._plateau = plateau
         self._run, self._module, self._named, self._found = run, module, named, found
-        self._keeper, self._scheduler, self._loss, self._scaler = keeper, scheduler, loss, scaler
-        self._rates = [float(group["lr"]) for group in keeper.optimizer.param_groups]
+        self._adapter, self._scheduler, self._loss, self._scaler = adapter, scheduler, loss, scaler
+        self._rates = [float(group["lr"]) for group in adapter.optimizer.param_groups]
         self._members = self._present_members()
         self._settings = self._present_settings(None)
 
     def _present_members(self) -> list[list[int]]:
-        return [list(map(id, group["params"])) for group in self._keeper.optimizer.param_groups]
+        return [list(map(id, group["params"])) for group in self._adapter.optimizer.param_groups]
 
     def _present_settings(self, training: bool | None) -> list[Any]:
         if isinstance(self._module, GraphModule):
@@ -85,7 +85,7 @@ class Origin:
 
     def needs_trace(self, module: nn.Module, graph: Any, example: Any, loss: Any, forward: Any) -> bool:
         """Whether the arguments of `export` ask for another graph. If none would fit, the run's own must do."""
-        if module is not bare(self._module):
+        if module is not inner_module(self._module):
             raise Error(
                 "the optimizer is from to_torch, and belongs to another module. Export the one that it returned."
             )
@@ -117,21 +117,21 @@ class Origin:
             )
         which = "the example" if gives_loss else "made-up data"
         objectives: list[Objective] = ["loss"] if gives_loss else ["loss", "outputs"]
-        prove_module(
+        prove_resumed_module(
             run,
             module,
             found,
             loss or self._loss,
             batch,
             which,
-            claim=_CHANGED,
+            wording=_CHANGED,
             objectives=objectives,
             training=training,
         )
         self._settings = settings
 
     def _present_state(self) -> dict[str, Any]:
-        state = self._keeper.run_state(self._scheduler.last_epoch)
+        state = self._adapter.run_state(self._scheduler.last_epoch)
         if self._scaler:
             state["loss_scale/scale"] = self._scaler.get_scale()
             state["loss_scale/good_steps"] = self._scaler.state_dict()["_growth_tracker"]
@@ -142,14 +142,14 @@ class Origin:
 
     def _left_the_schedule(self) -> list[bool]:
         """For each group. A save may come between the optimizer's step and the scheduler's."""
-        step, counts = self._keeper.counters(self._scheduler.last_epoch)
+        step, counts = self._adapter.counters(self._scheduler.last_epoch)
         now, before = (
             self._run._ask("schedule", step=max(step - lag, 0), counts=[max(count - lag, 0) for count in counts])
             for lag in (0, 1)
         )
         return [
             all(each["lr"] is not None and not math.isclose(group["lr"], each["lr"], abs_tol=1e-19) for each in pair)
-            for group, *pair in zip(self._keeper.optimizer.param_groups, now, before)
+            for group, *pair in zip(self._adapter.optimizer.param_groups, now, before)
         ]
 
     def revised(
@@ -164,13 +164,13 @@ class Origin:
         **options: Any,
     ) -> Run:
         """The run as it is now. `forward` has a new graph for it, and the rest are the arguments of `export`."""
-        optimizer, run, links = self._keeper.optimizer, self._run, self._found.links
+        optimizer, run, links = self._adapter.optimizer, self._run, self._found.links
         if self._present_members() != self._members:
             raise Error("the optimizer has other parameters than it had from to_torch. Export with a new optimizer.")
         if schedule not in (None, "hold"):
             raise Error('after to_torch, `schedule` can only be "hold". Pass a scheduler as `scheduler`.')
         schedulers = [each for each in schedulers if each is not self._plateau]
-        state, edits = self._present_state(), self._keeper.edited_groups()
+        state, edits = self._present_state(), self._adapter.edited_groups()
         if step not in (None, state["step"]):
             raise Error(f"`step` is {step}, but the resumed run is at step {state['step']}. Leave it out.")
         new = Schedulers(
@@ -193,16 +193,16 @@ class Origin:
 
         tensors = list(self._named.values())
         frozen = [name for name in run._trained if not any(tensors[at].requires_grad for at in links.targets_of[name])]
-        missed = self._keeper.missed_updates(self._scheduler.last_epoch)
+        missed = self._adapter.missed_updates(self._scheduler.last_epoch)
         changes = options | {
             "groups": edits if any(edits) else None,
             "freeze": [*freeze, *frozen],
-            "plateau": self._plateau and not schedule and plain(self._plateau.state_dict()),
+            "plateau": self._plateau and not schedule and to_json(self._plateau.state_dict()),
             "drop_plateau": self._plateau is not None and bool(schedule or new.schedulers),
             "missed_updates": {name: count for name, count in missed.items() if count},
         }
         if new.schedulers and not schedule:
-            groups = [plain({**group, "params": []}) for group in optimizer.param_groups]
+            groups = [to_json({**group, "params": []}) for group in optimizer.param_groups]
             changes["schedulers"] = {"groups": groups, "states": new.states()}
         changes = {key: value for key, value in changes.items() if value}
         run = run.updated(state)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from onnx_resume._gather import Tensors, plain
+from onnx_resume._frameworks import backend
+from onnx_resume._live_state import Tensors, to_json
 from onnx_resume._native import Array
 
 _PACKAGES = ("keras.", "tf_keras.")
@@ -20,28 +21,28 @@ class Keras:
     def __init__(self, model: Any) -> None:
         stock = next(kind for kind in type(model).__mro__ if kind.__module__.startswith(_PACKAGES))
         self.module: Any = import_module(stock.__module__.split(".")[0])
-        self.third = hasattr(self.module, "ops")
+        self.is_keras3 = hasattr(self.module, "ops")
         self.backend = self.module.backend.backend()
         # Both have convert_to_tensor, cast and reshape; and flatten, map_structure and pack_sequence_as.
-        self.ops = self.module.ops if self.third else import_module("tensorflow")
-        self.tree = self.module.tree if self.third else self.ops.nest
+        self.ops = self.module.ops if self.is_keras3 else import_module("tensorflow")
+        self.tree = self.module.tree if self.is_keras3 else self.ops.nest
 
     def variable(self, value: Array, name: str) -> Any:
-        return (self.module if self.third else self.ops).Variable(value, name=name)
+        return (self.module if self.is_keras3 else self.ops).Variable(value, name=name)
 
     def sum(self, value: Any) -> Any:
-        return (self.ops.sum if self.third else self.ops.reduce_sum)(self.ops.cast(value, "float32"))
+        return (self.ops.sum if self.is_keras3 else self.ops.reduce_sum)(self.ops.cast(value, "float32"))
 
     def numbers(self, value: Any) -> Array:
         """A copy, with 16-bit floats widened."""
         value = self.ops.convert_to_tensor(value)
-        array = np.array(self.ops.convert_to_numpy(value) if self.third else value)
+        array = np.array(self.ops.convert_to_numpy(value) if self.is_keras3 else value)
         return array.astype("float32") if "float16" in array.dtype.name else array
 
     def add(self, tensors: Tensors, variable: Any) -> int:
-        value = variable.value if self.third and hasattr(variable, "path") else variable
+        value = variable.value if self.is_keras3 and hasattr(variable, "path") else variable
         if self.backend == "torch" and hasattr(value, "detach"):
-            array = import_module("onnx_resume.torch._tensors").to_array(value)
+            array = backend("torch").to_array(value)
         elif self.backend == "tensorflow" and hasattr(value, "numpy"):
             tensor = import_module("tensorflow").convert_to_tensor(value)
             array = (
@@ -62,10 +63,14 @@ class Keras:
             return loss
         if hasattr(loss, "__name__"):
             return {"class_name": "function", "config": loss.__name__, "module": loss.__module__}
-        return {"class_name": type(loss).__name__, "config": plain(loss.get_config()), "module": type(loss).__module__}
+        return {
+            "class_name": type(loss).__name__,
+            "config": to_json(loss.get_config()),
+            "module": type(loss).__module__,
+        }
 
     def compiled_loss(self, model: Any) -> Any:
-        return getattr(model, "_compile_loss" if self.third else "compiled_loss", None)
+        return getattr(model, "_compile_loss" if self.is_keras3 else "compiled_loss", None)
 
     def holds_state(self, value: Any) -> bool:
         """Whether it is a layer, a metric, a loss or an optimizer."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onnx_resume._proof.python_state import Reach, restored
+from onnx_resume._proof.python_state import Reachable, restored
 
 # A larger tensor that is no weight is data.
 _MOST_COPIED = 1 << 24
@@ -28,7 +28,7 @@ def distinct_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(first.values())
 
 
-class Scratch:
+class WeightCopies:
     """Copies that stand in for a module's `tensors`.
 
     A parameter keeps its identity, which hooks and closures rely on, and gets other data. A buffer is replaced.
@@ -66,17 +66,19 @@ class Scratch:
 
 
 @contextlib.contextmanager
-def scratch(module: nn.Module, others: Sequence[Any] = (), *, through_code: bool = False) -> Iterator[Scratch]:
+def restored_afterwards(
+    module: nn.Module, others: Sequence[Any] = (), *, through_code: bool = False
+) -> Iterator[WeightCopies]:
     """Puts back the weights, gradients, modes, attributes and random generators of the module and the `others`."""
-    copies, reach = Scratch(module), Reach([module, *others], is_module, through_code=through_code)
-    values = [(place, place.get()) for place in reach.places]
+    copies, reachable = WeightCopies(module), Reachable([module, *others], is_module, through_code=through_code)
+    values = [(place, place.get()) for place in reachable.places]
     weights = {id(each): each for _, each in values if isinstance(each, nn.Parameter)}
     weights |= {id(each): each for each in copies.tensors if isinstance(each, nn.Parameter)}
     kept = [(weight, weight.data, weight.grad, weight.requires_grad) for weight in weights.values()]
     generators = [(each, each.get_state()) for _, each in values if isinstance(each, torch.Generator)]
     accelerators = {each.device for each in copies.tensors if each.device.type not in ("cpu", "meta")}
     kind = next(iter(accelerators)).type if accelerators else "cpu"
-    with restored(reach), torch.random.fork_rng(list(accelerators), device_type=kind), torch.inference_mode(False):
+    with restored(reachable), torch.random.fork_rng(list(accelerators), device_type=kind), torch.inference_mode(False):
         try:
             clones: dict[int, Tensor] = {}
             for place, value in values:

@@ -1,31 +1,15 @@
-"""What the frameworks' parts of `verify` share.
-
-Each has `export_options(source, batch, options)`, which gives those for the run and those for its cold control;
-`train_source(source, batches, options)`; and `train_target(run, batches, target)`. The last two return the losses.
-"""
+"""A user's batch, in any nesting and of any framework's tensors, as the arrays that a run takes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from importlib import import_module
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
+from onnx_resume._frameworks import backend
 from onnx_resume._native import Array, Error
 from onnx_resume._run import Run
-
-
-class Target(NamedTuple):
-    build: Callable[[], Any] | None
-    mapping: Mapping[str, str] | None
-    loss: Any
-
-
-def _array(value: Any) -> Array:
-    if hasattr(value, "detach"):
-        return np.asarray(import_module("onnx_resume.torch._tensors").to_numbers(value))
-    return np.asarray(value)
 
 
 def as_arrays(item: Any) -> Any:
@@ -34,7 +18,9 @@ def as_arrays(item: Any) -> Any:
         return {key: as_arrays(value) for key, value in item.items()}
     if isinstance(item, (list, tuple)):
         return tuple(map(as_arrays, item))
-    return _array(item) if hasattr(item, "shape") else item
+    if hasattr(item, "detach"):
+        return backend("torch").to_numbers(item)
+    return np.asarray(item) if hasattr(item, "shape") else item
 
 
 def _leaves(item: Any) -> list[Array]:

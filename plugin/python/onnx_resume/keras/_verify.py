@@ -6,12 +6,13 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from onnx_resume._batches import as_arrays
 from onnx_resume._native import Error
-from onnx_resume._run import ORIGIN, Run
-from onnx_resume._trial import Target, as_arrays
+from onnx_resume._run import RESUMED_RUN, Run
+from onnx_resume._verify import Target
 from onnx_resume.keras import _live_optimizer as live
-from onnx_resume.keras._flavor import Keras
-from onnx_resume.keras._scratch import variables_restored
+from onnx_resume.keras._restore import variables_restored
+from onnx_resume.keras._version import Keras
 
 _NOISE = ("rate", "stddev", "dropout", "_dropout", "recurrent_dropout")
 
@@ -59,14 +60,16 @@ def export_options(model: Any, batch: Any, options: Mapping[str, Any]) -> tuple[
     if not isinstance(batch, (tuple, list)) or len(batch) != 2:
         raise Error("give each batch as (x, y). A run takes no sample weights.")
     warm = {"example": as_arrays(batch), **options}
-    return warm, None if hasattr(optimizer, ORIGIN) else warm | {"fresh_optimizer": True, "prove": False}
+    return warm, None if hasattr(optimizer, RESUMED_RUN) else warm | {"fresh_optimizer": True, "prove": False}
 
 
 def train_source(model: Any, batches: Sequence[Any], _options: Mapping[str, Any]) -> list[float]:
     """A copy would go through the configs, and lose just what a move can lose. So the model itself is put back."""
     keras = Keras(model)
     variables = [*model.variables, *(variable for metric in model.metrics for variable in metric.variables)]
-    with variables_restored(keras, variables + live.variables_of(model.optimizer, model.weights, keras3=keras.third)):
+    with variables_restored(
+        keras, variables + live.variables_of(model.optimizer, model.weights, keras3=keras.is_keras3)
+    ):
         try:
             return _train(model, as_arrays(batches))
         finally:

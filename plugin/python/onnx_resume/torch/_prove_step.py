@@ -1,29 +1,65 @@
-"""Proves that a module of the user's trains as a run does."""
+"""Proves that a run's step is a live module's."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
-from onnx_resume._links import Fit
+from onnx_resume._backends.torch import flattened, to_numbers, to_tensor
+from onnx_resume._links import Fit, Links
 from onnx_resume._native import Array, Error
+from onnx_resume._proof.record import Record
 from onnx_resume._proof.source import Batch, Objective
-from onnx_resume._proof.step import Claim, prove_port
+from onnx_resume._proof.step import Wording, prove_resume, prove_step
 from onnx_resume._run import Run
-from onnx_resume.torch._modes import loop_modes
+from onnx_resume.torch._example import Example
+from onnx_resume.torch._guards import Site
+from onnx_resume.torch._modes import Modes, loop_modes
 from onnx_resume.torch._module import ENDINGS
+from onnx_resume.torch._restore import distinct_tensors
 from onnx_resume.torch._source import Setup, source_of
-from onnx_resume.torch._tensors import flattened, to_tensor
 
-_CLAIM = Claim(
+_EXPORT = Wording(
+    "the exported step does not train as the model does",
+    "Change that part of the model, or export with graph=False and go on in a module of your own.",
+)
+_RESUME = Wording(
     "the module does not train as the run does",
     "Give it the run's dropout rates, frozen layers (in eval mode) and momentum of batch normalization, which in "
     "PyTorch is 1 minus Keras's. If it needs real inputs, give `example`. To go on regardless, pass prove=False.",
 )
 
 
-def prove_module(
+def prove_examples(
+    run: Run,
+    module: nn.Module,
+    modes: Modes,
+    examples: Sequence[Example],
+    names: dict[str, str],
+    trained: Collection[int],
+    objective: Objective,
+    others: Sequence[Any],
+    reads: Collection[Site] = (),
+) -> Record:
+    """`names` go from the example's tensors to the run's inputs and targets. `trained` are the ids of weights."""
+    tensors = list(distinct_tensors(module).values())
+    weights = [parameter["name"] for parameter in run.description["parameters"]][: len(tensors)]
+    like = examples[0].tensors
+
+    def compute(batch: Batch, asked: Objective) -> tuple[Sequence[Tensor], Tensor | None]:
+        given = {key: to_tensor(batch[names.get(key, key)]).to(tensors[0].device, like[key].dtype) for key in like}
+        outputs, loss = examples[0].call(module, given)
+        return outputs[: len(run.outputs)], loss if asked == "loss" else None
+
+    batches = [{names.get(key, key): to_numbers(value) for key, value in each.tensors.items()} for each in examples]
+    compared = [name for name, tensor in zip(weights, tensors) if id(tensor) in trained]
+    with source_of(Setup(module, modes, compute, Links.identity(weights), compared, None, others, reads)) as source:
+        return prove_step(run, source, batches, objective, _EXPORT)
+
+
+def prove_resumed_module(
     run: Run,
     module: nn.Module,
     found: Fit,
@@ -31,7 +67,7 @@ def prove_module(
     batch: Batch,
     which: str,
     *,
-    claim: Claim = _CLAIM,
+    wording: Wording = _RESUME,
     objectives: Sequence[Objective] = ("loss", "outputs"),
     training: bool | None = None,
 ) -> None:
@@ -60,7 +96,7 @@ def prove_module(
     ):
         try:
             with source_of(Setup(module, modes, compute, found.links, run._trained, run.state())) as source:
-                return prove_port(run, source, batch, which, objectives, claim)
+                return prove_resume(run, source, batch, which, objectives, wording)
         except Error as error:
             refusals.append(error)
     raise refusals[0]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onnx_resume._backends.torch import flattened
 from onnx_resume._native import Error
-from onnx_resume.torch._tensors import flattened
 
 
 class _StopGradient(torch.autograd.Function):
@@ -110,7 +110,7 @@ _REWRITES: dict[Any, Callable[..., Tensor]] = {
 }
 
 
-class Mending(torch.overrides.TorchFunctionMode):
+class TraceFixups(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnx_resume._gather import Tensors, plain
+from onnx_resume._live_state import Tensors, to_json
 from onnx_resume._native import Error
 from onnx_resume._run import Run
 from onnx_resume.keras import _live_optimizer as live
-from onnx_resume.keras._flavor import Keras, has_own
+from onnx_resume.keras._version import Keras, has_own
 
 Layers = Sequence[tuple[str, Sequence[Any]]]
 
 
-def gathered(
+def run_from_state(
     keras: Keras,
     layers: Layers,
     trained: Sequence[Any],
@@ -33,7 +33,7 @@ def gathered(
     for layer, weights in layers:
         entries = []
         for weight in (weight for weight in weights if id(weight) not in names):
-            name = weight.path if keras.third else weight.name
+            name = weight.path if keras.is_keras3 else weight.name
             while name in taken or len(name) < 3:
                 name += "_"
             taken.add(name)
@@ -48,7 +48,7 @@ def gathered(
         "backend": keras.backend,
         "layers": listed,
         "optimizer_config": live.config_of(optimizer, keras.module, schedule_steps),
-        "optimizers": live.state_of(optimizer, indexed, lambda variable: keras.add(tensors, variable), keras.third),
+        "optimizers": live.state_of(optimizer, indexed, lambda variable: keras.add(tensors, variable), keras.is_keras3),
     }
     settings = {
         "param_names": [names[id(weight)].removesuffix(":0") for weight in trained],
@@ -61,7 +61,7 @@ def trained_weights(keras: Keras, model: Any) -> list[Any]:
     """In the optimizer's order."""
     optimizer, weights = model.optimizer, list(model.trainable_weights)
     core = live.innermost(optimizer)[0]
-    if keras.third and optimizer.built:
+    if keras.is_keras3 and optimizer.built:
         known = list(optimizer._trainable_variables)
     elif getattr(core, "_index_dict", None):
         by_key = {core._var_key(weight): weight for weight in model.weights}
@@ -75,7 +75,7 @@ def trained_weights(keras: Keras, model: Any) -> list[Any]:
         )
     if getattr(model, "train_function", None) is not None:
         compiled = getattr(model, "_compiled_trainable_state", {})
-        has_more = keras.third and len(known) < len(weights) and not has_own(model, "train_step")
+        has_more = keras.is_keras3 and len(known) < len(weights) and not has_own(model, "train_step")
         if has_more or any(layer.trainable != was for layer, was in compiled.items() if hasattr(layer, "trainable")):
             raise Error(
                 "a layer was frozen or unfrozen after the model was compiled, and Keras goes on with the step that it "
@@ -100,5 +100,5 @@ def built_in_layers(model: Any) -> dict[str, Any]:
     layers = [each for each in model._flatten_layers() if live.is_stock(type(each)) and not hasattr(each, "layers")]
     return {
         "class_name": type(model).__name__,
-        "layers": [{"class_name": type(layer).__name__, "config": plain(layer.get_config())} for layer in layers],
+        "layers": [{"class_name": type(layer).__name__, "config": to_json(layer.get_config())} for layer in layers],
     }

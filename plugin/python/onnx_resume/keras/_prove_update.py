@@ -11,30 +11,30 @@ import numpy as np
 
 from onnx_resume._native import Array, Error
 from onnx_resume._proof.record import Record
-from onnx_resume._proof.update import LATER, prove_rates, prove_update, telling_counts
+from onnx_resume._proof.update import LATER, counts_to_compare, prove_rates, prove_update
 from onnx_resume._run import Run
 from onnx_resume.keras import _live_optimizer as live
-from onnx_resume.keras._flavor import Keras, is_compiled
-from onnx_resume.keras._gathering import gathered
+from onnx_resume.keras._live_state import run_from_state
+from onnx_resume.keras._version import Keras, is_compiled
 
 
 class _Updater:
     def __init__(self, keras: Keras, optimizer: Any) -> None:
-        self._keras, self._twin = keras, live.twin_of(optimizer, keras.module)
+        self._keras, self._copy = keras, live.fresh_copy(optimizer, keras.module)
         shapes = {"trial_matrix": (3, 3), "trial_vector": (3,)}
         self._weights = [keras.variable(np.full(shape, 0.5, "float32"), name) for name, shape in shapes.items()]
         self.step([np.full(shape, 1e-7, "float32") for shape in shapes.values()])
-        variables = live.variables_of(self._twin, self._weights, keras3=keras.third)
+        variables = live.variables_of(self._copy, self._weights, keras3=keras.is_keras3)
         self._start = [(variable, keras.numbers(variable)) for variable in variables]
         # tf.compat.v1 keeps powers of its betas, and no count.
-        self.count: Any = getattr(self._twin, "_iterations", None)
-        self.run = self.gathered({})
+        self.count: Any = getattr(self._copy, "_iterations", None)
+        self.run = self.to_run({})
 
-    def gathered(self, options: Mapping[str, Any], **extras: Any) -> Run:
+    def to_run(self, options: Mapping[str, Any], **extras: Any) -> Run:
         options = {"no_graph": True, "fresh_optimizer": False, **options}
-        return gathered(self._keras, [("trial", self._weights)], self._weights, self._twin, 0, extras, options).updated(
-            {}
-        )
+        return run_from_state(
+            self._keras, [("trial", self._weights)], self._weights, self._copy, 0, extras, options
+        ).updated({})
 
     def restart(self, weights: Sequence[Array], later: int) -> Mapping[str, Any]:
         for variable, value in [*self._start, *zip(self._weights, weights)]:
@@ -42,13 +42,13 @@ class _Updater:
         if later:
             self.count.assign_add(later)
         # Keras 2's Nadam also counts in Python, and its product of momenta soon vanishes.
-        if hasattr(self._twin, "_u_product_counter"):
-            self._twin._u_product_counter = int(self.count.numpy()) + 1
-            self._twin._u_product.assign(self._twin._u_product * float(not later))
-        return self.gathered({}).state()
+        if hasattr(self._copy, "_u_product_counter"):
+            self._copy._u_product_counter = int(self.count.numpy()) + 1
+            self._copy._u_product.assign(self._copy._u_product * float(not later))
+        return self.to_run({}).state()
 
     def step(self, gradients: Sequence[Array]) -> Sequence[Array]:
-        self._twin.apply_gradients(list(zip(map(self._keras.ops.convert_to_tensor, gradients), self._weights)))
+        self._copy.apply_gradients(list(zip(map(self._keras.ops.convert_to_tensor, gradients), self._weights)))
         return list(map(self._keras.numbers, self._weights))
 
 
@@ -57,10 +57,10 @@ def _prove_schedule(keras: Keras, optimizer: Any, updater: _Updater, *, compiled
     if (schedule := live.schedule_of(optimizer)) is None or live.has_custom_schedule(optimizer):
         return Record()
     config = live.config_of(optimizer, keras.module, 0)["config"]["learning_rate"]
-    plain = {"class_name": "SGD", "config": {"learning_rate": config}}
-    run = updater.gathered({"optimizer": plain, "fresh_optimizer": True}, jit_compile=compiled)
+    with_schedule = {"class_name": "SGD", "config": {"learning_rate": config}}
+    run = updater.to_run({"optimizer": with_schedule, "fresh_optimizer": True}, jit_compile=compiled)
     now = int(keras.numbers(optimizer.iterations))
-    positions = now + np.array([0, *telling_counts(config, now)])
+    positions = now + np.array([0, *counts_to_compare(config, now)])
     rate_at = schedule
     if compiled and keras.backend == "jax":
         rate_at = import_module("jax").jit(functools.partial(schedule))

@@ -10,23 +10,23 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from onnx_resume._gather import plain
+from onnx_resume._live_state import to_json
 from onnx_resume._native import Array, Error
 from onnx_resume._proof.record import Record
-from onnx_resume._proof.update import prove_update, telling_counts
-from onnx_resume.optax._gathering import fields_of, gathered, map_fields
+from onnx_resume._proof.update import counts_to_compare, prove_update
+from onnx_resume.optax._live_state import fields_of, map_fields, run_from_state
 
 
-def _corner(leaf: Any) -> Any:
+def _first_elements(leaf: Any) -> Any:
     return jnp.asarray(leaf)[(slice(3),) * jnp.ndim(leaf)]
 
 
 class _Updater:
     def __init__(self, params: Any, optimizer: Any, state: Any, recipe: Sequence[Any], no_decay: Sequence[str]) -> None:
-        self._params = jax.tree.map(lambda leaf: _corner(leaf).astype("float32"), params)
-        self._start = self._state = jax.tree.map(_corner, state)
+        self._params = jax.tree.map(lambda leaf: _first_elements(leaf).astype("float32"), params)
+        self._start = self._state = jax.tree.map(_first_elements, state)
         self.count, fields = fields_of(state, params)
-        if "v_row" in fields:  # Adafactor's slots for a corner are not a corner of its slots.
+        if "v_row" in fields:  # Adafactor's slots for part of a weight are not part of its slots.
             self._start = map_fields(
                 optimizer.init(self._params),
                 self._params,
@@ -42,7 +42,7 @@ class _Updater:
             self._step = jax.jit(step)
         except jax.errors.JAXTypeError:  # Its schedule branches in Python.
             self._step = step
-        self.run = gathered(self._params, self._start, recipe, None, {"no_decay": no_decay}).updated({})
+        self.run = run_from_state(self._params, self._start, recipe, None, {"no_decay": no_decay}).updated({})
 
     def _tree(self, leaves: Sequence[Array]) -> Any:
         return jax.tree.unflatten(jax.tree.structure(self._params), leaves)
@@ -65,7 +65,7 @@ class _Updater:
 
 def prove_recipe(params: Any, optimizer: Any, state: Any, recipe: Sequence[Any], no_decay: Sequence[str]) -> Record:
     updater = _Updater(params, optimizer, state, recipe, no_decay)
-    later = [] if updater.count is None else telling_counts(plain(recipe), updater.count)
+    later = [] if updater.count is None else counts_to_compare(to_json(recipe), updater.count)
     if difference := prove_update(updater, later):
         raise Error(
             f"the recipe does not describe the transformation: {difference}. Give the same calls and settings, and "

@@ -11,18 +11,18 @@ import numpy as np
 
 from onnx_resume._links import Fit, Links
 from onnx_resume._native import Error
-from onnx_resume._proof.patches import attributes
+from onnx_resume._proof.patches import with_attributes
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.source import Objective
-from onnx_resume._proof.step import Claim, makes_sense, prove_penalties, prove_port, prove_step
+from onnx_resume._proof.step import Wording, loss_accepts, prove_penalties, prove_resume, prove_step
 from onnx_resume._run import Run
 from onnx_resume.keras._example import Example, Feed
-from onnx_resume.keras._flavor import Keras, has_own
-from onnx_resume.keras._scratch import variables_restored
+from onnx_resume.keras._restore import variables_restored
 from onnx_resume.keras._source import Setup, source_of
+from onnx_resume.keras._version import Keras, has_own
 
-_EXPORT = Claim("the run's step is not the model's", "")
-_PORT = Claim(
+_EXPORT = Wording("the run's step is not the model's", "")
+_RESUME = Wording(
     "the model does not train as the run does",
     "Give it the run's dropout rates, regularizers, frozen layers and momentum of batch normalization, which in Keras "
     "is 1 minus PyTorch's. If it needs real inputs, give `example`. To go on regardless, pass prove=False.",
@@ -45,13 +45,13 @@ def _constraint_beyond(run: Run, weights: Sequence[Any], links: Links) -> str | 
 
 def require_fresh_step(keras: Keras, model: Any, data: Any) -> None:
     """Keras 3 goes on with the step that it has compiled, whatever has changed in the layers since."""
-    if not keras.third or keras.backend == "torch" or model.train_function is None or model.run_eagerly:
+    if not keras.is_keras3 or keras.backend == "torch" or model.train_function is None or model.run_eagerly:
         return
     variables = [*model.variables, *model.metrics_variables, *model.optimizer.variables]
     losses = []
     # JAX knows a traced function by its identity, so the new one is wrapped.
     for changes in ({}, {"train_function": None, "train_step": functools.partial(model.train_step)}):
-        with attributes(model, changes), variables_restored(keras, variables):
+        with with_attributes(model, changes), variables_restored(keras, variables):
             model.reset_metrics()
             losses.append(model.train_on_batch(*data, return_dict=True).get("loss", 0))
     if not np.isclose(losses[0], losses[1], rtol=1e-3, atol=1e-6, equal_nan=True):
@@ -75,7 +75,7 @@ def prove_export(
     # With a step of the model's own, `loss` says what that computes. Otherwise it replaces the compiled loss.
     replaces = loss is not None and is_stock
     objective: Objective = "loss"
-    if replaces and (isinstance(loss, str) or not keras.third or keras.compiled_loss(model) is None):
+    if replaces and (isinstance(loss, str) or not keras.is_keras3 or keras.compiled_loss(model) is None):
         objective = "outputs"
     setup = Setup(keras, model, feed, weights, Fit(links), run._trained, loss=loss if replaces else None)
     with source_of(setup) as source:
@@ -83,11 +83,11 @@ def prove_export(
         try:
             record = prove_step(run, source, batches, objective, _EXPORT, which)
         except Error:
-            if has_targets or not is_stock or objective != "loss" or makes_sense(run, source, batches[0]):
+            if has_targets or not is_stock or objective != "loss" or loss_accepts(run, source, batches[0]):
                 raise
             record = prove_step(run, source, batches, "outputs", _EXPORT, which)
         if source.has_penalties:
-            prove_penalties(run, source, batches[0], _EXPORT, is_port=False)
+            prove_penalties(run, source, batches[0], _EXPORT, is_resume=False)
     if record.shapes and not examples:
         raise Error(
             f"on made-up data, only one shape of {min(record.shapes)} could be proved. Give a batch as `example`."
@@ -95,15 +95,15 @@ def prove_export(
     return record, (feed.x(batches[0]), feed.y(batches[0]))
 
 
-def prove_model(run: Run, model: Any, found: Fit, which: str, *, keeps_loss: bool) -> None:
+def prove_resumed_model(run: Run, model: Any, found: Fit, which: str, *, keeps_loss: bool) -> None:
     """For a compiled model that takes the run over, and need not have its weights yet."""
     assert found.batch is not None
     keras, batch = Keras(model), found.batch
     if name := _constraint_beyond(run, model.weights, found.links):
-        raise Error(f"{_PORT.failed}: {name} has a constraint, and the run has none. Remove it, or pass prove=False.")
+        raise Error(f"{_RESUME.failed}: {name} has a constraint, and the run has none. Remove it, or pass prove=False.")
     is_stock = not has_own(model, "train_step") and not has_own(model, "compute_loss")
     setup = Setup(keras, model, Feed(keras, model, run), model.weights, found, run._trained, run.state())
     with source_of(setup) as source:
-        prove_port(run, source, batch, which, ["outputs" if is_stock or not keeps_loss else "loss"], _PORT)
+        prove_resume(run, source, batch, which, ["outputs" if is_stock or not keeps_loss else "loss"], _RESUME)
         if keeps_loss and is_stock and run.targets:
-            prove_penalties(run, source, batch, _PORT, is_port=True)
+            prove_penalties(run, source, batch, _RESUME, is_resume=True)

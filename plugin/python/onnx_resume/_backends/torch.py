@@ -1,14 +1,29 @@
-"""Between torch's tensors and NumPy's."""
+"""PyTorch as an array library, and between its tensors and NumPy's."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from onnx_resume._native import BFLOAT16, Array, Error
+from onnx_resume._native import Array, Error, bfloat16
+from onnx_resume._program import Library
+
+
+def _sum_rows(rows: Any, ids: Any, count: int) -> Any:
+    return rows.new_zeros(count, *rows.shape[1:]).index_add_(0, ids.long(), rows)
+
+
+_RENAMED: dict[str, Callable[..., Any]] = {
+    "asarray": torch.tensor,
+    "power": torch.pow,
+    "equal": torch.eq,
+    "transpose": torch.permute,
+    "take": lambda x, at, axis: x[(slice(None),) * axis + (at,)],
+}
+LIBRARY = Library(torch, lambda x, dtype: torch.as_tensor(x).to(getattr(torch, dtype)), _sum_rows, _RENAMED)
 
 
 def to_array(tensor: torch.Tensor) -> Array:
@@ -20,9 +35,7 @@ def to_array(tensor: torch.Tensor) -> Array:
             f"a tensor is {'complex' if tensor.is_complex() else 'on the meta device'}, which a run cannot hold."
         )
     tensor = (tensor.to_dense() if tensor.is_sparse else tensor).detach().cpu()
-    return np.asarray(
-        tensor.view(torch.int16).numpy().view(BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
-    )
+    return tensor.view(torch.int16).numpy().view(bfloat16()) if tensor.dtype == torch.bfloat16 else tensor.numpy()
 
 
 def to_numbers(tensor: torch.Tensor) -> Array:
@@ -42,8 +55,3 @@ def flattened(outputs: object) -> list[torch.Tensor]:
         return [outputs]
     parts = outputs.values() if isinstance(outputs, Mapping) else outputs if isinstance(outputs, (list, tuple)) else ()
     return [tensor for part in parts for tensor in flattened(part)]
-
-
-def function_name(func: Any) -> str:
-    """Of what a TorchFunctionMode is given. That of a property's getter is the property's."""
-    return str(func.__self__.__name__ if func.__name__ == "__get__" else func.__name__)

@@ -20,12 +20,12 @@ from onnx_resume._run import Run
 TABLE_STEPS = 20_000
 
 
-def plain(value: Any) -> Any:
+def to_json(value: Any) -> Any:
     """As JSON can hold it. What is neither a container nor a number becomes None."""
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): to_json(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [plain(item) for item in value]
+        return [to_json(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "tolist"):
@@ -41,7 +41,7 @@ def options_text(options: Mapping[str, Any]) -> str:
             return {str(key): readable(name, item) for key, item in value.items()}
         if isinstance(value, (list, tuple, set, frozenset)):
             return [readable(name, item) for item in (value if isinstance(value, (list, tuple)) else sorted(value))]
-        if (converted := plain(value)) is None and value is not None:
+        if (converted := to_json(value)) is None and value is not None:
             raise Error(
                 f"`{name}` cannot be a {type(value).__name__} here. Check the keyword's spelling, and what "
                 "docs/python.md says that it takes."
@@ -67,32 +67,32 @@ class Tensors:
 
     def __init__(self) -> None:
         self._arrays: dict[str, Array] = {}
-        self._aside: Any = None
+        self._spill_file: Any = None
 
     def add(self, array: Any, *, is_copy: bool = False) -> int:
         """`is_copy` says that it was fetched from an accelerator. It then waits in a file, and not in memory."""
         array = np.asarray(array)
         if is_copy and array.size > 1:
-            self._aside = self._aside or tempfile.TemporaryFile()  # noqa: SIM115 (it must outlive this call)
-            offset = self._aside.tell()
-            array.tofile(self._aside)
-            self._aside.flush()
-            array = _Waiting(array.dtype, array.shape, offset)
+            self._spill_file = self._spill_file or tempfile.TemporaryFile()  # noqa: SIM115 (it must outlive this call)
+            offset = self._spill_file.tell()
+            array.tofile(self._spill_file)
+            self._spill_file.flush()
+            array = _Spilled(array.dtype, array.shape, offset)
         self._arrays[str(len(self._arrays))] = array
         return len(self._arrays) - 1
 
     def run(self, state: Mapping[str, Any], options: Mapping[str, Any]) -> Run:
         """It borrows the tensors, so it is right only until training goes on."""
-        memory = np.memmap(self._aside, mode="r") if self._aside else None
+        memory = np.memmap(self._spill_file, mode="r") if self._spill_file else None
         arrays = {
-            name: array.within(memory) if isinstance(array, _Waiting) else array for name, array in self._arrays.items()
+            name: array.within(memory) if isinstance(array, _Spilled) else array for name, array in self._arrays.items()
         }
         lent = _native.lend(arrays)
         return Run(Handle("run", "run_gather", json.dumps(state), *lent, options_text(options), borrows=lent))
 
 
 @dataclass(frozen=True)
-class _Waiting:
+class _Spilled:
     dtype: Any
     shape: tuple[int, ...]
     offset: int

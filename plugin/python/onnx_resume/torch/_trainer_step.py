@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from onnx_resume._native import Error
 from onnx_resume._proof.source import Draws
 from onnx_resume._proof.step import ALL_KEPT
-from onnx_resume.torch._draws import pinned
+from onnx_resume.torch._draws import with_draws
 from onnx_resume.torch._guards import require
-from onnx_resume.torch._scratch import scratch
+from onnx_resume.torch._restore import restored_afterwards
 
 Batch = Mapping[str, Any]
 _IGNORED_LABEL = -100
@@ -47,7 +47,7 @@ def _repeated(batch: Batch, rows: int) -> dict[str, Any]:
     }
 
 
-class Update:
+class TrainerStep:
     """`forward` and `example` are for `export`.
 
     The Trainer adds up the losses of several batches, on several devices. That may be the loss of their union, or a
@@ -60,7 +60,7 @@ class Update:
         self.forward: Callable[..., Any] = self._whole
         self.example = dict(example)
         if self._parts > 1:
-            with scratch(model, [self]) as copies:
+            with restored_afterwards(model, [self]) as copies:
                 chosen = self._chosen(model, copies.load)
             self.forward, self.example = chosen
 
@@ -127,7 +127,7 @@ class Update:
 
         def ratio(batch: Batch) -> float:
             reset({})
-            with pinned(Draws(ALL_KEPT), next(model.parameters()).device), torch.no_grad():
+            with with_draws(Draws(ALL_KEPT), next(model.parameters()).device), torch.no_grad():
                 return float(
                     self._stepped(model, self._split(batch, parts))["loss"] / self._whole(model, **batch)["loss"]
                 )

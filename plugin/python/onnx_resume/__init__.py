@@ -1,10 +1,20 @@
 """Stop training in one framework, and carry on in another on the same loss curve."""
 
 from onnx_resume._export import export
-from onnx_resume._native import Error, load_plugin
+from onnx_resume._native import (
+    CorruptError,
+    Error,
+    InternalError,
+    InvalidError,
+    ResourceError,
+    UnsupportedError,
+    load_plugin,
+)
 from onnx_resume._native import version as _version
+from onnx_resume._options import ExportOptions
 from onnx_resume._run import Run, Trainer, load, merge
 from onnx_resume._verify import Verification, verify
 
-__all__ = ["Error", "Run", "Trainer", "Verification", "export", "load", "load_plugin", "merge", "verify"]
+__all__ = ["ExportOptions", "Run", "Trainer", "Verification", "export", "load", "load_plugin", "merge", "verify"]
+__all__ += ["CorruptError", "Error", "InternalError", "InvalidError", "ResourceError", "UnsupportedError"]
 __version__ = _version()

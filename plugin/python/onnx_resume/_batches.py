@@ -2,39 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
 from onnx_resume._frameworks import backend
-from onnx_resume._native import Array, Error
+from onnx_resume._native import Array, InvalidError
 from onnx_resume._run import Run
+
+_Leaf = TypeVar("_Leaf")
+
+
+def map_leaves(change: Callable[[Any], Any], item: Any) -> Any:
+    """The same nesting, with tuples for lists, and each array or tensor changed."""
+    if isinstance(item, Mapping):
+        return {key: map_leaves(change, value) for key, value in item.items()}
+    if isinstance(item, (list, tuple)):
+        return tuple(map_leaves(change, part) for part in item)
+    return change(item) if hasattr(item, "shape") else item
+
+
+def leaves(item: Any, kind: type[_Leaf]) -> list[_Leaf]:
+    """Those of that kind in any nesting of tuples, lists and dicts."""
+    parts = item.values() if isinstance(item, Mapping) else item if isinstance(item, (list, tuple)) else ()
+    return [item] if isinstance(item, kind) else [leaf for part in parts for leaf in leaves(part, kind)]
 
 
 def as_arrays(item: Any) -> Any:
-    """The same nesting, with NumPy's arrays for any framework's tensors."""
-    if isinstance(item, Mapping):
-        return {key: as_arrays(value) for key, value in item.items()}
-    if isinstance(item, (list, tuple)):
-        return tuple(map(as_arrays, item))
-    if hasattr(item, "detach"):
-        return backend("torch").to_numbers(item)
-    return np.asarray(item) if hasattr(item, "shape") else item
-
-
-def _leaves(item: Any) -> list[Array]:
-    if isinstance(item, (Mapping, tuple)):
-        return [leaf for part in (item.values() if isinstance(item, Mapping) else item) for leaf in _leaves(part)]
-    return [item] if isinstance(item, np.ndarray) else []
+    return map_leaves(lambda x: backend("torch").to_numbers(x) if hasattr(x, "detach") else np.asarray(x), item)
 
 
 def _named(item: Any, names: list[str], prefix: str = "") -> dict[str, Array]:
     if isinstance(item, Mapping) and all(name.removeprefix(prefix) in item for name in names):
         return {name: item[name.removeprefix(prefix)] for name in names}
-    if len(leaves := _leaves(item)) != len(names):
-        raise Error(f"the run takes {names}, and a batch has {len(leaves)} arrays for those. Give each as (x, y).")
-    return dict(zip(names, leaves))
+    if len(found := leaves(item, np.ndarray)) != len(names):
+        raise InvalidError(
+            f"the run takes {names}, and a batch has {len(found)} arrays for those. Give each as (x, y)."
+        )
+    return dict(zip(names, found))
 
 
 def arrays_for(run: Run, batch: Any) -> dict[str, Array]:
@@ -48,10 +54,4 @@ def arrays_for(run: Run, batch: Any) -> dict[str, Array]:
 def with_arrays(run: Run, batch: Any, arrays: Mapping[str, Array]) -> Any:
     """The reverse: a batch that is nested like this one, which holds arrays only."""
     names = {id(array): name for name, array in arrays_for(run, batch).items()}
-
-    def replaced(item: Any) -> Any:
-        if isinstance(item, Mapping):
-            return {key: replaced(value) for key, value in item.items()}
-        return tuple(map(replaced, item)) if isinstance(item, tuple) else arrays.get(names.get(id(item), ""), item)
-
-    return replaced(batch)
+    return map_leaves(lambda array: arrays.get(names.get(id(array), ""), array), batch)

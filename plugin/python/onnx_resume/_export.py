@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from typing import Any, overload
 
+from typing_extensions import Unpack
+
+from onnx_resume._failures import reporting
 from onnx_resume._frameworks import framework_of, module_of
-from onnx_resume._live_state import options_text, refusing
+from onnx_resume._live_state import options_text
 from onnx_resume._native import Handle, PathLike
+from onnx_resume._options import ExportOptions, require_known
 from onnx_resume._run import Run
 
 
 @overload
-def export(source: Any, path: None = None, **options: Any) -> Run: ...
+def export(source: Any, path: None = None, **options: Unpack[ExportOptions]) -> Run: ...
 @overload
-def export(source: Any, path: PathLike, **options: Any) -> None: ...
-def export(source: Any, path: PathLike | None = None, **options: Any) -> Run | None:
+def export(source: Any, path: PathLike, **options: Unpack[ExportOptions]) -> None: ...
+def export(source: Any, path: PathLike | None = None, **options: Unpack[ExportOptions]) -> Run | None:
     """Writes a live run to `path`, straight from the framework's memory. Without a path it returns a copy.
 
     Keras:      export(model, path, example=None, loss=None, graph=True)
@@ -30,12 +35,20 @@ def export(source: Any, path: PathLike | None = None, **options: Any) -> Run | N
     `graph` may also be False, the path of an ONNX model, or what `onnx_resume.torch.trace` returned.
     Whatever `to_torch`, `to_keras` or `to_optax` returned needs only its optimizer, and its state in Optax.
     """
+    require_known(options)
     if isinstance(source, (str, os.PathLike)):
         run = Run(Handle("run", "run_export", source, options_text(options)))
     else:
-        with refusing("export the model"):
+        with reporting("cannot export the model"):
             run = module_of(framework_of(source, options), "_export").export(source, **options)
     if path is None:
         return run.updated({})
     run.save(path)
     return None
+
+
+# Type checkers read `Unpack`. Notebooks and help() read this.
+export.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [*inspect.signature(export).parameters.values()][:-1]
+    + [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=...) for name in ExportOptions.__annotations__]
+)

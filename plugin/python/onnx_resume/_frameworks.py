@@ -17,7 +17,7 @@ from collections.abc import Callable, Container
 from importlib import import_module
 from typing import Any, Literal
 
-from onnx_resume._native import Error
+from onnx_resume._native import InvalidError
 
 # Each folder's name, and whether a source is its own, from the packages of the source's classes and the keywords given.
 # The first that fits wins: on its torch backend, a Keras model is also a torch module.
@@ -32,7 +32,7 @@ def framework_of(source: Any, keywords: Container[str]) -> str:
     packages = {kind.__module__.split(".")[0] for kind in type(source).__mro__}
     if name := next((name for name, owns in FRAMEWORKS.items() if owns(packages, keywords)), None):
         return name
-    raise Error(
+    raise InvalidError(
         f"cannot export a {type(source).__name__}. Give a Keras model, a torch module, a checkpoint's path, or "
         "JAX parameters with `state`."
     )

@@ -2,71 +2,51 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from onnx_resume import _native
-from onnx_resume._native import Array, Error, Handle
+from onnx_resume._native import Handle, InvalidError
 from onnx_resume._run import Run
 
 # A schedule that is code is tabulated this far ahead, unless `schedule_steps` says otherwise.
 TABLE_STEPS = 20_000
 
 
-def to_json(value: Any) -> Any:
-    """As JSON can hold it. What is neither a container nor a number becomes None."""
+def to_json(value: Any, option: str | None = None) -> Any:
+    """What is neither a container nor a number becomes None. In an `option` it is refused, since that would be lost."""
     if isinstance(value, Mapping):
-        return {str(key): to_json(item) for key, item in value.items()}
+        return {str(key): to_json(item, option) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [to_json(item) for item in value]
+        return [to_json(item, option) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "tolist"):
         return value.tolist()
+    if option and isinstance(value, (set, frozenset)):
+        return to_json(sorted(value), option)
+    if option and not isinstance(value, (str, int, float, type(None))):
+        raise InvalidError(
+            f"`{option}` cannot be a {type(value).__name__} here. See what docs/python.md says that it takes."
+        )
     return value if isinstance(value, (str, int, float)) else None
 
 
 def options_text(options: Mapping[str, Any]) -> str:
-    """As JSON. An object that JSON cannot hold is refused, since its option would be lost."""
-
-    def readable(name: str, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {str(key): readable(name, item) for key, item in value.items()}
-        if isinstance(value, (list, tuple, set, frozenset)):
-            return [readable(name, item) for item in (value if isinstance(value, (list, tuple)) else sorted(value))]
-        if (converted := to_json(value)) is None and value is not None:
-            raise Error(
-                f"`{name}` cannot be a {type(value).__name__} here. Check the keyword's spelling, and what "
-                "docs/python.md says that it takes."
-            )
-        return converted
-
-    return json.dumps({name: readable(name, value) for name, value in options.items()})
-
-
-@contextlib.contextmanager
-def refusing(task: str) -> Iterator[None]:
-    """Frameworks and models fail in any way they like, and a caller expects our Error."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        raise Error(f"cannot {task}: {type(error).__name__}: {error}") from error
+    return json.dumps({name: to_json(value, name) for name, value in options.items()})
 
 
 class Tensors:
     """The tensors of a live state. Its JSON refers to each by the index that `add` returns."""
 
     def __init__(self) -> None:
-        self._arrays: dict[str, Array] = {}
+        # Each is an array, or the shape, the type and the offset of one that waits in the file.
+        self._arrays: list[Any] = []
         self._spill_file: Any = None
 
     def add(self, array: Any, *, is_copy: bool = False) -> int:
@@ -74,31 +54,19 @@ class Tensors:
         array = np.asarray(array)
         if is_copy and array.size > 1:
             self._spill_file = self._spill_file or tempfile.TemporaryFile()  # noqa: SIM115 (it must outlive this call)
-            offset = self._spill_file.tell()
+            self._arrays.append((array.shape, array.dtype, self._spill_file.tell()))
             array.tofile(self._spill_file)
             self._spill_file.flush()
-            array = _Spilled(array.dtype, array.shape, offset)
-        self._arrays[str(len(self._arrays))] = array
+        else:
+            self._arrays.append(array)
         return len(self._arrays) - 1
 
     def run(self, state: Mapping[str, Any], options: Mapping[str, Any]) -> Run:
         """It borrows the tensors, so it is right only until training goes on."""
         memory = np.memmap(self._spill_file, mode="r") if self._spill_file else None
-        arrays = {
-            name: array.within(memory) if isinstance(array, _Spilled) else array for name, array in self._arrays.items()
-        }
-        lent = _native.lend(arrays)
+        arrays = [np.ndarray(x[0], x[1], memory, x[2]) if isinstance(x, tuple) else x for x in self._arrays]
+        lent = _native.lend({str(index): array for index, array in enumerate(arrays)})
         return Run(Handle("run", "run_gather", json.dumps(state), *lent, options_text(options), borrows=lent))
-
-
-@dataclass(frozen=True)
-class _Spilled:
-    dtype: Any
-    shape: tuple[int, ...]
-    offset: int
-
-    def within(self, memory: Any) -> Array:
-        return np.ndarray(self.shape, self.dtype, memory, self.offset)
 
 
 def without_repeated_end(values: list[float]) -> list[float]:

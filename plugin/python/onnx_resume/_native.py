@@ -7,7 +7,7 @@ import json
 import os
 import weakref
 from collections.abc import Mapping
-from ctypes import POINTER, byref, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint8, c_uint16, c_uint64, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_uint8, c_uint16, c_uint64, c_void_p
 from typing import Any, Union
 
 import numpy as np
@@ -23,6 +23,29 @@ _CPU = 1
 
 class Error(ValueError):
     """A refusal or a failure. The message gives the cause and the remedy."""
+
+
+class InvalidError(Error):
+    """The input is whole, but wrong or not enough."""
+
+
+class CorruptError(Error):
+    """The input is damaged."""
+
+
+class UnsupportedError(Error):
+    """The input is right, but cannot be continued exactly."""
+
+
+class ResourceError(Error):
+    """The system has failed: a file or a package is missing, or memory or the disk is full."""
+
+
+class InternalError(Error):
+    """A bug in onnx-resume."""
+
+
+_STATUSES = {1: InvalidError, 2: CorruptError, 3: UnsupportedError, 4: ResourceError, 5: InternalError}
 
 
 class _Tensor(ctypes.Structure):
@@ -53,8 +76,8 @@ def version() -> str:
 def call(function: str, *arguments: Any) -> None:
     """Text is encoded and a handle is unwrapped. Anything else must be a ctypes value."""
     passed = [os.fsencode(each) if isinstance(each, (str, os.PathLike)) else each for each in arguments]
-    if getattr(_library, f"onnx_resume_{function}")(*passed) != 0:
-        raise Error(_library.onnx_resume_last_error().decode(errors="replace"))
+    if status := getattr(_library, f"onnx_resume_{function}")(*passed):
+        raise _STATUSES[status](_library.onnx_resume_last_error().decode(errors="replace"))
 
 
 class Handle:
@@ -74,7 +97,7 @@ def lend(arrays: Mapping[str, Any]) -> tuple[Any, c_size_t]:
     for tensor, (name, given) in zip(tensors, arrays.items()):
         array = np.asarray(given)
         if array.dtype.kind not in _KINDS or (array.dtype.kind == "V" and array.dtype.name != "bfloat16"):
-            raise Error(f"'{name}' is of the type {array.dtype}, and not of plain numbers.")
+            raise InvalidError(f"'{name}' is of the type {array.dtype}, and not of plain numbers.")
         if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
         kept.append(array)
@@ -133,7 +156,3 @@ def widened(array: Array) -> Array:
 def load_plugin(path: PathLike) -> None:
     """Loads a shared library that registers rules or gradients."""
     call("load_plugin", path)
-
-
-def create_trainer(run: Handle, threads: int, dropout: bool) -> Handle:
-    return Handle("trainer", "trainer_create", run, c_int(threads), c_int(dropout), borrows=run)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,21 +12,11 @@ from typing import Any
 import numpy as np
 
 from onnx_resume import _native
-from onnx_resume._native import Array, Error
+from onnx_resume._native import Array, InvalidError, UnsupportedError
 
 Node = dict[str, Any]
-TYPE_NAMES = {
-    1: "float32",
-    2: "uint8",
-    3: "int8",
-    5: "int16",
-    6: "int32",
-    7: "int64",
-    9: "bool",
-    10: "float16",
-    11: "float64",
-    16: "bfloat16",
-}
+_FLOAT_NAMES = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}
+TYPE_NAMES = _FLOAT_NAMES | {2: "uint8", 3: "int8", 5: "int16", 6: "int32", 7: "int64", 9: "bool"}
 
 
 def reads(node: Node) -> list[str]:
@@ -61,7 +52,7 @@ def execute(
 
 def require_now(holds: Any, message: str) -> None:
     if not holds:
-        raise Error(message)
+        raise InvalidError(message)
 
 
 @dataclass(frozen=True)
@@ -127,7 +118,7 @@ class Update:
             if node["op"] == "Constant"
         }
         if unknown := {node["op"] for node in program["nodes"]} - {*_OPERATORS, *_FUNCTIONS, *_WITH_SETTINGS}:
-            raise Error(
+            raise UnsupportedError(
                 f"the run's rule uses {', '.join(sorted(unknown))}, which only ONNX Runtime computes. Go on with "
                 "run.trainer()."
             )
@@ -146,17 +137,13 @@ class Update:
                 gradient = gradients[name]
                 if parameter["sparse"]:
                     if not isinstance(gradient, tuple):
-                        raise Error(
+                        raise UnsupportedError(
                             f"the run updates {name} row by row, which a dense gradient does not allow. Use Keras "
                             "on TensorFlow, or an embedding in PyTorch."
                         )
                     gradient, values[f"ids/{name}"] = gradient
                 values[f"gradient/{name}"] = library.cast(gradient, "float32")
-            execute(
-                self._plan,
-                values,
-                lambda node, known: self._apply(library, node, [known[name] for name in node["inputs"]]),
-            )
+            execute(self._plan, values, functools.partial(self._apply, library))
             following = {
                 name: library.cast(values[value], _type_name(state[name])) for name, value in self._next.items()
             }
@@ -166,8 +153,8 @@ class Update:
             library.require(holds := values[self._check[0]], self._check[1])
             return {name: library["where"](holds, value, state[name]) for name, value in following.items()}
 
-    def _apply(self, library: Library, node: Node, x: list[Any]) -> Any:
-        op, settings = node["op"], node["attributes"]
+    def _apply(self, library: Library, node: Node, known: Mapping[str, Any]) -> Any:
+        op, settings, x = node["op"], node["attributes"], [known[name] for name in node["inputs"]]
         if op in _OPERATORS:
             return _OPERATORS[op](*x)
         if op in _FUNCTIONS:

@@ -115,17 +115,18 @@ class Run:
     def predict(self, *inputs: Any) -> list[Array]:
         """The outputs of the inference model on ONNX Runtime."""
         if len(inputs) != len(self.inputs):
-            raise _native.Error(f"the run takes the inputs {self.inputs}, but {len(inputs)} were given.")
+            raise _native.InvalidError(f"the run takes the inputs {self.inputs}, but {len(inputs)} were given.")
         return [array for _, array in _native.ask(self._handle, "infer", None, dict(zip(self.inputs, inputs)))[1]]
 
     def trainer(self, *, threads: int = 0, dropout: bool = True, hold_rate: bool = False) -> Trainer:
         """Goes on with ONNX Runtime, as the command `train` does."""
         if not hold_rate and self._ask("plateau") is not None:
-            raise _native.Error(
+            raise _native.UnsupportedError(
                 "the run is under ReduceLROnPlateau, which needs metrics that a trainer does not have. Pass "
                 'hold_rate=True, or export with schedule="hold", to keep the present learning rate; or use to_torch.'
             )
-        return Trainer(_native.create_trainer(self._handle, threads, dropout))
+        settings = ctypes.c_int(threads), ctypes.c_int(dropout)
+        return Trainer(Handle("trainer", "trainer_create", self._handle, *settings, borrows=self._handle))
 
     def to_torch(
         self, module: Any = None, *, mapping: Mapping[str, str] | None = None, example: Any = None, prove: bool = True
@@ -220,7 +221,7 @@ def load(path: PathLike) -> Run:
 def merge(runs: Sequence[Run], weights: Sequence[float] | None = None) -> Run:
     """The weighted average of runs that went on from the same one, with the counters of the one furthest along."""
     if weights is not None and len(weights) != len(runs):
-        raise _native.Error(f"there are {len(runs)} runs and {len(weights)} weights. Give one for each.")
+        raise _native.InvalidError(f"there are {len(runs)} runs and {len(weights)} weights. Give one for each.")
     handles = (ctypes.c_void_p * len(runs))(*(run._handle._as_parameter_ for run in runs))
     shares = None if weights is None else (ctypes.c_double * len(runs))(*weights)
     return Run(Handle("run", "run_merge", handles, shares, ctypes.c_size_t(len(runs))))

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import Unpack
 
 from onnx_resume._batches import arrays_for
 from onnx_resume._export import export
+from onnx_resume._failures import REFUSALS
 from onnx_resume._frameworks import FRAMEWORKS, framework_of, module_of
-from onnx_resume._native import Error
+from onnx_resume._native import InvalidError
+from onnx_resume._options import ExportOptions, require_known
 from onnx_resume._run import Run
 
 _RUNTIME = "onnxruntime"
@@ -36,6 +38,8 @@ class Verification:
     cold: list[float]
     tolerance: float
     assumptions: list[str]
+    # Why `cold` is empty, if that run was refused, as when it diverges.
+    cold_refusal: str = ""
 
     def _gap_of(self, losses: Sequence[float]) -> float:
         gaps = np.abs(np.subtract(losses, self.source)) / np.maximum(np.abs(self.source), _LEAST_LOSS)
@@ -60,14 +64,16 @@ class Verification:
         if self.cold_gap is not None:
             weak = ", so these batches would not show a lost state" if self.cold_gap <= self.tolerance else ""
             lines.append(f"with a new optimizer it is {self.cold_gap:.1e}{weak}")
+        elif self.cold_refusal:
+            lines.append(f"with a new optimizer it stops: {self.cold_refusal}")
         return "\n".join([*lines, *(f"assumed: {assumption}" for assumption in self.assumptions)])
 
 
 def _in_runtime(run: Run, batches: Sequence[Any], target: Target) -> list[float]:
     if target.build or target.mapping or target.loss:
-        raise Error("`build`, `mapping` and `target_loss` go with to='torch', 'keras' or 'optax'.")
+        raise InvalidError("`build`, `mapping` and `target_loss` go with to='torch', 'keras' or 'optax'.")
     if not run.outputs:
-        raise Error("the run has no forward graph, so it cannot go on in ONNX Runtime. Give `to` and `build`.")
+        raise InvalidError("the run has no forward graph, so it cannot go on in ONNX Runtime. Give `to` and `build`.")
     trainer = run.trainer(hold_rate=True)
     return [trainer.step(arrays_for(run, batch)) for batch in batches]
 
@@ -82,7 +88,7 @@ def verify(
     adapt: Callable[[Any], Any] | None = None,
     target_loss: Any = None,
     tolerance: float = 1e-4,
-    **options: Any,
+    **options: Unpack[ExportOptions],
 ) -> Verification:
     """Tries a move on a few batches, with dropout off on both sides. The source is left as it was.
 
@@ -91,11 +97,12 @@ def verify(
     `to` is "onnxruntime", "torch", "keras" or "optax". `build()` makes your own model or parameters there, and
     `adapt(batch)` a batch for it. `target_loss` replaces the run's loss; for Optax it is an objective, and is needed.
     """
+    require_known(options)
     if to != _RUNTIME and to not in FRAMEWORKS:
-        raise Error(f"`to` is '{to}', and must be one of {_RUNTIME}, {', '.join(FRAMEWORKS)}.")
+        raise InvalidError(f"`to` is '{to}', and must be one of {_RUNTIME}, {', '.join(FRAMEWORKS)}.")
     steps = list(batches)
     if len(steps) < 3:
-        raise Error("the optimizer shows only from the second loss on. Give at least 3 batches; 10 are better.")
+        raise InvalidError("the optimizer shows only from the second loss on. Give at least 3 batches; 10 are better.")
     framework = module_of(framework_of(source, options), "_verify")
     target = Target(build, mapping, target_loss or (options.get("objective") if to == "optax" else None))
     go_on = _in_runtime if to == _RUNTIME else module_of(to, "_verify").train_target
@@ -108,9 +115,10 @@ def verify(
 
     warm, cold = framework.export_options(source, steps[0], options)
     run = export(source, **warm)
-    losses, cold_losses = curve(run), []
-    if cold is not None:
-        # A new optimizer may well diverge.
-        with contextlib.suppress(Error):
-            cold_losses = curve(export(source, **cold))
-    return Verification(framework.train_source(source, steps, options), losses, cold_losses, tolerance, run.assumptions)
+    losses, cold_losses, refusal = curve(run), [], ""
+    try:
+        cold_losses = [] if cold is None else curve(export(source, **cold))
+    except REFUSALS as error:
+        refusal = str(error)
+    own_losses = framework.train_source(source, steps, options)
+    return Verification(own_losses, losses, cold_losses, tolerance, run.assumptions, refusal)

@@ -11,7 +11,7 @@ import numpy as np
 from pyspark import Broadcast
 from pyspark.sql import DataFrame
 
-from onnx_resume._native import Array, Error
+from onnx_resume._native import Array, Error, InvalidError, UnsupportedError
 from onnx_resume._run import Run, merge
 
 __all__ = ["Trained", "train"]
@@ -38,7 +38,7 @@ class _Outcome:
     run: Run | None = None
     rows: dict[int, int] = field(default_factory=dict)
     losses: dict[int, list[float]] = field(default_factory=dict)
-    refusal: str = ""
+    refusal: Error | None = None
 
 
 def _merged(outcomes: Iterable[_Outcome]) -> _Outcome:
@@ -56,9 +56,9 @@ def _column_array(column: str, cells: Sequence[Any], shape: Sequence[int] | None
     try:
         array = np.array([cell.toArray() if hasattr(cell, "toArray") else cell for cell in cells])
     except ValueError:
-        raise Error(f"the arrays in the column '{column}' differ in length. Pad them.") from None
+        raise InvalidError(f"the arrays in the column '{column}' differ in length. Pad them.") from None
     if array.dtype.kind not in "biuf":
-        raise Error(f"the column '{column}' holds nulls, or something other than numbers. Fill or cast it.")
+        raise InvalidError(f"the column '{column}' holds nulls, or something other than numbers. Fill or cast it.")
     # Spark's vectors are flat.
     if shape and array.ndim == 2 and min(shape[1:], default=-1) > 0 and array.shape[1] == np.prod(shape[1:]):
         return array.reshape(-1, *shape[1:])
@@ -99,7 +99,7 @@ class _Worker:
             run = run if seed is None else run.updated({_SEED: seed})
             yield index, _Outcome(run, {index: sum(sizes)}, {index: list(map(float, losses))})
         except Error as error:
-            yield index, _Outcome(rows={index: 0}, refusal=f"partition {index}: {error}")
+            yield index, _Outcome(rows={index: 0}, refusal=type(error)(f"partition {index}: {error}"))
 
 
 def _on_runtime(threads: int, dropout: bool) -> Loop:
@@ -120,13 +120,13 @@ def _columns_for(run: Run, present: Sequence[str], given: Mapping[str, str]) -> 
             unused -= set(keys)
             wanted = [given[key] for key in keys if key in given] or keys
             if not (found := [column for column in wanted if column in present]):
-                raise Error(
+                raise InvalidError(
                     f"the run needs a column '{wanted[0]}', and the DataFrame has {list(present)}. Name it with "
                     f"columns={{'{name}': ...}}."
                 )
             columns[name] = found[0]
     if unused:
-        raise Error(f"`columns` names '{min(unused)}', but the run takes {run.inputs + run.targets}.")
+        raise InvalidError(f"`columns` names '{min(unused)}', but the run takes {run.inputs + run.targets}.")
     return columns
 
 
@@ -146,11 +146,11 @@ def train(
     `loop(run, batches)` replaces ONNX Runtime on the workers, and returns the later run and the losses.
     """
     if batch_size < 1 or epochs < 1:
-        raise Error("batch_size and epochs must be at least 1.")
+        raise InvalidError("batch_size and epochs must be at least 1.")
     if not run.outputs:
-        raise Error("the run has no forward graph, so there is no loss to train on. Export it with its graph.")
+        raise InvalidError("the run has no forward graph, so there is no loss to train on. Export it with its graph.")
     if type(frame).__module__.startswith("pyspark.sql.connect"):
-        raise Error("Spark Connect cannot broadcast. Use a classic session, as under spark-submit.")
+        raise UnsupportedError("Spark Connect cannot broadcast. Use a classic session, as under spark-submit.")
     found = _columns_for(run, frame.columns, columns or {})
     context = frame.sparkSession.sparkContext
     threads = int(context.getConf().get("spark.task.cpus", "1"))
@@ -169,8 +169,9 @@ def train(
     finally:
         shared.destroy()
     if not collected:
-        raise Error("the DataFrame has no rows.")
+        raise InvalidError("the DataFrame has no rows.")
     whole = _merged(collected)
-    if not whole.run or whole.refusal:
-        raise Error(whole.refusal)
+    if whole.refusal:
+        raise whole.refusal
+    assert whole.run
     return Trained(whole.run, whole.rows, whole.losses)

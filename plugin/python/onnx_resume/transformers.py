@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
+from typing_extensions import Unpack
 
 from onnx_resume._export import export
-from onnx_resume._live_state import refusing
-from onnx_resume._native import Error
+from onnx_resume._failures import reporting
+from onnx_resume._native import UnsupportedError
+from onnx_resume._options import ExportOptions, require_known
 from onnx_resume.torch._trace import Trace, inner_module
 from onnx_resume.torch._trainer_step import TrainerStep
 
@@ -21,10 +23,13 @@ class SaveRun(TrainerCallback):  # type: ignore[misc]
     and proved once, at the first save.
     """
 
-    def __init__(self, trainer: Any, example: Any, **options: Any) -> None:
+    def __init__(self, trainer: Any, example: Any, **options: Unpack[ExportOptions]) -> None:  # type: ignore[misc]
+        require_known(options)
         if trainer.args.neftune_noise_alpha:
-            raise Error("the Trainer adds NEFTune noise to the embeddings, which a run cannot repeat. Switch it off.")
-        self.trainer, self.example, self.options = trainer, example, options
+            raise UnsupportedError(
+                "the Trainer adds NEFTune noise to the embeddings, which a run cannot repeat. Switch it off."
+            )
+        self.trainer, self.example, self.options = trainer, example, dict[str, Any](options)
         self._graph: dict[str, Any] = {}
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -35,16 +40,13 @@ class SaveRun(TrainerCallback):  # type: ignore[misc]
         if given.get("graph", True) is not True:
             return given | {"example": self.example} if not isinstance(given["graph"], Trace) else given
         example, forward = self.example, given.get("forward")
-        with refusing("trace the Trainer's step"):
+        with reporting("cannot trace the Trainer's step", calls_model=True):
             if forward is None:
                 first, *others = example if isinstance(example, list) else [example]
                 step = TrainerStep(self.trainer, inner_module(model), first)
                 example, forward = [step.example, *map(dict, others)], step.forward
-            return {
-                "graph": Trace(inner_module(model), example, given.get("loss"), forward),
-                "loss": None,
-                "forward": None,
-            }
+            trace = Trace(inner_module(model), example, given.get("loss"), forward)
+        return {"graph": trace, "loss": None, "forward": None}
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if not state.is_world_process_zero:

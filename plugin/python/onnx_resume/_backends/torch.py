@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from onnx_resume._native import Array, Error, bfloat16
+from onnx_resume._batches import leaves
+from onnx_resume._native import Array, UnsupportedError, bfloat16
 from onnx_resume._program import Library
 
 
@@ -30,10 +31,8 @@ def to_array(tensor: torch.Tensor) -> Array:
     """A view, if the tensor is in CPU memory."""
     if hasattr(tensor, "full_tensor"):
         tensor = tensor.full_tensor()
-    if tensor.is_complex() or tensor.is_meta:
-        raise Error(
-            f"a tensor is {'complex' if tensor.is_complex() else 'on the meta device'}, which a run cannot hold."
-        )
+    if flaw := "complex" if tensor.is_complex() else "on the meta device" if tensor.is_meta else None:
+        raise UnsupportedError(f"a tensor is {flaw}, which a run cannot hold.")
     tensor = (tensor.to_dense() if tensor.is_sparse else tensor).detach().cpu()
     return tensor.view(torch.int16).numpy().view(bfloat16()) if tensor.dtype == torch.bfloat16 else tensor.numpy()
 
@@ -49,9 +48,11 @@ def to_tensor(array: Array, like: torch.Tensor | None = None) -> torch.Tensor:
     return tensor if like is None else tensor.to(like.device, like.dtype)
 
 
+def to_input(value: Any, like: torch.Tensor) -> torch.Tensor:
+    """On the device of the weight `like`, and in its type if it is of floats."""
+    tensor = value if isinstance(value, torch.Tensor) else to_tensor(value)
+    return tensor.to(like.device, like.dtype if tensor.is_floating_point() else tensor.dtype)
+
+
 def flattened(outputs: object) -> list[torch.Tensor]:
-    """The tensors in any nesting of tuples, lists and dicts."""
-    if isinstance(outputs, torch.Tensor):
-        return [outputs]
-    parts = outputs.values() if isinstance(outputs, Mapping) else outputs if isinstance(outputs, (list, tuple)) else ()
-    return [tensor for part in parts for tensor in flattened(part)]
+    return leaves(outputs, torch.Tensor)

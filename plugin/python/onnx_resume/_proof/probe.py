@@ -7,12 +7,12 @@ import json
 from collections.abc import Mapping
 
 from onnx_resume import _native
-from onnx_resume._native import Array, Error, Handle
+from onnx_resume._native import Array, Handle, InvalidError
 from onnx_resume._proof.source import Batch, Objective, Pass
 from onnx_resume._run import Run
 
 
-class FailedCheckError(Error):
+class FailedCheckError(InvalidError):
     """One of the run's checks does not hold for the batch."""
 
 

@@ -183,7 +183,7 @@ def _number(value: Any) -> Any:
         return value
     is_tensor = isinstance(value, np.ndarray) or (hasattr(type(value), "detach") and not value.requires_grad)
     if is_tensor and "bool" not in str(value.dtype) and np.prod(value.shape) <= _MOST_ITEMS:
-        with contextlib.suppress(Exception):  # Text, or a kind of tensor without arithmetic.
+        with contextlib.suppress(TypeError, RuntimeError):  # Text, or a kind of tensor without arithmetic.
             return value + 0
     return None
 

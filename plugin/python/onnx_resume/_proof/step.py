@@ -11,7 +11,8 @@ from typing import Literal, NoReturn
 
 import numpy as np
 
-from onnx_resume._native import Array, Error
+from onnx_resume._failures import REFUSALS, reporting
+from onnx_resume._native import Array, Error, InvalidError, ResourceError, UnsupportedError
 from onnx_resume._proof import batches as variants
 from onnx_resume._proof.batches import Axes
 from onnx_resume._proof.gaps import Gap, Key, Rounding, gaps_between, roundings
@@ -19,7 +20,7 @@ from onnx_resume._proof.probe import FailedCheckError, Probe
 from onnx_resume._proof.python_state import DRAWS_IN_PYTHON, Reachable, Watch
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.refusals import explain
-from onnx_resume._proof.source import Batch, Draws, Objective, Pass, Source
+from onnx_resume._proof.source import Batch, Draws, LayerOutput, Objective, Pass, Source
 from onnx_resume._run import Run
 
 _LEAST_DRAW = 2.0**-24
@@ -46,6 +47,8 @@ class Wording:
 
     failed: str
     remedy: str
+    # A graph that we have made is ours to get right, and then a difference is an UnsupportedError.
+    kind: type[Error] = InvalidError
 
 
 class _Comparison:
@@ -54,12 +57,13 @@ class _Comparison:
         self.probe, self.rounding = Probe(run, objective), Rounding()
         self.agreed = self.differed = 0
 
-    def refuse(self, cause: str) -> NoReturn:
-        raise Error(f"{cause} {self.wording.remedy}".rstrip())
+    def refuse(self, cause: str, kind: type[Error] | None = None) -> NoReturn:
+        raise (kind or self.wording.kind)(f"{cause} {self.wording.remedy}".rstrip())
 
-    def theirs(self, trial: _Trial) -> Pass:
-        draws = Draws(trial.table)
-        taken = self.source.take(trial.batch, trial.weights, draws, self.objective)
+    def theirs(self, trial: _Trial, which: str = "a batch") -> Pass:
+        draws, failure = Draws(trial.table), f"{self.source.name} cannot take a training step on {which}"
+        with reporting(failure, remedy=f"Check `example`. {self.wording.remedy}", calls_model=True):
+            taken = self.source.take(trial.batch, trial.weights, draws, self.objective)
         return dataclasses.replace(taken, draws=draws.sizes)
 
     def ours(self, trial: _Trial) -> Pass:
@@ -91,24 +95,27 @@ class _Comparison:
             names = [each["name"] for each in self.run.description["parameters"] if "float" in each["dtype"]]
             weights = {name: moved(self._weight(trial, name)) for name in names if ("statistic", name) not in gaps}
             inputs = {name: moved(trial.batch[name]) for name in self.run.inputs}
-            with contextlib.suppress(Exception):  # The model may insist on exact numbers.
+            with contextlib.suppress(*REFUSALS):  # The model may insist on exact numbers.
                 again = self.theirs(_Trial({**trial.batch, **inputs}, trial.table, {**trial.weights, **weights}))
                 self.rounding.add(self._gaps(trial, again, theirs))
         return self.rounding.exceeded_by(gaps, self.source.rounding)
 
+    def _layer_outputs(self, trial: _Trial) -> tuple[Sequence[LayerOutput], Array]:
+        """The source's, and summaries of the run's values."""
+        with reporting("their outputs cannot be read", calls_model=True):
+            layers = self.source.layer_outputs(trial.batch, trial.weights, Draws(trial.table))
+        results = Probe(self.run, self.objective, summaries=True).results(trial.batch, trial.weights, trial.table)
+        return [] if self.objective == "penalties" else layers, results["summaries"]
+
     def require_same(self, trial: _Trial, which: str, ours: Pass, theirs: Pass) -> None:
         if gaps := self.differences(trial, ours, theirs):
             try:
-                layers = self.source.layer_outputs(trial.batch, trial.weights, Draws(trial.table))
-                layers = [] if self.objective == "penalties" else layers
-                probe = Probe(self.run, self.objective, summaries=True)
-                summaries = probe.results(trial.batch, trial.weights, trial.table)["summaries"]
-            except Exception:  # The refusal stands without the layer.
-                layers, summaries = [], np.zeros((0, 3))
+                layers, summaries, note = *self._layer_outputs(trial), ""
+            except Error as error:  # The refusal stands without the layer.
+                layers, summaries, note = [], np.zeros((0, 3)), f" No layer can be named: {error}"
             on = " In the penalties alone:" * (self.objective == "penalties")
-            self.refuse(
-                f"{self.wording.failed} on {which}.{on} {explain(self.source, ours, theirs, gaps, layers, summaries)}"
-            )
+            cause = explain(self.source, ours, theirs, gaps, layers, summaries)
+            self.refuse(f"{self.wording.failed} on {which}.{on} {cause}{note}")
         if self.is_resume and (missing := set(ours.draws) - set(theirs.draws)):
             self.refuse(
                 f"{self.wording.failed}: a dropout layer of the run draws {min(missing)} numbers for this batch, and "
@@ -118,26 +125,24 @@ class _Comparison:
 
     def both(self, trial: _Trial, which: str) -> tuple[Pass, Pass]:
         """For a batch that must work."""
-        try:
-            theirs = self.theirs(trial)
-        except Error:
-            raise
-        except Exception as error:
-            self.refuse(f"{self.source.name} cannot take a training step on {which}: {error!r}. Check `example`.")
+        theirs = self.theirs(trial, which)
         if theirs.loss is not None and not math.isfinite(theirs.loss):
-            self.refuse(f"the loss on {which} is {theirs.loss}, which proves nothing. Give a real batch as `example`.")
+            self.refuse(
+                f"the loss on {which} is {theirs.loss}, which proves nothing. Give a real batch as `example`.",
+                InvalidError,
+            )
         try:
             return self.ours(trial), theirs
         except FailedCheckError as error:
             self.refuse(f"the run cannot take {which}: {error}")
-        except Error as error:
+        except REFUSALS as error:
             self.refuse(f"the run's step fails on {which}: {error}")
 
     def both_if_valid(self, trial: _Trial) -> tuple[Pass, Pass] | None:
         """For a batch of our own making. The run goes first, since an index out of range would crash a GPU."""
         try:
             ours, theirs = self.ours(trial), self.theirs(trial)
-        except Exception:
+        except (*REFUSALS, ResourceError):  # The example may be the largest batch that fits.
             return None
         return (ours, theirs) if theirs.loss is None or math.isfinite(theirs.loss) else None
 
@@ -156,7 +161,7 @@ class _Comparison:
         def repeats() -> bool:
             try:
                 gaps = self._gaps(trial, self.theirs(trial), first)
-            except Exception:
+            except REFUSALS:
                 return False
             return not Rounding().exceeded_by(gaps, self.source.rounding, all_may_vanish=True)
 
@@ -170,10 +175,10 @@ class _Comparison:
         else:
             steady = repeats()
         if any(isinstance(each, np.random.Generator) or not steady for each in watch.used_generators()):
-            raise Error(f"{DRAWS_IN_PYTHON}.")
+            raise UnsupportedError(f"{DRAWS_IN_PYTHON}.")
         if not steady:
             changed = ", ".join(place.label for place, *_ in watch.counters()[:3])
-            raise Error(
+            raise UnsupportedError(
                 "the model gives another result each time that it is called on one batch, and a run cannot follow "
                 f"that. It draws random numbers of its own, or keeps state outside its buffers{changed and ': '}"
                 f"{changed}. Make that an input of the model."
@@ -181,7 +186,7 @@ class _Comparison:
         for applied, refusal in [*watch.disturbances(), *others]:
             with applied():
                 if not repeats():
-                    raise Error(f"{refusal}.")
+                    raise UnsupportedError(f"{refusal}.")
 
 
 def _without_zeros(run: Run, source: Source) -> dict[str, Array]:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from onnx_resume import _native
-from onnx_resume._native import Array, Error
+from onnx_resume._native import Array, UnsupportedError
 from onnx_resume._run import Run
 
 # Large enough that a step shows in a float32 weight.
@@ -132,7 +132,7 @@ def prove_rates(run: Run, positions: Array, expected: Mapping[tuple[int, str], A
         own = ours.get(f"{group}/{key}", np.full_like(real, real[0]))
         if (off := np.flatnonzero(~(np.abs(own - real) <= 1e-3 * np.abs(real) + 1e-4 * np.abs(real).max()))).size:
             what = "the learning rate" if key == "lr" else f"`{key}`"
-            raise Error(
+            raise UnsupportedError(
                 f"the run does not follow the schedule: at its step {positions[picked[off[0]]]}, {what} of group "
                 f"{group} is {real[off[0]]:.6g}, and the run would have {own[off[0]]:.6g}. {remedy}"
             )

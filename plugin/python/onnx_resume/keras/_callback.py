@@ -6,9 +6,11 @@ import os
 from typing import Any
 
 import keras
+from typing_extensions import Unpack
 
-from onnx_resume._live_state import refusing
+from onnx_resume._failures import reporting
 from onnx_resume._native import PathLike
+from onnx_resume._options import ExportOptions, require_known
 from onnx_resume.keras._export import Exporter
 from onnx_resume.keras._version import Keras, settings_of
 
@@ -19,8 +21,9 @@ class SaveRun(keras.callbacks.Callback):  # type: ignore[misc]
     The graph is built and proved once, after the first batch.
     """
 
-    def __init__(self, path: PathLike, every: int | None = None, **options: Any) -> None:
+    def __init__(self, path: PathLike, every: int | None = None, **options: Unpack[ExportOptions]) -> None:
         super().__init__()
+        require_known(options)
         self.path, self.every, self.options = os.fspath(path), every, options
         self._history: dict[str, list[Any]] = {}
         self._epoch = self._batches = 0
@@ -48,7 +51,7 @@ class SaveRun(keras.callbacks.Callback):  # type: ignore[misc]
             self._save()
 
     def _prepare(self) -> Exporter:
-        with refusing("export the model"):
+        with reporting("cannot export the model"):
             self._exporter, self._settings = Exporter(self.model, **self.options), settings_of(self.model)
         return self._exporter
 
@@ -58,5 +61,5 @@ class SaveRun(keras.callbacks.Callback):  # type: ignore[misc]
         exporter = self._exporter
         if exporter is None or (is_eager and settings_of(self.model) != self._settings):
             exporter = self._prepare()
-        with refusing("export the model"):
+        with reporting("cannot export the model"):
             exporter.run(self._history).save(self.path.format(epoch=self._epoch, batch=self._batches))

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx_resume._batches import as_arrays
-from onnx_resume._native import Array, Error
+from onnx_resume._failures import REFUSALS, reporting
+from onnx_resume._native import Array, InvalidError
 from onnx_resume._proof.batches import made_up
 from onnx_resume._proof.source import Batch
 from onnx_resume._run import Run
@@ -39,8 +40,9 @@ def examples_in(keras: Keras, model: Any, example: Any) -> list[Example]:
         if (structure := _input_structure(model)) is not None:
             return len(keras.tree.flatten(structure)) == len(value) == len(keras.tree.flatten(value)) > 1
         try:
-            model(keras.tree.map_structure(keras.ops.convert_to_tensor, value))
-        except Exception:  # A model rejects an input in any way it likes.
+            with reporting("the model rejects the example", calls_model=True):
+                model(keras.tree.map_structure(keras.ops.convert_to_tensor, value))
+        except REFUSALS:
             return False
         return True
 
@@ -51,7 +53,7 @@ def examples_in(keras: Keras, model: Any, example: Any) -> list[Example]:
         if is_input(batch):
             return Example(batch)
         if len(batch) > 2:
-            raise Error("`example` must be x, (x, y), or a list of those. A run takes no sample weights.")
+            raise InvalidError("`example` must be x, (x, y), or a list of those. A run takes no sample weights.")
         return Example(*batch)
 
     if example is None:
@@ -81,7 +83,9 @@ class Feed:
         if isinstance(nested, Mapping) and len(nested) == len(leaves) and set(nested) <= set(names):
             return list(self._tree.flatten({key: key for key in nested}))
         if len(leaves) != len(names):
-            raise Error(f"the run has {list(names)}, and Keras has {len(leaves)} tensors for those. Check `example`.")
+            raise InvalidError(
+                f"the run has {list(names)}, and Keras has {len(leaves)} tensors for those. Check `example`."
+            )
         return list(names)
 
     def _target_names(self, nested: Any) -> list[str]:

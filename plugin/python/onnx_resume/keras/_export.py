@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnx_resume._failures import REFUSALS, reporting
 from onnx_resume._live_state import TABLE_STEPS, to_json
-from onnx_resume._native import Array, Error, PathLike
+from onnx_resume._native import Array, InvalidError, PathLike, ResourceError, UnsupportedError
 from onnx_resume._proof.record import SKIPPED
 from onnx_resume._run import RESUMED_RUN, Run
 from onnx_resume.keras import _live_optimizer as live
@@ -61,7 +62,7 @@ class Exporter:
         self._keras, self._model, self._loss = Keras(model), model, loss
         self._schedule_steps, self._prove, self._options = schedule_steps, prove, options
         if getattr(model, "optimizer", None) is None:
-            raise Error("the model has no optimizer. Compile it first.")
+            raise InvalidError("the model has no optimizer. Compile it first.")
         self._synchronize()
         self._resumed = getattr(model.optimizer, RESUMED_RUN, None)
         asks_more = loss is not None or options or not isinstance(graph, bool)
@@ -70,8 +71,7 @@ class Exporter:
             return
         self._resumed = None
         live.require_readable(model.optimizer)
-        # The first call builds a model, and that must stay.
-        examples = self._examples(example) if model.built else examples_in(self._keras, model, example)
+        examples = self._examples(example)
         if examples and not model.built:
             model(self._keras.tree.map_structure(self._keras.ops.convert_to_tensor, examples[0].x))
         self._record = prove_optimizer(self._keras, model) if prove else SKIPPED
@@ -85,7 +85,8 @@ class Exporter:
             self._model.jax_state_sync()
 
     def _examples(self, example: Any) -> list[Example]:
-        if not isinstance(example, (list, tuple)):
+        """Telling a list of inputs from (x, y) may call the model. The first call builds it, and that must stay."""
+        if not isinstance(example, (list, tuple)) or not self._model.built:
             return examples_in(self._keras, self._model, example)
         with restored_afterwards(self._keras, self._model):
             return examples_in(self._keras, self._model, example)
@@ -94,9 +95,8 @@ class Exporter:
         return distinct_weights(weights_by_layer(self._model))
 
     def _exported(self, path: PathLike) -> _GraphSource:
-        return _GraphSource(
-            built_in_layers(self._model), {"graph": path}, list(map(self._keras.numbers, self._weights()))
-        )
+        values = list(map(self._keras.numbers, self._weights()))
+        return _GraphSource(built_in_layers(self._model), {"graph": path}, values)
 
     def _to_run(self, graph: _GraphSource, **extras: Any) -> Run:
         keras, model = self._keras, self._model
@@ -109,9 +109,8 @@ class Exporter:
         layers, trained = weights_by_layer(model), trained_weights(keras, model)
         # A trial needs no long table.
         steps = 0 if "asks_origins" in extras else self._schedule_steps
-        return run_from_state(
-            keras, layers, trained, model.optimizer, steps, extras, {**self._options, **graph.options}, graph.values
-        )
+        options = {**self._options, **graph.options}
+        return run_from_state(keras, layers, trained, model.optimizer, steps, extras, options, graph.values)
 
     def _proved(self, graph: _GraphSource, examples: Sequence[Example]) -> _GraphSource:
         run = self._to_run(graph, asks_origins=True)
@@ -122,27 +121,28 @@ class Exporter:
         return graph
 
     def _first_that_trains_alike(self, examples: Sequence[Example]) -> _GraphSource:
-        causes = []
         try:
-            return self._proved(_GraphSource(json.loads(self._model.to_json()), {}), examples)
-        except (ValueError, TypeError, NotImplementedError) as error:
-            causes.append(f"From its config: {error}".rstrip(". "))
+            with reporting("Keras fails", calls_model=True):
+                return self._proved(_GraphSource(json.loads(self._model.to_json()), {}), examples)
+        except REFUSALS as error:
+            from_config = str(error).rstrip(". ")
         # What is wrong apart from the graph is refused in its own words.
         self._to_run(_NO_GRAPH, asks_origins=True)
         try:
             if not examples:
-                raise Error("it needs a batch, as `example`")
+                raise InvalidError("it needs a batch, as `example`")
             path = Path(tempfile.mkdtemp(), "graph.onnx")
             weakref.finalize(self, shutil.rmtree, path.parent, ignore_errors=True)
-            with restored_afterwards(self._keras, self._model, eagerly=False):
-                write_graph(self._keras, self._model, examples[0].x, path)
-            return self._proved(self._exported(path), examples)
-        except Exception as error:  # An exporter fails in any way it likes.
-            causes.append(f"From an ONNX exporter: {error}".rstrip(". "))
-        raise Error(
-            f"no graph trains as the model does. {'. '.join(causes)}. Change that part of the model; or export with "
-            "graph=False, and go on in a model of your own."
-        )
+            with reporting("it fails", calls_model=True):
+                with restored_afterwards(self._keras, self._model, eagerly=False):
+                    write_graph(self._keras, self._model, examples[0].x, path)
+                return self._proved(self._exported(path), examples)
+        except (*REFUSALS, ResourceError) as error:
+            raise (ResourceError if isinstance(error, ResourceError) else UnsupportedError)(
+                f"no graph trains as the model does. From its config: {from_config}. From an ONNX exporter: "
+                f"{str(error).rstrip('. ')}. Change that part of the model; or export with graph=False, and go on in a "
+                "model of your own."
+            ) from error
 
     def require_fresh_step(self) -> None:
         """Takes real steps, and so not for a model that is being fitted."""

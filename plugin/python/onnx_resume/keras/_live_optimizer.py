@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from onnx_resume._live_state import to_json, without_repeated_end
-from onnx_resume._native import Error
+from onnx_resume._native import UnsupportedError
 from onnx_resume._proof.update import PROOF_RATE
 
 _PACKAGES = ("keras.", "tf_keras.", "tensorflow.", "tensorflow_addons.")
+_FIRST_VERSION_SETTINGS = """beta beta1 beta2 centered decay epsilon initial_accumulator_value learning_rate_power
+    momentum rho use_nesterov"""
 
 
 def is_stock(kind: type) -> bool:
@@ -36,11 +38,9 @@ def innermost(optimizer: Any) -> list[Any]:
 
 
 def _rate_holder(optimizer: Any) -> tuple[dict[str, Any], str]:
-    return (
-        (optimizer._hyper, "learning_rate")
-        if "_hyper" in vars(optimizer)
-        else (vars(optimizer), "_lr" if hasattr(optimizer, "_lr") else "_learning_rate")
-    )
+    if "_hyper" in vars(optimizer):
+        return optimizer._hyper, "learning_rate"
+    return vars(optimizer), "_lr" if hasattr(optimizer, "_lr") else "_learning_rate"
 
 
 def schedule_of(optimizer: Any) -> Any:
@@ -67,15 +67,16 @@ def require_readable(optimizer: Any) -> None:
     """Refuses what neither a config nor a copy of the optimizer would show."""
     for each in (optimizer, *innermost(optimizer)):
         for key, value in vars(each).items():
-            if callable(getattr(type(each), key, None)) and not str(getattr(value, "__module__", "")).startswith(
-                _PACKAGES
-            ):
-                raise Error(f"the optimizer's `{key}` is replaced by a function of your own. Make that a subclass.")
+            is_own = not str(getattr(value, "__module__", "")).startswith(_PACKAGES)
+            if is_own and callable(getattr(type(each), key, None)):
+                raise UnsupportedError(
+                    f"the optimizer's `{key}` is replaced by a function of your own. Make that a subclass."
+                )
     if type(optimizer).__module__.startswith("onnx_resume."):
         if schedule_of(optimizer) is not None:
-            raise Error("an ExactOptimizer takes no new schedule. Set its learning_rate to a number.")
+            raise UnsupportedError("an ExactOptimizer takes no new schedule. Set its learning_rate to a number.")
         if optimizer.get_config()["links"]:
-            raise Error(
+            raise UnsupportedError(
                 "the optimizer keeps its state in the layout of the run that it resumed, so only its learning rate "
                 "can change. Export the very model that to_keras returned, unchanged and without `loss`."
             )
@@ -95,24 +96,11 @@ def _at_fixed_rate(optimizer: Any, get_config: Callable[[Any], Any], keras: Any)
 def _first_version_config(optimizer: Any, base: type) -> dict[str, Any]:
     holder, key = _rate_holder(optimizer)
     if callable(holder[key]):
-        raise Error("the rate of a tf.compat.v1 optimizer is a function. Give it a number or a variable.")
-    known = {
-        "beta1",
-        "beta2",
-        "epsilon",
-        "momentum",
-        "use_nesterov",
-        "rho",
-        "decay",
-        "centered",
-        "beta",
-        "initial_accumulator_value",
-        "learning_rate_power",
-    }
+        raise UnsupportedError("the rate of a tf.compat.v1 optimizer is a function. Give it a number or a variable.")
     config = {
         name[1:]: value
         for name, value in vars(optimizer).items()
-        if name[1:] in known or name.endswith("_regularization_strength")
+        if name[1:] in _FIRST_VERSION_SETTINGS.split() or name.endswith("_regularization_strength")
     }
     return {"class_name": base.__name__, "config": to_json(config | {"learning_rate": np.asarray(holder[key])})}
 
@@ -149,16 +137,10 @@ def config_of(optimizer: Any, keras: Any, schedule_steps: int) -> dict[str, Any]
 
 
 def _wrapper_config(optimizer: Any, keras: Any, schedule_steps: int) -> dict[str, Any]:
-    core = innermost(optimizer)[0]
-    config = (
-        _at_fixed_rate(core, lambda _: optimizer.get_config(), keras)
-        if has_custom_schedule(core)
-        else optimizer.get_config()
-    )
-    config = to_json(config)
-    config["inner_optimizer" if "inner_optimizer" in config else "optimizer"] = config_of(
-        inner_optimizers(optimizer)[0], keras, schedule_steps
-    )
+    core, inner = innermost(optimizer)[0], config_of(inner_optimizers(optimizer)[0], keras, schedule_steps)
+    coded = has_custom_schedule(core)
+    config = to_json(_at_fixed_rate(core, lambda _: optimizer.get_config(), keras) if coded else optimizer.get_config())
+    config["inner_optimizer" if "inner_optimizer" in config else "optimizer"] = inner
     return {"module": type(optimizer).__module__, "class_name": type(optimizer).__name__, "config": config}
 
 
@@ -166,20 +148,15 @@ def fresh_copy(optimizer: Any, keras: Any) -> Any:
     """A new optimizer of the same class and settings, at a rate that shows in float32."""
     if _is_first_version(optimizer):
         copied = copy.copy(optimizer)
-        vars(copied).update(
-            {
-                key: {}
-                for key in vars(copied)
-                if key in ("_slots", "_non_slot_dict") or key.endswith("_dependency_names")
-            }
-        )
+        own = [key for key in vars(copied) if key in ("_slots", "_non_slot_dict") or key.endswith("_dependency_names")]
+        vars(copied).update({key: {} for key in own})
         vars(copied).update({"_self_unconditional_checkpoint_dependencies": [], _rate_holder(copied)[1]: PROOF_RATE})
         return copied
     try:
         config = _at_fixed_rate(optimizer, type(optimizer).get_config, keras)
         copied = type(optimizer).from_config(config | {"learning_rate": PROOF_RATE})
     except (TypeError, ValueError) as error:
-        raise Error(
+        raise UnsupportedError(
             f"{type(optimizer).__name__} cannot be copied to be tried out: {error} Give it a get_config that its "
             "constructor takes."
         ) from error

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnx_resume._live_state import Tensors, to_json
-from onnx_resume._native import Error
+from onnx_resume._native import InvalidError
 from onnx_resume._run import Run
 from onnx_resume.keras import _live_optimizer as live
 from onnx_resume.keras._version import Keras, has_own
@@ -69,7 +69,7 @@ def trained_weights(keras: Keras, model: Any) -> list[Any]:
     else:
         known = weights
     if not set(map(id, known)) <= set(map(id, weights)):
-        raise Error(
+        raise InvalidError(
             "the optimizer has weights that are frozen now, or that the model lacks. Compile the model again, as "
             "Keras itself needs."
         )
@@ -77,7 +77,7 @@ def trained_weights(keras: Keras, model: Any) -> list[Any]:
         compiled = getattr(model, "_compiled_trainable_state", {})
         has_more = keras.is_keras3 and len(known) < len(weights) and not has_own(model, "train_step")
         if has_more or any(layer.trainable != was for layer, was in compiled.items() if hasattr(layer, "trainable")):
-            raise Error(
+            raise InvalidError(
                 "a layer was frozen or unfrozen after the model was compiled, and Keras goes on with the step that it "
                 "compiled. Compile the model again."
             )

@@ -10,7 +10,7 @@ import keras
 
 from onnx_resume._frameworks import backend
 from onnx_resume._links import Links
-from onnx_resume._native import Error
+from onnx_resume._native import InvalidError
 from onnx_resume._program import Library, Update
 
 
@@ -64,7 +64,7 @@ class ExactOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     def scale_loss(self, loss: Any) -> Any:
         scale = self._program.update.scale
         if scale and not self.built:
-            raise Error("the optimizer is not built. Get it from to_keras or from load_model.")
+            raise InvalidError("the optimizer is not built. Get it from to_keras or from load_model.")
         return loss * keras.ops.cast(self._program.state[scale], loss.dtype) if scale else loss
 
     def _gradients(self, library: Library, given: dict[int, Any], weights: dict[int, Any]) -> dict[str, Any]:
@@ -84,7 +84,7 @@ class ExactOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
         if not self.built:
-            raise Error("the optimizer is not built. Get it from to_keras or from load_model.")
+            raise InvalidError("the optimizer is not built. Get it from to_keras or from load_model.")
         library, program, variables = backend(keras.backend.backend()).LIBRARY, self._program, self._trainable_variables
         given = {
             self._get_variable_index(variable): gradient
@@ -93,17 +93,11 @@ class ExactOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         }
         weights = {target: keras.ops.convert_to_tensor(variable) for target, variable in enumerate(variables)}
         state = {name: keras.ops.convert_to_tensor(variable) for name, variable in program.state.items()}
-        bases, first_rate = (
-            [group["base"] for group in program.update.groups],
-            keras.ops.convert_to_tensor(self.learning_rate),
-        )
+        bases = [group["base"] for group in program.update.groups]
+        first_rate = keras.ops.convert_to_tensor(self.learning_rate)
         rates = [first_rate * (base / bases[0]) if bases[0] else first_rate + base for base in bases]
-        following = program.update(
-            library,
-            state | program.links.weights(library, weights, state),
-            self._gradients(library, given, weights),
-            rates,
-        )
+        present = state | program.links.weights(library, weights, state)
+        following = program.update(library, present, self._gradients(library, given, weights), rates)
 
         for name, variable in program.state.items():
             variable.assign(following.get(name, state[name]))

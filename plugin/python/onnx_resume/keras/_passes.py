@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from onnx_resume._native import Array, Error
+from onnx_resume._native import Array, UnsupportedError
 from onnx_resume._proof.patches import with_attributes
 from onnx_resume._proof.source import Batch, Draws, Objective
 from onnx_resume.keras._draws import with_draws
@@ -68,7 +68,7 @@ def _recording(job: Job) -> Iterator[dict[int, Any]]:
             patches.enter_context(with_attributes(optimizer, methods(optimizer)))
         yield gradients
     if len(calls) != 1 or calls[0] is not job.model.optimizer or -1 in gradients:
-        raise Error(
+        raise UnsupportedError(
             "the model's own train_step does not apply its optimizer once to its weights, and a run's step does. "
             "Export with graph=False."
         )
@@ -161,12 +161,8 @@ class Compiled:
     def _own_step(self, values: Sequence[Any], batch: Mapping[str, Any]) -> Result:
         job, model = self._job, self._job.model
         index_of = {id(variable): index for index, variable in enumerate(job.variables)}
-        lists = (
-            model.trainable_variables,
-            model.non_trainable_variables,
-            model.optimizer.variables,
-            model.metrics_variables,
-        )
+        own = [model.trainable_variables, model.non_trainable_variables]
+        lists = [*own, model.optimizer.variables, model.metrics_variables]
         state = tuple([values[index_of[id(v)]] if id(v) in index_of else v.value for v in each] for each in lists)
         with _recording(job) as gradients:
             _, after = model.train_step(state, job.data(batch))

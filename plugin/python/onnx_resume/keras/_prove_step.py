@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from onnx_resume._failures import REFUSALS
 from onnx_resume._links import Fit, Links
-from onnx_resume._native import Error
+from onnx_resume._native import InvalidError, UnsupportedError
 from onnx_resume._proof.patches import with_attributes
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.source import Objective
@@ -21,7 +22,7 @@ from onnx_resume.keras._restore import variables_restored
 from onnx_resume.keras._source import Setup, source_of
 from onnx_resume.keras._version import Keras, has_own
 
-_EXPORT = Wording("the run's step is not the model's", "")
+_EXPORT = Wording("the run's step is not the model's", "", UnsupportedError)
 _RESUME = Wording(
     "the model does not train as the run does",
     "Give it the run's dropout rates, regularizers, frozen layers and momentum of batch normalization, which in Keras "
@@ -55,7 +56,7 @@ def require_fresh_step(keras: Keras, model: Any, data: Any) -> None:
             model.reset_metrics()
             losses.append(model.train_on_batch(*data, return_dict=True).get("loss", 0))
     if not np.isclose(losses[0], losses[1], rtol=1e-3, atol=1e-6, equal_nan=True):
-        raise Error(
+        raise InvalidError(
             f"the step that Keras has compiled gives the loss {losses[0]:.6g}, and the layers as they are now give "
             f"{losses[1]:.6g}. Something has changed since the model was compiled. Compile it again"
             f"{', after jax.clear_caches()' * (keras.backend == 'jax')}."
@@ -68,7 +69,7 @@ def prove_export(
     """`loss` is the argument of `export`. Also returns the first batch, as `train_on_batch` takes it."""
     links = Links.identity(names_of_weights(run))
     if name := _constraint_beyond(run, weights, links):
-        raise Error(f"{name} has a constraint, which the run lacks.")
+        raise UnsupportedError(f"{name} has a constraint, which the run lacks.")
     feed = Feed(keras, model, run, examples[0] if examples else None)
     batches = list(map(feed.batch, examples)) or [feed.batch(None)]
     is_stock = not has_own(model, "train_step") and not has_own(model, "compute_loss")
@@ -82,14 +83,14 @@ def prove_export(
         which, has_targets = "the example" if examples else "made-up data", examples and examples[0].y is not None
         try:
             record = prove_step(run, source, batches, objective, _EXPORT, which)
-        except Error:
+        except REFUSALS:
             if has_targets or not is_stock or objective != "loss" or loss_accepts(run, source, batches[0]):
                 raise
             record = prove_step(run, source, batches, "outputs", _EXPORT, which)
         if source.has_penalties:
             prove_penalties(run, source, batches[0], _EXPORT, is_resume=False)
     if record.shapes and not examples:
-        raise Error(
+        raise InvalidError(
             f"on made-up data, only one shape of {min(record.shapes)} could be proved. Give a batch as `example`."
         )
     return record, (feed.x(batches[0]), feed.y(batches[0]))
@@ -100,7 +101,9 @@ def prove_resumed_model(run: Run, model: Any, found: Fit, which: str, *, keeps_l
     assert found.batch is not None
     keras, batch = Keras(model), found.batch
     if name := _constraint_beyond(run, model.weights, found.links):
-        raise Error(f"{_RESUME.failed}: {name} has a constraint, and the run has none. Remove it, or pass prove=False.")
+        raise InvalidError(
+            f"{_RESUME.failed}: {name} has a constraint, and the run has none. Remove it, or pass prove=False."
+        )
     is_stock = not has_own(model, "train_step") and not has_own(model, "compute_loss")
     setup = Setup(keras, model, Feed(keras, model, run), model.weights, found, run._trained, run.state())
     with source_of(setup) as source:

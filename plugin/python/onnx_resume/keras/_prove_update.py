@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx_resume._native import Array, Error
+from onnx_resume._native import Array, UnsupportedError
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.update import LATER, counts_to_compare, prove_rates, prove_update
 from onnx_resume._run import Run
@@ -32,9 +32,8 @@ class _Updater:
 
     def to_run(self, options: Mapping[str, Any], **extras: Any) -> Run:
         options = {"no_graph": True, "fresh_optimizer": False, **options}
-        return run_from_state(
-            self._keras, [("trial", self._weights)], self._weights, self._copy, 0, extras, options
-        ).updated({})
+        layers = [("trial", self._weights)]
+        return run_from_state(self._keras, layers, self._weights, self._copy, 0, extras, options).updated({})
 
     def restart(self, weights: Sequence[Array], later: int) -> Mapping[str, Any]:
         for variable, value in [*self._start, *zip(self._weights, weights)]:
@@ -81,7 +80,7 @@ def prove_optimizer(keras: Keras, model: Any) -> Record:
         later = () if updater.count is None else LATER
         if difference := prove_update(updater, later):
             stock = next(kind for kind in type(each).__mro__ if live.is_stock(kind)).__name__
-            raise Error(
+            raise UnsupportedError(
                 f"{name} does not update weights as {stock} does with its settings: {difference}. It probably "
                 "overrides the update. Use the stock class, or register the rule through the C interface."
             )

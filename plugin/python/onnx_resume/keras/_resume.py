@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from onnx_resume._links import Fit, Links, fit
-from onnx_resume._native import Array, Error, widened
+from onnx_resume._native import Array, InvalidError, UnsupportedError, widened
 from onnx_resume._program import NUMPY
 from onnx_resume._run import RESUMED_RUN, Run
 from onnx_resume.keras._prove_step import prove_resumed_model
@@ -24,7 +24,7 @@ from onnx_resume.keras._version import Keras
 def _fit(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any) -> Fit:
     variables, before, flavor = model.weights, model.get_weights(), Keras(model)
     if not variables:
-        raise Error("the model has no weights yet. Build it, or call it once.")
+        raise InvalidError("the model has no weights yet. Build it, or call it once.")
 
     def predict(values: dict[int, Array], inputs: list[Array]) -> list[Array]:
         model.set_weights([values.get(target, old) for target, old in enumerate(before)])
@@ -50,7 +50,7 @@ def _optimizer_for(run: Run, model: Any, links: Links) -> tuple[Any, Any, list[t
     position = {id(variable): target for target, variable in enumerate(model.weights)}
     terms = [links.terms[position[id(variable)]] for variable in model.trainable_variables]
     if frozen := set(rules) - {term["parameter"] for each in terms for term in each}:
-        raise Error(f"the run trains {min(frozen)}, which is frozen in the model. Make it trainable.")
+        raise InvalidError(f"the run trains {min(frozen)}, which is frozen in the model. Make it trainable.")
     tables = {id(layer.weights[0]) for layer in model._flatten_layers() if isinstance(layer, keras.layers.Embedding)}
     listed = [
         {"parameter": each[0]["parameter"], "path": variable.path, "looked_up": id(variable) in tables}
@@ -83,7 +83,7 @@ def _fill(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any,
         # The model's own loss stands in only where the run has none that it could differ from.
         objective = {"loss": loss or (None if run.outputs else getattr(model, "loss", None))}
         if objective["loss"] is None:
-            raise Error("Keras has nothing like the run's loss, or the run has none. Pass one as `loss`.")
+            raise UnsupportedError("Keras has nothing like the run's loss, or the run has none. Pass one as `loss`.")
     else:
         objective = keras.saving.deserialize_keras_object(objective)
     optimizer.build(model.trainable_variables)
@@ -108,12 +108,12 @@ def _fill(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any,
 
 def resume(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any, loss: Any, prove: bool) -> Any:
     if not hasattr(keras, "ops"):
-        raise Error(
+        raise UnsupportedError(
             f"to_keras needs Keras 3, and this is Keras {keras.__version__}. Upgrade it, or go on with run.trainer()."
         )
     if model is None:
         if mapping or loss is not None or example is not None:
-            raise Error("`mapping`, `example` and `loss` go with a model of your own.")
+            raise InvalidError("`mapping`, `example` and `loss` go with a model of your own.")
         with tempfile.TemporaryDirectory() as folder:
             path = str(Path(folder, "model.keras"))
             run._ask("import", to="keras", path=path, version=keras.__version__, backend=keras.backend.backend())

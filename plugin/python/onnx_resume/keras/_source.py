@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from onnx_resume._failures import REFUSALS, reporting
 from onnx_resume._links import Fit
-from onnx_resume._native import Array, Error
+from onnx_resume._native import Array, UnsupportedError
 from onnx_resume._program import NUMPY
 from onnx_resume._proof.patches import with_attributes
 from onnx_resume._proof.source import (
@@ -125,7 +126,7 @@ class ModelSource:
             self._build_loss(batch)
         result, numbers = self._passes.take(values, batch, draws, objective, self._scale), self.keras.numbers
         if any(index >= len(self._setup.weights) for index in result.changed):
-            raise Error("the model draws random numbers that a run cannot repeat. Move that to the data.")
+            raise UnsupportedError("the model draws random numbers that a run cannot repeat. Move that to the data.")
         gradients = {at: numbers(each) for at, each in result.gradients.items() if each is not None}
         return Pass(
             None if result.loss is None or objective == "outputs" else float(numbers(result.loss)),
@@ -150,10 +151,9 @@ class ModelSource:
             @functools.wraps(call)
             def keeping(*args: Any, **kwargs: Any) -> Any:
                 output = call(*args, **kwargs)
-                with contextlib.suppress(Exception):  # Inside a scan it has no value.
-                    outputs.append(
-                        LayerOutput(self._label(layer), self.keras.numbers(self.keras.tree.flatten(output)[0]))
-                    )
+                with contextlib.suppress(*REFUSALS), reporting("inside a scan it has no value", calls_model=True):
+                    values = self.keras.numbers(self.keras.tree.flatten(output)[0])
+                    outputs.append(LayerOutput(self._label(layer), values))
                 return output
 
             return keeping

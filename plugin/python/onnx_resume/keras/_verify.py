@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnx_resume._batches import as_arrays
-from onnx_resume._native import Error
+from onnx_resume._native import InvalidError
+from onnx_resume._proof.patches import with_attributes
 from onnx_resume._run import RESUMED_RUN, Run
 from onnx_resume._verify import Target
 from onnx_resume.keras import _live_optimizer as live
 from onnx_resume.keras._restore import variables_restored
 from onnx_resume.keras._version import Keras
 
+_EAGER = {"_run_eagerly": True, "_jit_compile": False, "train_function": None, "train_tf_function": None}
 _NOISE = ("rate", "stddev", "dropout", "_dropout", "recurrent_dropout")
 
 
@@ -21,32 +23,15 @@ def _is_built_in_layer(kind: type) -> bool:
     return live.is_stock(kind) and kind.__name__ not in ("Layer", "Model") and "call" in vars(kind)
 
 
-@contextlib.contextmanager
-def _eager_and_quiet(model: Any) -> Iterator[None]:
-    """Nothing is traced meanwhile, so no compiled step without dropout can outlive this."""
-    eagerly: dict[str, Any] = {
-        "_run_eagerly": True,
-        "_jit_compile": False,
-        "train_function": None,
-        "train_tf_function": None,
-    }
-    changes = [(vars(model), key, value) for key, value in eagerly.items() if key in vars(model)]
-    for layer in model._flatten_layers():
-        if any(map(_is_built_in_layer, type(layer).__mro__)):
-            changes += [(vars(layer), key, 0.0) for key in _NOISE if isinstance(vars(layer).get(key), float)]
-    before = [(holder, key, holder[key]) for holder, key, _ in changes]
-    try:
-        for holder, key, value in changes:
-            holder[key] = value
-        yield
-    finally:
-        for holder, key, value in before:
-            holder[key] = value
-
-
 def _train(model: Any, batches: Sequence[Any]) -> list[float]:
+    """Nothing is traced meanwhile, so no compiled step without dropout can outlive this."""
     losses = []
-    with _eager_and_quiet(model):
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(with_attributes(model, {key: _EAGER[key] for key in _EAGER.keys() & vars(model)}))
+        for layer in model._flatten_layers():
+            if any(map(_is_built_in_layer, type(layer).__mro__)):
+                quiet = {key: 0.0 for key in _NOISE if isinstance(vars(layer).get(key), float)}
+                patches.enter_context(with_attributes(layer, quiet))
         for batch in batches:
             model.reset_metrics()
             losses.append(float(model.train_on_batch(*batch, return_dict=True)["loss"]))
@@ -56,9 +41,9 @@ def _train(model: Any, batches: Sequence[Any]) -> list[float]:
 def export_options(model: Any, batch: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None and not live.has_stepped(optimizer):
-        raise Error("the optimizer has no state to move yet. Train the model for a step first.")
+        raise InvalidError("the optimizer has no state to move yet. Train the model for a step first.")
     if not isinstance(batch, (tuple, list)) or len(batch) != 2:
-        raise Error("give each batch as (x, y). A run takes no sample weights.")
+        raise InvalidError("give each batch as (x, y). A run takes no sample weights.")
     warm = {"example": as_arrays(batch), **options}
     return warm, None if hasattr(optimizer, RESUMED_RUN) else warm | {"fresh_optimizer": True, "prove": False}
 

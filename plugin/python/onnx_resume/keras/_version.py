@@ -45,11 +45,8 @@ class Keras:
             array = backend("torch").to_array(value)
         elif self.backend == "tensorflow" and hasattr(value, "numpy"):
             tensor = import_module("tensorflow").convert_to_tensor(value)
-            array = (
-                np.asarray(memoryview(tensor))
-                if "CPU" in tensor.device and tensor.dtype.name != "bfloat16"
-                else tensor.numpy()
-            )
+            can_borrow = "CPU" in tensor.device and tensor.dtype.name != "bfloat16"
+            array = np.asarray(memoryview(tensor)) if can_borrow else tensor.numpy()
         else:
             array = np.asarray(value)
         return tensors.add(array, is_copy="cpu" not in str(getattr(value, "device", "cpu")).lower())
@@ -63,11 +60,8 @@ class Keras:
             return loss
         if hasattr(loss, "__name__"):
             return {"class_name": "function", "config": loss.__name__, "module": loss.__module__}
-        return {
-            "class_name": type(loss).__name__,
-            "config": to_json(loss.get_config()),
-            "module": type(loss).__module__,
-        }
+        kind = type(loss)
+        return {"class_name": kind.__name__, "config": to_json(loss.get_config()), "module": kind.__module__}
 
     def compiled_loss(self, model: Any) -> Any:
         return getattr(model, "_compile_loss" if self.is_keras3 else "compiled_loss", None)

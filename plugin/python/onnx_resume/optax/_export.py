@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from onnx_resume._native import Error, PathLike
+from onnx_resume._native import InvalidError, PathLike, UnsupportedError
 from onnx_resume._proof.record import SKIPPED, Record
 from onnx_resume._run import Run
 from onnx_resume.optax._live_state import run_from_state
@@ -17,7 +17,7 @@ from onnx_resume.optax._resume import Transformation
 def _resumed(run: Run, graph: Any, step: int | None, others: Mapping[str, Any]) -> Run:
     given = [name for name, value in {"graph": graph or None, **others}.items() if value is not None]
     if given or step not in (None, run.step):
-        raise Error(
+        raise InvalidError(
             f"a transformation from to_optax continues its run as that is, so `{[*given, 'step'][0]}` cannot apply. "
             "Leave it out; or go on with a transformation of your own, and give its `recipe`."
         )
@@ -42,18 +42,18 @@ def export(
         others = {"objective": objective, "example": example, **options}
         return _resumed(optimizer.to_run(params, state), graph, step, others)
     if recipe is None:
-        raise Error(
+        raise InvalidError(
             'Optax\'s state holds no hyperparameters. Name them with recipe=onnx_resume.optax.call("adamw", '
             "learning_rate=1e-3), or a list of calls."
         )
     if graph is True or (not graph and (objective or options.get("loss") is not None)):
-        raise Error(
+        raise UnsupportedError(
             "a JAX function is not traced. Give its ONNX model as `graph`; or leave out `loss` and `objective`."
         )
     if (objective is None) != (example is None):
-        raise Error("`objective` and `example` prove the graph together. Give both.")
+        raise InvalidError("`objective` and `example` prove the graph together. Give both.")
     if optimizer is not None and not hasattr(optimizer, "update"):
-        raise Error(f"`optimizer` is a {type(optimizer).__name__}. Give the transformation that made the state.")
+        raise InvalidError(f"`optimizer` is a {type(optimizer).__name__}. Give the transformation that made the state.")
     recipe = recipe.get("chain", [recipe]) if isinstance(recipe, Mapping) else recipe
     run = run_from_state(params, state, recipe, step, {"graph": graph or None, **options})
     if not prove:

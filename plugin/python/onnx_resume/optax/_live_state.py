@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from onnx_resume._live_state import Tensors, to_json
-from onnx_resume._native import Error
+from onnx_resume._native import UnsupportedError
 from onnx_resume._run import Run
 
 
@@ -45,7 +45,7 @@ def fields_of(state: Any, params: Any) -> tuple[int | None, dict[str, list[Any]]
     counts = {int(value) for name, value in found if name == "count"}
     fields = {name: jax.tree.leaves(value) for name, value in found if name != "count"}
     if len(counts) > 1 or len(fields) < sum(name != "count" for name, _ in found):
-        raise Error(
+        raise UnsupportedError(
             "the state has several counts or repeats a field, as under MultiSteps or multi_transform. Only a "
             "plain chain can be exported."
         )
@@ -63,7 +63,7 @@ def run_from_state(params: Any, state: Any, recipe: Sequence[Any], step: int | N
     count, fields = fields_of(state, params)
     for shape in map(np.shape, jax.tree.leaves(params) if "v_row" in fields else ()):
         if list(np.argsort(shape)[-2:]) != list(np.argsort(shape, kind="stable")[-2:]):
-            raise Error(
+            raise UnsupportedError(
                 f"this NumPy orders the equal axes of {shape} in its own way, and Adafactor follows it. Train "
                 "with factored=False."
             )

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from onnx_resume._live_state import to_json
-from onnx_resume._native import Array, Error
+from onnx_resume._native import Array, InvalidError
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.update import counts_to_compare, prove_update
 from onnx_resume.optax._live_state import fields_of, map_fields, run_from_state
@@ -67,7 +67,7 @@ def prove_recipe(params: Any, optimizer: Any, state: Any, recipe: Sequence[Any],
     updater = _Updater(params, optimizer, state, recipe, no_decay)
     later = [] if updater.count is None else counts_to_compare(to_json(recipe), updater.count)
     if difference := prove_update(updater, later):
-        raise Error(
+        raise InvalidError(
             f"the recipe does not describe the transformation: {difference}. Give the same calls and settings, and "
             "`no_decay` in place of a mask."
         )

@@ -12,7 +12,7 @@ import optax
 
 from onnx_resume._backends.jax import LIBRARY
 from onnx_resume._links import Fit, Links, fit
-from onnx_resume._native import Array, Error
+from onnx_resume._native import Array, InvalidError
 from onnx_resume._program import NUMPY, Update
 from onnx_resume._run import OptaxResumed, Run
 from onnx_resume.optax._live_state import fields_of, map_fields, names_in
@@ -128,9 +128,9 @@ def resume(
     prove: bool,
 ) -> OptaxResumed:
     if mapping and params is None:
-        raise Error("`mapping` goes with parameters of your own.")
+        raise InvalidError("`mapping` goes with parameters of your own.")
     if not apply and (objective or example is not None):
-        raise Error("`objective` and `example` go with `apply`.")
+        raise InvalidError("`objective` and `example` go with `apply`.")
     plan, saved = run._ask("optax_optimizer"), run.state()
     if is_flat := params is None:
         params = {

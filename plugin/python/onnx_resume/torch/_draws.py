@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from onnx_resume._backends.torch import flattened
-from onnx_resume._native import Error
+from onnx_resume._native import UnsupportedError
 from onnx_resume._proof.patches import in_this_thread
 from onnx_resume._proof.source import Draws
 
@@ -39,12 +40,8 @@ def _bernoulli_from(draws: Draws) -> Iterator[None]:
 
 
 def _settings(func: Any, args: Any, kwargs: Any) -> Any:
-    declared = func._schema.arguments
-    return (
-        {each.name: each.default_value for each in declared}
-        | dict(zip((each.name for each in declared), args))
-        | kwargs
-    )
+    defaults = {each.name: each.default_value for each in func._schema.arguments}
+    return defaults | dict(zip(defaults, args)) | kwargs
 
 
 def _normal(draws: Draws, shape: Any, given: dict[str, Any], device: torch.device) -> Any:
@@ -88,7 +85,7 @@ class Operations(TorchDispatchMode):
         if name in _DISTRIBUTIONS:
             return result.copy_(_DISTRIBUTIONS[name](self._draws, result.shape, given, result.device))
         if given.get("generator") is not None or not torch.equal(before, torch.get_rng_state()):
-            raise Error(
+            raise UnsupportedError(
                 f"the model draws random numbers with {name}, which a run cannot repeat. Draw them with the data, and "
                 "make them an input; or export with graph=False."
             )
@@ -111,8 +108,6 @@ class Operations(TorchDispatchMode):
 @contextlib.contextmanager
 def _unfused_kernels() -> Iterator[None]:
     """Fused attention hides its dropout, and TF32 rounds to 10 bits."""
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:

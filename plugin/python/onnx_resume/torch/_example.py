@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from onnx_resume._backends.torch import flattened
-from onnx_resume._native import Error
+from onnx_resume._native import InvalidError
 
 _CONSTANTS = (bool, int, float, str, torch.dtype, torch.device, type(None))
 
@@ -25,7 +25,7 @@ def _mapped(item: Any, name: str, change: Callable[[str, Tensor], Any]) -> Any:
         parts = [_mapped(value, f"{name}_{index}", change) for index, value in enumerate(item)]
         return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
     if not isinstance(item, _CONSTANTS):
-        raise Error(
+        raise InvalidError(
             f"the example holds a {type(item).__name__}, whose values the graph would keep for ever. Give tensors, in "
             "tuples, lists or dicts, and build anything else in `forward=`."
         )
@@ -50,7 +50,7 @@ class Example:
 
     def __init__(self, example: Any, loss: Any, forward: Callable[..., Any] | None = None) -> None:
         if loss is not None and not isinstance(example, (list, tuple)):
-            raise Error(f"with `loss`, an example is (x, y), and this is a {type(example).__name__}.")
+            raise InvalidError(f"with `loss`, an example is (x, y), and this is a {type(example).__name__}.")
         x, targets = (example, ()) if loss is None else (example[0], example[1:])
         self._loss, self._forward, self._by_keyword = loss, forward, isinstance(x, Mapping)
         x = x if isinstance(x, (Mapping, list, tuple)) else (x,)
@@ -73,5 +73,5 @@ class Example:
             return outputs, self._loss(output, *map(tensors.get, self.targets)) if callable(self._loss) else None
         total = output["loss"] if isinstance(output, Mapping) and "loss" in output else next(iter(outputs), None)
         if total is None or total.numel() != 1:
-            raise Error("the model does not return a loss. Pass one as `loss`, with example=(x, y).")
+            raise InvalidError("the model does not return a loss. Pass one as `loss`, with example=(x, y).")
         return [each for each in outputs if each is not total] or [total * 1], total

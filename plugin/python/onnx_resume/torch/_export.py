@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from onnx_resume._backends.torch import to_tensor
 from onnx_resume._live_state import TABLE_STEPS, to_json
-from onnx_resume._native import Error, PathLike
+from onnx_resume._native import InvalidError, PathLike
 from onnx_resume._proof.batches import made_up
 from onnx_resume._proof.record import SKIPPED, Record
 from onnx_resume._run import RESUMED_RUN, Run
@@ -34,7 +34,7 @@ class _Forward:
 
     def __init__(self, module: nn.Module, graph: Any, example: Any, loss: Any, forward: Any) -> None:
         if isinstance(graph, Trace) and (loss is not None or example is not None or forward is not None):
-            raise Error("a traced graph has its own example, loss and forward. Pass them to `trace` only.")
+            raise InvalidError("a traced graph has its own example, loss and forward. Pass them to `trace` only.")
         self.module, self._example, self._loss, self._forward = module, example, loss, forward
         self.graph = Trace(module, example, loss, forward) if graph is True else graph
         self.trace = self.graph if isinstance(self.graph, Trace) else None
@@ -134,12 +134,14 @@ def export(
     module, optimizers = inner_module(module), [unwrapped(each, "optimizer") for each in as_list(optimizer)]
     schedulers = [unwrapped(each, "scheduler") for each in as_list(scheduler)]
     if not optimizers:
-        raise Error("a module does not know its optimizer. Pass that as `optimizer`.")
+        raise InvalidError("a module does not know its optimizer. Pass that as `optimizer`.")
     for each in optimizers:
         if not isinstance(each, Optimizer):
-            raise Error(f"`optimizer` is a {type(each).__name__}. Give a torch.optim.Optimizer, or a list of them.")
+            raise InvalidError(
+                f"`optimizer` is a {type(each).__name__}. Give a torch.optim.Optimizer, or a list of them."
+            )
     if scaler is not None and not hasattr(scaler, "get_scale"):
-        raise Error(f"`scaler` is a {type(scaler).__name__}. Give a torch.amp.GradScaler.")
+        raise InvalidError(f"`scaler` is a {type(scaler).__name__}. Give a torch.amp.GradScaler.")
     require_readable(schedulers, optimizers)
     freeze = options["freeze"] = [given] if isinstance(given := options.get("freeze") or (), str) else sorted(given)
     if training is None and isinstance(graph, Trace) and not module.training:
@@ -149,7 +151,7 @@ def export(
 
     if resumed := [getattr(each, RESUMED_RUN) for each in optimizers if hasattr(each, RESUMED_RUN)]:
         if len(optimizers) > 1:
-            raise Error("an optimizer from to_torch continues a whole run. Pass it alone, as `optimizer`.")
+            raise InvalidError("an optimizer from to_torch continues a whole run. Pass it alone, as `optimizer`.")
         revised, traced = {"scaler": scaled, "step": step, **options}, None
         if graph is not False and resumed[0].needs_trace(module, graph, example, loss, forward):
             given = _Forward(module, graph, example, loss, forward)
@@ -163,7 +165,7 @@ def export(
         return resumed[0].revised(schedulers, schedule_steps, traced, no_graph=graph is False, **revised)  # type: ignore[no-any-return]
 
     if any(isinstance(hook, StepHook) for each in optimizers for hook in each._optimizer_step_pre_hooks.values()):
-        raise Error(
+        raise InvalidError(
             "the optimizer is a copy of one from to_torch, and has lost its run. Call to_torch again, load the copy's "
             "state_dict into that optimizer, and export that."
         )

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onnx_resume._native import Error
+from onnx_resume._failures import reporting
+from onnx_resume._native import UnsupportedError
 from onnx_resume.torch._example import Example
 from onnx_resume.torch._guards import Guards, Site
 from onnx_resume.torch._restore import restored_afterwards
@@ -59,7 +60,8 @@ def export_graph(module: nn.Module, examples: Sequence[Example], others: Sequenc
     with restored_afterwards(module, others) as copies, warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
         copies.load({})
-        try:
+        remedy = "Check `example`; or pass a graph of your own as `graph`, or graph=False."
+        with reporting("PyTorch cannot export the model", UnsupportedError, remedy, calls_model=True):
             torch.onnx.export(
                 traced,
                 tuple(each.detach().to(device, copy=True) for each in tensors.values()),
@@ -72,13 +74,6 @@ def export_graph(module: nn.Module, examples: Sequence[Example], others: Sequenc
                 input_names=list(tensors),
                 dynamic_axes=_dynamic_axes(examples),
             )
-        except Error:
-            raise
-        except Exception as error:  # The exporter, and the model under it, fail in any way they like.
-            raise Error(
-                f"PyTorch cannot export the model: {type(error).__name__}: {str(error)[:400].rstrip('.')}. Check "
-                "`example`; or pass a graph of your own as `graph`, or graph=False."
-            ) from error
 
     model = onnx.load(path)
     for output, name in zip(model.graph.output, traced.output_names):

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from onnx_resume._backends.torch import to_array
 from onnx_resume._live_state import Tensors, to_json
-from onnx_resume._native import Error
+from onnx_resume._native import InvalidError, UnsupportedError
 from onnx_resume._run import Run
 
 
@@ -19,21 +19,19 @@ def as_list(given: Any) -> list[Any]:
     return list(given) if isinstance(given, (list, tuple)) else [] if given is None else [given]
 
 
-def unwrapped(wrapped: Any, *keys: str) -> Any:
+def unwrapped(wrapped: Any, key: str) -> Any:
     """Looks through the wrappers of Accelerate and Lightning."""
-    for key in keys:
-        if type(wrapped).__module__.startswith(("accelerate", "lightning", "pytorch_lightning")) and hasattr(
-            wrapped, key
-        ):
-            return unwrapped(getattr(wrapped, key), *keys)
-    return wrapped
+    is_wrapper = type(wrapped).__module__.startswith(("accelerate", "lightning", "pytorch_lightning"))
+    return unwrapped(getattr(wrapped, key), key) if is_wrapper and hasattr(wrapped, key) else wrapped
 
 
 def stock_name(optimizer: Optimizer) -> str:
     for kind in type(optimizer).__mro__:
         if kind is not Optimizer and kind.__module__.startswith(("torch.optim", "transformers.optimization")):
             return f"{kind.__module__}.{kind.__name__}"
-    raise Error(f"{type(optimizer).__name__} is none of torch's optimizers. Register its rule through the C interface.")
+    raise UnsupportedError(
+        f"{type(optimizer).__name__} is none of torch's optimizers. Register its rule through the C interface."
+    )
 
 
 def run_from_state(
@@ -46,11 +44,9 @@ def run_from_state(
     tensors = Tensors()
 
     def add(value: Any) -> int:
-        return (
-            tensors.add(to_array(value), is_copy=value.device.type != "cpu")
-            if isinstance(value, Tensor)
-            else tensors.add(value)
-        )
+        if not isinstance(value, Tensor):
+            return tensors.add(value)
+        return tensors.add(to_array(value), is_copy=value.device.type != "cpu")
 
     entries: dict[int, dict[str, Any]] = {}
     for name, tensor in weights.items():
@@ -63,29 +59,16 @@ def run_from_state(
         slots: list[dict[str, int]] = []
         for group in optimizer.param_groups:
             if any(id(weight) not in entries for weight in group["params"]):
-                raise Error("the optimizer has a parameter that the module lacks. Export a module that holds them all.")
-            numbers = list(range(len(slots), len(slots) + len(group["params"])))
-            groups.append(
-                to_json(
-                    {
-                        **group,
-                        "params": numbers,
-                        "param_names": [entries[id(weight)]["names"][0] for weight in group["params"]],
-                    }
+                raise InvalidError(
+                    "the optimizer has a parameter that the module lacks. Export a module that holds them all."
                 )
-            )
+            numbers = list(range(len(slots), len(slots) + len(group["params"])))
+            names = [entries[id(weight)]["names"][0] for weight in group["params"]]
+            groups.append(to_json({**group, "params": numbers, "param_names": names}))
             slots += [
                 {key: add(value) for key, value in optimizer.state.get(weight, {}).items() if value is not None}
                 for weight in group["params"]
             ]
         described.append({"class": stock_name(optimizer), "groups": groups, "state": slots, "schedulers": states})
-    return tensors.run(
-        {
-            "framework": "torch",
-            "version": str(torch.__version__),
-            "weights": list(entries.values()),
-            "optimizers": described,
-            **extras,
-        },
-        options,
-    )
+    state = {"framework": "torch", "version": str(torch.__version__), "weights": list(entries.values())}
+    return tensors.run({**state, "optimizers": described, **extras}, options)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from onnx_resume._backends.torch import flattened, to_tensor
-from onnx_resume._native import Error, widened
+from onnx_resume._native import Error, InvalidError, UnsupportedError, widened
 from onnx_resume._program import Node, execute, needed, reads
 from onnx_resume._run import Run
 from onnx_resume.torch._operators import OPERATORS
@@ -47,7 +47,7 @@ class Graph(nn.Module):
 
     def require_operators(self) -> None:
         if unknown := {node["op"] for node in _all_nodes(self.nodes)} - {*OPERATORS, "Scan", "Constant"}:
-            raise Error(
+            raise UnsupportedError(
                 f"the graph uses {', '.join(sorted(unknown))}, which we cannot express in PyTorch. Pass your own "
                 "module to to_torch."
             )
@@ -63,7 +63,7 @@ class Graph(nn.Module):
             result = self._apply_node(node, values)
             # At once, since a later node may break on such a batch.
             if node["outputs"][0] in checks and not result:
-                raise Error(f"{self.checks[node['outputs'][0]]} That step was not taken.")
+                raise InvalidError(f"{self.checks[node['outputs'][0]]} That step was not taken.")
             return result
 
         try:
@@ -74,7 +74,7 @@ class Graph(nn.Module):
             for check in (check for check in self.checks if check in checks):
                 with contextlib.suppress(RuntimeError, IndexError):
                     execute(needed(self.nodes, [check], values), dict(known), checked)
-            raise Error(f"the run's graph cannot take this batch: {error}") from error
+            raise InvalidError(f"the run's graph cannot take this batch: {error}") from error
 
     def checks_reading(self, names: Collection[str], known: Container[str] = ()) -> list[str]:
         """Those that depend on one of the `names`, not looking behind what is `known`."""
@@ -111,12 +111,12 @@ class Graph(nn.Module):
         self, known: Mapping[str, Tensor], targets: Sequence[Any], device: torch.device, checks: Sequence[str]
     ) -> Tensor:
         if len(targets) != len(self.targets):
-            raise Error(f"the loss takes the model's output and then {self.targets}.")
+            raise InvalidError(f"the loss takes the model's output and then {self.targets}.")
         given = {name: self.as_input(name, target, device) for name, target in zip(self.targets, targets)}
         try:
             return self.compute({**known, **given}, [self.program["loss"], *checks])[self.program["loss"]]
         except KeyError as missing:
-            raise Error(
+            raise UnsupportedError(
                 f"the run's loss also reads {missing} inside the model, as a mask or an activity regularizer "
                 "does. Write the loss yourself."
             ) from None
@@ -144,7 +144,7 @@ class Graph(nn.Module):
         if abs(tensor.ndim - len(shape)) == 1:
             tensor = tensor[..., None] if tensor.ndim < len(shape) else tensor.squeeze(-1)
         if tensor.ndim != len(shape) or any(0 <= fixed != extent for fixed, extent in zip(shape, tensor.shape)):
-            raise Error(
+            raise InvalidError(
                 f"'{name}' has the shape {list(tensor.shape)}, but the run's graph needs {shape}, where -1 may vary. "
                 "Give batches of that shape, or go on with your own module and loss."
             )
@@ -204,7 +204,7 @@ class GraphModule(nn.Module):
         graph, program, tensors = self._graph, self._graph.program, self.tensors()
         given = dict(zip(graph.inputs, inputs)) | named
         if set(given) != set(graph.inputs) or len(inputs) > len(graph.inputs):
-            raise Error(f"the model takes {graph.inputs}.")
+            raise InvalidError(f"the model takes {graph.inputs}.")
         device = next(iter(tensors.values())).device
         known = tensors | {name: graph.as_input(name, value, device) for name, value in given.items()}
         if not self.training:

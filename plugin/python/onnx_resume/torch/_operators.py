@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnx_resume._native import Error
+from onnx_resume._native import UnsupportedError
 from onnx_resume._program import TYPE_NAMES
 
 Settings = Mapping[str, Any]
-OPERATORS: dict[str, Callable[..., Any]] = {}
 
 
 def _without_attributes(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -85,7 +84,7 @@ def _conv(a: Settings, x: Tensor, kernel: Tensor, bias: Tensor | None = None) ->
 
 def _conv_transpose(a: Settings, x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Any:
     if "output_shape" in a or a.get("auto_pad", "").startswith("SAME"):
-        raise Error(
+        raise UnsupportedError(
             "a ConvTranspose with output_shape or auto_pad has no counterpart here. Pass your own module to to_torch."
         )
     window = _Window(a, x, list(kernel.shape[2:]))
@@ -108,7 +107,7 @@ def _max_pool(a: Settings, x: Tensor) -> Any:
 def _average_pool(a: Settings, x: Tensor) -> Any:
     window = _Window(a, x, a["kernel_shape"])
     if window.reach != window.size:
-        raise Error("a dilated AveragePool has no counterpart here. Pass your own module to to_torch.")
+        raise UnsupportedError("a dilated AveragePool has no counterpart here. Pass your own module to to_torch.")
 
     def pool(values: Tensor) -> Any:
         values, padding = window.padded(values, 0, pools=True)
@@ -127,14 +126,9 @@ def _resize(a: Settings, x: Tensor, _: Any = None, scales: Tensor | None = None,
         if mode == "nearest"
         else coordinates in ("half_pixel", "pytorch_half_pixel", "align_corners")
     )
-    if (
-        not kept
-        or not usual
-        or a.get("cubic_coeff_a", -0.75) != -0.75
-        or a.get("antialias")
-        or a.get("exclude_outside")
-    ):
-        raise Error("this kind of Resize has no counterpart in PyTorch. Pass your own module to to_torch.")
+    filters = a.get("cubic_coeff_a", -0.75) != -0.75 or a.get("antialias") or a.get("exclude_outside")
+    if not kept or not usual or filters:
+        raise UnsupportedError("this kind of Resize has no counterpart in PyTorch. Pass your own module to to_torch.")
     name = mode if mode == "nearest" else ["", "bi", "tri"][x.ndim - 3] + mode
     corners = None if mode == "nearest" else coordinates == "align_corners"
     return functional.interpolate(x, amounts[2:] if by_size else None, None if by_size else amounts[2:], name, corners)
@@ -146,20 +140,13 @@ def _pad(a: Settings, x: Tensor, pads: Tensor, fill: Tensor | None = None, axes:
         if before == after == 0:
             continue
         if mode == "constant":
-            x = functional.pad(x.movedim(axis, -1), (before, after), value=0 if fill is None else fill.item()).movedim(
-                -1, axis
-            )
+            value = 0 if fill is None else fill.item()
+            x = functional.pad(x.movedim(axis, -1), (before, after), value=value).movedim(-1, axis)
             continue
         last = x.shape[axis] - 1
         at = torch.arange(-before, last + 1 + after, device=x.device)
-        x = x.index_select(
-            axis,
-            at.clamp(0, last)
-            if mode == "edge"
-            else at % (last + 1)
-            if mode == "wrap"
-            else last - (last - at.abs()).abs(),
-        )
+        sources = {"edge": at.clamp(0, last), "wrap": at % (last + 1), "reflect": last - (last - at.abs()).abs()}
+        x = x.index_select(axis, sources[mode])
     return x
 
 
@@ -177,12 +164,8 @@ def _slice(
 
 
 def _reshape(a: Settings, x: Tensor, shape: Tensor) -> Tensor:
-    return x.reshape(
-        [
-            x.shape[axis] if extent == 0 and not a.get("allowzero") else extent
-            for axis, extent in enumerate(shape.tolist())
-        ]
-    )
+    copies = not a.get("allowzero")
+    return x.reshape([x.shape[axis] if size == 0 and copies else size for axis, size in enumerate(shape.tolist())])
 
 
 def _unsqueeze(_: Settings, x: Tensor, axes: Tensor) -> Tensor:
@@ -201,10 +184,8 @@ def _gather(a: Settings, x: Tensor, indices: Tensor) -> Tensor:
 
 
 def _scatter(a: Settings, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    axis, reduction = (
-        a.get("axis", 0),
-        {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}.get(a.get("reduction", "")),
-    )
+    axis = a.get("axis", 0)
+    reduction = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}.get(a.get("reduction", ""))
     indices = _from_front(x, indices, axis)
     return x.scatter_reduce(axis, indices, updates, reduction) if reduction else x.scatter(axis, indices, updates)
 
@@ -219,11 +200,8 @@ def _cumulative_sum(a: Settings, x: Tensor, axis: Tensor) -> Tensor:
 
 def _gemm(a: Settings, x: Tensor, y: Tensor, bias: Tensor | None = None) -> Any:
     x, y = x.T if a.get("transA") else x, y.T if a.get("transB") else y
-    return (
-        a.get("alpha", 1) * (x @ y)
-        if bias is None
-        else torch.addmm(bias, x, y, beta=a.get("beta", 1), alpha=a.get("alpha", 1))
-    )
+    alpha = a.get("alpha", 1)
+    return alpha * (x @ y) if bias is None else torch.addmm(bias, x, y, beta=a.get("beta", 1), alpha=alpha)
 
 
 def _layer_norm(a: Settings, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -250,11 +228,9 @@ def _one_hot(a: Settings, indices: Tensor, depth: Tensor, values: Tensor) -> Ten
 def _argument(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def find(a: Settings, x: Tensor) -> Tensor:
         axis, keep = a.get("axis", 0), bool(a.get("keepdims", 1))
-        return (
-            x.shape[axis] - 1 - function(x.flip(axis), axis, keep)
-            if a.get("select_last_index")
-            else function(x, axis, keep)
-        )
+        if a.get("select_last_index"):
+            return x.shape[axis] - 1 - function(x.flip(axis), axis, keep)
+        return function(x, axis, keep)
 
     return find
 
@@ -265,22 +241,12 @@ def _split(a: Settings, x: Tensor, sizes: Tensor | None = None) -> Any:
 
 _SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log MatMul Mul Neg Reciprocal
     Relu Round Sigmoid Sign Sin Sinh Sqrt Sub Tan Tanh Where"""
-for _name in _SAME_NAME.split():
-    OPERATORS[_name] = _without_attributes(getattr(torch, _name.lower()))
-for _name, _function in {
-    "And": "logical_and",
-    "Or": "logical_or",
-    "Xor": "logical_xor",
-    "Not": "logical_not",
-    "Equal": "eq",
-    "Less": "lt",
-    "LessOrEqual": "le",
-    "Greater": "gt",
-    "GreaterOrEqual": "ge",
-}.items():
-    OPERATORS[_name] = _without_attributes(getattr(torch, _function))
+_TORCH_NAMES = {name: name.lower() for name in _SAME_NAME.split()}
+_TORCH_NAMES |= {name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor", "Not")}
+_TORCH_NAMES |= {"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"}
 
-OPERATORS |= {
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **{op: _without_attributes(getattr(torch, name)) for op, name in _TORCH_NAMES.items()},
     "ArgMax": _argument(torch.argmax),
     "ArgMin": _argument(torch.argmin),
     "AveragePool": _average_pool,

@@ -11,7 +11,7 @@ from torch import Tensor
 from onnx_resume._backends.torch import LIBRARY, to_numbers, to_tensor
 from onnx_resume._links import Links
 from onnx_resume._live_state import to_json
-from onnx_resume._native import Array, Error
+from onnx_resume._native import Array, InvalidError, UnsupportedError
 from onnx_resume._program import Update
 from onnx_resume._run import Run
 from onnx_resume.torch._hook import StepHook
@@ -90,7 +90,7 @@ class ExactOptimizer(torch.optim.Optimizer):
         missed = self.param_groups[0].get("missed_updates", {})
         groups = [{each["name"] for each in group["parameters"]} for group in update.groups]
         if missed and self._is_scheduled and any(group and group.isdisjoint(stepped) for group in groups):
-            raise Error(
+            raise UnsupportedError(
                 "a whole parameter group has no gradient, as when two optimizers take turns, and the run's schedule "
                 'would count each turn as a batch. Export it with schedule="hold", and set the learning rates yourself.'
             )
@@ -116,13 +116,8 @@ class ExactOptimizer(torch.optim.Optimizer):
         if not reached:
             return loss
         scale = state[update.scale] if update.scale else 1
-        dense = self._links.back(
-            LIBRARY,
-            {
-                target: reached[target] if target in reached else torch.zeros_like(tensor)
-                for target, tensor in self._tensors.items()
-            },
-        )
+        every = {at: reached[at] if at in reached else torch.zeros_like(each) for at, each in self._tensors.items()}
+        dense = self._links.back(LIBRARY, every)
         gradients: dict[str, Any] = {
             name: gradient * scale if update.scale else gradient for name, gradient in dense.items()
         }
@@ -190,10 +185,8 @@ class Stock:
 
     def _fixed_settings(self, index: int) -> dict[str, Any]:
         """Those of the rule that neither the scheduler nor the hook writes."""
-        group, scheduled = (
-            self.optimizer.param_groups[index],
-            self._described["groups"][index].get("scheduled_settings", {}),
-        )
+        group = self.optimizer.param_groups[index]
+        scheduled = self._described["groups"][index].get("scheduled_settings", {})
         written = {"lr", *scheduled, *self._actions(index).get("options", ())}
         settings = {key: to_json(group[key]) for key in self.optimizer.defaults.keys() - written - _IMPLEMENTATION}
         return settings | ({"betas": settings["betas"][1:]} if "beta1" in scheduled else {})
@@ -204,7 +197,7 @@ class Stock:
         for index, (group, before) in enumerate(zip(self.optimizer.param_groups, self._settings)):
             changed = sorted(key for key, value in self._fixed_settings(index).items() if value != before[key])
             if changed and not self._plan["own_rule"]:
-                raise Error(
+                raise UnsupportedError(
                     f"`{changed[0]}` has changed since to_torch, in an optimizer that stands in for another "
                     "framework's. Only its learning rate can change. Set it back."
                 )
@@ -279,7 +272,7 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
     def step(self, epoch: int | None = None) -> None:
         self.load_state_dict({"last_epoch": self.last_epoch + 1})
         if self._refusal:
-            raise Error(self._refusal)
+            raise InvalidError(self._refusal)
 
     def state_dict(self) -> dict[str, Any]:
         return {"last_epoch": self.last_epoch}

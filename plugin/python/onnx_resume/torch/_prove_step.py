@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from onnx_resume._backends.torch import flattened, to_numbers, to_tensor
+from onnx_resume._backends.torch import flattened, to_input, to_numbers, to_tensor
+from onnx_resume._failures import REFUSALS
 from onnx_resume._links import Fit, Links
-from onnx_resume._native import Array, Error
+from onnx_resume._native import UnsupportedError
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.source import Batch, Objective
 from onnx_resume._proof.step import Wording, prove_resume, prove_step
@@ -24,6 +25,7 @@ from onnx_resume.torch._source import Setup, source_of
 _EXPORT = Wording(
     "the exported step does not train as the model does",
     "Change that part of the model, or export with graph=False and go on in a module of your own.",
+    UnsupportedError,
 )
 _RESUME = Wording(
     "the module does not train as the run does",
@@ -66,7 +68,6 @@ def prove_resumed_module(
     loss: Callable[..., Tensor],
     batch: Batch,
     which: str,
-    *,
     wording: Wording = _RESUME,
     objectives: Sequence[Objective] = ("loss", "outputs"),
     training: bool | None = None,
@@ -74,16 +75,13 @@ def prove_resumed_module(
     """The module need not have the run's weights yet. `batch` is in the run's layout."""
     like = next(weight for weight in module.parameters() if weight.is_floating_point())
 
-    def on_device(array: Array) -> Tensor:
-        return to_tensor(array, like) if array.dtype.kind == "f" else to_tensor(array).to(like.device)
-
     def compute(batch: Batch, objective: Objective) -> tuple[Sequence[Tensor], Tensor | None]:
-        output = module(*(on_device(found.inputs.there(batch[name])) for name in run.inputs))
+        output = module(*(to_input(found.inputs.there(batch[name]), like) for name in run.inputs))
         pairs = list(zip(flattened(output), found.outputs))
         outputs = [ENDINGS[ending](each if axis is None else each.movedim(axis, -1)) for each, (axis, ending) in pairs]
         if objective != "loss":
             return outputs, None
-        targets = [on_device(batch[name]) for name in run.targets]
+        targets = [to_input(batch[name], like) for name in run.targets]
         for index, (own, (axis, _)) in enumerate(pairs if len(targets) == len(pairs) else ()):
             if axis is not None and targets[index].ndim == own.ndim:
                 targets[index] = targets[index].movedim(-1, axis)
@@ -97,6 +95,6 @@ def prove_resumed_module(
         try:
             with source_of(Setup(module, modes, compute, found.links, run._trained, run.state())) as source:
                 return prove_resume(run, source, batch, which, objectives, wording)
-        except Error as error:
+        except REFUSALS as error:
             refusals.append(error)
     raise refusals[0]

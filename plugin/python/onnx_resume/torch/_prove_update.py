@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as registry
 
 from onnx_resume._backends.torch import to_array
-from onnx_resume._native import Array, Error
+from onnx_resume._native import Array, UnsupportedError
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.update import LATER, PROOF_RATE, prove_update
 from onnx_resume.torch._live_state import run_from_state, stock_name
@@ -30,19 +30,13 @@ def _first_elements(value: Any) -> Any:
 def small_copy(optimizer: Optimizer) -> Optimizer:
     """The same optimizer on the first elements of a few weights of each group, without hooks."""
     copied = object.__new__(type(optimizer))
-    vars(copied).update(
-        {
-            key: type(value)() if key.endswith("_hooks") else value
-            for key, value in vars(optimizer).items()
-            if key != "step"
-        }
-    )
+    own = {key: value for key, value in vars(optimizer).items() if key != "step"}
+    vars(copied).update({key: type(value)() if key.endswith("_hooks") else value for key, value in own.items()})
     copied.state, copied.param_groups = collections.defaultdict(dict), []
     for group in optimizer.param_groups:
         options = {key: copy.deepcopy(value) for key, value in group.items() if key not in ("params", "param_names")}
-        copied.param_groups.append(
-            options | {key: False for key in ("fused", "capturable") if key in group} | {"params": []}
-        )
+        options |= {key: False for key in ("fused", "capturable") if key in group}
+        copied.param_groups.append(options | {"params": []})
         for weight in {weight.ndim: weight for weight in group["params"] if weight.requires_grad}.values():
             tiny = nn.Parameter(_first_elements(weight))
             copied.param_groups[-1]["params"].append(tiny)
@@ -98,7 +92,7 @@ def prove_rule(optimizer: Optimizer) -> Record:
         # Muon rounds to bfloat16, where the order of a sum shows.
         difference = prove_update(updater, later, 0.1 if stock_name(optimizer).endswith("Muon") else 1e-3)
     if difference:
-        raise Error(
+        raise UnsupportedError(
             f"{name} does not update weights as {stock_name(optimizer).rpartition('.')[2]} does with its settings: "
             f"{difference}. It probably overrides the update. Use the stock class, or register the rule through the C "
             "interface."
@@ -147,7 +141,7 @@ def require_idle_hooks(module: nn.Module, optimizer: Optimizer) -> None:
 
     if stepped(with_them=True) != stepped(with_them=False):
         names = ", ".join(getattr(each, "__qualname__", type(each).__name__) for each in additions)
-        raise Error(
+        raise UnsupportedError(
             f"a hook on the optimizer's step ({names}) changes weights, gradients or settings, and a run cannot hold "
             "that. Remove it; for clipping by norm, pass `clip_global_norm`."
         )

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onnx_resume._backends.torch import LIBRARY, flattened, to_numbers, to_tensor
+from onnx_resume._backends.torch import LIBRARY, flattened, to_input, to_numbers, to_tensor
 from onnx_resume._links import Fit, Links, fit
-from onnx_resume._native import Array, Error
+from onnx_resume._native import Array, InvalidError
 from onnx_resume._program import NUMPY
 from onnx_resume._proof.python_state import Reachable, restored
 from onnx_resume._run import RESUMED_RUN, Run, TorchResumed
@@ -31,9 +31,7 @@ def _fit(
         trial = {name: buffer.clone() for name, buffer in module.named_buffers()}
         trial |= {names[target]: to_tensor(value, tensors[target]) for target, value in values.items()}
         like = next(tensor for tensor in tensors if tensor.is_floating_point())
-        given = tuple(
-            to_tensor(each, like) if each.dtype.kind == "f" else to_tensor(each).to(like.device) for each in inputs
-        )
+        given = tuple(to_input(each, like) for each in inputs)
         with torch.no_grad():
             return [to_numbers(output) for output in flattened(torch.func.functional_call(module, trial, given))]
 
@@ -77,7 +75,7 @@ def _stays_exact(plan: Mapping[str, Any] | None, links: Links) -> bool:
 
 
 def _no_loss(*_: Any) -> Tensor:
-    raise Error("the run has no forward graph, and so no loss. Use your own.")
+    raise InvalidError("the run has no forward graph, and so no loss. Use your own.")
 
 
 def _scaler(run: Run, device: torch.device) -> Any:
@@ -108,7 +106,7 @@ def resume(
     loss: Callable[..., Tensor]
     if own is None:
         if mapping or example is not None:
-            raise Error("`mapping` and `example` go with a module of your own.")
+            raise InvalidError("`mapping` and `example` go with a module of your own.")
         module = built = GraphModule(run, trained)
         named = {name: tensor for name, tensor in built.tensors().items() if name != "step"}
         found = Fit(Links.identity(list(named)), ((None, ""),) * len(run.outputs))
@@ -119,7 +117,7 @@ def resume(
         tensors, links = list(named.values()), found.links
         for name in sorted(trained):
             if not all(isinstance(tensors[target], nn.Parameter) for target in links.targets_of[name]):
-                raise Error(f"the run trains {name}, which is a buffer in the module. Make it a parameter.")
+                raise InvalidError(f"the run trains {name}, which is a buffer in the module. Make it a parameter.")
         loss = (
             loss_for(run, found.outputs, lambda: links.back(LIBRARY, dict(enumerate(tensors))))
             if run.outputs

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from onnx_resume._backends.torch import flattened, to_numbers, to_tensor
 from onnx_resume._links import Fit
 from onnx_resume._live_state import TABLE_STEPS, options_text, to_json
-from onnx_resume._native import Array, Error
+from onnx_resume._native import Array, InvalidError, UnsupportedError
 from onnx_resume._program import NUMPY
 from onnx_resume._proof.batches import made_up
 from onnx_resume._proof.gaps import TOLERANCE
@@ -48,7 +48,7 @@ def _require_same_loss(module: GraphModule, loss: Any, inputs: Sequence[Array], 
         ]
     ours, theirs = (torch.cat([part.detach().flatten() for part in each]) for each in results)
     if not (ours - theirs).norm() <= TOLERANCE * theirs.norm():
-        raise Error(
+        raise UnsupportedError(
             "`loss` is not the loss of the run that this module was built from, and such a module cannot be traced "
             "anew. Resume with to_torch(a module of your own), or export with graph=False."
         )
@@ -86,7 +86,7 @@ class ResumedRun:
     def needs_trace(self, module: nn.Module, graph: Any, example: Any, loss: Any, forward: Any) -> bool:
         """Whether the arguments of `export` ask for another graph. If none would fit, the run's own must do."""
         if module is not inner_module(self._module):
-            raise Error(
+            raise InvalidError(
                 "the optimizer is from to_torch, and belongs to another module. Export the one that it returned."
             )
         names = [[term["parameter"] for term in self._found.links.terms.get(at, ())] for at in range(len(self._named))]
@@ -99,10 +99,12 @@ class ResumedRun:
     def require_unchanged(self, module: nn.Module, example: Any, loss: Any, training: bool | None) -> None:
         """Proves the run's graph against the module and the `loss`, if either may have changed."""
         if training is False and isinstance(module, GraphModule):
-            raise Error("a module that to_torch has built trains in training mode. Leave `training` out.")
+            raise InvalidError("a module that to_torch has built trains in training mode. Leave `training` out.")
         gives_loss = loss is not None and loss != self._loss
         if gives_loss and not (self._run.outputs and callable(loss) and example is not None):
-            raise Error("another `loss` after to_torch must be a function, and needs `example` and a run with a graph.")
+            raise InvalidError(
+                "another `loss` after to_torch must be a function, and needs `example` and a run with a graph."
+            )
         settings = self._present_settings(training)
         if not self._run.outputs or (settings == self._settings and not gives_loss):
             return
@@ -117,17 +119,8 @@ class ResumedRun:
             )
         which = "the example" if gives_loss else "made-up data"
         objectives: list[Objective] = ["loss"] if gives_loss else ["loss", "outputs"]
-        prove_resumed_module(
-            run,
-            module,
-            found,
-            loss or self._loss,
-            batch,
-            which,
-            wording=_CHANGED,
-            objectives=objectives,
-            training=training,
-        )
+        loss = loss or self._loss
+        prove_resumed_module(run, module, found, loss, batch, which, _CHANGED, objectives, training)
         self._settings = settings
 
     def _present_state(self) -> dict[str, Any]:
@@ -166,23 +159,27 @@ class ResumedRun:
         """The run as it is now. `forward` has a new graph for it, and the rest are the arguments of `export`."""
         optimizer, run, links = self._adapter.optimizer, self._run, self._found.links
         if self._present_members() != self._members:
-            raise Error("the optimizer has other parameters than it had from to_torch. Export with a new optimizer.")
+            raise InvalidError(
+                "the optimizer has other parameters than it had from to_torch. Export with a new optimizer."
+            )
         if schedule not in (None, "hold"):
-            raise Error('after to_torch, `schedule` can only be "hold". Pass a scheduler as `scheduler`.')
+            raise InvalidError('after to_torch, `schedule` can only be "hold". Pass a scheduler as `scheduler`.')
         schedulers = [each for each in schedulers if each is not self._plateau]
         state, edits = self._present_state(), self._adapter.edited_groups()
         if step not in (None, state["step"]):
-            raise Error(f"`step` is {step}, but the resumed run is at step {state['step']}. Leave it out.")
+            raise InvalidError(f"`step` is {step}, but the resumed run is at step {state['step']}. Leave it out.")
         new = Schedulers(
             optimizer, [each for each in schedulers if each is not self._scheduler], schedule_steps, may_be_named=False
         )
         if new.schedulers and self._scheduler in schedulers:
-            raise Error("the scheduler from to_torch sets the learning rate by itself. Pass it or your own, not both.")
+            raise InvalidError(
+                "the scheduler from to_torch sets the learning rate by itself. Pass it or your own, not both."
+            )
 
         described = [group for each in run.description["optimizers"] for group in each["groups"]]
         for index, (group, has_left) in enumerate(zip(optimizer.param_groups, self._left_the_schedule())):
             if has_left and self._scheduler in schedulers and not schedule:
-                raise Error(
+                raise InvalidError(
                     f"the learning rate of group {index} is not the scheduler's, whose next step would set it back. "
                     "Step the scheduler after every batch; or leave `scheduler` out to keep this rate."
                 )

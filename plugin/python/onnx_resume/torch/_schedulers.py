@@ -12,7 +12,7 @@ import numpy as np
 from torch.optim import Optimizer, lr_scheduler
 
 from onnx_resume._live_state import to_json, without_repeated_end
-from onnx_resume._native import Error
+from onnx_resume._native import InvalidError
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.update import prove_rates
 from onnx_resume._run import Run
@@ -79,12 +79,12 @@ def _counting(scheduler: Any) -> Any:
 def require_readable(schedulers: Sequence[Any], optimizers: Sequence[Optimizer]) -> None:
     for scheduler in schedulers:
         if not _counting(scheduler) or not all(hasattr(scheduler, key) for key in ("optimizer", "step", "state_dict")):
-            raise Error(
+            raise InvalidError(
                 f"`scheduler` is a {type(scheduler).__name__}, which is no torch.optim.lr_scheduler.LRScheduler. Give "
                 'its formula as a LambdaLR; or leave it out, and keep the present rate with schedule="hold".'
             )
         if not any(unwrapped(scheduler.optimizer, "optimizer") is each for each in optimizers):
-            raise Error("a scheduler belongs to another optimizer than those that were passed.")
+            raise InvalidError("a scheduler belongs to another optimizer than those that were passed.")
 
 
 def _numbers_of(group: dict[str, Any]) -> dict[str, float]:

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from onnx_resume._backends.torch import flattened, to_numbers, to_tensor
 from onnx_resume._links import Links
-from onnx_resume._native import Array, Error
+from onnx_resume._native import Array, UnsupportedError
 from onnx_resume._program import NUMPY
+from onnx_resume._proof.patches import with_attributes
 from onnx_resume._proof.source import (
     FLOAT32_ROUNDING,
     Batch,
@@ -72,7 +73,7 @@ class ModuleSource:
         self._targets = sorted({target for name in setup.trained for target in setup.links.targets_of[name]})
         for target in self._targets:
             if copies.tensors[target]._post_accumulate_grad_hooks:
-                raise Error(
+                raise UnsupportedError(
                     f"{names[target]} has a hook that runs after its gradient is accumulated, and trying that out "
                     "could step your optimizer. Remove it for the export, or export with graph=False."
                 )
@@ -157,18 +158,10 @@ class ModuleSource:
             self._setup.compute(batch, "outputs")
         return [LayerOutput(self._label(path), to_numbers(output)) for path, output in outputs]
 
-    @contextlib.contextmanager
-    def _with_large_gradients(self) -> Iterator[None]:
-        self._loss_scale = 2.0**20 if self.rounding != 2.0**-11 else 4.0  # float16 would overflow.
-        try:
-            yield
-        finally:
-            self._loss_scale = 1.0
-
     def disturbances(self) -> Iterator[Disturbance]:
-        setup = self._setup
+        setup, larger = self._setup, 2.0**20 if self.rounding != 2.0**-11 else 4.0  # float16 would overflow.
         yield Disturbance(
-            self._with_large_gradients,
+            functools.partial(with_attributes, self, {"_loss_scale": larger}),
             "a hook or a backward function of the model changes large gradients, as clipping does, and a graph cannot "
             "hold that. Remove it, and clip with `clip_global_norm`",
         )

@@ -12,8 +12,9 @@ from typing import Any
 from torch import nn
 from torch.nn import functional
 
-from onnx_resume._live_state import refusing, to_json
-from onnx_resume._native import Error
+from onnx_resume._failures import reporting
+from onnx_resume._live_state import to_json
+from onnx_resume._native import InvalidError
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.source import Objective
 from onnx_resume._run import Run
@@ -81,9 +82,11 @@ class Trace:
 
     def __init__(self, module: nn.Module, example: Any, loss: Any, forward: Callable[..., Any] | None) -> None:
         if example is None:
-            raise Error("tracing the model needs a batch. Pass example=(x, y) and `loss`; or graph=False.")
+            raise InvalidError("tracing the model needs a batch. Pass example=(x, y) and `loss`; or graph=False.")
         if not (loss is None or isinstance(loss, str) or callable(loss)):
-            raise Error(f"`loss` is a {type(loss).__name__}. Give a function of the output and the targets, or a name.")
+            raise InvalidError(
+                f"`loss` is a {type(loss).__name__}. Give a function of the output and the targets, or a name."
+            )
         self._module, self._batches, self._loss, self._forward = module, batches_in(example), loss, forward
         self._examples = [Example(batch, loss, forward) for batch in self._batches]
         self._folder = tempfile.mkdtemp()
@@ -99,7 +102,7 @@ class Trace:
     def options_for(self, module: nn.Module, modes: Modes) -> dict[str, Any]:
         """The graph and the loss. It traces again if a layer or one of its settings has changed."""
         if module is not self._module:
-            raise Error("the graph was traced from another module. Trace this one.")
+            raise InvalidError("the graph was traced from another module. Trace this one.")
         with modes.applied(module):
             settings = [settings_of(module, with_state=False), settings_of(self._loss, with_state=True)]
             if settings != self._traced:
@@ -131,7 +134,7 @@ def trace(module: nn.Module, *, example: Any, loss: Any = None, forward: Callabl
 
     The first of those exports proves it.
     """
-    with refusing("trace the model"):
+    with reporting("cannot trace the model"):
         traced = Trace(module := inner_module(module), example, loss, forward)
         traced.options_for(module, loop_modes(module, None))
         return traced

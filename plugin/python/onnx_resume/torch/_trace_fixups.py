@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from onnx_resume._backends.torch import flattened
-from onnx_resume._native import Error
+from onnx_resume._native import UnsupportedError
 
 
 class _StopGradient(torch.autograd.Function):
@@ -31,7 +31,7 @@ def _stop(x: Tensor) -> Tensor:
 
 def _embedding(ids: Tensor, table: Tensor, padding_idx: int | None = None, **settings: Any) -> Tensor:
     if settings.get("max_norm") is not None or settings.get("scale_grad_by_freq"):
-        raise Error(
+        raise UnsupportedError(
             "an embedding has max_norm or scale_grad_by_freq, which a graph cannot hold. Export with graph=False."
         )
     rows = functional.embedding(ids, table)

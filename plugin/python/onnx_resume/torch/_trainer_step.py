@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onnx_resume._native import Error
+from onnx_resume._native import UnsupportedError
 from onnx_resume._proof.source import Draws
 from onnx_resume._proof.step import ALL_KEPT
 from onnx_resume.torch._draws import with_draws
@@ -84,7 +84,9 @@ class TrainerStep:
             for part in own:
                 alone.training_step(model, dict(part), count)
         if not (losses := alone.accelerator.losses):
-            raise Error("the Trainer's training_step never calls accelerator.backward. Pass `forward`, or graph=False.")
+            raise UnsupportedError(
+                "the Trainer's training_step never calls accelerator.backward. Pass `forward`, or graph=False."
+            )
         return {**(outputs[0] if outputs else {}), "loss": sum(losses[1:], losses[0]) / self._devices}
 
     def _whole(self, model: nn.Module, **batch: Any) -> dict[str, Any]:

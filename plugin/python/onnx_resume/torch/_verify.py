@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from onnx_resume._backends.torch import flattened, to_tensor
-from onnx_resume._batches import arrays_for, as_arrays
-from onnx_resume._native import Error
+from onnx_resume._backends.torch import flattened, to_input
+from onnx_resume._batches import arrays_for, map_leaves
+from onnx_resume._native import InvalidError, UnsupportedError
 from onnx_resume._run import RESUMED_RUN, Run
 from onnx_resume._verify import Target
 from onnx_resume.torch._live_state import as_list, unwrapped
@@ -43,15 +43,8 @@ class _WithoutDropout(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _on(item: Any, like: Tensor) -> Any:
-    if isinstance(item, Mapping):
-        return {key: _on(value, like) for key, value in item.items()}
-    if isinstance(item, (list, tuple)):
-        return tuple(_on(part, like) for part in item)
-    if not hasattr(item, "shape"):
-        return item
-    tensor = item if isinstance(item, Tensor) else to_tensor(as_arrays(item))
-    return tensor.to(like.device, like.dtype if tensor.is_floating_point() else tensor.dtype)
+def _as_inputs(batch: Any, like: Tensor) -> Any:
+    return map_leaves(lambda each: to_input(each, like), batch)
 
 
 def _loss_of(model: nn.Module, batch: Any, loss: Any, forward: Callable[..., Any] | None = None) -> Tensor:
@@ -79,11 +72,13 @@ def _train(
         for batch in batches:
             model.zero_grad()
             with _WithoutDropout():
-                value = _loss_of(model, _on(batch, like), loss, forward)
+                value = _loss_of(model, _as_inputs(batch, like), loss, forward)
             update(value)
             losses.append(value.item())
         if not torch.equal(random, torch.get_rng_state()):
-            raise Error("the model draws random numbers other than dropout's, so no two runs agree. Switch that off.")
+            raise UnsupportedError(
+                "the model draws random numbers other than dropout's, so no two runs agree. Switch that off."
+            )
     return losses
 
 
@@ -95,7 +90,9 @@ def _function_of(loss: Any) -> Any:
     for name, function, _ in NAMED_LOSSES:
         if name == loss:
             return function
-    raise Error(f"to train the source, verify needs the loss as your loop computes it, and not the name '{loss}'.")
+    raise InvalidError(
+        f"to train the source, verify needs the loss as your loop computes it, and not the name '{loss}'."
+    )
 
 
 def _copied(module: nn.Module, optimizers: Sequence[Any], others: Any) -> Any:
@@ -112,11 +109,11 @@ def export_options(module: nn.Module, batch: Any, options: Mapping[str, Any]) ->
     if hasattr(options.get("optimizer"), RESUMED_RUN):
         return {key: value for key, value in options.items() if key not in ("loss", "forward")}, None
     if isinstance(options.get("graph"), Trace):
-        raise Error("verify traces the module itself. Pass `loss`, and no traced graph.")
+        raise InvalidError("verify traces the module itself. Pass `loss`, and no traced graph.")
     # The loop that it is compared with is a plain one.
     warm = {"plain_loop": True, **options}
     if warm.get("graph", True) is True:
-        example = warm.pop("example", _on(batch, next(module.parameters())))
+        example = warm.pop("example", _as_inputs(batch, next(module.parameters())))
         warm["graph"] = Trace(inner_module(module), example, warm.pop("loss", None), warm.pop("forward", None))
     return warm, warm | {"fresh_optimizer": True, "prove": False}
 
@@ -155,7 +152,9 @@ def train_target(run: Run, batches: Sequence[Any], target: Target) -> list[float
     with torch.random.fork_rng([]):
         own = target.build() if target.build else None
     if own is None and not run.outputs:
-        raise Error("the run has no forward graph. Give your module with `build`, and its loss as `target_loss`.")
+        raise InvalidError(
+            "the run has no forward graph. Give your module with `build`, and its loss as `target_loss`."
+        )
     resumed = run.to_torch(own, mapping=target.mapping)
     loss = target.loss or resumed.loss
     if own is None:

@@ -53,6 +53,7 @@ def test_each_status_of_the_c_header_has_a_class():
 
 FAILURES = {
     "a wrong call": (InvalidError, lambda _: onnx_resume.merge([])),
+    "an empty example": (InvalidError, exporting(torch.tanh, example=())),
     "a cut file": (CorruptError, lambda _: onnx_resume.Run.from_bytes(RUN.read_bytes()[:5000])),
     "a missing file": (ResourceError, lambda folder: onnx_resume.load(folder / "missing.onnx")),
     "a step that no graph holds": (UnsupportedError, exporting(lambda h: h * h.detach().sum().item())),

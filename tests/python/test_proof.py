@@ -233,9 +233,9 @@ def test_nothing_that_the_user_says_is_ignored():
     live = Live(Setup())
     refused(live, "no option `clip_norm`", clip_norm=1)
     refused(live, "no option `no_decay`", no_decay=["*.bias"])
-    refused(
-        live, "`lr_scheduler` cannot be a StepLR", lr_scheduler=lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 1)
-    )
+    scheduler = lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 1)
+    refused(live, "no option `lr_scheduler`. Did you mean `scheduler`", lr_scheduler=scheduler)
+    refused(live, "`schedule` cannot be a StepLR", schedule=scheduler)
     refused(live, "`scheduler` is a dict", scheduler={"scheduler": None})
     assert np.array_equal(*(each.state()["0.weight"] for each in after_a_step(live.export(freeze={"0.weight"}), live)))
 

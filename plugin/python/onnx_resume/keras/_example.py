@@ -52,7 +52,7 @@ def examples_in(keras: Keras, model: Any, example: Any) -> list[Example]:
     def one(batch: Any) -> Example:
         if is_input(batch):
             return Example(batch)
-        if len(batch) > 2:
+        if len(batch) not in (1, 2):
             raise InvalidError("`example` must be x, (x, y), or a list of those. A run takes no sample weights.")
         return Example(*batch)
 

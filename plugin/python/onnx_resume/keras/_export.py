@@ -138,7 +138,10 @@ class Exporter:
                     write_graph(self._keras, self._model, examples[0].x, path)
                 return self._proved(self._exported(path), examples)
         except (*REFUSALS, ResourceError) as error:
-            raise (ResourceError if isinstance(error, ResourceError) else UnsupportedError)(
+            # No exporter need be installed, so the lack of one is only a second cause.
+            if isinstance(error, ResourceError) and not isinstance(error.__cause__, ImportError):
+                raise
+            raise UnsupportedError(
                 f"no graph trains as the model does. From its config: {from_config}. From an ONNX exporter: "
                 f"{str(error).rstrip('. ')}. Change that part of the model; or export with graph=False, and go on in a "
                 "model of your own."

@@ -56,8 +56,8 @@ class Keras:
             return {key: self.loss(each) for key, each in loss.items()}
         if isinstance(loss, (list, tuple)):
             return [self.loss(each) for each in loss]
-        if loss is None or isinstance(loss, str):
-            return loss
+        if not callable(loss):
+            return to_json(loss, "loss")
         if hasattr(loss, "__name__"):
             return {"class_name": "function", "config": loss.__name__, "module": loss.__module__}
         kind = type(loss)

@@ -49,8 +49,8 @@ class Example:
     """With a `loss`, it is the module's inputs and then the targets. Without one, it is the inputs alone."""
 
     def __init__(self, example: Any, loss: Any, forward: Callable[..., Any] | None = None) -> None:
-        if loss is not None and not isinstance(example, (list, tuple)):
-            raise InvalidError(f"with `loss`, an example is (x, y), and this is a {type(example).__name__}.")
+        if loss is not None and not (isinstance(example, (list, tuple)) and example):
+            raise InvalidError(f"with `loss`, an example is (x, y), and this {type(example).__name__} is not.")
         x, targets = (example, ()) if loss is None else (example[0], example[1:])
         self._loss, self._forward, self._by_keyword = loss, forward, isinstance(x, Mapping)
         x = x if isinstance(x, (Mapping, list, tuple)) else (x,)

@@ -30,6 +30,9 @@ void MoveOnto(const Run& other, Run& run) {
       index = found - parameters.begin();
     }
   }
+  // The layout goes by the weights' positions.
+  const auto moved = std::ranges::mismatch(run.parameters, parameters, {}, &Parameter::name, &Parameter::name).in1;
+  if (moved - run.parameters.begin() < std::ssize(Member(run.source.layout, "names"))) run.source.layout = nullptr;
   run.parameters = std::move(parameters);
   run.checks = other.checks;
   run.proved = other.proved;

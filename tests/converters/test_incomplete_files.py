@@ -107,7 +107,7 @@ def test_mixed_precision_is_carried_and_said(record, tmp_path, framework):
     recording = record(framework, "mixed_float16")
     path = recording.export(tmp_path / "run.onnx")
     described = inspect(path)
-    assert described["source"]["dtype_policy"] == "mixed_float16" and described["loss_scale"]["growth_steps"] == 2000
+    assert described["source"]["precision"] == "mixed_float16" and described["loss_scale"]["growth_steps"] == 2000
     assert any("computes in float32" in assumption for assumption in described["assumptions"])
     # The source rounds to 11 bits.
     assert follows(path, recording, rtol=2e-3)

@@ -1,6 +1,5 @@
 """What a PyTorch checkpoint and its graph cannot settle is refused, and the remedy that is named works."""
 
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -304,11 +303,10 @@ def test_a_schedule_past_the_limit(tmp_path):
 def test_a_damaged_layout_in_the_manifest(tmp_path, old, new, words):
     path = Stopped(SETUPS["schedule_warm_restarts"], tmp_path).export()
     model = onnx.load(path)
-    (entry,) = (entry for entry in model.metadata_props if "torch_layout" in entry.value)
-    manifest = json.loads(entry.value)
-    manifest["source"]["torch_layout"] = manifest["source"]["torch_layout"].replace(old, new)
-    entry.value = json.dumps(manifest)
+    (entry,) = (entry for entry in model.metadata_props if '"layout"' in entry.value)
+    entry.value = entry.value.replace(old, new)
     onnx.save(model, path)
+    run("check", path, "--reseal")
     assert words in refusal("import", path, "--to", "torch", output=tmp_path / "back.pt")
 
 

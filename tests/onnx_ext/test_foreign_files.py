@@ -159,6 +159,7 @@ def test_the_graph_outranks_the_manifest(record, tmp_path):
     group["learning_rate"]["base"], group["rule"]["beta1"] = 0.5, 0.1
     model.metadata_props[0].value = json.dumps(manifest)
     onnx.save(model, path)
+    run("check", path, "--reseal")
     np.testing.assert_allclose(train(path, recording.data, BATCH)[0], recording.expected["losses"], rtol=1e-4)
     group = inspect(path)["optimizers"][0]["groups"][0]
     assert (group["learning_rate"]["base"], group["rule"]["beta1"]) == pytest.approx((0.02, 0.9))

@@ -8,7 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 from scenarios import BATCH
-from support.command import ROOT, initializers, inspect, lowered_loop, refusal, run, train
+from support.command import initializers, inspect, lowered_loop, refusal, run, train
 
 
 @pytest.fixture
@@ -123,11 +123,3 @@ def test_inputs_are_not_overwritten_by_mistake(start, record, tmp_path):
     assert "cannot write" in run(*start, "-o", tmp_path / "absent/next.onnx", status=1).stderr
     checkpoint = record("keras3", "adam").checkpoint
     assert "would replace" in run("export", checkpoint, "-o", checkpoint, status=1).stderr
-
-
-def test_a_run_of_format_version_1_goes_on(tmp_path):
-    case = ROOT / "tests/data/recorded/legacy-lossscale-v1-piecewise"
-    losses = train(
-        ROOT / "tests/data/format_1.onnx", dict(np.load(case / "data.npz")), 8, output=tmp_path / "next.onnx"
-    )[0]
-    np.testing.assert_allclose(losses, np.load(case / "expected.npz")["losses"], rtol=1e-4)

@@ -20,6 +20,13 @@ if TYPE_CHECKING:
 RESUMED_RUN = "onnx_resume_resumed_run"
 
 
+def with_infinities(value: Any) -> Any:
+    """In a manifest, {"__float__": "inf"} stands for a number that JSON lacks."""
+    return json.loads(
+        json.dumps(value), object_hook=lambda each: float(each["__float__"]) if "__float__" in each else each
+    )
+
+
 class Run:
     """Weights, optimizer, schedule, slots and step, and usually the model's graph and loss. It never changes."""
 
@@ -98,7 +105,7 @@ class Run:
     @property
     def history(self) -> dict[str, list[Any]]:
         """Keras's `model.history.history`, if the run has one."""
-        return dict(json.loads(self.description["source"].get("history", "{}")))
+        return dict(with_infinities(self.description["source"].get("history", {})))
 
     def state(self) -> dict[str, Array]:
         """Read-only views of the weights, slots, counters and hyperparameters. bfloat16 comes as float32."""

@@ -158,7 +158,7 @@ class Exporter:
             run = self._resumed.run()
             return run._revised('{"no_graph": true}') if self._graph is _NO_GRAPH else run  # type: ignore[no-any-return]
         history = getattr(getattr(self._model, "history", None), "history", None) if history is None else history
-        run = self._to_run(self._graph, source={"history": json.dumps(to_json(history))} if history else {})
+        run = self._to_run(self._graph, history=to_json(history) or None)
         if self._graph.values:
             run = run.updated(dict(zip(self._names, map(self._keras.numbers, self._weights()))))
         return self._record.applied_to(run)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +31,7 @@ _RESUME = Wording(
 
 def names_of_weights(run: Run) -> list[str]:
     """The run's name for each of the weights that it was gathered from."""
-    origins = json.loads(run.description["source"]["origins"])
+    origins = run.description["source"]["origins"]
     return [parameter["name"] for _, parameter in sorted(zip(origins, run.description["parameters"]))]
 
 

@@ -13,7 +13,7 @@ from onnx_resume._links import Fit, Links, fit
 from onnx_resume._native import Array, InvalidError
 from onnx_resume._program import NUMPY
 from onnx_resume._proof.python_state import Reachable, restored
-from onnx_resume._run import RESUMED_RUN, Run, TorchResumed
+from onnx_resume._run import RESUMED_RUN, Run, TorchResumed, with_infinities
 from onnx_resume.torch._module import GraphModule, loss_for
 from onnx_resume.torch._optimizers import Exact, Schedule, Stock, track_lookup
 from onnx_resume.torch._prove_step import prove_resumed_module
@@ -91,10 +91,7 @@ def _plateau(run: Run, optimizer: torch.optim.Optimizer) -> Any:
     if (state := run._ask("plateau")) is None:
         return None
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
-    # An infinity comes as text in a dict.
-    plateau.load_state_dict(
-        {key: float(*each.values()) if isinstance(each, dict) else each for key, each in state.items()}
-    )
+    plateau.load_state_dict(with_infinities(state))
     return plateau
 
 

@@ -91,7 +91,7 @@ class ResumedRun:
             )
         names = [[term["parameter"] for term in self._found.links.terms.get(at, ())] for at in range(len(self._named))]
         fits = not isinstance(module, GraphModule) and names == [[name] for name in self._named]
-        has_own_loss = self._run.description["source"].get("loss") == '"loss"' or not self._run.outputs
+        has_own_loss = self._run.description["source"].get("loss") == "loss" or not self._run.outputs
         gives_loss = loss is not None and loss != self._loss
         returns_loss = loss is None and isinstance(batches_in(example)[0], Mapping) and has_own_loss
         return graph is not True or forward is not None or (fits and (gives_loss or returns_loss))

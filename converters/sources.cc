@@ -4,6 +4,7 @@
 
 #include "base/folder.h"
 #include "converters/assemble/questions.h"
+#include "converters/convert.h"
 #include "converters/keras/export.h"
 #include "converters/keras/formats/readers.h"
 #include "converters/keras/losses/losses.h"

@@ -340,7 +340,7 @@ const std::vector<RuleEntry>& Rules() {
   static const std::vector<RuleEntry> rules = {
       {"sgd", {}, [](const Spec&, const Shape&) { return Slots{}; }, Sgd},
       {"momentum",
-       {Required("momentum"), {"nesterov", false}, {"dampening", 0.0}, {"rate_in_buffer", false}},
+       {Required("momentum"), {"nesterov", false}, {"rate_in_buffer", false}, {"dampening", 0.0}},
        OneMomentum,
        Momentum},
       {"adam", moments + DeclaredSettings{{"rate_scale", 1.0}, {"decay_after", 0.0}}, TwoMoments, Adam},
@@ -362,7 +362,7 @@ const std::vector<RuleEntry>& Rules() {
        [](const Spec&, const Shape& shape) { return Slots{{"v", shape}, {"delta", shape}}; },
        Adadelta},
       {"rmsprop",
-       root + DeclaredSettings{Required("rho"), {"centered", false}, Optional("momentum"), {"rate_in_buffer", false}},
+       DeclaredSettings{Required("rho"), {"centered", false}, Optional("momentum"), {"rate_in_buffer", false}} + root,
        RmsPropSlots, RmsProp},
       {"ftrl",
        {Required("rate_power"),

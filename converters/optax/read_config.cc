@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "converters/optax/classes.h"
 #include "converters/optax/config.h"
 
 namespace onnx_resume::optax {
@@ -11,48 +12,33 @@ std::string NameOf(const Json& call) { return std::string(absl::StripPrefix(Text
 
 Scheduled ReadRate(const Json& given);
 
-Scheduled Joined(Config& c) {
-  std::vector<double> values;
-  for (const Json& part : c.Get("schedules")) {
-    const Scheduled constant = ReadRate(part);
-    if (!constant.schedules.empty()) Refuse(Unsupported("only constant schedules can be joined in another dialect."));
-    values.push_back(constant.base);
-  }
-  std::vector<double> boundaries = c.Numbers("boundaries");
-  if (values.size() != boundaries.size() + 1) Refuse(Invalid("it needs one schedule more than boundaries."));
-  for (double& boundary : boundaries) boundary -= 1;
-  return {values[0],
-          {{"piecewise", {{"boundaries", boundaries}, {"values", std::vector(values.begin() + 1, values.end())}}}}};
-}
-
 Scheduled ReadSchedule(const std::string& name, Config& c) {
   c.RequireOff({"transition_begin"});
   if (c.Number("exponent", 1) != 1) Refuse(Unsupported("no other dialect has 'exponent'."));
   if (name == "constant_schedule") return {c.Number("value")};
-  if (name == "join_schedules") return Joined(c);
-  Spec spec;
-  if (name == "exponential_decay") {
-    spec = {"exponential",
-            {{"steps", c.Number("transition_steps")},
-             {"factor", c.Number("decay_rate")},
-             {"staircase", c.Flag("staircase")}}};
-  } else if (name == "polynomial_schedule" || name == "linear_schedule") {
-    spec = {"polynomial",
-            {{"steps", c.Number("transition_steps")}, {"end", c.Number("end_value")}, {"power", c.Number("power", 1)}}};
-  } else if (name == "cosine_decay_schedule") {
-    spec = {"cosine", {{"steps", c.Number("decay_steps")}, {"alpha", c.Number("alpha", 0)}}};
-  } else if (name == "warmup_cosine_decay_schedule") {
-    spec = {"cosine",
-            {{"steps", c.Number("decay_steps") - c.Number("warmup_steps")},
-             {"alpha", c.Number("end_value", 0) / c.Number("peak_value")},
-             {"warmup_target", c.Number("peak_value")},
-             {"warmup_steps", c.Number("warmup_steps")}}};
-  } else {
-    Refuse(Unsupported("no other dialect has this schedule."));
+  const StockClass* type = FindEntry(ScheduleClasses(), name);
+  if (!type) Refuse(Unsupported("no other dialect has this schedule."));
+  if (type->FindArgument("schedules")) {
+    std::vector<double> values;
+    for (const Json& part : c.Get("schedules")) {
+      const Scheduled constant = ReadRate(part);
+      if (!constant.schedules.empty()) Refuse(Unsupported("only constant schedules can be joined in another dialect."));
+      values.push_back(constant.base);
+    }
+    c.Set("schedules", values);
   }
+  Scheduled rate;
+  const Spec spec = type->Read(c, &rate.base);
   // Optax takes these for a constant rate.
-  if (c.Number("transition_steps", 1) <= 0 || c.Number("decay_rate", 1) == 0) return {c.Number("init_value")};
-  return {c.Number("init_value"), {spec}};
+  if (c.Number("transition_steps", 1) > 0 && c.Number("decay_rate", 1) != 0) rate.schedules = {spec};
+  return rate;
+}
+
+Spec ReadTransformation(const std::string& name, Config& c) {
+  for (const Transformation& type : Transformations()) {
+    if (type.name == name && (!type.flag || c.Flag(type.flag))) return type.Read(c);
+  }
+  Refuse(Unsupported("no other dialect has it."));
 }
 
 Scheduled ReadRate(const Json& given) {
@@ -73,18 +59,18 @@ class ChainReader {
     c.RequireOff({"eps_root", "initial_scale", "bias_correction", "min_norm"});
     if (name == "clip" || name == "clip_by_global_norm") {
       Reach(Stage::kClipping);
-      recipe_.steps.push_back(name == "clip" ? Spec{"clip_value", {{"limit", c.Number("max_delta")}}}
-                                             : Spec{"clip_global_norm", {{"limit", c.Number("max_norm")}}});
+      recipe_.steps.push_back(ReadTransformation(name, c));
     } else if (name == "add_decayed_weights") {
       Decay(c.Number("weight_decay", 0));
     } else if (name == "trace") {
-      Trace(c.Number("decay"), c.Flag("nesterov"));
+      const Spec trace = ReadTransformation(name, c);
+      Trace(trace.NumberOr("momentum", 0), trace.Is("nesterov", true));
     } else if (name == "scale_by_trust_ratio") {
       TrustRatio();
     } else if (name == "scale_by_learning_rate") {
       Rate(c);
     } else if (name.starts_with("scale_by_")) {
-      Scale(name.substr(9), c, 1e-8);
+      Scale(name, c);
     } else {
       Alias(name, c);
     }
@@ -114,40 +100,9 @@ class ChainReader {
     stage_ = stage;
   }
 
-  void Scale(const std::string& kind, Config& c, double epsilon) {
+  void Scale(const std::string& name, Config& c) {
     Reach(Stage::kScaling);
-    Spec& rule = recipe_.group.rule;
-    if (kind == "adam" || kind == "amsgrad" || kind == "radam" || kind == "adamax") {
-      rule = {kind == "amsgrad" ? "adam" : kind,
-              {{"beta1", c.Number("b1", 0.9)},
-               {"beta2", c.Number("b2", 0.999)},
-               {"epsilon", c.Number("eps", epsilon)},
-               {"epsilon_at", kind == "adamax" ? "max" : "corrected"}}};
-      if (kind == "amsgrad") rule.settings.insert({{"amsgrad", true}, {"amsgrad_of", "corrected"}});
-      if (kind == "radam") rule.settings["threshold"] = c.Number("threshold", 5);
-      if (kind == "adam" && c.Flag("nesterov")) {
-        // A momentum schedule that is over at once.
-        rule.kind = "nadam";
-        rule.settings["momentum_decay"] = 1e6;
-      }
-    } else if (kind == "rss") {
-      rule = {"adagrad",
-              {{"initial_accumulator", c.Number("initial_accumulator_value", 0.1)},
-               {"epsilon", c.Number("eps", 1e-7)},
-               {"epsilon_at", "inside"}}};
-    } else if (kind == "rms" || kind == "stddev") {
-      rule = {"rmsprop",
-              {{"rho", c.Number("decay", 0.9)},
-               {"epsilon", c.Number("eps", 1e-8)},
-               {"centered", kind == "stddev"},
-               {"epsilon_at", c.Flag("eps_in_sqrt", true) ? "inside" : "outside"}}};
-    } else if (kind == "adadelta") {
-      rule = {"adadelta", {{"rho", c.Number("rho", 0.9)}, {"epsilon", c.Number("eps", 1e-6)}}};
-    } else if (kind == "lion") {
-      rule = {"lion", {{"beta1", c.Number("b1", 0.9)}, {"beta2", c.Number("b2", 0.99)}}};
-    } else {
-      Refuse(Unsupported("no other dialect has it."));
-    }
+    recipe_.group.rule = ReadTransformation(name, c);
   }
 
   void Decay(double amount) {
@@ -210,11 +165,12 @@ class ChainReader {
     const auto& [scaling, default_decay] = scaling_and_decay.at(name);
     const double decay = c.Number("weight_decay", default_decay);
     if (name.starts_with("nadam") && !c.Has("nesterov")) c.Set("nesterov", true);
+    if (name == "lamb" && !c.Has("eps")) c.Set("eps", 1e-6);
     if (name == "adadelta") Decay(decay);
     if (name == "sgd") {
       Trace(c.Number("momentum", 0), c.Flag("nesterov"));
     } else {
-      Scale(name == "rmsprop" && c.Flag("centered") ? "stddev" : scaling, c, name == "lamb" ? 1e-6 : 1e-8);
+      Scale("scale_by_" + (name == "rmsprop" && c.Flag("centered") ? "stddev" : scaling), c);
     }
     if (name != "adadelta") Decay(decay);
     if (name == "lamb") TrustRatio();

@@ -6,6 +6,7 @@
 #include "base/refusal.h"
 #include "converters/config/config.h"
 #include "converters/config/options.h"
+#include "converters/optax/classes.h"
 #include "converters/optax/config.h"
 #include "optimizers/schedules.h"
 #include "optimizers/update.h"
@@ -21,15 +22,10 @@ struct Field {
 };
 
 Field FieldOf(const Spec& rule, const std::string& slot) {
-  static const std::map<std::string, std::string> names = {
-      {"m", "mu"},     {"mean", "mu"}, {"v", "nu"}, {"u", "nu"}, {"v_max", "nu_max"}, {"accumulator", "sum_of_squares"},
-      {"delta", "e_x"}};
-  if (rule.kind == "adafactor") return {slot == "row" ? "v_row" : slot == "column" ? "v_col" : "v"};
+  const auto& fields = ClosestClass(Transformations(), FirstLinkOf(rule))->slots;
+  if (fields.contains(slot)) return {fields.at(slot)};
   // After the rate, updates have changed sign. Our RMSprop's momentum has not.
-  if (slot == "momentum")
-    return rule.kind == "lion" ? Field{"mu"}
-                               : Field{"trace", rule.kind == "rmsprop" && rule.Is("rate_in_buffer", true) ? -1.0 : 1.0};
-  return {slot == "v" && rule.kind == "adadelta" ? "e_g" : names.contains(slot) ? names.at(slot) : ""};
+  return {slot == "momentum" ? "trace" : "", rule.kind == "rmsprop" && rule.Flag("rate_in_buffer") ? -1.0 : 1.0};
 }
 
 // No other dialect has Optax's Adafactor, so `convert` does not read it. Here plain SGD holds its place in the chain.
@@ -37,17 +33,8 @@ Recipe ReadRecipe(Json chain) {
   if (chain.empty() || TextMember(chain.back(), "name") != "optax.adafactor") return ReadConfig(chain);
   Config c(Member(chain.back(), "kwargs"));
   c.RequireOff({"momentum", "decay_offset"});
-  const bool clips = c.Has("clipping_threshold") || !c.Mentions("clipping_threshold");
-  Spec rule{"adafactor",
-            {{"beta2_decay", -c.Number("decay_rate", 0.8)},
-             {"epsilon1", c.Number("eps", 1e-30)},
-             {"epsilon2", 1e-3},
-             {"clip_threshold", c.Number("clipping_threshold", clips ? 1 : kNever)},
-             {"absolute_rate", !c.Flag("multiply_by_parameter_scale", true)},
-             {"uncapped", true},
-             {"least_factored", c.Number("min_dim_size_to_factor", 128)},
-             {"weight_decay", c.Number("weight_decay_rate", 0)},
-             {"plain_decay", true}}};
+  if (c.Mentions("clipping_threshold") && !c.Has("clipping_threshold")) c.Set("clipping_threshold", kNever);
+  Spec rule = FindEntry(Transformations(), "adafactor")->Read(c);
   if (!c.Flag("factored", true)) rule.settings["least_factored"] = kNever;
   const Json rate = c.Has("learning_rate") ? c.Get("learning_rate") : Json(1);
   c.Finish();
@@ -116,9 +103,7 @@ Json StockPlan(const Run& run) {
   const bool raw_epsilon = rule.Is("epsilon_at", "raw");
   if (raw_epsilon) rule.settings["epsilon_at"] = "corrected";
   const auto config = Attempt([&] { return WriteConfig(recipe); });
-  if (!config.ok() || !recipe.differences.empty() || (rule.kind == "lamb" && !rule.Flag("trust_ratio")) ||
-      (rule.kind == "radam" && rule.Flag("amsgrad")))
-    return nullptr;
+  if (!config.ok() || !recipe.differences.empty()) return nullptr;
   Json plan = {{"chain", Member(*config, "chain")}, {"fields", Json::object()}};
   for (Json& link : plan["chain"]) link["raw_epsilon"] = raw_epsilon && link["kwargs"].contains("eps");
   for (const SlotSpec& slot : SlotsOf(optimizer, recipe.group, {})) {

@@ -15,7 +15,9 @@ namespace {
 constexpr double kLeastRate = 1e-20;
 
 bool DecaysByHook(const Group& group) {
-  const bool can_decouple = group.rule.kind == "adam" || group.rule.kind == "nadam" || group.rule.kind == "radam";
+  const bool can_decouple = ClosestClass(OptimizerClasses(), group.rule, [](const OptimizerClass& type) {
+    return type.FindArgument("decoupled_weight_decay") != nullptr;
+  });
   return group.decay && group.decay->kind != "coupled" && !(group.decay->kind == "rate_scaled" && can_decouple);
 }
 
@@ -39,17 +41,12 @@ int EpsilonPower(const Spec& rule) {
 Json StockCall(Group group) {
   Spec& rule = group.rule;
   const auto slot = EpsilonSlot(rule);
-  if ((group.decay && !group.decay->amount.schedules.empty()) || (slot && slot->second == 0) ||
-      HasUnconvertibleSetting(rule))
-    return nullptr;
+  if ((group.decay && !group.decay->amount.schedules.empty()) || (slot && slot->second == 0)) return nullptr;
   if (DecaysByHook(group)) group.decay.reset();
   // Adamax still adds its own to the gradient, which is the other side of its maximum.
-  if (slot && rule.kind != "adamax") rule.settings["epsilon"] = rule.kind == "adagrad" ? 1e-30 : 0.0;
+  if (slot && rule.kind != "adamax") rule.settings["epsilon"] = rule.kind == "adagrad" ? kNegligibleEpsilon : 0.0;
   if (slot || EpsilonPower(rule) != 0)
-    rule.settings["epsilon_at"] = rule.kind == "adam"     ? "corrected"
-                                  : rule.kind == "radam"  ? "raw"
-                                  : rule.kind == "adamax" ? "max"
-                                                          : "outside";
+    rule.settings["epsilon_at"] = FindOptimizerClass(rule.kind)->fixed.Text("epsilon_at");
   rule.settings.erase("rate_in_buffer");
   group.rate.schedules.clear();
   Recipe recipe{group};

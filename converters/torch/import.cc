@@ -81,7 +81,7 @@ void ConvertSlots(const Group& group, Parameter& parameter) {
 Json StockOptimizer(const Run& run, const Optimizer& optimizer, const Group& group) {
   Recipe recipe{group, optimizer.steps, run.loss_scale};
   const auto config = Attempt([&] { return WriteConfig(recipe); });
-  if (!config.ok() || HasUnconvertibleSetting(group.rule)) RefuseInexact("it has the rule " + group.rule.kind);
+  if (!config.ok()) RefuseInexact("it has the rule " + group.rule.kind);
   if (!recipe.differences.empty()) RefuseInexact(absl::StrJoin(recipe.differences, "; "));
   Json stock = {{"schedulers", Json::array()}, {"state", Json::array()}};
   for (const Json& link : Member(*config, "chain")) {

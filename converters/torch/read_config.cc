@@ -1,8 +1,9 @@
 #include <algorithm>
-#include <map>
+#include <set>
 
 #include "converters/torch/config.h"
 #include "converters/torch/optimizer/classes.h"
+#include "converters/torch/optimizer/schedulers.h"
 
 namespace onnx_resume::torch {
 namespace {
@@ -24,112 +25,97 @@ void TakeOptimizer(const OptimizerClass& type, const Json& kwargs, R r) {
   rule.settings.erase("weight_decay");
   if (rule.kind != "adafactor") return;
   if (config.Get("eps").at(0).is_null()) rule.settings["epsilon1"] = 1e-30;
-  r.Differs("adafactor: torch uses its first epsilon as a floor, and scales by the weight before its decay");
+  r.Differs(kAdafactorCaveat);
 }
 
-bool OtherDialectsHave(const OptimizerClass& type) {
-  return type.module == "torch.optim" && type.name != "Muon" && type.name != "ASGD" && type.name != "Rprop" &&
-         type.name != "SparseAdam";
+// The value of stairs or pieces for the counts that follow `boundary`.
+double ValueBeyond(const Spec& pieces, double first, double boundary) {
+  const std::vector<double>& boundaries = pieces.Numbers("boundaries");
+  const auto passed = std::ranges::upper_bound(boundaries, boundary) - boundaries.begin();
+  return passed == 0 ? first : pieces.Numbers("values").at(passed - 1);
 }
 
-// Schedulers multiply, and one that goes straight to a value cannot follow another.
-void Schedule(R r, Spec schedule) {
+// Several stairs in a row make one table.
+Spec PiecesOf(const Spec& stairs, Scheduled& rate) {
+  Spec before{"piecewise", {{"boundaries", std::vector<double>()}}};
+  if (!rate.schedules.empty() && rate.schedules.back().kind == before.kind) {
+    before = rate.schedules.back();
+    rate.schedules.pop_back();
+  }
+  std::set<double> all(before.Numbers("boundaries").begin(), before.Numbers("boundaries").end());
+  all.insert(stairs.Numbers("boundaries").begin(), stairs.Numbers("boundaries").end());
+  const std::vector<double> boundaries(all.lower_bound(0), all.end());
+  std::vector<double> values;
+  for (const double at : boundaries) values.push_back(ValueBeyond(before, rate.base, at) * ValueBeyond(stairs, 1, at));
+  rate.base *= ValueBeyond(stairs, 1, -1);
+  return {"piecewise", {{"boundaries", boundaries}, {"values", values}}};
+}
+
+// A scheduler's curve is a factor. Other dialects have the same curves as rates.
+Spec InCommonTerms(Spec curve, R r) {
+  if (curve.kind == "stairs") return PiecesOf(curve, r.group.rate);
+  if (curve.kind == "warm_restarts") {
+    return {"cosine_restarts",
+            {{"steps", static_cast<double>(curve.Integer("period"))},
+             {"period_factor", static_cast<double>(curve.Integer("growth"))},
+             {"peak_factor", 1.0},
+             {"alpha", curve.Number("to")}}};
+  }
+  if (curve.kind != "ramp") return curve;
+  if (curve.Text("shape") == "cosine") {
+    r.Differs("CosineAnnealingLR: its rate rises again after T_max, and the target's stays at the minimum");
+    return {"cosine", {{"steps", curve.Number("steps")}, {"alpha", curve.Number("to")}}};
+  }
+  const double peak = std::exchange(r.group.rate.base, r.group.rate.base * curve.Number("from"));
+  return {"polynomial",
+          {{"steps", curve.Number("steps")}, {"end", peak * curve.Number("to")}, {"power", curve.Number("power")}}};
+}
+
+// It is read as its state in a checkpoint would be.
+void TakeScheduler(const Json& link, R r) {
+  if (r.rule().kind.empty()) Refuse(Invalid("it must come after the optimizer."));
+  const Json options = {{"lr", r.group.rate.base}};
+  const Json state = NewSchedulerState(link, Json::array({options}));
+  const Spec schedule = InCommonTerms(ReadScheduler(state, options, 0).rate.schedules.at(0), r);
+  // One that goes straight to a value cannot follow another.
   if (!r.has_constant_rate() && schedule.kind != "exponential")
     Refuse(Unsupported("it follows another schedule, and no other dialect can combine the two."));
-  r.group.rate.schedules.push_back(std::move(schedule));
+  r.group.rate.schedules.push_back(schedule);
 }
 
-// Several of these in a row make one table.
-void MultiStep(Config& c, R r) {
-  std::map<double, double> factors;
-  if (!r.has_constant_rate() && r.group.rate.schedules.back().kind == "piecewise") {
-    const Spec earlier = r.group.rate.schedules.back();
-    r.group.rate.schedules.pop_back();
-    double previous = r.group.rate.base;
-    for (size_t i = 0; const double value : earlier.Numbers("values"))
-      factors[earlier.Numbers("boundaries")[i++]] = value / std::exchange(previous, value);
-  }
-  for (const double milestone : c.Numbers("milestones"))
-    factors.try_emplace(milestone - 1, 1).first->second *= c.Number("gamma", 0.1);
-  std::vector<double> boundaries;
-  std::vector<double> values;
-  for (const auto& [boundary, factor] : factors) {
-    boundaries.push_back(boundary);
-    values.push_back((values.empty() ? r.group.rate.base : values.back()) * factor);
-  }
-  Schedule(r, {"piecewise", {{"boundaries", boundaries}, {"values", values}}});
-}
-
-void Linear(Config& c, R r) {
-  Schedule(r, {"polynomial",
-               {{"steps", c.Number("total_iters", 5)},
-                {"end", r.group.rate.base * c.Number("end_factor", 1)},
-                {"power", 1.0}}});
-  r.group.rate.base *= c.Number("start_factor", 1.0 / 3);
-}
-
-void Constant(Config& c, R r) {
-  Schedule(r,
-           {"piecewise",
-            {{"boundaries", std::vector{c.Number("total_iters", 5) - 1}}, {"values", std::vector{r.group.rate.base}}}});
-  r.group.rate.base *= c.Number("factor", 1.0 / 3);
-}
-
-void CosineAnnealing(Config& c, R r) {
-  Schedule(r, {"cosine", {{"steps", c.Number("T_max")}, {"alpha", c.Number("eta_min", 0) / r.group.rate.base}}});
-  r.Differs("CosineAnnealingLR: its rate rises again after T_max, and the target's stays at the minimum");
-}
-
-void ClipNorm(Config& c, R r) {
+void TakeClipping(const StockClass& type, Config& c, R r) {
+  if (r.steps.emplace_back(type.Read(c)).settings.erase("epsilon") == 0) return;
   if (c.Number("norm_type", 2) != 2) Refuse(Unsupported("no other dialect clips by another norm than the Euclidean."));
-  r.steps.push_back({"clip_global_norm", {{"limit", c.Number("max_norm")}}});
   r.Differs("clip_grad_norm_: torch adds 1e-6 to the norm, and the target does not");
 }
 
-void GradScaler(Config& c, R r) {
+void TakeGradScaler(Config& c, R r) {
   c.Ignore({"device"});
   if (c.Number("growth_factor", 2) != 2 || c.Number("backoff_factor", 0.5) != 0.5)
     r.Differs("GradScaler: the target only doubles and halves its scale");
   r.loss_scale = {.scale = c.Number("init_scale", 65536), .growth_steps = c.Count("growth_interval", 2000)};
 }
 
-struct Reader {
-  std::string_view name;
-  void (*read)(Config&, R);
-};
-
-const std::vector<Reader>& Readers() {
-  static const std::vector<Reader> readers = {
-      {"ExponentialLR",
-       [](Config& c, R r) { Schedule(r, {"exponential", {{"steps", 1.0}, {"factor", c.Number("gamma")}}}); }},
-      {"StepLR",
-       [](Config& c, R r) {
-         Schedule(r, {"exponential",
-                      {{"steps", c.Number("step_size")}, {"factor", c.Number("gamma", 0.1)}, {"staircase", true}}});
-       }},
-      {"MultiStepLR", MultiStep},
-      {"ConstantLR", Constant},
-      {"LinearLR", Linear},
-      {"PolynomialLR",
-       [](Config& c, R r) {
-         Schedule(
-             r, {"polynomial", {{"steps", c.Number("total_iters", 5)}, {"end", 0.0}, {"power", c.Number("power", 1)}}});
-       }},
-      {"CosineAnnealingLR", CosineAnnealing},
-      {"CosineAnnealingWarmRestarts",
-       [](Config& c, R r) {
-         Schedule(r, {"cosine_restarts",
-                      {{"steps", c.Number("T_0")},
-                       {"period_factor", c.Number("T_mult", 1)},
-                       {"peak_factor", 1.0},
-                       {"alpha", c.Number("eta_min", 0) / r.group.rate.base}}});
-       }},
-      {"clip_grad_value_",
-       [](Config& c, R r) { r.steps.push_back({"clip_value", {{"limit", c.Number("clip_value")}}}); }},
-      {"clip_grad_norm_", ClipNorm},
-      {"GradScaler", GradScaler},
-  };
-  return readers;
+void TakeLink(const std::string& name, const Json& link, R r) {
+  if (const OptimizerClass* type = FindOptimizerClass(name); type && type->converts)
+    return TakeOptimizer(*type, Member(link, "kwargs"), r);
+  const std::string own = name.starts_with("torch.") ? name.substr(name.rfind('.') + 1) : "";
+  std::string schedulers;
+  for (const SchedulerClass& type : SchedulerClasses()) {
+    if (type.arguments.empty()) continue;
+    if (type.name == own) return TakeScheduler(link, r);
+    absl::StrAppend(&schedulers, type.name, ", ");
+  }
+  Config config(Member(link, "kwargs"));
+  if (const StockClass* type = FindEntry(ClippingFunctions(), own)) {
+    TakeClipping(*type, config, r);
+  } else if (own == "GradScaler") {
+    TakeGradScaler(config, r);
+  } else {
+    Refuse(Unsupported("no other dialect has it. Besides optimizers, these of torch convert: ", schedulers,
+                       EntryNames(ClippingFunctions()), ", GradScaler."));
+  }
+  config.Finish();
 }
 
 }  // namespace
@@ -138,20 +124,7 @@ Recipe ReadConfig(const Json& chain) {
   Recipe recipe;
   for (const Json& link : chain) {
     const std::string name = TextMember(link, "name");
-    At(name, [&] {
-      if (const OptimizerClass* type = FindOptimizerClass(name); type && OtherDialectsHave(*type))
-        return TakeOptimizer(*type, Member(link, "kwargs"), recipe);
-      const Reader* reader =
-          name.starts_with("torch.") ? FindEntry(Readers(), name.substr(name.rfind('.') + 1)) : nullptr;
-      if (!reader)
-        Refuse(Unsupported(
-            "no other dialect has it. Besides optimizers, these of torch convert: ", EntryNames(Readers()), "."));
-      if (name.find("lr_scheduler") != std::string::npos && recipe.rule().kind.empty())
-        Refuse(Invalid("it must come after the optimizer."));
-      Config config(Member(link, "kwargs"));
-      reader->read(config, recipe);
-      config.Finish();
-    });
+    At(name, [&] { TakeLink(name, link, recipe); });
   }
   if (recipe.rule().kind.empty())
     Refuse(Invalid("'chain' must list an optimizer, such as {\"name\": \"torch.optim.SGD\", \"kwargs\": {}}."));

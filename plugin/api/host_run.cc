@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/refusal.h"
-#include "converters/config/recipe.h"
+#include "converters/convert.h"
 #include "optimizers/update.h"
 
 namespace onnx_resume {

@@ -5,7 +5,7 @@
 #include <iostream>
 
 #include "base/platform/system.h"
-#include "converters/config/recipe.h"
+#include "converters/convert.h"
 #include "plugin/command/commands.h"
 #include "plugin/command/terminal.h"
 

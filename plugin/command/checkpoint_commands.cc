@@ -2,7 +2,7 @@
 #include <iostream>
 
 #include "base/refusal.h"
-#include "converters/config/recipe.h"
+#include "converters/convert.h"
 #include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/run/checksums.h"
 #include "onnx_ext/run/run_file.h"

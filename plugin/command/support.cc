@@ -6,6 +6,7 @@
 #include "converters/keras/layers/layer_call.h"
 #include "converters/keras/losses/losses.h"
 #include "converters/keras/optimizer/classes.h"
+#include "converters/optax/classes.h"
 #include "converters/sources.h"
 #include "converters/torch/optimizer/classes.h"
 #include "converters/torch/optimizer/schedulers.h"
@@ -45,10 +46,11 @@ auto WithSettings(std::string_view Entry::* text) {
   };
 }
 
+std::string KindOf(const StockClass& type) { return absl::StrCat("`", type.fixed.kind, "`"); }
+
 std::string RuleAndGenerations(const keras::OptimizerClass& type) {
   const auto name = [](std::string* text, keras::Generation generation) { *text += keras::NameOf(generation); };
-  return absl::StrCat("`", type.rule, type.rule == "sgd" ? "` or `momentum" : "", "`, in ",
-                      type.addons ? "Addons" : absl::StrJoin(type.generations, ", ", name));
+  return absl::StrCat(KindOf(type), ", in ", type.addons ? "Addons" : absl::StrJoin(type.generations, ", ", name));
 }
 
 }  // namespace
@@ -58,7 +60,8 @@ void Support() {
   Table("Sources", "Written by", Sources(), &SourceEntry::written_by);
   Table("Rules", "Settings", Rules(), [](const RuleEntry& rule) { return SettingsText(rule.settings); });
   std::cout << "\nLeaving out an optional setting chooses another formula. `custom` also has a number for each "
-               "hyperparameter of [its function](c-interface.md).\n";
+               "hyperparameter of [its function](c-interface.md). A class with the rule `momentum` gives `sgd` if its "
+               "momentum is 0.\n";
   Table("Steps around a rule", "Effect", Steps(), WithSettings(&StepEntry::effect));
   Table("Weight decay", "Effect, before the rule", WeightDecays(), &WeightDecayEntry::effect);
   Table("Constraints", "Effect, after everything else", Constraints(), WithSettings(&ConstraintEntry::effect));
@@ -67,19 +70,20 @@ void Support() {
   std::cout << "\nEvery schedule also has " << SettingsText(ScheduleRange())
             << ". It applies to the counts from `start` and before `stop`, and counts from `start`.\n";
   Table("Keras optimizers", "Rule", keras::OptimizerClasses(), RuleAndGenerations);
-  Table("Keras schedules", "Schedule", keras::ScheduleClasses(),
-        [](const keras::ScheduleClass& type) { return absl::StrCat("`", type.kind, "`"); });
+  Table("Keras schedules", "Schedule", keras::ScheduleClasses(), KindOf);
   List("Keras layers", keras::Layers());
   List("Keras operations", keras::Operations(),
        "In Keras 2, the TensorFlow functions of the same meaning, except `tf.split` and `tf.einsum`.");
   List("Keras activations", keras::Activations());
   List("Keras losses", keras::Losses());
-  Table("PyTorch optimizers", "From", torch::OptimizerClasses(),
-        [](const torch::OptimizerClass& type) { return absl::StrCat("`", type.module, "`"); });
+  Table("PyTorch optimizers", "Rule", torch::OptimizerClasses(),
+        [](const torch::OptimizerClass& type) { return absl::StrCat(KindOf(type), ", from `", type.module, "`"); });
   List("PyTorch schedulers", torch::SchedulerClasses());
   std::cout << "\n## Schedules of transformers\n\n" << torch::NamedScheduleKinds() << ".\n";
   Table("PyTorch losses", "Short names", NamedLosses(),
         [](const NamedLoss& loss) { return absl::StrJoin(loss.short_names, ", "); });
+  Table("Optax transformations", "Rule or step", optax::Transformations(), KindOf);
+  Table("Optax schedules", "Schedule", optax::ScheduleClasses(), KindOf);
   const std::vector<std::string_view> operators = DifferentiableOperators();
   std::cout
       << "\n## Operators with a gradient\n\n"

@@ -6,9 +6,9 @@
 #include <fstream>
 
 #include "base/refusal.h"
-#include "converters/config/recipe.h"
 #include "converters/containers/npz.h"
 #include "converters/containers/safetensors.h"
+#include "converters/convert.h"
 #include "converters/keras/import/upgrade.h"
 #include "converters/keras/model/network.h"
 #include "converters/optax/state.h"

@@ -34,18 +34,16 @@ Json StockConfig(const Run& run, const Dialect& source) {
   return config.ok() && recipe.differences.empty() ? *config : Json();
 }
 
-// Leaves out what does not change a step.
-Spec Plain(Spec spec) {
+Spec WhatChangesAStep(const Spec& rule) {
+  Spec spec = WithDefaults(rule);
   for (const char* key : {"double_scalars", "initial_accumulator"}) spec.settings.erase(key);
-  if (spec.kind == "nadam" || spec.kind == "lamb") spec.settings.erase("epsilon_at");
-  std::erase_if(spec.settings, [](const auto& setting) { return setting.second == Setting(false); });
   return spec;
 }
 
 // Whether reading the config gives the run's own rules, with the state that it has.
 bool Repeats(const Run& run, const Run& stock) {
   const auto same_group = [](const Group& a, const Group& b) {
-    return Plain(a.rule) == Plain(b.rule) && a.rate == b.rate && a.decay == b.decay &&
+    return WhatChangesAStep(a.rule) == WhatChangesAStep(b.rule) && a.rate == b.rate && a.decay == b.decay &&
            std::ranges::is_permutation(a.parameters, b.parameters);
   };
   const auto same_optimizer = [&](const Optimizer& a, const Optimizer& b) {

@@ -8,65 +8,22 @@ namespace onnx_resume::keras {
 namespace {
 
 using enum Generation;
+using enum Argument::Trait;
 using O = KerasOptimizer&;
-
-bool IsOld(O o) { return o.generation <= kLegacy; }
 
 void DecayBy(const char* kind, Config& config, O o, std::optional<double> fallback = 0) {
   const Scheduled amount = ReadScheduled(config, "weight_decay", fallback);
   if (amount != Scheduled{}) o.group.decay = {kind, amount};
 }
 
-void Sgd(Config& config, O o) {
-  const double momentum = config.Number("momentum", 0);
-  const bool nesterov = config.Flag("nesterov");
-  if (momentum != 0)
-    o.group.rule = {"momentum", {{"momentum", momentum}, {"nesterov", nesterov}, {"rate_in_buffer", true}}};
-}
-
-void Adam(Config& config, O o) {
-  o.group.rule.settings["epsilon_at"] = "raw";
-  o.group.rule.settings["amsgrad"] = config.Flag("amsgrad");
-}
-
-void AdamW(Config& config, O o) {
-  Adam(config, o);
-  DecayBy("rate_scaled", config, o, 0.004);
-}
-
-void Adagrad(Config& config, O o) {
-  o.group.rule.settings["epsilon_at"] = IsOld(o) ? "outside" : "inside";
-  o.group.rule.settings["initial_accumulator"] =
-      config.Number("initial_accumulator_value", o.generation == kStandalone ? 0 : 0.1);
-}
-
-void RmsProp(Config& config, O o) {
-  auto& settings = o.group.rule.settings;
-  const double momentum = config.Number("momentum", 0);
-  if (momentum > 0) settings["momentum"] = momentum;
-  settings["centered"] = config.Flag("centered");
-  settings["rate_in_buffer"] = true;
-  // With momentum the legacy class calls a fused kernel, which has epsilon under the root.
-  settings["epsilon_at"] = IsOld(o) && momentum == 0 ? "outside" : "inside";
-}
-
-// The older classes keep their momentum schedule under `decay`.
-void Nadam(Config& config, O o) {
-  const double in_decay = IsOld(o) ? config.Number("decay", 0.004) : 1;
-  o.group.rule.settings["momentum_decay"] = IsOld(o) ? config.Number("schedule_decay", in_decay) : 1.0;
-  if (IsOld(o)) config.Set("decay", nullptr);
-}
+void AdamW(Config& config, O o) { DecayBy("rate_scaled", config, o, 0.004); }
 
 void Muon(Config& config, O o) {
   if (config.Mentions("muon_a") && !config.Mentions("rms_rate")) {
     Refuse(Unsupported("Muon from before Keras 3.13 has another formula, which we do not have."));
   }
-  auto& settings = o.group.rule.settings;
-  settings["nesterov"] = config.Flag("nesterov", true);
-  settings["iterations"] = config.Int("ns_steps", 5);
   if (o.group.rule.Integer("iterations") > limits::kMuonIterations)
     Refuse(Invalid("'ns_steps' is above our limit of ", limits::kMuonIterations, "."));
-  if (config.Has("rms_rate") || !config.Mentions("rms_rate")) settings["rms_rate"] = config.Number("rms_rate", 0.2);
   DecayBy("rate_scaled", config, o, config.Mentions("weight_decay") ? 0 : 0.004);
 
   Group& adam = o.other_group.emplace("", Spec{"adam"}, o.group.rate);
@@ -83,11 +40,6 @@ void Muon(Config& config, O o) {
   if (config.Flag("exclude_embeddings", true)) o.in_other_group.emplace_back("[Ee][Mm][Bb][Ee][Dd][Dd][Ii][Nn][Gg]");
 }
 
-void ScheduleFree(Config& config, O o) {
-  if (const double warmup = config.Number("warmup_steps", 0); warmup > 0)
-    o.group.rule.settings["warmup_steps"] = warmup;
-}
-
 void AddonsDecay(Config& config, O o) {
   DecayBy("plain", config, o, std::nullopt);
   o.without_decay = config.Texts("exclude_from_weight_decay");
@@ -96,14 +48,12 @@ void AddonsDecay(Config& config, O o) {
 void AddonsLamb(Config& config, O o) {
   config.Rename("weight_decay_rate", "weight_decay");
   if (const double decay = config.Number("weight_decay", 0); decay != 0) o.group.rule.settings["weight_decay"] = decay;
-  o.group.rule.settings["trust_ratio"] = true;
   o.without_decay = config.Texts("exclude_from_weight_decay");
   o.without_trust_ratio = config.Texts("exclude_from_layer_adaptation");
   if (o.without_trust_ratio.empty()) o.without_trust_ratio = o.without_decay;
 }
 
 void RectifiedAdam(Config& config, O o) {
-  o.group.rule.settings["amsgrad"] = config.Flag("amsgrad");
   DecayBy("rate_scaled", config, o);
   const Spec warmup{"warmup_linear",
                     {{"steps", config.Number("total_steps", 0)},
@@ -112,155 +62,105 @@ void RectifiedAdam(Config& config, O o) {
   if (warmup.Number("steps") > 0) o.group.rate.schedules.push_back(warmup);
 }
 
-std::vector<Field> FtrlFields() {
-  return {{"learning_rate_power", "rate_power", -0.5},
-          {"initial_accumulator_value", "initial_accumulator", 0.1},
-          {"l1_regularization_strength", "l1", 0},
-          {"l2_regularization_strength", "l2", 0},
-          {"l2_shrinkage_regularization_strength", "l2_shrinkage", 0},
-          {"beta", "beta", 0}};
+// With momentum the legacy class calls a fused kernel, which has epsilon under the root.
+void PlaceLegacyEpsilon(Spec& spec, double& /*rate*/) {
+  spec.settings["epsilon_at"] = spec.Has("momentum") ? "inside" : "outside";
 }
 
-// TensorFlow 1's, by the names of their attributes.
-std::vector<OptimizerClass> FirstVersionClasses() {
-  const std::vector legacy = {kLegacy};
-  return {
-      {"GradientDescentOptimizer", "sgd", legacy, 0, {}},
-      {"MomentumOptimizer",
-       "momentum",
-       legacy,
-       0,
-       {{"momentum", "momentum"}},
-       [](Config& c, O o) { o.group.rule.settings["nesterov"] = c.Flag("use_nesterov"); }},
-      {"AdamOptimizer", "adam", legacy, 0, {{"beta1", "beta1"}, {"beta2", "beta2"}, {"epsilon", "epsilon"}}, Adam},
-      {"AdagradOptimizer",
-       "adagrad",
-       legacy,
-       0,
-       {{"initial_accumulator_value", "initial_accumulator"}},
-       [](Config&, O o) { o.group.rule.settings.insert({{"epsilon", 0.0}, {"epsilon_at", "outside"}}); }},
-      {"AdadeltaOptimizer",
-       "adadelta",
-       legacy,
-       0,
-       {{"rho", "rho"}, {"epsilon", "epsilon"}},
-       nullptr,
-       {{"v", "accum"}, {"delta", "accum_update"}}},
-      {"RMSPropOptimizer",
-       "rmsprop",
-       legacy,
-       0,
-       {{"decay", "rho"}, {"momentum", "momentum"}, {"epsilon", "epsilon"}},
-       [](Config& c, O o) {
-         o.group.rule.settings.insert(
-             {{"centered", c.Flag("centered")}, {"rate_in_buffer", true}, {"epsilon_at", "inside"}});
-         c.Set("decay", nullptr);
-       },
-       {{"v", "rms"}, {"mean", "mg"}}},
-      {"FtrlOptimizer", "ftrl", legacy, 0, FtrlFields(), nullptr, {{"accumulator", "accum"}}},
-  };
-}
+// The backend decides this, and not the config.
+void LeaveOrderToBackend(Spec& spec, double& /*rate*/) { spec.settings.erase("x_from"); }
 
-std::vector<Field> Moments(double epsilon = 1e-7) {
-  return {{"beta_1", "beta1", 0.9}, {"beta_2", "beta2", 0.999}, {"epsilon", "epsilon", epsilon}};
+void DropUnusedWarmup(Spec& spec, double& /*rate*/) {
+  if (!spec.Has("warmup_target")) spec.settings.erase("warmup_steps");
 }
 
 std::vector<OptimizerClass> MakeOptimizerClasses() {
   const std::vector all = {kStandalone, kLegacy, kKeras2, kKeras3};
+  const std::vector old = {kStandalone, kLegacy};
   const std::vector modern = {kKeras2, kKeras3};
-  const std::map<std::string, std::string> vhat = {{"v_max", "vhat"}};
-  std::vector<Field> rectified = Moments();
-  rectified.push_back({"sma_threshold", "threshold", 5});
-  return {
-      {"SGD", "sgd", all, 0.01, {}, Sgd},
-      {"Adam", "adam", all, 1e-3, Moments(), Adam, vhat},
-      {"AdamW", "adam", modern, 1e-3, Moments(), AdamW},
-      {"Adagrad", "adagrad", all, 1e-3, {{"epsilon", "epsilon", 1e-7}}, Adagrad},
-      {"Adadelta",
-       "adadelta",
-       all,
-       1e-3,
-       {{"rho", "rho", 0.95}, {"epsilon", "epsilon", 1e-7}},
-       nullptr,
-       {{"v", "accum_grad"}, {"delta", "accum_var"}}},
-      {"Adamax", "adamax", all, 1e-3, Moments(), nullptr, {{"u", "v"}}},
-      {"Nadam", "nadam", all, 1e-3, Moments(), Nadam},
-      {"RMSprop",
-       "rmsprop",
-       all,
-       1e-3,
-       {{"rho", "rho", 0.9}, {"epsilon", "epsilon", 1e-7}},
-       RmsProp,
-       {{"v", "rms"}, {"mean", "mg"}}},
-      {"Ftrl", "ftrl", {kLegacy, kKeras2, kKeras3}, 1e-3, FtrlFields()},
-      // The rate is capped whatever relative_step says.
-      {"Adafactor",
-       "adafactor",
-       modern,
-       1e-3,
-       {{"beta_2_decay", "beta2_decay", -0.8},
-        {"epsilon_1", "epsilon1", 1e-30},
-        {"epsilon_2", "epsilon2", 1e-3},
-        {"clip_threshold", "clip_threshold", 1}},
-       [](Config& config, O) { config.Ignore({"relative_step"}); }},
-      {"Lion", "lion", modern, 1e-3, {{"beta_1", "beta1", 0.9}, {"beta_2", "beta2", 0.99}}},
-      {"Lamb", "lamb", {kKeras3}, 1e-3, Moments(), [](Config&, O o) { o.group.rule.settings["trust_ratio"] = true; }},
-      {"Muon",
-       "muon",
-       {kKeras3},
-       1e-3,
-       {{"momentum", "momentum", 0.95}, {"muon_a", "a", 3.4445}, {"muon_b", "b", -4.775}, {"muon_c", "c", 2.0315}},
-       Muon},
-      {"ScheduleFreeAdamW", "schedule_free_adam", {kKeras3}, 0.0025, Moments(1e-8), ScheduleFree},
-      {"SGDW",
-       "sgd",
-       {kLegacy},
-       1e-3,
-       {},
-       [](Config& config, O o) {
-         Sgd(config, o);
-         AddonsDecay(config, o);
-       },
-       {},
-       true},
-      {"AdamW",
-       "adam",
-       {kLegacy},
-       1e-3,
-       Moments(),
-       [](Config& config, O o) {
-         Adam(config, o);
-         AddonsDecay(config, o);
-       },
-       vhat,
-       true},
-      {"LAMB", "lamb", {kLegacy}, 1e-3, Moments(1e-6), AddonsLamb, {}, true},
-      {"RectifiedAdam", "radam", {kLegacy}, 1e-3, rectified, RectifiedAdam, vhat, true},
+  const Argument beta1{"beta_1", "beta1", 0.9};
+  const Argument beta2{"beta_2", "beta2", 0.999};
+  const Argument epsilon{"epsilon", "epsilon", 1e-7};
+  const Argument amsgrad{"amsgrad", "amsgrad", false};
+  const Argument centered{"centered", "centered", false};
+  const auto start = [](Json fallback) {
+    return Argument{"initial_accumulator_value", "initial_accumulator", std::move(fallback)};
   };
-}
-
-Scheduled ReadPiecewise(Config& config) {
-  const std::vector<double> boundaries = config.Numbers("boundaries");
-  const std::vector<double> values = config.Numbers("values");
-  if (values.size() != boundaries.size() + 1 || !std::ranges::is_sorted(boundaries)) {
-    Refuse(Invalid("it needs ascending boundaries, and one value more than boundaries."));
-  }
-  return {values[0],
-          {{"piecewise", {{"boundaries", boundaries}, {"values", std::vector(values.begin() + 1, values.end())}}}}};
-}
-
-Scheduled ReadSchedule(const ScheduleClass& type, Config& config) {
-  if (type.kind == "piecewise") return ReadPiecewise(config);
-  Spec spec{std::string(type.kind)};
-  for (const Field& field : type.fields) spec.settings[field.ours] = config.Number(field.keras, field.fallback);
-  if (type.flag) spec.settings[type.flag] = config.Flag(type.flag);
-  if (spec.Number("steps") <= 0) Refuse(Invalid("'", type.fields[0].keras, "' must be positive."));
-  if (type.kind == "cosine") {
-    const double warmup_steps = config.Number("warmup_steps", 0);
-    if (config.Has("warmup_target"))
-      spec.settings.insert({{"warmup_target", config.Number("warmup_target")}, {"warmup_steps", warmup_steps}});
-  }
-  return {config.Number("initial_learning_rate"), {spec}};
+  const std::pair<std::string, Setting> rate_first = {"rate_in_buffer", true};
+  const Spec momentum{"momentum", {rate_first}};
+  const Spec adam{"adam", {{"epsilon_at", "raw"}}};
+  const Spec old_adagrad{"adagrad", {{"epsilon_at", "outside"}}};
+  const Spec rmsprop{"rmsprop", {rate_first, {"epsilon_at", "inside"}}};
+  const Spec lamb{"lamb", {{"trust_ratio", true}}};
+  const std::vector<Argument> sgd = {{"momentum", "momentum", 0, kOffAtZero}, {"nesterov", "nesterov", false}};
+  const std::vector<Argument> rms = {
+      {"rho", "rho", 0.9}, epsilon, {"momentum", "momentum", 0, kOffUnlessPositive}, centered};
+  const std::vector<Argument> lion = {beta1, {"beta_2", "beta2", 0.99}};
+  const std::vector<Argument> ftrl = {{"learning_rate_power", "rate_power", -0.5},
+                                      start(0.1),
+                                      {"l1_regularization_strength", "l1", 0},
+                                      {"l2_regularization_strength", "l2", 0},
+                                      {"l2_shrinkage_regularization_strength", "l2_shrinkage", 0},
+                                      {"beta", "beta", 0}};
+  const std::map<std::string, std::string> vhat = {{"v_max", "vhat"}};
+  const std::map<std::string, std::string> rms_slots = {{"v", "rms"}, {"mean", "mg"}};
+  // clang-format off
+  return {
+      {{"SGD", momentum, sgd}, all, 0.01},
+      {{"Adam", adam, {beta1, beta2, epsilon, amsgrad}, vhat}, all},
+      {{"AdamW", adam, {beta1, beta2, epsilon, amsgrad}}, modern, 1e-3, AdamW},
+      {{"Adagrad", old_adagrad, {epsilon, start(0)}}, {kStandalone}},
+      {{"Adagrad", old_adagrad, {epsilon, start(0.1)}, {}, {MoveEpsilonIntoAccumulator}}, {kLegacy}},
+      {{"Adagrad", {"adagrad", {{"epsilon_at", "inside"}}}, {epsilon, start(0.1)}}, modern},
+      {{"Adadelta", {"adadelta"}, {{"rho", "rho", 0.95}, epsilon}, {{"v", "accum_grad"}, {"delta", "accum_var"}}}, all},
+      {{"Adamax", {"adamax"}, {beta1, beta2, epsilon}, {{"u", "v"}}}, all},
+      // These keep their momentum schedule under `decay`, which from_config overwrites with `schedule_decay`.
+      {{"Nadam", {"nadam"},
+        {beta1, beta2, epsilon, {"decay", "momentum_decay", 0.004},
+         {"schedule_decay", "momentum_decay", {}, kOptional}}},
+        old},
+      {{"Nadam", {"nadam", {{"momentum_decay", 1.0}}}, {beta1, beta2, epsilon}}, modern},
+      {{"RMSprop", rmsprop, rms, rms_slots, {nullptr, PlaceLegacyEpsilon}}, old},
+      {{"RMSprop", rmsprop, rms, rms_slots}, modern},
+      {{"Ftrl", {"ftrl"}, ftrl}, {kLegacy, kKeras2, kKeras3}},
+      // The rate is capped whatever relative_step says.
+      {{"Adafactor", {"adafactor"},
+        {{"beta_2_decay", "beta2_decay", -0.8}, {"epsilon_1", "epsilon1", 1e-30}, {"epsilon_2", "epsilon2", 1e-3},
+         {"clip_threshold", "clip_threshold", 1}},
+        {}, {}, {{"epsilon_at", kAdafactorCaveat}}}, modern, 1e-3,
+        [](Config& config, O) { config.Ignore({"relative_step"}); }},
+      {{"Lion", {"lion"}, lion}, {kKeras2}, 1e-4},
+      {{"Lion", {"lion"}, lion}, {kKeras3}},
+      {{"Lamb", lamb, {beta1, beta2, epsilon},
+        {}, {}, {{"weight_decay", "weight_decay: the source has it inside the trust ratio, and $0 applies it before"}}},
+        {kKeras3}},
+      {{"Muon", {"muon"},
+        {{"momentum", "momentum", 0.95}, {"muon_a", "a", 3.4445}, {"muon_b", "b", -4.775}, {"muon_c", "c", 2.0315},
+         {"nesterov", "nesterov", true}, {"ns_steps", "iterations", 5}, {"rms_rate", "rms_rate", 0.2, kOptional}}},
+        {kKeras3}, 1e-3, Muon},
+      {{"ScheduleFreeAdamW", {"schedule_free_adam"},
+        {beta1, beta2, {"epsilon", "epsilon", 1e-8},
+         {"warmup_steps", "warmup_steps", 0, kOffUnlessPositive | kOptional | kWhole}},
+        {}, {LeaveOrderToBackend}}, {kKeras3}, 0.0025},
+      {{"SGDW", momentum, sgd}, {kLegacy}, 1e-3, AddonsDecay, /*addons=*/true},
+      {{"AdamW", adam, {beta1, beta2, epsilon, amsgrad}, vhat}, {kLegacy}, 1e-3, AddonsDecay, /*addons=*/true},
+      {{"LAMB", lamb, {beta1, beta2, {"epsilon", "epsilon", 1e-6}}}, {kLegacy}, 1e-3, AddonsLamb, /*addons=*/true},
+      {{"RectifiedAdam", {"radam"}, {beta1, beta2, epsilon, amsgrad, {"sma_threshold", "threshold", 5}},
+        vhat}, {kLegacy}, 1e-3, RectifiedAdam, /*addons=*/true},
+      // TensorFlow 1's, by the names of their attributes.
+      {{"GradientDescentOptimizer", {"sgd"}}, {kLegacy}, 0},
+      {{"MomentumOptimizer", {"momentum"}, {{"momentum", "momentum"}, {"use_nesterov", "nesterov", false}}},
+        {kLegacy}, 0},
+      {{"AdamOptimizer", adam, {{"beta1", "beta1"}, {"beta2", "beta2"}, {"epsilon", "epsilon"}, amsgrad}},
+        {kLegacy}, 0},
+      {{"AdagradOptimizer", {"adagrad", {{"epsilon", 0.0}, {"epsilon_at", "outside"}}}, {start({})}}, {kLegacy}, 0},
+      {{"AdadeltaOptimizer", {"adadelta"}, {{"rho", "rho"}, {"epsilon", "epsilon"}},
+        {{"v", "accum"}, {"delta", "accum_update"}}}, {kLegacy}, 0},
+      {{"RMSPropOptimizer", rmsprop, {{"decay", "rho"}, {"momentum", "momentum"}, {"epsilon", "epsilon"}, centered},
+        rms_slots}, {kLegacy}, 0},
+      {{"FtrlOptimizer", {"ftrl"}, ftrl, {{"accumulator", "accum"}}}, {kLegacy}, 0},
+  };
+  // clang-format on
 }
 
 }  // namespace
@@ -268,32 +168,51 @@ Scheduled ReadSchedule(const ScheduleClass& type, Config& config) {
 bool OptimizerClass::In(Generation generation) const { return std::ranges::count(generations, generation) > 0; }
 
 const std::vector<OptimizerClass>& OptimizerClasses() {
-  static const std::vector<OptimizerClass> classes = [] {
-    std::vector<OptimizerClass> all = MakeOptimizerClasses();
-    std::ranges::move(FirstVersionClasses(), std::back_inserter(all));
-    return all;
-  }();
+  static const std::vector<OptimizerClass> classes = MakeOptimizerClasses();
   return classes;
 }
 
-const std::vector<ScheduleClass>& ScheduleClasses() {
-  static const std::vector<ScheduleClass> classes = {
-      {"ExponentialDecay", "exponential", {{"decay_steps", "steps"}, {"decay_rate", "factor"}}, "staircase"},
-      {"InverseTimeDecay", "inverse_time", {{"decay_steps", "steps"}, {"decay_rate", "factor"}}, "staircase"},
-      {"PiecewiseConstantDecay", "piecewise", {}},
-      {"PolynomialDecay",
-       "polynomial",
-       {{"decay_steps", "steps"}, {"end_learning_rate", "end", 1e-4}, {"power", "power", 1}},
-       "cycle"},
-      {"CosineDecay", "cosine", {{"decay_steps", "steps"}, {"alpha", "alpha", 0}}},
-      {"CosineDecayRestarts",
-       "cosine_restarts",
-       {{"first_decay_steps", "steps"},
-        {"t_mul", "period_factor", 2},
-        {"m_mul", "peak_factor", 1},
-        {"alpha", "alpha", 0}}},
+const std::vector<StockClass>& ScheduleClasses() {
+  static const Argument rate{"initial_learning_rate", Argument::kRate};
+  static const Argument steps{"decay_steps", "steps", {}, kWhole};
+  static const Argument alpha{"alpha", "alpha", 0};
+  static const std::vector<Argument> periods = {
+      rate, steps, {"decay_rate", "factor"}, {"staircase", "staircase", false}};
+  // clang-format off
+  static const std::vector<StockClass> classes = {
+      {"ExponentialDecay", {"exponential"}, periods, {}, {LeaveRoundingToCompiler}},
+      {"InverseTimeDecay", {"inverse_time"}, periods, {}, {LeaveRoundingToCompiler}},
+      {"PiecewiseConstantDecay", {"piecewise"}, {{"boundaries", "boundaries", {}, kWhole}, {"values", "values"}},
+       {}, {PrependRate, TakeRateFromValues}},
+      {"PolynomialDecay", {"polynomial"},
+       {rate, steps, {"end_learning_rate", "end", 1e-4}, {"power", "power", 1}, {"cycle", "cycle", false}}},
+      {"CosineDecay", {"cosine"},
+       {rate, steps, alpha, {"warmup_target", "warmup_target", {}, kOptional},
+        {"warmup_steps", "warmup_steps", 0, kOptional | kWhole}},
+       {}, {nullptr, DropUnusedWarmup}},
+      {"CosineDecayRestarts", {"cosine_restarts"},
+       {rate, {"first_decay_steps", "steps", {}, kWhole}, {"t_mul", "period_factor", 2}, {"m_mul", "peak_factor", 1},
+        alpha}},
   };
+  // clang-format on
   return classes;
+}
+
+std::vector<StockClass> StepOptions(Generation generation) {
+  std::vector<StockClass> options = {{"clipvalue", {"clip_value"}, {{"clipvalue", "limit"}}},
+                                     {"clipnorm", {"clip_norm"}, {{"clipnorm", "limit"}}},
+                                     {"global_clipnorm", {"clip_global_norm"}, {{"global_clipnorm", "limit"}}}};
+  if (generation <= kLegacy) return options;
+  const std::string start = "ema: the source and $0 start the average from different weights";
+  options.push_back({"use_ema",
+                     {"ema", {{"restart_at_first_update", generation == kKeras3}}},
+                     {{"ema_momentum", "momentum", 0.99}, {"ema_overwrite_frequency", "overwrite_every", 0}},
+                     {},
+                     {},
+                     {{"restart_at_first_update", start}, {"start_step", start}, {"ramp", start}}});
+  if (generation == kKeras3)
+    options.push_back({"gradient_accumulation_steps", {"accumulate"}, {{"gradient_accumulation_steps", "batches"}}});
+  return options;
 }
 
 Scheduled ReadScheduled(Config& config, const char* key, std::optional<double> fallback) {
@@ -306,7 +225,7 @@ Scheduled ReadScheduled(Config& config, const char* key, std::optional<double> f
             {{"table", {{"start", table.Int("start")}, {"values", table.Numbers("values")}}}},
             table.Has("steps") ? std::optional(table.Int("start") + table.Int("steps")) : std::nullopt};
   }
-  const ScheduleClass* type = IsBuiltIn(given) ? FindEntry(ScheduleClasses(), name) : nullptr;
+  const StockClass* type = IsBuiltIn(given) ? FindEntry(ScheduleClasses(), name) : nullptr;
   if (!type) {
     Refuse(Unsupported("the schedule '", name,
                        "' is custom code: the file holds its arguments but not its formula. Give the optimizer's "
@@ -315,7 +234,9 @@ Scheduled ReadScheduled(Config& config, const char* key, std::optional<double> f
   return At(name, [&] {
     Config settings(Member(given, "config"));
     settings.Ignore({"name"});
-    const Scheduled scheduled = ReadSchedule(*type, settings);
+    Scheduled scheduled;
+    if (scheduled.schedules.emplace_back(type->Read(settings, &scheduled.base)).NumberOr("steps", 1) <= 0)
+      Refuse(Invalid("'", type->arguments[1].theirs, "' must be positive."));
     settings.Finish();
     return scheduled;
   });

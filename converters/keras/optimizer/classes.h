@@ -1,26 +1,16 @@
 // Keras's optimizer and schedule classes. The same tables serve to read configs and to write them.
 #pragma once
 
+#include "converters/config/stock_class.h"
 #include "converters/keras/optimizer/setup.h"
 
 namespace onnx_resume::keras {
 
-// A number that Keras and we only name differently.
-struct Field {
-  const char* keras;
-  const char* ours;
-  std::optional<double> fallback = {};
-};
-
-struct OptimizerClass {
-  std::string_view name;
-  std::string_view rule;
+// `slots` has what a legacy optimizer calls the slots that we call otherwise.
+struct OptimizerClass : StockClass {
   std::vector<Generation> generations;
-  double default_rate;
-  std::vector<Field> fields;
-  void (*read_rest)(Config&, KerasOptimizer&) = nullptr;
-  // What a legacy optimizer calls the slots that we call otherwise.
-  std::map<std::string, std::string> legacy_slots = {};
+  double default_rate = 1e-3;
+  void (*read_rest)(Config&, KerasOptimizer&) = nullptr;  // What is not the rule's: decay, and which weight gets what.
   bool addons = false;
 
   bool In(Generation generation) const;
@@ -28,14 +18,9 @@ struct OptimizerClass {
 
 const std::vector<OptimizerClass>& OptimizerClasses();
 
-struct ScheduleClass {
-  std::string_view name;
-  std::string_view kind;
-  std::vector<Field> fields;
-  const char* flag = nullptr;
-};
-
-const std::vector<ScheduleClass>& ScheduleClasses();
+const std::vector<StockClass>& ScheduleClasses();
+// Each is named by the option that switches it on.
+std::vector<StockClass> StepOptions(Generation generation);
 
 // A number or a serialized schedule.
 Scheduled ReadScheduled(Config& config, const char* key, std::optional<double> fallback);

@@ -2,9 +2,6 @@
 
 #include <absl/strings/ascii.h>
 
-#include <algorithm>
-#include <cmath>
-
 #include "converters/keras/optimizer/classes.h"
 
 namespace onnx_resume::keras {
@@ -16,142 +13,69 @@ Json Serialized(std::string_view module, std::string_view name, Json config) {
   return {{"module", module}, {"class_name", name}, {"config", std::move(config)}, {"registered_name", nullptr}};
 }
 
-// Keras takes counts of steps as integers.
-Json Whole(double number) { return number == std::floor(number) ? Json(WholeSteps(number)) : Json(number); }
-
-Json WriteSchedule(double base, const Spec& spec, const ScheduleClass& type) {
-  Json config = Json::object();
-  if (spec.kind == "piecewise") {
-    config = {{"boundaries", Json::array()}, {"values", {base}}};
-    for (const double boundary : spec.Numbers("boundaries")) config["boundaries"].push_back(Whole(boundary));
-    for (const double value : spec.Numbers("values")) config["values"].push_back(value);
-  } else {
-    config["initial_learning_rate"] = base;
-  }
-  for (const Field& field : type.fields)
-    config[field.keras] =
-        &field == type.fields.data() ? Whole(spec.NumberOr(field.ours, 0)) : Json(spec.NumberOr(field.ours, 0));
-  if (type.flag) config[type.flag] = spec.Flag(type.flag);
-  if (spec.Has("warmup_target"))
-    config.update({{"warmup_target", spec.NumberOr("warmup_target", 0)},
-                   {"warmup_steps", Whole(spec.NumberOr("warmup_steps", 0))}});
-  return Serialized("keras.optimizers.schedules", type.name, config);
-}
-
 class Writer {
  public:
-  Writer(Recipe& recipe, Generation generation)
-      : recipe_(recipe), rule_(recipe.rule()), generation_(generation), target_(NameOf(generation)) {}
+  Writer(Recipe& recipe, Generation generation) : recipe_(recipe), generation_(generation) {
+    recipe.target = NameOf(generation);
+  }
 
   Json Write() {
-    const OptimizerClass& type = FindClass();
-    config_["name"] = generation_ == kKeras3 ? absl::AsciiStrToLower(type.name) : std::string(type.name);
+    const Spec& rule = recipe_.rule();
+    const bool legacy = generation_ == kLegacy;
+    const bool decays = recipe_.group.decay && !legacy;
+    const OptimizerClass* type = ClosestClass(OptimizerClasses(), rule, [&](const OptimizerClass& each) {
+      return each.In(generation_) && !each.addons && !each.name.ends_with("Optimizer") &&
+             each.name != (decays ? "Adam" : "AdamW");
+    });
+    if (!type) recipe_.RefuseRule();
+    config_["name"] = generation_ == kKeras3 ? absl::AsciiStrToLower(type->name) : std::string(type->name);
     if (generation_ == kKeras2) config_.update({{"jit_compile", false}, {"is_legacy_optimizer", false}});
     if (generation_ == kKeras3)
       config_.update({{"loss_scale_factor", nullptr}, {"gradient_accumulation_steps", nullptr}});
-    WriteRate();
-    for (const Field& field : type.fields) config_[field.keras] = rule_.NumberOr(field.ours, 0);
-    WriteRule();
+    WriteRate(/*may_schedule=*/!type->FindArgument("decay"));
+    config_.update(recipe_.Write(*type, rule));
     // A legacy class would replace 0 by its default.
-    if (generation_ == kLegacy && Member(config_, "epsilon") == 0) config_["epsilon"] = 1e-30;
-    if (recipe_.group.decay && generation_ == kLegacy)
-      recipe_.Differs("weight_decay: Keras 2 legacy has none, so it is left out");
-    if (recipe_.group.decay && generation_ != kLegacy)
-      config_["weight_decay"] = recipe_.DecayAs("rate_scaled", target_);
+    if (legacy && Member(config_, "epsilon") == 0) config_["epsilon"] = kNegligibleEpsilon;
+    if (rule.Has("weight_decay")) config_["weight_decay"] = rule.Number("weight_decay");
+    if (recipe_.group.decay && legacy) recipe_.Differs("weight_decay: Keras 2 legacy has none, so it is left out");
+    if (decays) config_["weight_decay"] = recipe_.DecayAs("rate_scaled");
     for (const Spec& step : recipe_.steps) WriteStep(step);
-    return WithLossScale(
-        Serialized(generation_ == kLegacy ? "keras.optimizers.legacy" : "keras.optimizers", type.name, config_));
+    return WithLossScale(Serialized(legacy ? "keras.optimizers.legacy" : "keras.optimizers", type->name, config_));
   }
 
  private:
-  const OptimizerClass& FindClass() const {
-    const std::string rule = rule_.kind == "momentum" ? "sgd" : rule_.kind;
-    const bool decays = recipe_.group.decay && generation_ != kLegacy;
-    for (const OptimizerClass& type : OptimizerClasses()) {
-      if (type.rule == rule && type.In(generation_) && !type.addons && !type.name.ends_with("Optimizer") &&
-          (rule != "adam" || decays == (type.name == "AdamW")))
-        return type;
-    }
-    recipe_.RefuseRule(target_);
-  }
-
-  void WriteRate() {
+  void WriteRate(bool may_schedule) {
     std::vector<Spec> schedules = recipe_.group.rate.schedules;
-    if (generation_ == kLegacy && rule_.kind != "nadam") {
-      const bool is_decay =
-          !schedules.empty() && schedules.back().kind == "inverse_time" && schedules.back().Number("steps") == 1;
+    if (generation_ == kLegacy && may_schedule) {
+      // With periods of one step, a staircase changes nothing.
+      const StockClass decay{"decay", {"inverse_time", {{"steps", 1.0}}}, {{"decay", "factor"}, {"any", "staircase"}}};
+      const bool is_decay = !schedules.empty() && decay.DistanceTo(schedules.back());
       config_["decay"] = is_decay ? schedules.back().Number("factor") : 0.0;
       if (is_decay) schedules.pop_back();
     }
-    config_["learning_rate"] = recipe_.group.rate.base;
+    double rate = config_["learning_rate"] = recipe_.group.rate.base;
     for (const Spec& schedule : schedules) {
-      const auto type = std::ranges::find(ScheduleClasses(), schedule.kind, &ScheduleClass::kind);
-      if (&schedule != schedules.data() || type == ScheduleClasses().end() ||
-          (generation_ == kLegacy && rule_.kind == "nadam")) {
-        recipe_.Drop(schedule, target_);
+      if (const StockClass* type = ClosestClass(ScheduleClasses(), schedule);
+          type && may_schedule && &schedule == schedules.data()) {
+        config_["learning_rate"] =
+            Serialized("keras.optimizers.schedules", type->name, recipe_.Write(*type, schedule, &rate));
       } else {
-        config_["learning_rate"] = WriteSchedule(recipe_.group.rate.base, schedule, *type);
+        recipe_.Drop(schedule.kind);
       }
-    }
-  }
-
-  void WriteRule() {
-    const std::string& kind = rule_.kind;
-    const bool legacy = generation_ == kLegacy;
-    recipe_.ExpectRateInBuffer(true, target_);
-    if (kind == "sgd" || kind == "momentum") {
-      config_.update({{"momentum", rule_.NumberOr("momentum", 0)}, {"nesterov", rule_.Is("nesterov", true)}});
-      if (rule_.Has("dampening")) recipe_.Differs(absl::StrCat("dampening: ", target_, " has none, so it is left out"));
-    } else if (kind == "adam") {
-      config_["amsgrad"] = rule_.Is("amsgrad", true);
-      recipe_.ExpectEpsilonAt("raw", target_);
-      if (rule_.Is("amsgrad_of", "corrected"))
-        recipe_.Differs(absl::StrCat("amsgrad: ", target_, " takes the maximum before bias correction"));
-    } else if (kind == "adagrad") {
-      const auto [start, epsilon] = recipe_.AdagradFor(legacy ? "outside" : "inside", target_);
-      config_.update({{"initial_accumulator_value", start}, {"epsilon", epsilon}});
-    } else if (kind == "rmsprop") {
-      config_.update({{"momentum", rule_.NumberOr("momentum", 0)}, {"centered", rule_.Is("centered", true)}});
-      recipe_.ExpectEpsilonAt(legacy && !rule_.Has("momentum") ? "outside" : "inside", target_);
-    } else if (kind == "adamax") {
-      recipe_.ExpectEpsilonAt("denominator", target_);
-    } else if (kind == "nadam") {
-      // from_config overwrites `decay` with this argument.
-      if (legacy)
-        config_.update(
-            {{"decay", rule_.NumberOr("momentum_decay", 0)}, {"schedule_decay", rule_.NumberOr("momentum_decay", 0)}});
-      if (!legacy && rule_.NumberOr("momentum_decay", 0) != 1)
-        recipe_.Differs(absl::StrCat("momentum_decay: it is fixed at 1 in ", target_));
-    } else if (kind == "lamb" && rule_.Has("weight_decay")) {
-      config_["weight_decay"] = rule_.NumberOr("weight_decay", 0);
-      recipe_.Differs("weight_decay: the source has it inside the trust ratio, and Keras 3 applies it before");
-    } else if (rule_.Has("warmup_steps")) {
-      config_["warmup_steps"] = Whole(rule_.NumberOr("warmup_steps", 0));
     }
   }
 
   void WriteStep(const Spec& step) {
-    static const std::map<std::string, std::string> clips = {
-        {"clip_value", "clipvalue"}, {"clip_norm", "clipnorm"}, {"clip_global_norm", "global_clipnorm"}};
+    const std::vector<StockClass> options = StepOptions(generation_);
+    const StockClass* option = ClosestClass(options, step);
     // Only a legacy class clips twice: by value, then by a norm.
     const bool may_clip =
         last_clip_.empty() || (generation_ == kLegacy && last_clip_ == "clip_value" && step.kind != "clip_value");
-    if (clips.contains(step.kind) && may_clip) {
-      config_[clips.at(step.kind)] = step.NumberOr("limit", 0);
-      last_clip_ = step.kind;
-    } else if (step.kind == "accumulate" && generation_ == kKeras3) {
-      config_["gradient_accumulation_steps"] = step.Integer("batches");
-    } else if (step.kind == "ema" && generation_ != kLegacy) {
-      const int64_t period = step.Integer("overwrite_every");
-      config_.update({{"use_ema", true},
-                      {"ema_momentum", step.NumberOr("momentum", 0)},
-                      {"ema_overwrite_frequency", period > 0 ? Json(period) : Json()}});
-      if (step.Is("restart_at_first_update", true) != (generation_ == kKeras3) || step.Has("start_step")) {
-        recipe_.Differs(absl::StrCat("ema: the source and ", target_, " start the average from different weights"));
-      }
-    } else {
-      recipe_.Drop(step, target_);
-    }
+    if (!option || (step.Has("limit") && !may_clip)) return recipe_.Drop(step.kind);
+    if (step.Has("limit")) last_clip_ = step.kind;
+    config_[option->name] = true;
+    config_.update(recipe_.Write(*option, step));
+    if (step.Has("momentum") && step.Integer("overwrite_every") <= 0) config_["ema_overwrite_frequency"] = nullptr;
   }
 
   Json WithLossScale(Json inner) {
@@ -175,9 +99,7 @@ class Writer {
   }
 
   Recipe& recipe_;
-  const Spec& rule_;
   Generation generation_;
-  std::string_view target_;
   Json config_ = Json::object();
   std::string last_clip_;
 };

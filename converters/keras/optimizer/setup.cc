@@ -61,11 +61,10 @@ Generation GenerationOf(Named& named, const OptimizerContext& context) {
 }
 
 std::vector<Spec> ReadClipping(Config& config, Generation generation, const Dialect& dialect) {
-  std::map<std::string, std::optional<Spec>> clips;
-  for (const auto& [key, kind] :
-       {std::pair{"clipvalue", "clip_value"}, {"clipnorm", "clip_norm"}, {"global_clipnorm", "clip_global_norm"}}) {
-    const double limit = config.Get(key) == INFINITY ? 0 : config.Number(key, 0);
-    if (limit > 0) clips[key] = Spec{kind, {{"limit", limit}}};
+  std::map<std::string_view, std::optional<Spec>> clips;
+  for (const StockClass& option : StepOptions(kLegacy)) {
+    if (config.Get(option.name) != INFINITY && config.Number(option.name, 0) > 0)
+      clips[option.name] = option.Read(config);
   }
   if (auto& norm = clips["clipnorm"]; norm && generation == kStandalone && !dialect.inside_tensorflow)
     norm->kind = "clip_global_norm";
@@ -104,10 +103,7 @@ void ReadModernOptions(Config& config, const Dialect& dialect, KerasOptimizer& o
     ReadAccumulation(config, dialect, optimizer);
     if (config.Has("loss_scale_factor")) setup.loss_scale = {.scale = config.Number("loss_scale_factor")};
   }
-  const Spec ema{"ema",
-                 {{"momentum", config.Number("ema_momentum", 0.99)},
-                  {"overwrite_every", config.Int("ema_overwrite_frequency", 0)},
-                  {"restart_at_first_update", optimizer.generation == kKeras3}}};
+  const Spec ema = FindEntry(StepOptions(optimizer.generation), "use_ema")->Read(config);
   if (config.Flag("use_ema")) optimizer.steps.push_back(ema);
 }
 
@@ -132,20 +128,17 @@ KerasOptimizer ReadPlain(Named& named, const OptimizerContext& context, Optimize
   if (old && config.Number("epsilon", 1) == 0) config.Set("epsilon", 1e-7);  // They take `epsilon or 1e-7`.
 
   Group& group = optimizer.group;
-  group.rule.kind = type.rule;
-  group.rate = ReadScheduled(config, "learning_rate",
-                             type.rule == "lion" && optimizer.generation == kKeras2 ? 1e-4 : type.default_rate);
-  for (const Field& field : type.fields) group.rule.settings[field.ours] = config.Number(field.keras, field.fallback);
+  group.rate = ReadScheduled(config, "learning_rate", type.default_rate);
+  group.rule = type.Read(config);
   const auto schedules_before = std::ssize(group.rate.schedules);
   if (type.read_rest) type.read_rest(config, optimizer);
   // TensorFlow and torch read the slot only after they have changed it.
-  if (type.rule == "schedule_free_adam")
-    group.rule.settings["x_from"] = context.dialect.backend == "jax" ? "old_z" : "new_z";
+  if (group.rule.Find("x_from")) group.rule.settings["x_from"] = context.dialect.backend == "jax" ? "old_z" : "new_z";
 
   optimizer.steps = ReadClipping(config, optimizer.generation, context.dialect);
   if (!old) {
     ReadModernOptions(config, context.dialect, optimizer, setup);
-  } else if (const double decay = config.Number("decay", 0); decay > 0) {
+  } else if (const double decay = config.Number("decay", 0); decay > 0 && !type.FindArgument("decay")) {
     group.rate.schedules.insert(group.rate.schedules.begin() + schedules_before,
                                 {"inverse_time", {{"steps", 1.0}, {"factor", decay}}});
   }
@@ -192,7 +185,7 @@ void ReadAddonsWrapper(Named& named, const OptimizerContext& context, OptimizerS
     Refuse(Unsupported("one Addons wrapper is inside another, which we cannot continue."));
   }
   optimizer.without_decay.clear();
-  if (optimizer.type->rule == "lamb")
+  if (optimizer.group.rule.kind == "lamb")
     optimizer.without_decay = Config(Member(config.Get("optimizer"), "config")).Texts("exclude_from_weight_decay");
   optimizer.steps = ReadClipping(config, kLegacy, context.dialect);
   if (named.name == "lookahead") {

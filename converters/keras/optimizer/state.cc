@@ -133,9 +133,10 @@ class Restorer {
       value = static_cast<float>(value) == static_cast<float>(stored) ? value : stored;
     };
     const KerasOptimizer& source = setup_.optimizers[index];
-    const std::vector<Field>& fields = source.type->fields;
-    const auto field = std::ranges::find(fields, key, [](const Field& each) { return std::string_view(each.keras); });
-    const std::string ours = field == fields.end() ? key : field->ours;
+    // Nadam's formula never reads this variable.
+    if (key == "decay" && source.group.rule.kind == "nadam") return;
+    const Argument* argument = source.type->FindArgument(key);
+    const std::string ours(argument ? argument->ours : key);
     for (Group& group : run_.optimizers[index].groups) {
       if (key == "learning_rate") {
         overrule(group.rate.base);
@@ -143,7 +144,7 @@ class Restorer {
         overrule(group.decay->amount.base);
       } else if (group.rule.settings.contains(ours) && std::holds_alternative<double>(group.rule.settings[ours])) {
         overrule(std::get<double>(group.rule.settings[ours]));
-      } else if (key == "decay" && group.rule.kind != "nadam") {
+      } else if (key == "decay") {
         const auto decay = std::ranges::find(group.rate.schedules, "inverse_time", &Spec::kind);
         if (decay == group.rate.schedules.end() && stored > 0)
           group.rate.schedules.push_back({"inverse_time", {{"steps", 1.0}, {"factor", stored}}});
@@ -219,7 +220,7 @@ class Restorer {
       if (weight.optimizer != index) continue;
       Parameter& parameter = run_.parameters[weight.parameter];
       for (const SlotSpec& slot : SlotsOf(run_.optimizers[index], weight.group, parameter.value.shape())) {
-        const auto& renamed = source.type->legacy_slots;
+        const auto& renamed = source.type->slots;
         const auto found =
             stored.linked_slots.find({weight.object, renamed.contains(slot.name) ? renamed.at(slot.name) : slot.name});
         if (found == stored.linked_slots.end()) continue;

@@ -11,223 +11,104 @@
 namespace onnx_resume::torch {
 namespace {
 
-Spec With(Spec spec, const char* key, Setting value) {
-  spec.settings[key] = std::move(value);
-  return spec;
-}
+using enum Argument::Trait;
 
-Spec WithNonzero(Spec spec, const char* key, double value) {
-  return value == 0 ? spec : With(std::move(spec), key, value);
-}
+void DefaultFloor(Spec& spec, double& /*rate*/) { spec.settings.emplace("epsilon1", double{FLT_EPSILON}); }
 
-double Item(Config& c, const char* key, size_t index) {
-  const std::vector<double> numbers = c.Numbers(key);
-  if (index >= numbers.size()) Refuse(Invalid("'", key, "' needs at least ", index + 1, " numbers."));
-  return numbers[index];
-}
-
-Spec Moments(Config& c, const char* kind, const char* epsilon_at) {
-  return {kind,
-          {{"beta1", Item(c, "betas", 0)},
-           {"beta2", Item(c, "betas", 1)},
-           {"epsilon", c.Number("eps")},
-           {"epsilon_at", epsilon_at},
-           {"double_scalars", true}}};
-}
-
-Spec Adam(Config& c) { return With(Moments(c, "adam", "corrected"), "amsgrad", c.Flag("amsgrad")); }
-
-Spec Sgd(Config& c) {
-  const Spec rule = WithNonzero({"momentum", {{"momentum", c.Number("momentum")}, {"nesterov", c.Flag("nesterov")}}},
-                                "dampening", c.Number("dampening"));
-  return rule.Number("momentum") == 0 ? Spec{"sgd"} : rule;
-}
-
-Spec Adagrad(Config& c) {
-  return WithNonzero({"adagrad",
-                      {{"epsilon", c.Number("eps")},
-                       {"epsilon_at", "outside"},
-                       {"initial_accumulator", c.Number("initial_accumulator_value")}}},
-                     "rate_decay", c.Number("lr_decay"));
-}
-
-Spec RmsProp(Config& c) {
-  return WithNonzero({"rmsprop",
-                      {{"rho", c.Number("alpha")},
-                       {"epsilon", c.Number("eps")},
-                       {"epsilon_at", "outside"},
-                       {"centered", c.Flag("centered")}}},
-                     "momentum", c.Number("momentum"));
-}
-
-Spec Adafactor(Config& c) {
-  const Json& epsilons = c.Get("eps");
-  return WithNonzero({"adafactor",
-                      {{"beta2_decay", c.Number("beta2_decay")},
-                       {"epsilon1", epsilons.at(0).is_null() ? FLT_EPSILON : epsilons[0].get<double>()},
-                       {"epsilon2", epsilons.at(1).get<double>()},
-                       {"epsilon_at", "floor"},
-                       {"clip_threshold", c.Number("d")}}},
-                     "weight_decay", c.Number("weight_decay"));
-}
-
-// As the Trainer sets it up.
-Spec TransformersAdafactor(Config& c) {
-  c.RequireOff({"beta1", "relative_step", "scale_parameter", "warmup_init"});
-  return {"adafactor",
-          {{"beta2_decay", c.Number("decay_rate")},
-           {"epsilon1", Item(c, "eps", 0)},
-           {"clip_threshold", c.Number("clip_threshold")},
-           {"absolute_rate", true}}};
-}
-
-Spec TransformersAdamW(Config& c) {
-  if (!c.Flag("correct_bias")) Refuse(Unsupported("'correct_bias' is off, which we cannot continue exactly."));
-  return WithNonzero(Moments(c, "adam", "raw"), "decay_after", c.Number("weight_decay"));
-}
-
-Spec AveragedSgd(Config& c) {
-  return {"averaged_sgd",
-          {{"lambda", c.Number("lambd")},
-           {"power", c.Number("alpha")},
-           {"start", c.Number("t0")},
-           {"initial_rate", c.Number("lr")}}};
-}
-
-Spec Rprop(Config& c) {
-  return {"rprop",
-          {{"shrink", Item(c, "etas", 0)},
-           {"grow", Item(c, "etas", 1)},
-           {"min", Item(c, "step_sizes", 0)},
-           {"max", Item(c, "step_sizes", 1)},
-           {"initial_rate", c.Number("lr")}}};
-}
-
-Spec Muon(Config& c) {
-  const Spec rule{"muon",
-                  {{"momentum", c.Number("momentum")},
-                   {"nesterov", c.Flag("nesterov")},
-                   {"iterations", c.Int("ns_steps")},
-                   {"a", Item(c, "ns_coefficients", 0)},
-                   {"b", Item(c, "ns_coefficients", 1)},
-                   {"c", Item(c, "ns_coefficients", 2)},
-                   {"epsilon", c.Number("eps")},
-                   {"averaged", true},
-                   {"bfloat16", true}}};
+void MuonAdjustment(Config& c, Spec& rule) {
   if (rule.Integer("iterations") >= 100) Refuse(Invalid("'ns_steps' must be below 100."));
   const std::string adjustment = c.Choice("adjust_lr_fn", {"original", "match_rms_adamw", "spectral_unclamped"});
-  return adjustment == "match_rms_adamw" ? With(rule, "rms_rate", 0.2)
-                                         : With(rule, "least_aspect", adjustment == "original" ? 1.0 : 0.0);
+  if (adjustment == "match_rms_adamw") {
+    rule.settings["rms_rate"] = 0.2;
+  } else {
+    rule.settings["least_aspect"] = adjustment == "original" ? 1.0 : 0.0;
+  }
+}
+
+void RequireBiasCorrection(Config& c, Spec& /*rule*/) {
+  if (!c.Flag("correct_bias")) Refuse(Unsupported("'correct_bias' is off, which we cannot continue exactly."));
+}
+
+// As the Trainer sets Adafactor up.
+void RequireAbsoluteRate(Config& c, Spec& /*rule*/) {
+  c.RequireOff({"beta1", "relative_step", "scale_parameter", "warmup_init"});
+}
+
+Spec WithMoments(const char* kind, const char* epsilon_at, std::map<std::string, Setting, std::less<>> more = {}) {
+  more.insert({{"epsilon_at", epsilon_at}, {"double_scalars", true}});
+  return {kind, more};
 }
 
 std::vector<OptimizerClass> MakeClasses() {
+  const auto lr = [](double rate) { return Argument{"lr", "", rate}; };
+  const Argument beta1{"betas[0]", "beta1", 0.9};
+  const Argument beta2{"betas[1]", "beta2", 0.999};
+  const Argument eps{"eps", "epsilon", 1e-8};
+  const Argument decay{"weight_decay", "", 0};
+  const Argument coupled{"decoupled_weight_decay", "", false};
+  const Argument amsgrad{"amsgrad", "amsgrad", false};
+  const Argument momentum{"momentum", "momentum", 0, kOffAtZero};
+  const Argument initial_rate{"lr", "initial_rate", 1e-2};
+  const std::map<std::string, std::string> buffer = {{"momentum", "momentum_buffer"}};
   const std::map<std::string, std::string> moments = {
       {"m", "exp_avg"}, {"v", "exp_avg_sq"}, {"v_max", "max_exp_avg_sq"}, {"momentum_product", "mu_product"}};
-  constexpr std::string_view kTorch = "torch.optim";
+  const std::string radam = "radam: torch's threshold is 5, and it has no amsgrad";
+  // clang-format off
   return {
-      {"Muon",
-       kTorch,
-       R"({"lr": 1e-3, "weight_decay": 0.1, "momentum": 0.95, "nesterov": true, "ns_coefficients": [3.4445, -4.775, 2.0315], "eps": 1e-7, "ns_steps": 5, "adjust_lr_fn": null})",
-       {"ns_coefficients"},
-       {{"momentum", "momentum_buffer"}},
-       Muon,
-       "rate_scaled"},
-      {"SGD",
-       kTorch,
-       R"({"lr": 1e-3, "momentum": 0, "dampening": 0, "weight_decay": 0, "nesterov": false})",
-       {"dampening"},
-       {{"momentum", "momentum_buffer"}},
-       Sgd},
-      {"Adam",
-       kTorch,
-       R"({"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0, "amsgrad": false, "decoupled_weight_decay": false})",
-       {"amsgrad"},
-       moments,
-       Adam},
-      {"AdamW",
-       kTorch,
-       R"({"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.01, "amsgrad": false, "decoupled_weight_decay": true})",
-       {"amsgrad"},
-       moments,
-       Adam},
-      {"NAdam",
-       kTorch,
-       R"({"lr": 2e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0, "momentum_decay": 4e-3, "decoupled_weight_decay": false})",
-       {"momentum_decay"},
-       moments,
-       [](Config& c) { return With(Moments(c, "nadam", "corrected"), "momentum_decay", c.Number("momentum_decay")); }},
-      {"RAdam",
-       kTorch,
-       R"({"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0, "decoupled_weight_decay": false})",
-       {"betas", "decoupled_weight_decay", "foreach"},
-       moments,
-       [](Config& c) { return With(Moments(c, "radam", "raw"), "threshold", 5.0); }},
-      {"Adamax",
-       kTorch,
-       R"({"lr": 2e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0})",
-       {"exp_inf"},
-       {{"m", "exp_avg"}, {"u", "exp_inf"}},
-       [](Config& c) { return Moments(c, "adamax", "max"); }},
-      {"Adagrad",
-       kTorch,
-       R"({"lr": 1e-2, "lr_decay": 0, "eps": 1e-10, "weight_decay": 0, "initial_accumulator_value": 0})",
-       {"lr_decay"},
-       {{"accumulator", "sum"}},
-       Adagrad},
-      {"Adadelta",
-       kTorch,
-       R"({"lr": 1.0, "rho": 0.9, "eps": 1e-6, "weight_decay": 0})",
-       {"rho", "eps"},
-       {{"v", "square_avg"}, {"delta", "acc_delta"}},
-       [](Config& c) { return Spec{"adadelta", {{"rho", c.Number("rho")}, {"epsilon", c.Number("eps")}}}; }},
-      {"RMSprop",
-       kTorch,
-       R"({"lr": 1e-2, "momentum": 0, "alpha": 0.99, "eps": 1e-8, "centered": false, "weight_decay": 0})",
-       {"centered"},
-       {{"v", "square_avg"}, {"momentum", "momentum_buffer"}, {"mean", "grad_avg"}},
-       RmsProp},
-      {"Adafactor",
-       kTorch,
-       R"({"lr": 1e-2, "beta2_decay": -0.8, "eps": [null, 1e-3], "d": 1.0, "weight_decay": 0})",
-       {"beta2_decay"},
-       {{"row", "row_var"}, {"column", "col_var"}, {"v", "variance"}},
-       Adafactor,
-       ""},
-      {"ASGD",
-       kTorch,
-       R"({"lr": 1e-2, "lambd": 1e-4, "alpha": 0.75, "t0": 1e6, "weight_decay": 0})",
-       {"lambd"},
-       {{"mean_weight", "ax"}, {"eta", "eta"}, {"mu", "mu"}},
-       AveragedSgd},
-      {"Rprop",
-       kTorch,
-       R"({"lr": 1e-2, "etas": [0.5, 1.2], "step_sizes": [1e-6, 50]})",
-       {"etas"},
-       {{"previous", "prev"}, {"step_size", "step_size"}},
-       Rprop,
-       ""},
-      {"AdamW",
-       "transformers",
-       R"({"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-6, "weight_decay": 0, "correct_bias": true})",
-       {"correct_bias"},
-       moments,
-       TransformersAdamW,
-       ""},
-      {"Adafactor",
-       "transformers",
-       R"({"lr": 1e-3, "eps": [1e-30, 1e-3], "clip_threshold": 1.0, "decay_rate": -0.8, "weight_decay": 0})",
-       {"decay_rate", "relative_step"},
-       {{"row", "exp_avg_sq_row"}, {"column", "exp_avg_sq_col"}, {"v", "exp_avg_sq"}},
-       TransformersAdafactor,
-       "rate_scaled"},
-      {"SparseAdam",
-       kTorch,
-       R"({"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8})",
-       {"betas", "eps", "maximize"},
-       moments,
-       [](Config& c) { return Moments(c, "adam", "raw"); },
-       ""},
+      {{"Muon", {"muon", {{"averaged", true}, {"bfloat16", true}}},
+        {lr(1e-3), {"weight_decay", "", 0.1}, {"momentum", "momentum", 0.95}, {"nesterov", "nesterov", true},
+         {"ns_coefficients[0]", "a", 3.4445}, {"ns_coefficients[1]", "b", -4.775}, {"ns_coefficients[2]", "c", 2.0315},
+         {"eps", "epsilon", 1e-7}, {"ns_steps", "iterations", 5}, {"adjust_lr_fn", ""}},
+        buffer}, {"ns_coefficients"}, "rate_scaled", /*converts=*/false, MuonAdjustment},
+      {{"SGD", {"momentum"},
+        {lr(1e-3), momentum, {"dampening", "dampening", 0, kOffAtZero}, decay, {"nesterov", "nesterov", false}},
+        buffer}, {"dampening"}},
+      {{"Adam", WithMoments("adam", "corrected"), {lr(1e-3), beta1, beta2, eps, decay, amsgrad, coupled},
+        moments}, {"amsgrad"}},
+      {{"AdamW", WithMoments("adam", "corrected"),
+        {lr(1e-3), beta1, beta2, eps, {"weight_decay", "", 0.01}, amsgrad, {"decoupled_weight_decay", "", true}},
+        moments}, {"amsgrad"}},
+      {{"NAdam", WithMoments("nadam", "corrected"),
+        {lr(2e-3), beta1, beta2, eps, decay, {"momentum_decay", "momentum_decay", 4e-3}, coupled},
+        moments}, {"momentum_decay"}},
+      {{"RAdam", WithMoments("radam", "raw", {{"threshold", 5.0}}), {lr(1e-3), beta1, beta2, eps, decay, coupled},
+        moments, {}, {{"threshold", radam}, {"amsgrad", radam}}}, {"betas", "decoupled_weight_decay", "foreach"}},
+      {{"Adamax", WithMoments("adamax", "max"), {lr(2e-3), beta1, beta2, eps, decay},
+        {{"m", "exp_avg"}, {"u", "exp_inf"}}}, {"exp_inf"}},
+      {{"Adagrad", {"adagrad", {{"epsilon_at", "outside"}}},
+        {lr(1e-2), {"lr_decay", "rate_decay", 0, kOffAtZero | kOptional}, {"eps", "epsilon", 1e-10}, decay,
+         {"initial_accumulator_value", "initial_accumulator", 0}},
+        {{"accumulator", "sum"}}, {MoveEpsilonIntoAccumulator}}, {"lr_decay"}},
+      {{"Adadelta", {"adadelta"}, {lr(1), {"rho", "rho", 0.9}, {"eps", "epsilon", 1e-6}, decay},
+        {{"v", "square_avg"}, {"delta", "acc_delta"}}}, {"rho", "eps"}},
+      {{"RMSprop", {"rmsprop", {{"epsilon_at", "outside"}}},
+        {lr(1e-2), momentum, {"alpha", "rho", 0.99}, eps, {"centered", "centered", false}, decay},
+        {{"v", "square_avg"}, {"momentum", "momentum_buffer"}, {"mean", "grad_avg"}}}, {"centered"}},
+      {{"Adafactor", {"adafactor", {{"epsilon_at", "floor"}}},
+        {lr(1e-2), {"beta2_decay", "beta2_decay", -0.8}, {"eps[0]", "epsilon1", {}, kOptional},
+         {"eps[1]", "epsilon2", 1e-3}, {"d", "clip_threshold", 1.0}, {"weight_decay", "weight_decay", 0, kOffAtZero}},
+        {{"row", "row_var"}, {"column", "col_var"}, {"v", "variance"}}, {nullptr, DefaultFloor},
+        {{"epsilon_at", kAdafactorCaveat}}}, {"beta2_decay"}, ""},
+      {{"ASGD", {"averaged_sgd"},
+        {initial_rate, {"lambd", "lambda", 1e-4}, {"alpha", "power", 0.75}, {"t0", "start", 1e6}, decay},
+        {{"mean_weight", "ax"}, {"eta", "eta"}, {"mu", "mu"}}}, {"lambd"}, "coupled", /*converts=*/false},
+      {{"Rprop", {"rprop"},
+        {initial_rate, {"etas[0]", "shrink", 0.5}, {"etas[1]", "grow", 1.2}, {"step_sizes[0]", "min", 1e-6},
+         {"step_sizes[1]", "max", 50}},
+        {{"previous", "prev"}, {"step_size", "step_size"}}}, {"etas"}, "", /*converts=*/false},
+      {{"AdamW", WithMoments("adam", "raw"),
+        {lr(1e-3), beta1, beta2, {"eps", "epsilon", 1e-6}, {"weight_decay", "decay_after", 0, kOffAtZero},
+         {"correct_bias", "", true}},
+        moments}, {"correct_bias"}, "", /*converts=*/false, RequireBiasCorrection, "transformers"},
+      {{"Adafactor", {"adafactor", {{"absolute_rate", true}}},
+        {lr(1e-3), {"eps[0]", "epsilon1", 1e-30}, {"eps[1]", "", 1e-3}, {"clip_threshold", "clip_threshold", 1.0},
+         {"decay_rate", "beta2_decay", -0.8}, decay},
+        {{"row", "exp_avg_sq_row"}, {"column", "exp_avg_sq_col"}, {"v", "exp_avg_sq"}}},
+        {"decay_rate", "relative_step"}, "rate_scaled", /*converts=*/false, RequireAbsoluteRate, "transformers"},
+      {{"SparseAdam", WithMoments("adam", "raw"), {lr(1e-3), beta1, beta2, eps},
+        moments}, {"betas", "eps", "maximize"}, "", /*converts=*/false},
   };
+  // clang-format on
 }
 
 }  // namespace
@@ -267,14 +148,16 @@ const OptimizerClass& RecognizeOptimizer(const Json& groups, const std::set<std:
 }
 
 Json CompleteOptions(const OptimizerClass& type, const Json& options) {
-  Json complete = ParseJson(type.defaults);
+  Json complete = type.Defaults();
   complete.update(options);
   return complete;
 }
 
 Group ReadGroup(const OptimizerClass& type, Config& options) {
   options.Ignore({"foreach", "fused", "capturable", "differentiable"});
-  Group group{.rule = type.read_rule(options), .rate = {options.Number("lr")}, .maximize = options.Flag("maximize")};
+  Spec rule = type.Read(options);
+  if (type.read_rest) type.read_rest(options, rule);
+  Group group{.rule = rule, .rate = {options.Number("lr")}, .maximize = options.Flag("maximize")};
   const bool decoupled = options.Flag("decoupled_weight_decay");
   if (type.name == "AdamW" && type.decay == "coupled" && !decoupled)
     Refuse(Invalid("its weight decay is not decoupled, so it is Adam and not AdamW."));
@@ -282,6 +165,17 @@ Group ReadGroup(const OptimizerClass& type, Config& options) {
     group.decay = {decoupled ? "rate_scaled" : std::string(type.decay), {amount}};
   }
   return group;
+}
+
+const std::vector<StockClass>& ClippingFunctions() {
+  static const std::vector<StockClass> functions = {{"clip_grad_value_", {"clip_value"}, {{"clip_value", "limit"}}},
+                                                    {"clip_grad_norm_",
+                                                     {"clip_global_norm", {{"epsilon", 1e-6}}},
+                                                     {{"max_norm", "limit"}},
+                                                     {},
+                                                     {},
+                                                     {{"epsilon", "global_clipnorm: torch adds 1e-6 to the norm"}}}};
+  return functions;
 }
 
 LossScale LossScaleOf(const Json& state) {

@@ -3,22 +3,20 @@
 
 #include <set>
 
-#include "converters/config/config.h"
+#include "converters/config/stock_class.h"
 #include "optimizers/run.h"
 
 namespace onnx_resume::torch {
 
-struct OptimizerClass {
-  std::string_view name;
-  std::string_view module;
-  // A group's options, as JSON, apart from those that only choose an implementation.
-  const char* defaults;
+// Its arguments are a group's options, apart from those that only choose an implementation.
+struct OptimizerClass : StockClass {
   // Options that only this class has among those after it in the table.
   std::vector<std::string_view> signs;
-  std::map<std::string, std::string> slots;  // Ours to torch's.
-  Spec (*read_rule)(Config&);
-  // Of the option `weight_decay`. Empty if the rule reads that itself.
+  // Of the option `weight_decay`. Empty if that is the rule's own setting, or there is none.
   std::string_view decay = "coupled";
+  bool converts = true;  // Whether another dialect has the like.
+  void (*read_rest)(Config&, Spec&) = nullptr;
+  std::string_view module = "torch.optim";
 
   bool counts_steps() const { return name != "SGD" && name != "Muon"; }
   std::string FullName() const;
@@ -39,5 +37,7 @@ Group ReadGroup(const OptimizerClass& type, Config& options);
 
 // From the state dict of a GradScaler.
 LossScale LossScaleOf(const Json& state);
+
+const std::vector<StockClass>& ClippingFunctions();
 
 }  // namespace onnx_resume::torch

@@ -238,6 +238,29 @@ Curve Chained(C c) {
   return product;
 }
 
+// From the schedules of other dialects to a scheduler's arguments.
+void PerStepFactor(Spec& spec, double& /*rate*/) {
+  spec.settings["factor"] = std::pow(spec.Number("factor"), 1 / spec.Number("steps"));
+  spec.settings["steps"] = 1.0;
+}
+
+void FactorsAtMilestones(Spec& spec, double& rate) {
+  BoundariesToMilestones(spec);
+  for (double before = rate; double& value : std::get<std::vector<double>>(spec.settings["values"]))
+    value /= std::exchange(before, value);
+}
+
+void SharesOfPeak(Spec& spec, double& rate) {
+  const double peak = std::max(rate, spec.Number("end"));
+  spec.settings["from"] = std::exchange(rate, peak) / peak;
+  spec.settings["end"] = spec.Number("end") / peak;
+}
+
+void LeastRate(Spec& spec, double& rate) {
+  rate = spec.NumberOr("warmup_target", rate);
+  spec.settings["alpha"] = spec.Number("alpha") * rate;
+}
+
 }  // namespace
 
 Spec Ramp(double from, double to, double steps, const char* shape) {
@@ -252,42 +275,53 @@ Spec Confined(Spec schedule, int64_t start, std::optional<int64_t> stop) {
 }
 
 const std::vector<SchedulerClass>& SchedulerClasses() {
+  using enum Argument::Trait;
+  static const Argument total_iters{"total_iters", "steps", 5, kWhole};
+  static const Argument eta_min{"eta_min", "alpha", 0.0};
+  static const std::string no_warmup = "cosine: torch's CosineAnnealingLR has no warm-up, and rises again after T_max";
+  // clang-format off
   static const std::vector<SchedulerClass> classes = {
-      {"any other, live", {"_rates"}, Tabulated},
-      {"SequentialLR", {"_milestones"}, Sequential},
-      {"ChainedScheduler", {"_schedulers"}, Chained},
-      {"OneCycleLR", {"_schedule_phases"}, OneCycle},
-      {"CyclicLR", {"total_size", "step_ratio"}, Cyclic},
-      {"CosineAnnealingWarmRestarts", {"T_0", "T_cur"}, WarmRestarts, R"({"T_0": null, "T_mult": 1, "eta_min": 0.0})"},
-      {"CosineAnnealingLR", {"T_max", "eta_min"}, Cosine, R"({"T_max": null, "eta_min": 0.0})"},
-      {"StepLR",
-       {"step_size", "gamma"},
-       [](C c) { return Exponential(c, Whole("step_size", c.Number("step_size"))); },
-       R"({"step_size": null, "gamma": 0.1})"},
-      {"MultiStepLR", {"milestones", "gamma"}, MultiStep, R"({"milestones": null, "gamma": 0.1})"},
-      {"ExponentialLR", {"gamma"}, [](C c) { return Exponential(c, 1); }, R"({"gamma": null})"},
-      {"LinearLR",
-       {"start_factor", "total_iters"},
-       [](C c) { return c.Multiplies(Ramp(c.Number("start_factor"), c.Number("end_factor"), TotalIters(c))); },
-       R"({"start_factor": 0.3333333333333333, "end_factor": 1.0, "total_iters": 5})"},
-      {"ConstantLR", {"factor", "total_iters"}, Constant, R"({"factor": 0.3333333333333333, "total_iters": 5})"},
-      {"PolynomialLR", {"power", "total_iters"}, Polynomial, R"({"total_iters": 5, "power": 1.0})"},
-      {"SWALR", {"anneal_epochs"}, WeightAveraging},
-      {"ReduceLROnPlateau", {"patience"}, [](C c) { return Curve{kHolds, {c.Option("lr")}}; }},
+      {{"any other, live"}, {"_rates"}, Tabulated},
+      {{"SequentialLR"}, {"_milestones"}, Sequential},
+      {{"ChainedScheduler"}, {"_schedulers"}, Chained},
+      {{"OneCycleLR"}, {"_schedule_phases"}, OneCycle},
+      {{"CyclicLR"}, {"total_size", "step_ratio"}, Cyclic},
+      {{"CosineAnnealingWarmRestarts", {"cosine_restarts", {{"peak_factor", 1.0}}},
+        {{"T_0", "steps", {}, kWhole}, {"T_mult", "period_factor", 1, kWhole}, eta_min},
+        {}, {LeastRate}, {{"peak_factor", "m_mul: torch's restarts all begin at the same rate"}}}, {"T_0", "T_cur"},
+        WarmRestarts},
+      {{"CosineAnnealingLR", {"cosine"}, {{"T_max", "steps", {}, kWhole}, eta_min},
+        {}, {LeastRate}, {{"warmup_target", no_warmup}, {"warmup_steps", no_warmup}}}, {"T_max", "eta_min"}, Cosine},
+      {{"StepLR", {"exponential", {{"staircase", true}}},
+        {{"step_size", "steps", {}, kWhole}, {"gamma", "factor", 0.1}}},
+        {"step_size", "gamma"}, [](C c) { return Exponential(c, Whole("step_size", c.Number("step_size"))); }},
+      {{"MultiStepLR", {"piecewise"}, {{"milestones", "boundaries", {}, kWhole}, {"gamma", "values", 0.1}},
+        {}, {FactorsAtMilestones}}, {"milestones", "gamma"}, MultiStep},
+      {{"ExponentialLR", {"exponential", {{"steps", 1.0}}}, {{"gamma", "factor"}},
+        {}, {PerStepFactor}}, {"gamma"}, [](C c) { return Exponential(c, 1); }},
+      {{"PolynomialLR", {"polynomial"}, {total_iters, {"power", "power", 1.0}},
+        {}, {}, {{"end", "end_learning_rate: torch's PolynomialLR ends at 0"}}}, {"power", "total_iters"}, Polynomial},
+      {{"LinearLR", {"polynomial", {{"power", 1.0}}},
+        {{"start_factor", "from", 1.0 / 3}, {"end_factor", "end", 1.0}, total_iters},
+        {}, {SharesOfPeak}}, {"start_factor", "total_iters"},
+        [](C c) { return c.Multiplies(Ramp(c.Number("start_factor"), c.Number("end_factor"), TotalIters(c))); }},
+      {{"ConstantLR", {}, {{"factor", "", 1.0 / 3}, total_iters}}, {"factor", "total_iters"}, Constant},
+      {{"SWALR"}, {"anneal_epochs"}, WeightAveraging},
+      {{"ReduceLROnPlateau"}, {"patience"}, [](C c) { return Curve{kHolds, {c.Option("lr")}}; }},
   };
+  // clang-format on
   return classes;
 }
 
 const SchedulerClass* RecognizeScheduler(const Json& state) {
   for (const SchedulerClass& type : SchedulerClasses()) {
     if (!std::ranges::all_of(type.signs, [&](std::string_view sign) { return state.contains(sign); })) continue;
-    if (!type.defaults) return &type;
+    if (type.arguments.empty()) return &type;
     // Further attributes are those of a subclass, or of someone else's class.
-    const Json known = ParseJson(type.defaults);
     for (const auto& [key, value] : state.items()) {
       const bool common = key.starts_with('_') || key == "base_lrs" || key == "last_epoch" || key == "verbose" ||
                           key == "optimizer" || key == "T_i" || key == "T_cur";
-      if (!common && !known.contains(key)) return nullptr;
+      if (!common && !type.FindArgument(key)) return nullptr;
     }
     return &type;
   }
@@ -312,26 +346,23 @@ Json NewSchedulerState(const Json& call, const Json& groups) {
     return absl::EqualsIgnoreCase(each.name, name.substr(name.rfind('.') + 1));
   });
   if (type == SchedulerClasses().end()) return nullptr;
-  if (!type->defaults)
+  if (type->arguments.empty())
     Refuse(Unsupported(
         type->name,
         " is read only from a checkpoint. Make it in PyTorch, and save its state_dict with the optimizer's."));
-  Json state = ParseJson(type->defaults);
-  At(type->name, [&] {
-    Config kwargs(Member(call, "kwargs"));
-    for (auto& [key, value] : state.items()) {
-      if (key == "milestones") {
-        value = Json::object();
-        for (const int64_t milestone : kwargs.IntList(key, Ints()))
-          value[absl::StrCat(milestone)] = value.value(absl::StrCat(milestone), 0) + 1;
-      } else if (value.is_null() || kwargs.Has(key)) {
-        const bool counts = key.starts_with("T_") || key == "step_size" || key == "total_iters";
-        value = counts ? Json(kwargs.Count(key)) : Json(kwargs.Number(key));
-      }
+  Json state = type->Defaults();
+  Config kwargs(Member(call, "kwargs"));
+  for (auto& [key, value] : state.items()) {
+    if (key == "milestones") {
+      if (!kwargs.Has(key)) Refuse(Invalid("'milestones' is missing."));
+      value = Json::object();
+      for (const int64_t milestone : kwargs.IntList(key, Ints()))
+        value[absl::StrCat(milestone)] = value.value(absl::StrCat(milestone), 0) + 1;
+    } else if (value.is_null() || kwargs.Has(key)) {
+      value = type->FindArgument(key)->traits & Argument::kWhole ? Json(kwargs.Count(key)) : Json(kwargs.Number(key));
     }
-    kwargs.Finish();
-    return 0;
-  });
+  }
+  kwargs.Finish();
   if (state.contains("T_0")) state["T_cur"] = 0;
   state["last_epoch"] = 0;
   for (const Json& group : groups)

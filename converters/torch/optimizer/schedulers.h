@@ -1,7 +1,7 @@
 // PyTorch's schedulers, from their state dicts, and transformers' by name.
 #pragma once
 
-#include "converters/config/config.h"
+#include "converters/config/stock_class.h"
 #include "optimizers/run.h"
 
 namespace onnx_resume::torch {
@@ -23,12 +23,10 @@ struct Curve {
 };
 
 struct SchedulerCall;
-struct SchedulerClass {
-  std::string_view name;
+// A row has arguments if the state is just those. It has a kind if it is written for that schedule of other dialects.
+struct SchedulerClass : StockClass {
   std::vector<std::string_view> signs;  // Keys that only this class has among those after it in the table.
   Curve (*read)(const SchedulerCall&);
-  // Its arguments as JSON, with null for those that must be given; or null if the state is not just the arguments.
-  const char* defaults = nullptr;
 };
 const std::vector<SchedulerClass>& SchedulerClasses();
 const SchedulerClass* RecognizeScheduler(const Json& state);

@@ -153,7 +153,8 @@ class Scheduling {
     }
     Json call = schedule;
     call["kwargs"].erase("lr");
-    if (const Json state = NewSchedulerState(call, stored_.groups); !state.is_null()) {
+    if (const Json state = At(TextMember(call, "name"), [&] { return NewSchedulerState(call, stored_.groups); });
+        !state.is_null()) {
       stored_.schedulers = {state};
       std::vector<Curve> curves = Read(state);
       for (Curve& curve : curves) curve.kind = kSets;

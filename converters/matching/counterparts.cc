@@ -9,6 +9,7 @@
 #include "base/bands.h"
 #include "base/refusal.h"
 #include "converters/matching/matching.h"
+#include "onnx_ext/graph/ops.h"
 
 namespace onnx_resume {
 namespace {
@@ -48,7 +49,11 @@ Tensor Moved(Tensor tensor, const Json& steps) {
     Shape shape = tensor.shape();
     if (step[0] == "reshape") tensor = tensor.Reshaped(step[1].get<Shape>());
     if (step[0] == "transpose") tensor = tensor.Transposed(step[1].get<Ints>());
-    if (step[0] == "take") tensor = TakeRows(tensor, step[2].get<Ints>());
+    if (step[0] == "take") {
+      Ints swapped = AxisRange(0, std::ssize(shape));
+      std::swap(swapped[0], swapped[step[1]]);
+      tensor = TakeRows(tensor.Transposed(swapped), step[2].get<Ints>()).Transposed(swapped);
+    }
     if (step[0] == "row")
       tensor = TakeRows(tensor, {step[1].get<int64_t>()}).Reshaped({shape.begin() + 1, shape.end()});
     if (step[0] == "place") {
@@ -67,7 +72,7 @@ Tensor Added(const Tensor& a, const Tensor& b) {
   return Tensor::FromDoubles(a.dtype(), a.shape(), sums);
 }
 
-// One framework's two recurrent biases are the other's one, or the rows of its one.
+// Several weights of one run may be the parts of one of the other's, or add up to it.
 std::vector<Counterpart> ByLinks(const Run& from, const Run& to, const Json& links) {
   std::map<std::string, const Parameter*> originals;
   for (const Parameter& parameter : from.parameters) originals[parameter.name] = &parameter;
@@ -106,23 +111,12 @@ double Distance(const std::vector<Counterpart>& pairs) {
   return distance;
 }
 
-Json RequestFor(const Run& to) {
-  const std::string framework = to.source.framework;
-  Json weights = Json::array();
-  for (const Parameter& parameter : to.parameters)
-    weights.push_back({{"name", parameter.name}, {"shape", parameter.value.shape()}, {"trainable", false}});
-  for (const size_t index : TrainedParameters(to)) weights[index]["trainable"] = true;
-  return {{"layout", framework == "keras" || framework == "optax" ? "keras" : "torch"},
-          {"weights", weights},
-          {"checked", true}};
-}
-
 }  // namespace
 
 std::vector<Counterpart> Counterparts(const DescribedRun& from, const DescribedRun& to) {
   std::vector<Counterpart> best = ByName(from.run, to.run);
   if (best.size() == std::min(from.run.parameters.size(), to.run.parameters.size())) return best;
-  const Json ways = Attempt([&] { return MatchWeights(from.model, from.run, RequestFor(to.run)); }).value_or(Json());
+  const Json ways = Attempt([&] { return MatchWeights(from.weights, from.model, to.weights, {}); }).value_or(Json());
   double least = INFINITY;
   for (const Json& links : ways) {
     std::vector<Counterpart> pairs = ByLinks(from.run, to.run, links);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "onnx_ext/model.h"
+#include "converters/matching/weights.h"
 #include "optimizers/run.h"
 
 namespace onnx_resume {
@@ -8,6 +8,7 @@ namespace onnx_resume {
 struct DescribedRun {
   Run run;
   Model model = {};  // Its graph is empty where none is known.
+  DescribedWeights weights = {};
 };
 
 struct Counterpart {

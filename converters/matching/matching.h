@@ -1,18 +1,21 @@
-// Which weight of a user's own model is which of a run's, and how to get from one layout to the other.
+// Which weight of one model is which of another's, and how to get from one layout to the other.
 #pragma once
 
 #include "base/json.h"
-#include "onnx_ext/model.h"
-#include "optimizers/run.h"
+#include "converters/matching/weights.h"
 
 namespace onnx_resume {
 
-// `request` has the "layout" (torch or keras), the model's "weights" in its order, each with "name", "shape" and
-// "trainable", a "mapping" from the run's weights or layers to the model's, and whether the result is "checked"
-// against the graph. Returns the ways worth checking, the likeliest first; or the only way, if there is no check.
+struct MatchOptions {
+  Json mapping = Json::object();  // From the run's weights or layers to the model's.
+  bool checked = true;            // Whether the caller can tell a right way from a wrong one.
+};
+
+// From the weights of a run, whose `graph` may be empty, to those of a model. Returns the ways worth checking, the
+// likeliest first; or the only way, if there is no check.
 //
 // A way is a list of links. Each has a "target" index, and "terms" whose sum that weight is: a "parameter" of the run
 // with the steps "there" and "back". A term that the sum hides is a "shadow".
-Json MatchWeights(const Model& model, const Run& run, const Json& request);
+Json MatchWeights(DescribedWeights run, const Model& graph, DescribedWeights model, const MatchOptions& options);
 
 }  // namespace onnx_resume

@@ -8,7 +8,7 @@
 #include "converters/keras/import/import.h"
 #include "converters/keras/import/optimizer.h"
 #include "converters/keras/import/upgrade.h"
-#include "converters/matching/matching.h"
+#include "converters/match.h"
 #include "converters/optax/state.h"
 #include "converters/torch/hooked.h"
 #include "converters/torch/import.h"
@@ -212,7 +212,7 @@ Json Ask(std::string_view name, const Question& question) {
        [](Q q) {
          return ForwardProgram(q.model, Described(q), q.arguments.at("operators").get<Strings>(), q.returned);
        }},
-      {"match", [](Q q) { return MatchWeights(q.model, Described(q), q.arguments); }},
+      {"match", [](Q q) { return MatchToModel(q.model, Described(q), q.arguments); }},
       {"keras_optimizer", KerasOptimizer},
       {"optax_optimizer", [](Q q) { return optax::StockPlan(Described(q)); }},
       {"torch_optimizer", [](Q q) { return torch::HookedPlan(Described(q)); }},

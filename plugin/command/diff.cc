@@ -2,6 +2,7 @@
 
 #include "base/refusal.h"
 #include "converters/assemble/questions.h"
+#include "converters/match.h"
 #include "converters/matching/differences.h"
 #include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/run/build_model.h"
@@ -45,8 +46,7 @@ void CompareGraphs(const DescribedRun& a, const DescribedRun& b, std::vector<Dif
     return;
   }
   // Across frameworks, the same model has its channels and its random numbers in other places.
-  const auto framework = [](const Run& run) { return run.source.framework; };
-  if (framework(a.run) != framework(b.run)) return;
+  if (!HaveSameConventions(a.run, b.run)) return;
   const Losses losses = LossesOnMadeUpData(a.model, b.model, /*dropout=*/true);
   if (!losses.agree())
     differences.push_back({"loss on a made-up batch", absl::StrCat(losses.first), absl::StrCat(losses.second)});
@@ -71,8 +71,9 @@ std::string Line(const Difference& difference) {
 }  // namespace
 
 bool Diff(const DiffArguments& arguments, const Json& options) {
-  const DescribedRun a = ReadSide(options, arguments.a);
-  const DescribedRun b = ReadSide(options, arguments.b);
+  DescribedRun a = ReadSide(options, arguments.a);
+  DescribedRun b = ReadSide(options, arguments.b);
+  for (DescribedRun* side : {&a, &b}) side->weights = DescribeWeights(side->run);
   std::vector<Difference> differences = Differences(a, b, arguments.tolerance);
   if (differences.empty() && arguments.tolerance == 0) CompareGraphs(a, b, differences);
   if (arguments.as_json) {

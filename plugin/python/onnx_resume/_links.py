@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,8 +37,8 @@ class Links:
         self.terms: dict[int, list[Mapping[str, Any]]] = {link["target"]: list(link["terms"]) for link in links}
         self.targets_of: dict[str, list[int]] = {}
         for target, terms in self.terms.items():
-            for term in terms:
-                self.targets_of.setdefault(term["parameter"], []).append(target)
+            for name in {term["parameter"] for term in terms}:
+                self.targets_of.setdefault(name, []).append(target)
         everyone = [term for terms in self.terms.values() for term in terms]
         # These cannot be read back from the model, so the optimizer keeps them.
         self.shadows = [term["parameter"] for term in everyone if term["shadow"]]
@@ -80,10 +81,16 @@ class Links:
         return self.back(library, rest) | {name: shadows[name] for name in self.shadows}
 
     def slot_there(self, parameter: str, slot: Array, weight_shape: Sequence[int]) -> dict[int, Array]:
-        """A slot follows its weight, unless it has another shape."""
+        """A slot follows its weight, unless it has another shape. The other parts of a packed target are zeros."""
+        targets = self.targets_of[parameter]
         if slot.shape != tuple(weight_shape):
-            return dict.fromkeys(self.targets_of[parameter], slot)
-        return self.there(NUMPY, {parameter: slot})
+            return dict.fromkeys(targets, slot)
+        own = {at: [term for term in self.terms[at] if term["parameter"] == parameter] for at in targets}
+        return {at: np.asarray(sum(_move(NUMPY, slot, term["there"]) for term in own[at])) for at in targets}
+
+    def packs_alike(self, kinds: Mapping[str, Any]) -> bool:
+        """Whether the weights that share a target are of one kind."""
+        return all(len({kinds.get(term["parameter"]) for term in terms}) <= 1 for terms in self.terms.values())
 
     def slot_back(self, parameter: str, slots: Mapping[int, Array], is_like_weight: bool) -> Array:
         return self.back(NUMPY, slots)[parameter] if is_like_weight else next(iter(slots.values()))
@@ -122,10 +129,10 @@ class Fit:
 
 
 def _as_graph_has_it(
-    output: Array, expected: Array, channels: int, may_leave_out: bool
+    output: Array, expected: Array, channels: Sequence[int], may_leave_out: bool
 ) -> tuple[int | None, str] | None:
     for axis, ending in itertools.product(
-        (None, channels) if output.ndim > 2 else (None,), _ENDINGS if may_leave_out else ("",)
+        (None, *channels) if output.ndim > 2 else (None,), _ENDINGS if may_leave_out else ("",)
     ):
         ours = _ENDINGS[ending](output if axis is None else np.moveaxis(output, axis, -axis))
         if (
@@ -136,7 +143,7 @@ def _as_graph_has_it(
     return None
 
 
-def _moved(array: Array, channels: int) -> Array:
+def _moved(channels: int, array: Array) -> Array:
     return np.moveaxis(array, -channels, channels) if array.ndim > 2 and array.dtype.kind == "f" else array
 
 
@@ -147,8 +154,14 @@ def fit(
     mapping: Mapping[str, str] | None,
     example: Any,
     predict: Callable[[dict[int, Array], list[Array]], Sequence[Array]] | None,
+    *,
+    channels: Sequence[int] = (-1,),
+    may_leave_out: bool = False,
 ) -> Fit:
-    """Finds the way to fill a model. `predict` gives outputs from weights and inputs."""
+    """Finds the way to fill a model. `predict` gives outputs from weights and inputs.
+
+    `channels` are the axes where the model may have those. It `may_leave_out` the graph's last activation.
+    """
     if not run.outputs:
         predict = None
     ways = [
@@ -165,10 +178,9 @@ def fit(
     else:
         inputs = [np.asarray(each) for each in (example if isinstance(example, (list, tuple)) else [example])]
         expected = run.predict(*inputs)
-    channels = 1 if layout == "torch" else -1
     adaptations = [
         Adaptation(),
-        Adaptation(lambda x: _moved(x, channels), lambda x: _moved(x, -channels)),
+        *(Adaptation(partial(_moved, axis), partial(_moved, -axis)) for axis in channels),
         Adaptation(lambda x: x.astype("int64")),
     ]
     state, failure = run.state(), "its output differs"
@@ -183,7 +195,7 @@ def fit(
             failure = f"calling it raised {error!r}" if adaptation is adaptations[0] else failure
             continue
         found = [
-            _as_graph_has_it(np.asarray(ours, "float32"), theirs, channels, layout == "torch")
+            _as_graph_has_it(np.asarray(ours, "float32"), theirs, channels, may_leave_out)
             for ours, theirs in zip(outputs, expected)
         ]
         if len(outputs) == len(expected) and all(found):

@@ -49,7 +49,8 @@ def _optimizer_for(run: Run, model: Any, links: Links) -> tuple[Any, Any, list[t
     }
     position = {id(variable): target for target, variable in enumerate(model.weights)}
     terms = [links.terms[position[id(variable)]] for variable in model.trainable_variables]
-    if frozen := set(rules) - {term["parameter"] for each in terms for term in each}:
+    trainable = {position[id(variable)] for variable in model.trainable_variables}
+    if frozen := [name for name in rules if not trainable.issuperset(links.targets_of[name])]:
         raise InvalidError(f"the run trains {min(frozen)}, which is frozen in the model. Make it trainable.")
     tables = {id(layer.weights[0]) for layer in model._flatten_layers() if isinstance(layer, keras.layers.Embedding)}
     listed = [

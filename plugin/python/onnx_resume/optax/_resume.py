@@ -152,7 +152,7 @@ def resume(
     found = (
         Fit(Links.identity(sorted(params)))
         if is_flat and not apply
-        else fit(run, "keras", listed, mapping, example, predict if apply else None)
+        else fit(run, "optax", listed, mapping, example, predict if apply else None, channels=[-1, 1])
     )
     if prove and apply and found.batch:
         prove_resumed_functions(

@@ -29,8 +29,11 @@ def track_lookup(table: Tensor, ids: Tensor, rows: Tensor) -> None:
 
 
 def _groups(run_groups: Sequence[Sequence[str]], links: Links, tensors: Sequence[Tensor]) -> list[dict[str, Any]]:
+    """A weight that packs several of the run's is listed once."""
+    unlisted = dict(enumerate(tensors))
     return [
-        {"params": [tensors[target] for name in names for target in links.targets_of[name]]} for names in run_groups
+        {"params": [unlisted.pop(at) for name in names for at in links.targets_of[name] if at in unlisted]}
+        for names in run_groups
     ]
 
 
@@ -233,6 +236,8 @@ class Stock:
                 ).items():
                     weight, key = self._tensors[target], self._plan["slots"][slot]
                     tensor = to_tensor(value, weight if value.ndim else None)
+                    if value.ndim and key in self.optimizer.state[weight]:  # Another part of a packed weight.
+                        tensor = tensor + self.optimizer.state[weight][key]
                     self.optimizer.state[weight][key] = (
                         tensor.unsqueeze(-1 if key == "row_var" else -2) if key.endswith("_var") else tensor
                     )

@@ -35,12 +35,14 @@ def _fit(
         with torch.no_grad():
             return [to_numbers(output) for output in flattened(torch.func.functional_call(module, trial, given))]
 
+    classes = {id(each): type(layer).__name__ for layer in module.modules() for each in layer.parameters(False)}
     listed = [
         {"name": name, "shape": tuple(tensor.shape), "trainable": tensor.requires_grad}
+        | {"layer_class": classes.get(id(tensor), "")}
         for name, tensor in named.items()
     ]
     with restored(Reachable([module], is_module, through_code=False)), torch.random.fork_rng([]):
-        return fit(run, "torch", listed, mapping, example, predict)
+        return fit(run, "torch", listed, mapping, example, predict, channels=[1], may_leave_out=True)
 
 
 def _track_lookups(layer: nn.Embedding, inputs: tuple[Tensor], rows: Tensor) -> None:
@@ -65,12 +67,16 @@ def _fill(run: Run, module: nn.Module, links: Links, tensors: Sequence[Tensor], 
                 layer.register_forward_hook(_track_lookups)
 
 
-def _stays_exact(plan: Mapping[str, Any] | None, links: Links) -> bool:
-    """Whether a stock optimizer is still exact on weights that were moved or split."""
+def _stays_exact(run: Run, plan: Mapping[str, Any] | None, links: Links) -> bool:
+    """Whether a stock optimizer is still exact on weights that were moved, split or packed."""
     if plan is None or not hasattr(torch.optim, plan["class"]):
         return False
+    missed = {each["name"]: each.get("missed_updates", 0) for each in run.description["parameters"]}
+    groups = run.description["optimizers"][0]["groups"]
+    treatment = {name: (group["name"], missed[name]) for group in groups for name in group["parameters"]}
     return (plan["elementwise"] or not links.moves) and (
-        links.one_to_one or all(clip["kind"] != "clip_norm" for clip in plan["clips"])
+        links.one_to_one
+        or (links.packs_alike(treatment) and all(clip["kind"] != "clip_norm" for clip in plan["clips"]))
     )
 
 
@@ -125,7 +131,7 @@ def resume(
                 run, own, found, loss, found.batch, "made-up data" if example is None else "the example"
             )
 
-    adapter = Stock(run, plan, links, tensors) if _stays_exact(plan, links) else Exact(run, links, tensors)
+    adapter = Stock(run, plan, links, tensors) if _stays_exact(run, plan, links) else Exact(run, links, tensors)
     scheduler = Schedule(run, adapter.optimizer, adapter.counters)
     scaler = _scaler(run, tensors[0].device) if isinstance(adapter, Stock) else None
     if own is not None:

@@ -1,0 +1,67 @@
+#include "converters/matching/graph_uses.h"
+
+#include <algorithm>
+
+#include "onnx_ext/expansion/importer.h"
+#include "onnx_ext/proto/onnx_tools.h"
+
+namespace onnx_resume {
+namespace {
+
+Shape FlattenedFrom(const GraphBuilder& builder, Value rows) {
+  Value x = rows;
+  while (builder.ProducerOf(x) >= 0 && builder.TypeOf(x).shape == builder.TypeOf(rows).shape) {
+    const BuiltNode& producer = builder.node(builder.ProducerOf(x));
+    if (producer.in.empty() || !producer.in[0] || (producer.in.size() > 1 && producer.op != "Reshape")) break;
+    x = producer.in[0];
+  }
+  Shape map = builder.TypeOf(x).shape.value_or(Shape{});
+  if (map.size() < 3 || rows.rank() != 2) return {};
+  map.erase(map.begin());
+  return IsStatic(map) && std::ranges::count_if(map, [](int64_t extent) { return extent > 1; }) > 1 ? map : Shape();
+}
+
+// Follows an operand back to its weight, if only transposes lie between them.
+void NoteAxes(const GraphBuilder& builder, Value operand, Axes axes, GraphUses& uses) {
+  if (builder.TypeOf(operand).shape.value_or(Shape{}).size() != axes.size()) return;
+  while (builder.ProducerOf(operand) >= 0) {
+    const BuiltNode& node = builder.node(builder.ProducerOf(operand));
+    if (node.op != "Transpose" && node.op != "Cast" && node.op != "Identity") return;
+    const Axes after = axes;
+    if (node.op == "Transpose") std::ranges::reverse(axes);
+    for (size_t i = 0; const int64_t axis : node.Get<Ints>("perm")) axes.at(axis) = after.at(i++);
+    operand = node.in[0];
+  }
+  uses[builder.NameOf(operand)].axes = axes;
+}
+
+}  // namespace
+
+std::optional<GraphUses> UsesInGraph(Model model) {
+  if (model.graph.outputs.empty()) return std::nullopt;
+  model.training.clear();
+  model = Normalize(model);
+  GraphBuilder builder(model.opsets.at(""));
+  Importer importer(builder, model.graph, [](float number) { return number; }, /*dropout=*/false);
+  for (const ValueInfo& input : model.graph.inputs) importer.Define(input.name, builder.Leaf(input));
+  for (const NamedTensor& initializer : model.graph.initializers)
+    importer.Define(initializer.name, builder.Leaf(initializer));
+  importer.Run();
+  Values outputs;
+  for (const ValueInfo& output : model.graph.outputs) outputs.push_back(importer.Find(output.name));
+  GraphUses uses;
+  for (const int index : builder.Ancestors(outputs)) {
+    const BuiltNode& node = builder.node(index);
+    if (node.op == "Conv" || node.op == "ConvTranspose")
+      NoteAxes(builder, node.in[1], OutputsFirst(node.in[1].rank()), uses);
+    if (node.op != "MatMul" && node.op != "Gemm") continue;
+    NoteAxes(builder, node.in[0], node.Int("transA") != 0 ? "io" : "oi", uses);
+    NoteAxes(builder, node.in[1], node.Int("transB") != 0 ? "oi" : "io", uses);
+    const Shape map = FlattenedFrom(builder, node.in[0]);
+    if (const Values weights = map.empty() ? Values() : builder.LeavesOf({node.in[1]}); weights.size() == 1)
+      uses[builder.NameOf(weights[0])].feature_map = map;
+  }
+  return uses;
+}
+
+}  // namespace onnx_resume

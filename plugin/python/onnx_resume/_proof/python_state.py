@@ -80,11 +80,10 @@ class Reachable:
         elif isinstance(value, (*_CONTAINERS, tuple)):
             if len(value) <= _MOST_ITEMS:
                 self._visit_container(value, label, depth)
-        elif isinstance(value, (types.MethodType, functools.partial)):
-            parts = (
-                [value.__self__, value.__func__] if isinstance(value, types.MethodType) else [value.func, value.args]
-            )
-            self._pending += [(part, label, depth) for part in parts]
+        elif isinstance(value, types.MethodType):
+            self._pending += [(value.__self__, label, depth), (value.__func__, label, depth)]
+        elif isinstance(value, functools.partial):
+            self._pending += [(value.func, label, depth), (value.args, label, depth)]
         elif depth > 0 and isinstance(value, types.FunctionType):
             self._visit_function(value, depth - 1)
         elif depth > 0 and _is_plain_object(value):

@@ -74,12 +74,10 @@ class ExactOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             gradient = given.get(target)
             if hasattr(gradient, "dense_shape") and parameters.get(terms[0]["parameter"], {}).get("sparse"):
                 sparse[terms[0]["parameter"]] = (gradient.values, gradient.indices)  # type: ignore[union-attr]
-            elif gradient is None:
-                dense[target] = library["zeros_like"](weights[target])
+            elif hasattr(gradient, "dense_shape"):
+                dense[target] = library.module.convert_to_tensor(gradient)
             else:
-                dense[target] = (
-                    library.module.convert_to_tensor(gradient) if hasattr(gradient, "dense_shape") else gradient
-                )
+                dense[target] = library["zeros_like"](weights[target]) if gradient is None else gradient
         return links.back(library, dense) | sparse
 
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:

@@ -56,9 +56,8 @@ def run_from_state(params: Any, state: Any, recipe: Sequence[Any], step: int | N
     tensors = Tensors()
 
     def add(array: Any) -> int:
-        return tensors.add(
-            array, is_copy=isinstance(array, jax.Array) and any(device.platform != "cpu" for device in array.devices())
-        )
+        is_copy = isinstance(array, jax.Array) and any(device.platform != "cpu" for device in array.devices())
+        return tensors.add(array, is_copy=is_copy)
 
     count, fields = fields_of(state, params)
     for shape in map(np.shape, jax.tree.leaves(params) if "v_row" in fields else ()):

@@ -49,9 +49,7 @@ def _normal(draws: Draws, shape: Any, given: dict[str, Any], device: torch.devic
 
 
 def _uniform(draws: Draws, shape: Any, given: dict[str, Any], device: torch.device) -> Any:
-    low, high = (
-        given.get(key, given.get(other, usual)) for key, other, usual in (("from", "low", 0), ("to", "high", 1))
-    )
+    low, high = given.get("from", given.get("low", 0)), given.get("to", given.get("high", 1))
     return torch.from_numpy(draws.uniform(shape)).to(device) * (high - low) + low
 
 

@@ -131,10 +131,10 @@ class Graph(nn.Module):
                 values[last["inputs"][0]] = prediction
                 continue
             values[name] = ENDINGS[missing](prediction)
-            if last and activation in ("Softmax", "Sigmoid"):
-                values[last["inputs"][0]] = (
-                    prediction.logit(1e-7) if activation == "Sigmoid" else prediction.clamp_min(1e-37).log()
-                )
+            if last and activation == "Sigmoid":
+                values[last["inputs"][0]] = prediction.logit(1e-7)
+            elif last and activation == "Softmax":
+                values[last["inputs"][0]] = prediction.clamp_min(1e-37).log()
         return values
 
     def as_input(self, name: str, given: Any, device: torch.device) -> Tensor:

@@ -66,9 +66,8 @@ class _Window:
     def padded(self, x: Tensor, fill: float, *, pools: bool) -> tuple[Tensor, list[int]]:
         """The input, and the padding that torch's own function can still add."""
         before = self.pads[: self.rank]
-        if before == self.pads[self.rank :] and not (
-            pools and any(2 * pad > size for pad, size in zip(before, self.size))
-        ):
+        is_too_wide = pools and any(2 * pad > size for pad, size in zip(before, self.size))
+        if before == self.pads[self.rank :] and not is_too_wide:
             return x, before
         return functional.pad(x, _pairs(self.pads), value=fill), [0] * self.rank
 
@@ -178,9 +177,8 @@ def _from_front(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 def _gather(a: Settings, x: Tensor, indices: Tensor) -> Tensor:
     axis = a.get("axis", 0) % x.ndim
-    return x.index_select(axis, _from_front(x, indices, axis).flatten()).reshape(
-        x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
-    )
+    picked = x.index_select(axis, _from_front(x, indices, axis).flatten())
+    return picked.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
 
 def _scatter(a: Settings, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
@@ -206,22 +204,19 @@ def _gemm(a: Settings, x: Tensor, y: Tensor, bias: Tensor | None = None) -> Any:
 
 def _layer_norm(a: Settings, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
     shape = x.shape[a.get("axis", -1) :]
-    return functional.layer_norm(
-        x, shape, scale.expand(shape), None if bias is None else bias.expand(shape), a.get("epsilon", 1e-5)
-    )
+    bias = None if bias is None else bias.expand(shape)
+    return functional.layer_norm(x, shape, scale.expand(shape), bias, a.get("epsilon", 1e-5))
 
 
 def _depth_to_space(a: Settings, x: Tensor) -> Tensor:
     block = a["blocksize"]
-    return functional.pixel_shuffle(
-        x if a.get("mode") == "CRD" else x.unflatten(1, (block * block, -1)).transpose(1, 2).flatten(1, 2), block
-    )
+    by_channel = x if a.get("mode") == "CRD" else x.unflatten(1, (block * block, -1)).transpose(1, 2).flatten(1, 2)
+    return functional.pixel_shuffle(by_channel, block)
 
 
 def _one_hot(a: Settings, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
-    hits = torch.where(indices < 0, indices + depth, indices).long()[..., None] == torch.arange(
-        int(depth), device=indices.device
-    )
+    classes = torch.arange(int(depth), device=indices.device)
+    hits = torch.where(indices < 0, indices + depth, indices).long()[..., None] == classes
     return torch.where(hits, values[1], values[0]).movedim(-1, a.get("axis", -1))
 
 

@@ -42,20 +42,14 @@ def _is_stock(scheduler: Any) -> bool:
 
 
 def _is_in_its_state(scheduler: Any) -> bool:
-    holds_code = (
-        hasattr(scheduler, "lr_lambdas")
-        or getattr(scheduler, "_scale_fn_custom", None)
-        or isinstance(scheduler, lr_scheduler.ChainedScheduler)
-    )
+    has_function = hasattr(scheduler, "lr_lambdas") or getattr(scheduler, "_scale_fn_custom", None)
+    holds_code = has_function or isinstance(scheduler, lr_scheduler.ChainedScheduler)
     return _is_stock(scheduler) and not holds_code and all(map(_is_in_its_state, getattr(scheduler, "_schedulers", ())))
 
 
 def _named_schedule(schedulers: Sequence[Any]) -> dict[str, Any] | None:
-    if (
-        len(schedulers) != 1
-        or type(scheduler := schedulers[0]) is not lr_scheduler.LambdaLR
-        or len(set(scheduler.lr_lambdas)) != 1
-    ):
+    scheduler: Any = schedulers[0] if len(schedulers) == 1 else None
+    if type(scheduler) is not lr_scheduler.LambdaLR or len(set(scheduler.lr_lambdas)) != 1:
         return None
     given = scheduler.lr_lambdas[0]
     function, kwargs = getattr(given, "func", given), dict(getattr(given, "keywords", {}))

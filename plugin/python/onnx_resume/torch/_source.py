@@ -104,9 +104,8 @@ class ModuleSource:
             total = loss
             if total is None:
                 floats = [each.float() for each in outputs if each.is_floating_point()]
-                total = torch.stack(
-                    [(each * to_tensor(output_factors(each.shape), each)).sum() for each in floats]
-                ).sum()
+                weighted = [each * to_tensor(output_factors(each.shape), each) for each in floats]
+                total = torch.stack([each.sum() for each in weighted]).sum()
             variables = [loaded[target] for target in self._targets]
             found = torch.autograd.grad(total.sum() * self._loss_scale, variables, allow_unused=True)
         self.rounding = max([self.rounding, *(torch.finfo(each).eps / 2 for each in operations.coarse_types)])

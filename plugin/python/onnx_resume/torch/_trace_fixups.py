@@ -35,9 +35,9 @@ def _embedding(ids: Tensor, table: Tensor, padding_idx: int | None = None, **set
             "an embedding has max_norm or scale_grad_by_freq, which a graph cannot hold. Export with graph=False."
         )
     rows = functional.embedding(ids, table)
-    return (
-        rows if padding_idx is None else torch.where((ids == padding_idx % len(table)).unsqueeze(-1), _stop(rows), rows)
-    )
+    if padding_idx is None:
+        return rows
+    return torch.where((ids == padding_idx % len(table)).unsqueeze(-1), _stop(rows), rows)
 
 
 def _diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None) -> Tensor:
@@ -79,11 +79,9 @@ def _cross_entropy(
         return _reduced(spread - (weighted * y.movedim(1, -1)).sum(-1) * (1 - label_smoothing), **settings)
     kept = y != settings["ignore_index"]
     losses = (spread - weighted.gather(-1, (y * kept).unsqueeze(-1)).squeeze(-1) * (1 - label_smoothing)) * kept
-    return (
-        losses.sum() / (kept if weight is None else weight[y * kept] * kept).sum()
-        if settings["reduction"] == "mean"
-        else _reduced(losses, **settings)
-    )
+    if settings["reduction"] != "mean":
+        return _reduced(losses, **settings)
+    return losses.sum() / (kept if weight is None else weight[y * kept] * kept).sum()
 
 
 # What the exporter would lose or reject, in operations that it keeps.

@@ -80,7 +80,7 @@ class OpenSource {
  public:
   OpenSource(const SourceEntry& entry, const Input& input, const Json& given, bool as_keywords) : name_(entry.name) {
     for (const auto& [key, value] : given.items()) {
-      const bool is_given = !value.empty() && value != false && value != "";
+      const bool is_given = value.is_string() ? !value.get<std::string>().empty() : !value.empty() && value != false;
       if (!is_given || key == "plain_loop" || std::ranges::count(entry.options.keys, key) > 0) continue;
       Refuse(Invalid(as_keywords ? "`" + key + "`" : "--" + absl::StrReplaceAll(key, {{"_", "-"}}),
                      " does not apply to this source (", entry.name, "). ", entry.options.instead));

@@ -419,7 +419,7 @@ const std::vector<RuleEntry>& Rules() {
        {Required<std::string>("name"), Required<std::string>("slots"), Required<std::string>("function")},
        [](const Spec& rule, const Shape& shape) {
          Slots slots;
-         const std::string names = rule.Text("slots");
+         const std::string& names = rule.Text("slots");
          for (const std::string_view name : absl::StrSplit(names, ',', absl::SkipEmpty()))
            slots.push_back({std::string(name), shape});
          return slots;

@@ -35,7 +35,7 @@ Json NameOrFile(const std::string& given, bool may_be_output) {
 Json WithFilesRead(const Json& typed) {
   Json options = Json::object();
   for (const auto& [key, value] : typed.items()) {
-    if (value == "") continue;
+    if (value.is_string() && value.get_ref<const std::string&>().empty()) continue;
     options[key] = value;
     if (key == "model_config") options[key] = ReadJsonFile(value.get<std::string>());
     if (key == "param_names") options[key] = ReadNames(value);

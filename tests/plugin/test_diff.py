@@ -157,7 +157,7 @@ def test_slots_are_compared_across_layouts(recorder, tmp_path):
         {"model": resumed.model.state_dict(), "optimizer": resumed.optimizer.state_dict(), "step": 3}, tmp_path / "b.pt"
     )
     found = differences(tmp_path / "a.keras", tmp_path / "b.pt", "--tolerance", 1e-6)
-    assert found == {"optimizer: rule momentum rate_in_buffer": {"a": "true", "b": "none"}}
+    assert found == {"optimizer: rule momentum rate_in_buffer": {"a": "true", "b": "false"}}
 
 
 def test_weights_that_only_one_has(tmp_path):

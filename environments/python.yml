@@ -19,6 +19,8 @@ dependencies:
       - tf-keras==2.22.0
       - jax==0.12.2
       - optax==0.2.9
+      - flax==0.12.12
+      - equinox==0.13.8
       - tf2onnx==1.17.0
       - transformers==5.27.1
       - accelerate==1.16.0

@@ -35,6 +35,7 @@ def test_links_lead_somewhere():
 def test_the_tested_versions_are_the_installed_ones():
     section = (ROOT / "docs/python.md").read_text().split("## Tested versions")[1].split("##")[0]
     packages = "torch transformers accelerate lightning keras tensorflow tf-keras jax optax onnx onnxruntime pyspark"
+    packages += " flax equinox"
     assert [name for name in packages.split() if importlib.metadata.version(name).split("+")[0] not in section] == []
 
 

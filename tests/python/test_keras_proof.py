@@ -23,7 +23,7 @@ REFUSALS = {
     "changed_after_compile": (("keras3", "jax"), "Something has changed since the model was compiled"),
     "unfrozen_after_compile": (EVERY, "unfrozen after the model was compiled"),
     "no_graph": (EVERY, "it needs a batch, as `example`.* graph=False"),
-    "option_of_pytorch": (("jax",), "no option `clip_global_norm`"),
+    "option_of_pytorch": (("jax",), "`clip_global_norm` does not apply"),
     "transformed_gradients": (("legacy",), "SGD does not update weights as SGD does"),
 }
 

@@ -8,7 +8,7 @@ def test_export(recorder, tmp_path):
         "a later milestone": "3099 updates from now",
         "another gradient": "in '0' differs by 200%",
         "no transformation": "`optimizer` is a str",
-        "an unknown keyword": "no option `freeze`",
+        "an unknown keyword": "`freeze` does not apply",
         "a second export": "`loss` cannot apply",
     }
     assert {case: outcomes[case] for case, text in expected.items() if text not in outcomes[case]} == {}

@@ -232,7 +232,7 @@ def test_the_mode_of_a_validated_model_is_found_or_asked():
 def test_nothing_that_the_user_says_is_ignored():
     live = Live(Setup())
     refused(live, "no option `clip_norm`", clip_norm=1)
-    refused(live, "no option `no_decay`", no_decay=["*.bias"])
+    refused(live, "`no_decay` does not apply", no_decay=["*.bias"])
     scheduler = lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 1)
     refused(live, "no option `lr_scheduler`. Did you mean `scheduler`", lr_scheduler=scheduler)
     refused(live, "`schedule` cannot be a StepLR", schedule=scheduler)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx_resume._native import Array, Error
+from onnx_resume._native import Array, InvalidError
 from onnx_resume._program import NUMPY, Library
 from onnx_resume._proof.batches import with_made_up_targets
 from onnx_resume._run import Run
@@ -202,7 +202,7 @@ def fit(
             batch = with_made_up_targets(run, inputs, expected)
             return Fit(links, tuple(each for each in found if each), adaptation, batch)
         failure = "its output differs"
-    raise Error(
+    raise InvalidError(
         f"with the run's weights, the model does not compute what the run's graph does: {failure}. Check its "
         "activations, padding and epsilons; "
         "if its layers are in another order, give `mapping`; if it needs real inputs, give `example`."

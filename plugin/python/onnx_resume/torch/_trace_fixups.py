@@ -77,8 +77,8 @@ def _cross_entropy(
     spread = -weighted.mean(-1) * label_smoothing
     if y.is_floating_point():
         return _reduced(spread - (weighted * y.movedim(1, -1)).sum(-1) * (1 - label_smoothing), **settings)
-    kept = y != settings["ignore_index"]
-    losses = (spread - weighted.gather(-1, (y * kept).unsqueeze(-1)).squeeze(-1) * (1 - label_smoothing)) * kept
+    kept: Tensor = y != settings["ignore_index"]
+    losses: Tensor = (spread - weighted.gather(-1, (y * kept).unsqueeze(-1)).squeeze(-1) * (1 - label_smoothing)) * kept
     if settings["reduction"] != "mean":
         return _reduced(losses, **settings)
     return losses.sum() / (kept if weight is None else weight[y * kept] * kept).sum()

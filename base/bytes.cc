@@ -59,6 +59,7 @@ Bytes Bytes::Expecting(uint64_t expected, RunningChecksum checksum, absl::Status
 }
 
 void Bytes::Verify() const {
+  RequireUnchanged();
   if (expectation_) expectation_->Finish();
 }
 

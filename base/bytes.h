@@ -31,7 +31,8 @@ class Bytes {
   // It verifies no checksum.
   std::string_view view() const { return view_; }
   size_t size() const { return view_.size(); }
-  bool is_borrowed() const { return !owner_; }
+  // Whether it is borrowed memory, or a file that another program could write to.
+  bool may_change() const;
 
   // Fails if the range does not lie inside this one.
   Bytes Slice(uint64_t offset, uint64_t length) const;
@@ -39,6 +40,7 @@ class Bytes {
   // The same range, which must have this checksum. Streaming it computes that on the way, so it is read only once.
   Bytes Expecting(uint64_t expected, RunningChecksum checksum, absl::Status mismatch) const;
   // Verifies the checksum of the range that this one is a slice of, if it has one. The answer is kept.
+  // Also refuses a file that has been written to since it was mapped.
   void Verify() const;
 
   // Streams the range, and then verifies it. Memory does not grow with the size.
@@ -53,6 +55,7 @@ class Bytes {
   struct Expectation;
 
   static Bytes Map(int descriptor, size_t size);
+  void RequireUnchanged() const;
 
   std::shared_ptr<const void> owner_;
   Mapping* mapping_ = nullptr;  // The owner, if that is a file.

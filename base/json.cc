@@ -6,6 +6,7 @@
 #include "base/bytes.h"
 #include "base/limits.h"
 #include "base/refusal.h"
+#include "base/text.h"
 
 namespace onnx_resume {
 namespace {
@@ -63,9 +64,9 @@ std::map<size_t, std::string_view> Scan(std::string_view text, size_t most_keys)
 }
 
 template <typename Result>
-Result Parse(std::string_view text) {
+Result Parse(std::string_view text, const typename Result::parser_callback_t& keeps = nullptr) {
   try {
-    return Result::parse(text);
+    return Result::parse(text, keeps);
   } catch (const Json::exception& error) {
     const std::string_view what = error.what();
     Refuse(Corrupt("not valid JSON in UTF-8 (", what.substr(what.find("] ") + 2, 200),
@@ -84,16 +85,9 @@ void RestorePythonNumbers(Json& json) {
   }
 }
 
-}  // namespace
-
-nlohmann::json ParseListing(std::string_view text) {
-  Scan(text, limits::kEntries);
-  return Parse<nlohmann::json>(text);
-}
-
-Json ParseJson(std::string_view text) {
-  const auto numbers = Scan(text, limits::kJsonKeys);
-  if (numbers.empty()) return Parse<Json>(text);
+Json ParseWithPythonNumbers(std::string_view text, size_t most_keys, const Json::parser_callback_t& keeps = nullptr) {
+  const auto numbers = Scan(text, most_keys);
+  if (numbers.empty()) return Parse<Json>(text, keeps);
   // The parser knows no NaN, so such words pass through it as strings that begin with a null character.
   std::string quoted;
   size_t done = 0;
@@ -101,14 +95,38 @@ Json ParseJson(std::string_view text) {
     absl::StrAppend(&quoted, text.substr(done, position - done), "\"\\u0000", word, "\"");
     done = position + word.size();
   }
-  Json json = Parse<Json>(absl::StrCat(quoted, text.substr(done)));
+  Json json = Parse<Json>(absl::StrCat(quoted, text.substr(done)), keeps);
   RestorePythonNumbers(json);
   return json;
 }
 
+}  // namespace
+
+nlohmann::json ParseListing(std::string_view text) {
+  Scan(text, limits::kEntries);
+  return Parse<nlohmann::json>(text);
+}
+
+Json ParseJson(std::string_view text) { return ParseWithPythonNumbers(text, limits::kJsonKeys); }
+
 Json ReadJsonFile(const std::filesystem::path& path) {
   const Bytes bytes = Bytes::MapFile(path);
-  return At(path.string(), [&] { return ParseJson(bytes.view()); });
+  return At(path.string(), [&] { return ParseJson(Utf8Text(bytes.view())); });
+}
+
+Json ReadTopOfJsonFile(const std::filesystem::path& path) {
+  size_t members = 0;
+  const auto keeps = [&](int depth, Json::parse_event_t event, const Json& /*parsed*/) {
+    if (event == Json::parse_event_t::key && depth == 1 && ++members > limits::kJsonKeys)
+      Refuse(Invalid("the JSON has more than ", limits::kJsonKeys, " keys, which no real one does."));
+    return depth == 0 || event != Json::parse_event_t::object_start;
+  };
+  const Bytes bytes = Bytes::MapFile(path);
+  Json json = At(path.string(), [&] { return ParseWithPythonNumbers(Utf8Text(bytes.view()), SIZE_MAX, keeps); });
+  for (Json& member : json) {
+    if (member.is_discarded()) member = nullptr;
+  }
+  return json;
 }
 
 std::string DumpJson(const Json& json, int indent) {

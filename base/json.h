@@ -42,6 +42,8 @@ nlohmann::json ParseListing(std::string_view text);
 // Also takes a byte order mark, and NaN and Infinity as Python writes them.
 Json ParseJson(std::string_view text);
 Json ReadJsonFile(const std::filesystem::path& path);
+// Without the objects inside, which may have a key for each class of a classifier.
+Json ReadTopOfJsonFile(const std::filesystem::path& path);
 
 // Strict JSON: a number that is not finite becomes null, and bytes that are not UTF-8 are replaced.
 std::string DumpJson(const Json& json, int indent = -1);

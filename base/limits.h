@@ -18,7 +18,9 @@ inline constexpr size_t kJsonKeys = 10'000;
 inline constexpr size_t kEntries = 200'000;
 inline constexpr size_t kZipDirectoryBytes = size_t{24} << 20;
 inline constexpr int kHdf5Depth = 64;
+// A longer pickle may have one for every four bytes, up to the second limit.
 inline constexpr size_t kPickleObjects = 1'200'000;
+inline constexpr size_t kMostPickleObjects = 20'000'000;
 // A sharded checkpoint's metadata has some 25 objects for each piece of each tensor.
 inline constexpr size_t kShardMetadataObjects = 16'000'000;
 inline constexpr size_t kGraphEntries = 2'000'000;

@@ -98,6 +98,7 @@ std::vector<Number> Decode(DType dtype, const Bytes& source, int64_t count) {
     }
   });
   source.Release(bytes);
+  source.Verify();
   return numbers;
 }
 
@@ -187,7 +188,7 @@ Tensor Tensor::Streamed(DType dtype, Shape shape, Producer produce) {
 
 Tensor Tensor::Derived(DType dtype, Shape shape, Producer produce) const {
   Tensor tensor = Streamed(dtype, std::move(shape), std::move(produce));
-  if (bytes_.is_borrowed()) tensor.bytes_ = Bytes();
+  if (bytes_.may_change()) tensor.bytes_ = Bytes();
   return tensor.count() <= kLargestEager ? tensor.Copied() : tensor;
 }
 
@@ -276,7 +277,7 @@ Tensor Tensor::Affine(double factor, double addend) const {
   });
 }
 
-Tensor Tensor::Owned() const { return bytes_.is_borrowed() ? Copied() : *this; }
+Tensor Tensor::Owned() const { return bytes_.may_change() ? Copied() : *this; }
 
 Tensor Tensor::Reshaped(Shape shape) const {
   if (!producer_ && strides_.empty()) return {dtype_, std::move(shape), bytes_};

@@ -93,7 +93,7 @@ class Tensor {
   Tensor Cast(DType dtype) const;
   // Each element times `factor`, plus `addend`.
   Tensor Affine(double factor, double addend) const;
-  // A copy if the bytes are borrowed.
+  // A copy if the bytes are borrowed, or lie in a file that may change.
   Tensor Owned() const;
   // A view with the axes in another order.
   Tensor Transposed(const Ints& permutation) const;
@@ -120,7 +120,7 @@ class Tensor {
   DType dtype_ = DType::kUnknown;
   Shape shape_;
   Ints strides_;
-  Bytes bytes_;  // With a producer, they only tell whether that reads borrowed memory.
+  Bytes bytes_;  // With a producer, they only tell whether what that reads may change.
   std::shared_ptr<const Producer> producer_;
 };
 

@@ -8,6 +8,7 @@
 #include "converters/torch/config.h"
 #include "converters/torch/optimizer/classes.h"
 #include "onnx_ext/run/extensions.h"
+#include "optimizers/validate.h"
 
 namespace onnx_resume {
 
@@ -61,7 +62,8 @@ Conversion ConvertConfig(const Json& source, std::string_view target, bool appro
   if (!dialect) Refuse(Invalid("'", target, "' is not one of ", EntryNames(ConfigDialects())));
   const std::string own = TextMember(source, "dialect");
   if (own.empty() && target == "keras3" && keras::OnlyKeras3Has(source)) return {source, {}};
-  Recipe recipe = ReadRecipe(source);
+  Recipe recipe = ReadRecipe(WithSettingsInPlace(source));
+  RequireUsableSettings(recipe.group);
   if (own == target) return {source, {}};
   Conversion conversion{dialect->write(recipe), recipe.differences};
   if (recipe.nadam_product_per_weight != (recipe.rule().kind == "nadam" && target == "keras2")) {

@@ -34,7 +34,7 @@ Model NewModel(int64_t opset) {
                                                        {23, 11}, {24, 12}, {kNewestOpset, 13}};
   return {.ir_version = ir_by_last_opset.lower_bound(std::min(opset, kNewestOpset))->second,
           .opsets = {{"", opset}},
-          .producer = "onnx-resume"};
+          .producer = kOwnProducer};
 }
 
 std::map<std::string, Tensor*> InitializersOf(Model& model) { return CollectInitializers<Tensor*>(model); }

@@ -13,6 +13,7 @@
 
 namespace onnx_resume {
 
+inline constexpr const char* kOwnProducer = "onnx-resume";
 inline constexpr const char* kOwnDomain = "onnx_resume";
 inline constexpr const char* kTrainingDomain = "ai.onnx.preview.training";
 // The oldest opset that has every operator our gradients need, and the newest that our ONNX Runtime loads.

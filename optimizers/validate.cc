@@ -89,6 +89,19 @@ void ValidateGroup(const Run& run, const Optimizer& optimizer, const Group& grou
 
 }  // namespace
 
+void RequireUsableSettings(const Group& group) {
+  const auto require = [](std::string_view what, double value, bool is_share = false) {
+    if (value >= 0 && !(is_share && value >= 1)) return;
+    Refuse(Invalid(what, " is ", value, ", and must be 0 or more", is_share ? " and below 1." : "."));
+  };
+  require("the learning rate", group.rate.base);
+  if (group.decay) require("the weight decay", group.decay->amount.base);
+  for (const char* key : {"epsilon", "momentum", "rho", "initial_accumulator"})
+    require(key, group.rule.NumberOr(key, 0));
+  // Adam and its kin divide by 1 - beta^t.
+  for (const char* key : {"beta1", "beta2"}) require(key, group.rule.NumberOr(key, 0), group.rule.Has("epsilon"));
+}
+
 void ValidateRun(const Run& run) {
   CheckRange("the step", run.step, 0);
   std::set<size_t> grouped;

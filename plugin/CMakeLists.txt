@@ -9,6 +9,8 @@ target_compile_definitions(onnx_resume_plugin PUBLIC ONNX_RESUME_VERSION="${PROJ
 add_library(onnx_resume SHARED api/api.cc)
 target_link_libraries(onnx_resume PRIVATE onnx_resume_plugin)
 target_link_options(onnx_resume PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exported.map LINKER:--as-needed)
+# It stays whole until the process is gone: its handlers for signals and forks cannot be taken back.
+target_link_options(onnx_resume PRIVATE LINKER:-z,nodelete LINKER:--wrap=__cxa_atexit)
 target_include_directories(onnx_resume INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 add_library(onnx_resume::onnx_resume ALIAS onnx_resume)
 set_target_properties(onnx_resume PROPERTIES SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)

@@ -6,8 +6,10 @@
 #include <unistd.h>
 
 #include <mutex>
+#include <optional>
 
 #include "base/bytes.h"
+#include "base/platform/file_watch.h"
 #include "base/platform/output_file.h"
 #include "base/platform/system.h"
 
@@ -17,7 +19,12 @@ class Bytes::Mapping {
  public:
   Mapping(void* start, size_t size) : start_(static_cast<char*>(start)), size_(size) {}
   Mapping(const Mapping&) = delete;
-  ~Mapping() { munmap(start_, size_); }
+  ~Mapping() {
+    watch.reset();
+    munmap(start_, size_);
+  }
+
+  std::optional<platform::FileWatch> watch;  // Unless no other program can reach the file.
 
   // Small parts wait for each other. Reading one byte may map a huge page around it, so those go whole.
   void Release(std::string_view part) {
@@ -66,7 +73,9 @@ Bytes Bytes::MapFile(const std::filesystem::path& path) {
   struct stat facts{};
   if (fstat(descriptor, &facts) != 0) Refuse(failure());
   if (!S_ISREG(facts.st_mode)) Refuse(Invalid(path.string(), " is not a regular file. Give the path of a file."));
-  return At(path.string(), [&] { return Map(descriptor, facts.st_size); });
+  Bytes bytes = At(path.string(), [&] { return Map(descriptor, facts.st_size); });
+  if (bytes.mapping_) bytes.mapping_->watch.emplace(path, facts, bytes.view_);
+  return bytes;
 }
 
 Bytes Bytes::Spill(ChunkSource produce) {
@@ -83,6 +92,12 @@ Bytes Bytes::Spill(ChunkSource produce) {
     if (!WriteFully(descriptor, chunk)) Refuse(absl::ErrnoToStatus(errno, kFailure));
   });
   return Map(descriptor, size);
+}
+
+bool Bytes::may_change() const { return !owner_ || (mapping_ && mapping_->watch); }
+
+void Bytes::RequireUnchanged() const {
+  if (mapping_ && mapping_->watch) mapping_->watch->RequireUnchanged();
 }
 
 void Bytes::Release(std::string_view part) const {

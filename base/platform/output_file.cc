@@ -1,5 +1,6 @@
 #include "base/platform/output_file.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -8,6 +9,7 @@
 #include <array>
 #include <cerrno>
 #include <random>
+#include <tuple>
 
 #include "base/checksum.h"
 #include "base/platform/system.h"
@@ -50,6 +52,12 @@ void RemoveAbandoned(const fs::path& folder, const std::string& destination_tag)
   }
 }
 
+// Only root can give a file away, and some file systems have no owners.
+void TakePermissions(int descriptor, const struct stat& facts) {
+  if (fchown(descriptor, facts.st_uid, facts.st_gid) != 0) std::ignore = fchown(descriptor, -1, facts.st_gid);
+  fchmod(descriptor, facts.st_mode & 0777);
+}
+
 // The disk then works while we do, and the final sync has little left.
 void StartWriteback([[maybe_unused]] int descriptor) {
 #ifdef ONNX_RESUME_LINUX
@@ -66,6 +74,27 @@ bool WriteFully(int descriptor, std::string_view bytes) {
     if (written > 0) bytes.remove_prefix(written);
   }
   return true;
+}
+
+fs::path FollowLinks(fs::path path) {
+  constexpr int kMostLinks = 40;
+  std::error_code ignored;
+  for (int links = 0; fs::is_symlink(path, ignored); ++links) {
+    if (links == kMostLinks) Refuse(Invalid("cannot write ", path.string(), ": its links form a circle."));
+    path = path.parent_path() / fs::read_symlink(path);
+  }
+  return path;
+}
+
+void WriteFrom(const fs::path& path, uint64_t offset, std::string_view bytes) {
+  const int descriptor = open(path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
+  if (descriptor < 0) Refuse(CannotWrite(path));
+  const absl::Cleanup closer = [&] { close(descriptor); };
+  const auto cut = [&] { return ftruncate(descriptor, static_cast<off_t>(offset)) == 0; };
+  if (cut() && WriteFully(descriptor, bytes) && fsync(descriptor) == 0) return;
+  const absl::Status failure = CannotWrite(path);
+  cut();
+  Refuse(failure);
 }
 
 // Some file systems can neither lock nor sync a folder.
@@ -104,12 +133,27 @@ OutputFile::~OutputFile() {
   close(descriptor_);
 }
 
-OutputFile OutputFile::Create(const fs::path& destination) {
-  std::error_code ignored;
-  const auto existing = fs::status(destination, ignored);
-  if (!destination.has_filename() || (exists(existing) && !is_regular_file(existing))) {
-    Refuse(Invalid("cannot write ", destination.string(), ": it is not a regular file. Give the path of a file."));
-  }
+OutputFile OutputFile::Create(const fs::path& path) {
+  const fs::path destination = FollowLinks(path);
+  struct stat facts{};
+  const bool exists = stat(path.c_str(), &facts) == 0;
+  if (!destination.has_filename() || (exists && !S_ISREG(facts.st_mode)))
+    Refuse(Invalid("cannot write ", path.string(), ": it is not a regular file. Give the path of a file."));
+  // A rename would replace it all the same.
+  if (exists && ((facts.st_mode & 0222) == 0 || (access(path.c_str(), W_OK) != 0 && errno == EACCES)))
+    Refuse(Invalid("cannot write ", path.string(), ": it is write-protected. Choose another name, or use chmod."));
+  OutputFile file = Open(destination);
+  if (exists) TakePermissions(file.descriptor_, facts);
+  return file;
+}
+
+OutputFile OutputFile::Companion() const {
+  OutputFile file = Open(destination_);
+  if (struct stat facts{}; fstat(descriptor_, &facts) == 0) TakePermissions(file.descriptor_, facts);
+  return file;
+}
+
+OutputFile OutputFile::Open(const fs::path& destination) {
   const FolderLock lock(destination);
   const std::string tag = Tag(destination.filename().string());
   RemoveAbandoned(lock.folder(), tag);
@@ -117,8 +161,13 @@ OutputFile OutputFile::Create(const fs::path& destination) {
   const int descriptor = open(aside.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor < 0) Refuse(CannotWrite(destination));
   flock(descriptor, LOCK_EX | LOCK_NB);
-  if (exists(existing)) fchmod(descriptor, static_cast<mode_t>(existing.permissions() | fs::perms::owner_write));
   return OutputFile(destination, aside, descriptor);
+}
+
+void OutputFile::WriteWhole(const fs::path& path, std::string_view content) {
+  OutputFile file = Create(path);
+  file.Write(content);
+  file.Commit();
 }
 
 void OutputFile::WriteThrough(std::string_view bytes) {
@@ -145,9 +194,10 @@ void OutputFile::Sync() {
 }
 
 void OutputFile::Rename(const FolderLock& lock, const fs::path& name) {
-  if (rename(aside_.c_str(), (lock.folder() / name).c_str()) != 0) Refuse(CannotWrite(destination_));
+  if (rename(aside_.c_str(), (aside_.parent_path() / name).c_str()) != 0) Refuse(CannotWrite(destination_));
   close(std::exchange(descriptor_, -1));
-  lock.Sync();
+  // A link may have led to another folder.
+  fs::equivalent(lock.folder(), aside_.parent_path()) ? lock.Sync() : FolderLock(destination_).Sync();
 }
 
 void OutputFile::Commit() {

@@ -11,17 +11,6 @@
 #include "base/refusal.h"
 
 namespace onnx_resume::platform {
-namespace {
-
-volatile std::sig_atomic_t stop_requested = 0;
-
-// A second Ctrl-C ends the process at once. Schedulers and `timeout` may send the other signals more than once.
-void RequestStop(int signal) {
-  stop_requested = 1;
-  if (signal == SIGINT) std::signal(signal, SIG_DFL);
-}
-
-}  // namespace
 
 char* AllocateAligned(size_t size) {
   constexpr size_t kCacheLine = 64;
@@ -48,14 +37,5 @@ void* LoadSymbol(const std::filesystem::path& library, const char* symbol) {
 bool ErrorsGoToTerminal() { return isatty(STDERR_FILENO) != 0; }
 
 void SurviveFileSizeLimit() { std::signal(SIGXFSZ, SIG_IGN); }
-
-void WatchForStop() {
-  std::signal(SIGINT, RequestStop);
-  std::signal(SIGTERM, RequestStop);
-  // Under nohup it stays ignored.
-  if (std::signal(SIGHUP, RequestStop) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);
-}
-
-bool StopIsRequested() { return stop_requested != 0; }
 
 }  // namespace onnx_resume::platform

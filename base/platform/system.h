@@ -28,8 +28,4 @@ bool ErrorsGoToTerminal();
 // A limit on the size of files then fails a write, as a full disk does.
 void SurviveFileSizeLimit();
 
-// From now on, Ctrl-C, SIGTERM and SIGHUP only make StopIsRequested true.
-void WatchForStop();
-bool StopIsRequested();
-
 }  // namespace onnx_resume::platform

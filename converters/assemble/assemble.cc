@@ -5,6 +5,7 @@
 #include <set>
 
 #include "converters/assemble/questions.h"
+#include "converters/graph/batch_checks.h"
 #include "converters/graph/module_names.h"
 #include "onnx_ext/lower/lower.h"
 #include "onnx_ext/run/build_model.h"
@@ -40,6 +41,8 @@ class Assembler : private Assembly {
     pending ? pending->AddToRun() : CompleteOptimizers();
     if (graph) RequireBound(binding, weights, TrainedParameters(run), repairs->Remedy());
     AddLoop();
+    CompleteBatchChecks(*network, run);
+    if (!options.optimizer.is_null()) RequireUsableOptimizers();
     return {std::move(run), std::move(network)};
   }
 
@@ -164,6 +167,11 @@ class Assembler : private Assembly {
       }
     }
     ValidateRun(run);
+  }
+
+  void RequireUsableOptimizers() const {
+    for (const Optimizer& optimizer : run.optimizers)
+      At("the optimizer", [&] { std::ranges::for_each(optimizer.groups, RequireUsableSettings); });
   }
 
   // What the training loop does around the optimizer.

@@ -9,15 +9,15 @@ ExportOptions OptionsFromJson(const Json& json) {
   Config c(json);
   const Json& schedule = c.Get("schedule");
   ExportOptions options{.model_config = c.Get("model_config"),
-                        .loss = c.Get("loss"),
-                        .optimizer = c.Get("optimizer"),
+                        .loss = At("the loss", [&] { return WithSettingsInPlace(c.Get("loss"), /*is_call=*/false); }),
+                        .optimizer = At("the optimizer", [&] { return WithSettingsInPlace(c.Get("optimizer")); }),
                         .param_names = c.Texts("param_names"),
                         .no_decay = c.Texts("no_decay"),
                         .keras_backend = c.Text("keras_backend"),
                         .graph = c.Text("graph"),
                         .schedule = schedule.is_string()
                                         ? At("the schedule", [&] { return ParseCall(schedule.get<std::string>()); })
-                                        : schedule,
+                                        : WithSettingsInPlace(schedule),
                         .freeze = c.Texts("freeze"),
                         .train = c.Texts("train"),
                         .padding_rows = c.Texts("padding_idx"),
@@ -28,6 +28,7 @@ ExportOptions OptionsFromJson(const Json& json) {
   if (c.Has("loss_factor")) options.loss_factor = c.Number("loss_factor");
   if (c.Has("steps_per_epoch")) options.steps_per_epoch = c.Count("steps_per_epoch");
   if (c.Has("clip_global_norm")) options.clip_global_norm = c.Number("clip_global_norm");
+  if (options.clip_global_norm.value_or(0) < 0) Refuse(Invalid("clip_global_norm must be 0 or more."));
   c.Finish();
   return options;
 }

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <set>
 
+#include "base/text.h"
 #include "converters/graph/padding_rows.h"
 #include "onnx_ext/run/build_model.h"
 
@@ -60,7 +61,8 @@ class InferenceGraphRepairs : public GraphRepairs {
   ForwardHooks Hooks() override {
     return {[this](const Node& node, size_t mean, int64_t) { return UseOfBatchNorm(node, mean); },
             [this](size_t table) { return PaddingRowOf(table); },
-            is_complete_ && a_.options.loss == kLossName ? kLossName : ""};
+            is_complete_ && a_.options.loss == kLossName ? kLossName : "",
+            [this](size_t table) { return IsEmbedding(table); }};
   }
 
   void Finish(Forward& forward) override {
@@ -86,6 +88,12 @@ class InferenceGraphRepairs : public GraphRepairs {
   }
 
  private:
+  // The graph is the same for `table[ids]`, which takes negative ids. A trace of ours has its own checks.
+  bool IsEmbedding(size_t table) const {
+    return !is_complete_ && a_.graph->from_torch() && table < a_.weights.size() &&
+           a_.weights[table].names[0].ends_with("weight");
+  }
+
   std::optional<size_t> BatchCounterOf(size_t running_mean) const {
     const auto found = index_of_.find(
         absl::StrCat(absl::StripSuffix(a_.weights[running_mean].names[0], "running_mean"), "num_batches_tracked"));
@@ -160,11 +168,11 @@ class InferenceGraphRepairs : public GraphRepairs {
     const int64_t rows = parameter.value.shape()[0];
     for (const std::string& given : a_.options.padding_rows) {
       const size_t split = given.rfind('=');
-      int64_t row = 0;
+      const int64_t row = ParseWholeNumber(given.substr(split + 1)).value_or(rows);
       if (!Globs("", {given.substr(0, split)}).MatchAny(a_.NamesOf(table))) continue;
       used_paddings_.insert(given);
       if (given.ends_with("=none")) return std::nullopt;
-      if (!absl::SimpleAtoi(given.substr(split + 1), &row) || row < -rows || row >= rows)
+      if (row < -rows || row >= rows)
         Refuse(Invalid("--padding-idx '", given, "' must end in =ROW, with a row of the table, or in =none."));
       return row < 0 ? row + rows : row;
     }

@@ -6,6 +6,7 @@
 
 #include "converters/assemble/objective.h"
 #include "converters/config/options.h"
+#include "converters/graph/batch_checks.h"
 
 namespace onnx_resume {
 namespace {
@@ -54,6 +55,8 @@ Value BinaryWithLogits(C c) {
 // torch bounds the logarithms at -100, and the divisor of the gradient at 1e-12.
 Value Binary(C c) {
   const Value y = Target(c, c.prediction);
+  RefuseBatchIf(Not(And(LessOrEqual(0, y), LessOrEqual(y, 1))),
+                "holds a target outside 0 to 1, which binary cross-entropy does not take. Scale it.", c.network, c.run);
   const Value p = StopGradient(c.prediction);
   const Value losses = -(y * Max(Log(p), -100) + (1 - y) * Max(Log(1 - p), -100));
   return Weighted(c, losses + (c.prediction - p) * ((p - y) / Max(p * (1 - p), 1e-12)));
@@ -87,9 +90,10 @@ Value OfClasses(C c, bool from_logits) {
   const Value declared =
       c.network.targets.emplace_back(builder.Leaf({c.target_name, {DType::kInt64, shape}, info.axis_names}));
   const Value y = ReshapeTo(declared, DimsOf(scores, 0, scores.rank() - 1));
-  const Value ignored = Equal(y, static_cast<double>(c.config.Int("ignore_index", -100)));
-  // A negative label would count from the end. One past the end fails, as it does in torch.
-  const Value labels = Where(ignored, 0, Where(Less(y, 0), classes, y));
+  const int64_t ignore_index = c.config.Int("ignore_index", -100);
+  RequireInRange(declared, {"a class", DimOf(logs, -1), /*counts_from_end=*/false, ignore_index}, c.network, c.run);
+  const Value ignored = Equal(y, static_cast<double>(ignore_index));
+  const Value labels = Where(ignored, 0, y);
   Value losses = Squeeze(Emit("GatherElements", {weighted, Unsqueeze(labels, {-1})}, {{"axis", -1}}), {-1});
   if (smoothing != 0) losses = losses * (1 - smoothing) + spread;
   const Value total = -Sum(Where(ignored, 0, losses));
@@ -118,7 +122,7 @@ Value OutputLoss(const Json& loss, OtherLoss other, Value prediction, const std:
   }
   return At("the loss " + name, [&] {
     const bool is_torch_name = name == entry->name || name.find('.') != std::string::npos;
-    NamedLossCall arguments{Config(Member(call, "kwargs")), ToFloat(prediction), target, network,
+    NamedLossCall arguments{Config(Member(call, "kwargs")), ToFloat(prediction), target, network, run,
                             is_torch_name ? 1 : -1};
     const Value result = entry->compute(arguments);
     arguments.config.Finish();

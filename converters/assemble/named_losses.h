@@ -11,6 +11,7 @@ struct NamedLossCall {
   Value prediction;
   std::string target_name;
   Network& network;
+  Run& run;
   // torch's classes and functions have it at 1. Our short names have it last.
   int64_t class_axis;
 };

@@ -1,26 +1,24 @@
 #include "converters/config/options.h"
 
 #include <absl/strings/ascii.h>
-#include <absl/strings/numbers.h>
 #include <absl/strings/str_join.h>
-#include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
 
+#include <algorithm>
 #include <span>
 
 #include "base/platform/system.h"
+#include "base/python_literal.h"
 #include "base/refusal.h"
 
 namespace onnx_resume {
 namespace {
 
-Json ParseValue(std::string_view text) {
-  const auto json = Attempt([&] {
-    return ParseJson(
-        absl::StrReplaceAll(text, {{"(", "["}, {")", "]"}, {"True", "true"}, {"False", "false"}, {"None", "null"}}));
-  });
-  double number = 0;
-  return json.ok() ? *json : absl::SimpleAtod(text, &number) ? Json(number) : Json(text);
+void RequireOnlyKeys(const Json& object, std::initializer_list<std::string_view> known, std::string_view remedy) {
+  for (const auto& [key, value] : object.items()) {
+    if (std::ranges::count(known, key) == 0)
+      Refuse(Invalid("the key '", key, "' means nothing beside '", *known.begin(), "'. ", remedy));
+  }
 }
 
 }  // namespace
@@ -41,9 +39,36 @@ Json ParseCall(std::string_view text) {
     const std::pair<std::string_view, std::string_view> parts = absl::StrSplit(setting, absl::MaxSplits('=', 1));
     const std::string key(absl::StripAsciiWhitespace(parts.first));
     if (kwargs.contains(key)) Refuse(Invalid("'", text, "' gives '", key, "' twice."));
-    kwargs[key] = ParseValue(absl::StripAsciiWhitespace(parts.second));
+    kwargs[key] = ParsePythonLiteral(parts.second).value_or(Json(absl::StripAsciiWhitespace(parts.second)));
   }
   return {{"name", absl::StripAsciiWhitespace(halves.first)}, {"kwargs", kwargs}};
+}
+
+Json WithSettingsInPlace(Json given, bool is_call) {
+  if (given.contains("class_name")) {
+    RequireOnlyKeys(given,
+                    {"class_name", "config", "module", "registered_name", "shared_object_id", "build_config",
+                     "compile_config", "items", "__passive_serialization__"},
+                    "The settings go in 'config'.");
+  } else if (given.contains("dialect")) {
+    RequireOnlyKeys(given, {"dialect", "chain"}, "The settings go in the 'kwargs' of an item of 'chain'.");
+  } else if (const std::string name = TextMember(given, "name");
+             !name.empty() && (is_call || given.contains("kwargs"))) {
+    // Keras's get_config().
+    if (given.contains("learning_rate") && !given.contains("kwargs") && name.find('.') == std::string::npos)
+      return WithSettingsInPlace({{"class_name", name}, {"config", given}}, /*is_call=*/false);
+    Json kwargs = Member(given, "kwargs").is_null() ? Json::object() : given["kwargs"];
+    for (const auto& [key, value] : given.items()) {
+      if (key == "name" || key == "kwargs") continue;
+      if (kwargs.contains(key)) Refuse(Invalid("the config of ", name, " gives '", key, "' twice."));
+      kwargs[key] = value;
+    }
+    given = {{"name", name}, {"kwargs", kwargs}};
+  }
+  if (!given.is_structured()) return given;
+  for (const auto& [key, value] : given.items())
+    value = WithSettingsInPlace(std::move(value), key == "chain" || (is_call && given.is_array()));
+  return given;
 }
 
 bool Globs::MatchAny(const std::vector<std::string>& names) {

@@ -9,8 +9,12 @@
 namespace onnx_resume {
 
 // "linear:warmup=5,total=40" as {"name": "linear", "kwargs": {"warmup": 5, "total": 40}}.
-// A value is JSON or a Python literal, or else text.
+// A value is a Python literal, or else text.
 Json ParseCall(std::string_view text);
+
+// For a config that a user wrote, so that none of it is passed over. Settings beside a "name" move into its "kwargs",
+// and a key that has no place is refused. `is_call` tells {"name": ...} from a dict that has such a key.
+Json WithSettingsInPlace(Json given, bool is_call = true);
 
 // The patterns of an option such as --freeze.
 class Globs {

@@ -74,6 +74,9 @@ Spec StockClass::Read(Config& config, double* rate) const {
   Spec spec = fixed;
   double start = 1;
   for (const Argument& argument : arguments) {
+    if (const auto [key, item] = KeyAndItem(argument);
+        item && config.Get(key).size() > *item + 1 && !FindArgument(absl::StrCat(key, "[", *item + 1, "]")))
+      Refuse(Invalid("'", key, "' takes ", *item + 1, " numbers. Write decimals with a point."));
     if (argument.ours == Argument::kRate) {
       start = config.Number(argument.theirs);
     } else if (!argument.ours.empty()) {

@@ -9,8 +9,10 @@
 #include <set>
 
 #include "base/limits.h"
+#include "converters/containers/archive.h"
 #include "converters/containers/hdf5_handle.h"
 #include "converters/containers/hdf5_strings.h"
+#include "converters/containers/pickle.h"
 
 namespace onnx_resume {
 namespace {
@@ -25,6 +27,14 @@ DType DTypeFromHdf5(hid_t type) {
     case H5T_OPAQUE: return bits == 16 ? DType::kBFloat16 : DType::kUnknown;
     default: return DType::kUnknown;
   }
+}
+
+// A block of the user's own may come first, of 512 bytes or twice that and so on.
+std::optional<size_t> StartOfHdf5(std::string_view bytes) {
+  for (size_t start = 0; start < bytes.size(); start = std::max<size_t>(2 * start, 512)) {
+    if (bytes.substr(start).starts_with("\x89HDF\r\n\x1a\n")) return start;
+  }
+  return std::nullopt;
 }
 
 class Reader {
@@ -146,9 +156,14 @@ std::string Hdf5Node::Text(const std::string& attribute) const {
   return found == attributes.end() || found->second.empty() ? "" : found->second[0];
 }
 
-bool LooksLikeHdf5(std::string_view bytes) { return bytes.starts_with("\x89HDF\r\n\x1a\n"); }
+bool LooksLikeHdf5(std::string_view bytes) {
+  // These may hold an HDF5 file at any place.
+  return !LooksLikeZip(bytes) && !LooksLikePickle(bytes) && StartOfHdf5(bytes);
+}
 
-Hdf5Node ReadHdf5(const Bytes& bytes) {
+Hdf5Node ReadHdf5(const Bytes& whole) {
+  const size_t start = StartOfHdf5(whole.view()).value_or(0);
+  const Bytes bytes = whole.Slice(start, whole.size() - start);
   const std::scoped_lock lock(Hdf5Library());
   const Hdf5Handle file(H5LTopen_file_image(const_cast<char*>(bytes.view().data()), bytes.size(),
                                             H5LT_FILE_IMAGE_DONT_COPY | H5LT_FILE_IMAGE_DONT_RELEASE));

@@ -1,12 +1,9 @@
 #include "converters/containers/npz.h"
 
-#include <absl/strings/numbers.h>
-#include <absl/strings/str_split.h>
-
 #include <algorithm>
 #include <cstring>
 
-#include "base/limits.h"
+#include "base/python_literal.h"
 #include "converters/containers/archive.h"
 
 namespace onnx_resume {
@@ -14,21 +11,24 @@ namespace {
 
 constexpr std::string_view kMagic = "\x93NUMPY";
 
-// In a header such as {'descr': '<f4', 'fortran_order': False, 'shape': (3, 2), }.
-std::string_view Between(std::string_view header, std::string_view opening, char closing) {
-  const size_t start = header.find(opening);
-  if (start == std::string_view::npos) return {};
-  header.remove_prefix(start + opening.size());
-  return header.substr(0, header.find(closing));
-}
-
+// "<f4", "f4" or "float32".
 DType DTypeFromDescr(std::string_view descr) {
   static const std::map<char, std::string> kinds = {{'f', "float"}, {'i', "int"}, {'u', "uint"}};
-  int size = 0;
-  if (descr == "|b1") return DType::kBool;
-  if (descr.size() < 3 || !kinds.contains(descr[1]) || !absl::SimpleAtoi(descr.substr(2, 2), &size))
-    return DType::kUnknown;
-  return DTypeFromName(absl::StrCat(kinds.at(descr[1]), 8 * size));
+  if (descr.find_first_of("<>=|") == 0) descr.remove_prefix(1);
+  if (descr == "b1" || descr == "?") return DType::kBool;
+  if (descr.size() != 2 || !kinds.contains(descr[0])) return DTypeFromName(descr);
+  return DTypeFromName(absl::StrCat(kinds.at(descr[0]), 8 * (descr[1] - '0')));
+}
+
+// Such as {'descr': '<f4', 'fortran_order': False, 'shape': (3, 2), }.
+Json ReadNpyHeader(std::string_view text) {
+  constexpr size_t kLongest = 65'535;
+  Json header = text.size() <= kLongest ? ParsePythonLiteral(text).value_or(Json()) : Json();
+  const Json& shape = Member(header, "shape");
+  if (header.size() == 3 && header.contains("descr") && Member(header, "fortran_order").is_boolean() &&
+      shape.is_array() && std::ranges::all_of(shape, &Json::is_number_integer))
+    return header;
+  Refuse(Corrupt("its header is not a dict of descr, fortran_order and shape. Save it again with numpy.savez."));
 }
 
 Tensor ReadNpy(const Bytes& bytes) {
@@ -37,18 +37,13 @@ Tensor ReadNpy(const Bytes& bytes) {
   const size_t count_width = view[6] == 1 ? 2 : 4;
   uint32_t header_size = 0;
   std::memcpy(&header_size, view.data() + 8, count_width);
-  const Bytes header = bytes.Slice(8 + count_width, header_size);
+  const Json header = ReadNpyHeader(bytes.Slice(8 + count_width, header_size).view());
 
-  const std::string_view descr = Between(header.view(), "'descr': '", '\'');
+  const std::string descr = header["descr"].is_string() ? TextMember(header, "descr") : DumpJson(header["descr"]);
   const DType dtype = DTypeFromDescr(descr);
   if (dtype == DType::kUnknown)
     Refuse(Invalid("its type '", descr.substr(0, 40), "' is not a plain number. Convert it with astype."));
-  Shape shape;
-  for (const std::string_view extent :
-       absl::StrSplit(Between(header.view(), "'shape': (", ')'), ',', absl::SkipWhitespace())) {
-    if (shape.size() > limits::kTensorRank || !absl::SimpleAtoi(extent, &shape.emplace_back()))
-      Refuse(Corrupt("its shape is damaged"));
-  }
+  const auto shape = header["shape"].get<Shape>();
   const size_t start = 8 + count_width + header_size;
   Bytes data = bytes.Slice(start, bytes.size() - start);
   Tensor::View(dtype, shape, data);  // Checks the size before any byte is swapped.
@@ -59,7 +54,7 @@ Tensor ReadNpy(const Bytes& bytes) {
     data = Bytes(std::move(swapped));
   }
   Ints strides;
-  if (Between(header.view(), "'fortran_order': ", ',') == "True") {
+  if (header["fortran_order"] == true) {
     for (int64_t stride = 1; const int64_t extent : shape) strides.push_back(std::exchange(stride, stride * extent));
   }
   return Tensor::View(dtype, shape, data, strides);

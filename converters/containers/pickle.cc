@@ -40,7 +40,7 @@ std::string Latin1FromUtf8(std::string_view text) {
 class Machine {
  public:
   Machine(PickleStore& store, std::string_view bytes, size_t& position, size_t most_objects)
-      : store_(store), bytes_(bytes), position_(position), most_objects_(most_objects) {}
+      : store_(store), bytes_(bytes), position_(position), start_(position), most_objects_(most_objects) {}
 
   Pickled& Run() {
     for (char opcode = 0; (opcode = Take(1)[0]) != '.';) {
@@ -68,11 +68,12 @@ class Machine {
     return absl::StripSuffix(Take(std::min(bytes_.find('\n', position_), bytes_.size()) - position_ + 1), "\n");
   }
 
+  // A real list, such as a sampler's order, spends several bytes on each item.
   void Limit(size_t count) const {
-    if (count > most_objects_) {
-      Refuse(Invalid("the pickle has more than ", most_objects_,
-                     " objects, which is the limit. Save only the states of the model and the optimizer."));
-    }
+    const size_t most = std::max(most_objects_, std::min((position_ - start_) / 4, limits::kMostPickleObjects));
+    if (count <= most) return;
+    Refuse(Invalid("the pickle has more than ", most,
+                   " objects, which is the limit. Save only the states of the model and the optimizer."));
   }
 
   Pickled* New(Pickled object) {
@@ -88,14 +89,17 @@ class Machine {
   void Push(Pickled object) { Push(New(std::move(object))); }
   void PushText(Kind kind, size_t width) { Push({.kind = kind, .text = Take(Unsigned(width))}); }
 
-  // Shapes and strides repeat a few numbers many times.
   // Before protocol 2, a bool is an integer with a leading 0.
   void PushIntLine(std::string_view line) {
     if (line == "00" || line == "01") return Push({.kind = Kind::kBool, .integer = line == "01"});
     PushInt(std::strtoll(std::string(line).c_str(), nullptr, 10));
   }
 
+  // Shapes and strides repeat a few numbers many times.
   void PushInt(int64_t number) {
+    constexpr size_t kMostShared = 65'536;
+    if (integers_.size() >= kMostShared && !integers_.contains(number))
+      return Push({.kind = Kind::kInt, .integer = number});
     Pickled*& shared = integers_[number];
     if (!shared) shared = New({.kind = Kind::kInt, .integer = number});
     Push(shared);
@@ -239,6 +243,7 @@ class Machine {
   PickleStore& store_;
   std::string_view bytes_;
   size_t& position_;
+  size_t start_;
   size_t most_objects_;
   size_t objects_ = 0;  // A large one counts as several.
   size_t references_ = 0;

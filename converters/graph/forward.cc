@@ -7,6 +7,7 @@
 
 #include "base/refusal.h"
 #include "converters/config/options.h"
+#include "converters/graph/batch_checks.h"
 #include "onnx_ext/expansion/importer.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/build_model.h"
@@ -21,11 +22,12 @@ constexpr int64_t kLargestConstant = 1024;
 class Rewriter {
  public:
   Rewriter(const SourceGraph& source, const ForwardHooks& hooks, const absl::flat_hash_map<int, size_t>& parameter_of,
-           Forward& forward, bool training)
+           Forward& forward, Run& run, bool training)
       : source_(source),
         hooks_(hooks),
         parameter_of_(parameter_of),
         forward_(forward),
+        run_(run),
         network_(*forward.network),
         builder_(network_.builder),
         training_(training) {}
@@ -37,11 +39,26 @@ class Rewriter {
     if (node.op == "Where") return SafeSoftmax(node, inputs);
     if (node.op == "Log") return LogOfSigmoid(inputs.at(0));
     if (!training_) return {};
+    CheckIndices(node, inputs);
     if (node.op == "Gather") return Lookup(node, inputs);
     return node.op.starts_with("Random") || node.op == "Bernoulli" ? Values{Random(node, inputs)} : Values();
   }
 
  private:
+  // ONNX counts a negative index from the end, where PyTorch refuses it.
+  void CheckIndices(const Node& node, const Values& inputs) const {
+    if (node.op == "SoftmaxCrossEntropyLoss" || node.op == "NegativeLogLikelihoodLoss") {
+      IndexRange classes{"a class", DimOf(inputs.at(0), 1)};
+      if (node.attributes.contains("ignore_index")) classes.ignored = node.Int("ignore_index");
+      RequireInRange(inputs.at(1), classes, network_, run_);
+    }
+    if (!source_.from_torch() || inputs.size() < 2 || !inputs[0] || !builder_.TypeOf(inputs[0]).shape) return;
+    if (node.op == "GatherElements" || node.op == "ScatterElements")
+      RequireInRange(inputs[1], {"an index", DimOf(inputs[0], node.Int("axis"))}, network_, run_);
+    if (const Tensor* depth = node.op == "OneHot" ? builder_.ConstantOf(inputs[1]) : nullptr)
+      RequireInRange(inputs[0], {"a class", depth->ToInts().at(0)}, network_, run_);
+  }
+
   Values Dropout(const Node& node, const Values& inputs) const {
     const Value x = inputs.at(0);
     const Value mode = inputs.size() > 2 ? inputs[2] : Value();
@@ -110,6 +127,8 @@ class Rewriter {
     const size_t table = parameter_of_.at(inputs[0].id());
     std::vector<Network::Lookup>& lookups = network_.lookups[table];
     const Value ids = Cast(inputs.at(1), DType::kInt64);
+    if (hooks_.is_embedding && hooks_.is_embedding(table))
+      RequireInRange(ids, {"an id", DimOf(inputs[0], 0)}, network_, run_);
     // Two lookups of the same ids each have their own gradient.
     const Value rows =
         lookups.emplace_back(ids, Emit("Gather", {inputs[0], lookups.empty() ? inputs[1] : builder_.Distinct(ids)}))
@@ -169,6 +188,7 @@ class Rewriter {
   const ForwardHooks& hooks_;
   const absl::flat_hash_map<int, size_t>& parameter_of_;
   Forward& forward_;
+  Run& run_;
   Network& network_;
   GraphBuilder& builder_;
   bool training_;
@@ -228,10 +248,12 @@ void AddCheck(const std::string& output, Value holds, Network& network, Run& run
   const Tensor* constant = network.builder.ConstantOf(holds);
   if (constant && constant->count() == 1 && constant->Item() != 0) return;
   holds = ReshapeTo(holds, {});
+  const std::string name(absl::StripPrefix(output, kCheckPrefix));
+  if (name.starts_with(kBatchCheck))
+    return AddBatchCheck(holds, message.empty() ? "fails '" + output + "'." : message, network, run);
   if (std::ranges::any_of(network.checks, [&](Value earlier) { return earlier.Is(holds); })) return;
   network.checks.push_back(holds);
-  run.checks.push_back({std::string(absl::StripPrefix(output, kCheckPrefix)),
-                        message.empty() ? "the graph's output '" + output + "' is false." : message});
+  run.checks.push_back({name, message.empty() ? "the graph's output '" + output + "' is false." : message});
 }
 
 void SeparateTargets(Network& network) {
@@ -295,7 +317,7 @@ Forward BuildForward(const SourceGraph& source, Binding binding, const ForwardHo
 
   for (const bool training : {false, true}) {
     Importer importer(builder, renamed, Widener(Json()), /*dropout=*/true);
-    importer.Intercept(Rewriter(source, hooks, parameter_of, forward, training));
+    importer.Intercept(Rewriter(source, hooks, parameter_of, forward, run, training));
     for (const auto& [name, value] : leaves) importer.Define(name, value);
     importer.Run();
     for (size_t i = 0; i < graph.outputs.size(); ++i) {

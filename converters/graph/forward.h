@@ -28,6 +28,8 @@ struct ForwardHooks {
   std::function<std::optional<int64_t>(size_t table)> padding_row = {};
   // An output that is only the loss. It is not served, and the inputs that only it reads are targets.
   std::string hidden_output = {};
+  // Whether the source refuses a negative id for this table.
+  std::function<bool(size_t table)> is_embedding = {};
 };
 
 struct Forward {

@@ -103,6 +103,14 @@ class Finder {
     if (total == updates && length > 0) checkpoint_.steps_per_epoch = length;
   }
 
+  // A number, a text, or a short row of those.
+  static bool IsPlainData(const Pickled& object) {
+    const auto is_scalar = [](const Pickled* each) { return each->kind < Kind::kList; };
+    constexpr size_t kLongestRow = 8;
+    return is_scalar(&object) || (object.is(Kind::kList) && object.items.size() <= kLongestRow &&
+                                  std::ranges::all_of(object.items, is_scalar));
+  }
+
   void Visit(const Pickled& object, const std::string& path, int depth) {
     if (depth > kSearchDepth || !seen_.insert(&object).second) return;
     if (Has(object, "param_groups") || IsFlatOptimizer(object)) {
@@ -118,7 +126,10 @@ class Finder {
     } else if (object.is(Kind::kDict)) {
       VisitDict(object, path, depth);
     } else if (object.is(Kind::kList)) {
-      for (size_t i = 0; i < object.items.size(); ++i) VisitChild(absl::StrCat(i), *object.items[i], path, depth);
+      // Plain data, such as a sampler's order, may be long and holds nothing to find.
+      for (size_t i = 0; i < object.items.size(); ++i) {
+        if (!IsPlainData(*object.items[i])) VisitChild(absl::StrCat(i), *object.items[i], path, depth);
+      }
     }
   }
 
@@ -339,7 +350,7 @@ Checkpoint ReadCheckpoint(const std::filesystem::path& path, ReadObjects read, c
         "The ranks averaged their gradients. A step here is one update, so give it the rows of all ranks at once.");
   }
   if (IsFile(path / "trainer_state.json")) {
-    const Json config = IsFile(path / "config.json") ? ReadJsonFile(path / "config.json") : Json();
+    const Json config = IsFile(path / "config.json") ? ReadTopOfJsonFile(path / "config.json") : Json();
     checkpoint.trainer = {ToJson(root["training_args"]), ReadJsonFile(path / "trainer_state.json"), config};
     checkpoint.written_by =
         absl::StripTrailingAsciiWhitespace("transformers " + TextMember(config, "transformers_version"));

@@ -122,6 +122,10 @@ Value GraphBuilder::Fold(const Node& node, const Values& inputs) {
     const std::optional<double> precise = values_[inputs[0].id()].precise;
     return precise && dtype == DType::kFloat64 ? Constant(*precise, dtype) : Value();
   }
+  for (size_t i = 0; op == Op::kAnd && inputs.size() == 2 && i < 2; ++i) {
+    if (const Tensor* known = ConstantOf(inputs[i]); known && known->shape().empty() && known->Item() != 0)
+      return inputs[1 - i];
+  }
   if (op == Op::kWhere && inputs.size() == 3) {
     const Tensor* condition = ConstantOf(inputs[0]);
     if (!condition || !condition->shape().empty()) return {};

@@ -1,6 +1,7 @@
 #include "onnx_ext/lower/lower.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "base/refusal.h"
@@ -57,7 +58,15 @@ TrainingStep BuildStep(const Model& model, const LowerOptions& options) {
   builder.Reserve(kLossName);
   const auto widen = Widener(manifest);
   Importer importer(builder, graph, widen, options.dropout);
-  importer.Intercept(options.intercept);
+  const std::string taken_to_hold = absl::StrCat(kCheckPrefix, options.obeys_checks ? "" : kBatchCheck);
+  std::map<std::string, Value> conditions;
+  importer.Intercept([&](const Node& node, const Values& inputs) -> Values {
+    if (!node.Is("", "Identity") || !node.outputs.at(0).starts_with(taken_to_hold) ||
+        std::ranges::count(graph.outputs, node.outputs[0], &ValueInfo::name) == 0)
+      return options.intercept ? options.intercept(node, inputs) : Values();
+    conditions[node.outputs[0]] = inputs.at(0);
+    return {builder.Constant(1, DType::kBool)};
+  });
   const std::vector<Check> checks = ChecksOf(model, manifest);
   for (const Check& check : checks) builder.Reserve(kCheckPrefix + check.name);
 
@@ -94,7 +103,9 @@ TrainingStep BuildStep(const Model& model, const LowerOptions& options) {
   for (const ValueInfo& output : model.graph.outputs)
     step.predictions.push_back(output_or((kPredictionPrefix + output.name).c_str(), importer.Find(output.name)));
   for (const Check& check : checks) {
-    const Value holds = step.checks.emplace_back(check, importer.Find(kCheckPrefix + check.name)).second;
+    const std::string output = kCheckPrefix + check.name;
+    const Value holds = conditions.contains(output) ? conditions[output] : importer.Find(output);
+    step.checks.emplace_back(check, holds);
     if (holds.dtype() != DType::kBool || builder.TypeOf(holds).shape != Shape{})
       Refuse(Invalid("the output '", kCheckPrefix, check.name, "' must be one bool. Mend the program that wrote it."));
   }
@@ -122,6 +133,13 @@ void MergeOutputCopies(const GraphBuilder& builder, const Values& outputs, Graph
     std::ranges::for_each(node.outputs, rename);
   }
   std::erase_if(graph.nodes, [](const Node& node) { return node.Is("", "Identity") && node.inputs == node.outputs; });
+}
+
+// Zeros, or a failure in any runtime: one element cannot be reshaped into two.
+Value ZerosOrFailure(Value holds, DType dtype) {
+  GraphBuilder& builder = BuilderOf(holds);
+  const Value shape = Where(holds, builder.Constant(Ints{1}), builder.Constant(Ints{2}));
+  return Emit("Reshape", {builder.Constant(Tensor::FromDoubles(dtype, {1}, std::array{0.0})), shape});
 }
 
 Model BuildInPlace(const Model& model, const LowerOptions& options) {
@@ -208,8 +226,20 @@ Model StepModel(TrainingStep& step) {
   GraphBuilder& builder = *step.builder;
   Values inputs = step.data;
   Values outputs;
-  if (step.loss) outputs.push_back(builder.Distinct(step.loss, kLossName));
-  for (const auto& [check, holds] : step.checks) outputs.push_back(builder.Distinct(holds, kCheckPrefix + check.name));
+  std::map<std::string, std::string> message_of_node;
+  std::map<std::string, std::string> messages;
+  for (const auto& [check, holds] : step.checks) {
+    if (!check.name.starts_with(kBatchCheck)) {
+      outputs.push_back(builder.Distinct(holds, kCheckPrefix + check.name));
+      messages[kCheckPrefix + check.name] = check.message;
+      continue;
+    }
+    if (!step.loss) Refuse(Invalid("the check '", check.name, "' needs a loss. Mend the program that wrote the file."));
+    const Value zeros = ZerosOrFailure(holds, step.loss.dtype());
+    message_of_node[builder.NameOf(zeros)] = absl::StrCat(check.name, ": ", check.message);
+    step.loss = step.loss + Sum(zeros, {0});
+  }
+  if (step.loss) outputs.insert(outputs.begin(), builder.Distinct(step.loss, kLossName));
   for (const TrainingStep::State& state : step.state) {
     inputs.push_back(state.now);
     outputs.push_back(builder.Distinct(state.next, kNextPrefix + state.name));
@@ -217,7 +247,11 @@ Model StepModel(TrainingStep& step) {
   }
   Model model = ModelOf(builder, step.opsets, inputs, step.fixed, outputs);
   MergeOutputCopies(builder, outputs, model.graph);
-  for (const auto& [check, holds] : step.checks) model.metadata[kCheckPrefix + check.name] = check.message;
+  model.metadata = std::move(messages);
+  // A runtime's error names the node that failed.
+  for (Node& node : model.graph.nodes) {
+    if (message_of_node.contains(node.outputs.at(0))) node.name = message_of_node[node.outputs[0]];
+  }
   return model;
 }
 

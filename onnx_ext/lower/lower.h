@@ -11,6 +11,9 @@ namespace onnx_resume {
 
 struct LowerOptions {
   bool dropout = true;
+  // The caller drops a step that fails a check, so the next state need not be the old one then. That is always so for
+  // the checks on a batch's values.
+  bool obeys_checks = false;
   // Builds some nodes in another way, as for Importer::Intercept.
   std::function<Values(const Node&, const Values& inputs)> intercept = {};
 };
@@ -44,6 +47,7 @@ TrainingStep LowerStep(const Model& model, const LowerOptions& options);
 void CheckLowers(Model model);
 
 // The step as an ordinary model, from data and state to `loss`, `check/<name>` and `next/<name>`.
+// A check on the batch's values is no output: it makes the step fail.
 Model StepModel(TrainingStep& step);
 
 // For a model without training_info that has training operators in its graph. It keeps its inputs and outputs.

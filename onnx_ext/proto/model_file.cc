@@ -44,8 +44,8 @@ void AddEntry(onnx::StringStringEntryProto& entry, const std::string& key, const
 // Each tensor passes once: into its checksum and, if it is large, into the data file.
 class TensorWriter {
  public:
-  TensorWriter(const fs::path& path, bool external) : model_name_(path.filename()) {
-    if (external) data_.emplace(OutputFile::Create(path.string() + std::string(kDataSuffix)));
+  TensorWriter(const OutputFile& model, bool external) : model_name_(model.destination().filename()) {
+    if (external) data_.emplace(model.Companion());
   }
 
   bool Write(const Tensor& tensor, onnx::TensorProto& proto) {
@@ -150,11 +150,28 @@ Model ReadModel(const fs::path& path, bool copy_inline) {
   return At(path.string(), [&] { return ParseFile(bytes, path, copy_inline); });
 }
 
-void WriteModel(const Model& model, const fs::path& path, const WriteOptions& options) {
-  OutputFile file = OutputFile::Create(path);
+std::optional<ModelOutline> OutlineOfFile(const Bytes& bytes, std::string_view counter) {
+  onnx::ModelProto proto;
+  const auto hollow = Attempt([&] { return Hollowed(bytes.view()); });
+  if (!hollow.ok() || !proto.ParseFromString(*hollow) || proto.opset_import().empty()) return std::nullopt;
+  ModelOutline outline{.producer = proto.producer_name(), .has_training = !proto.training_info().empty()};
+  for (const auto& entry : proto.metadata_props()) outline.metadata[entry.key()] = entry.value();
+  for (const auto& training : proto.training_info()) {
+    for (const onnx::TensorProto& tensor : training.algorithm().initializer()) {
+      if (tensor.name() != counter) continue;
+      tensor.raw_data().copy(reinterpret_cast<char*>(&outline.count), sizeof(outline.count));
+      if (!tensor.int64_data().empty()) outline.count = tensor.int64_data(0);
+    }
+  }
+  return outline;
+}
+
+std::string WriteModel(const Model& model, const fs::path& given, const WriteOptions& options) {
+  OutputFile file = OutputFile::Create(given);
+  const fs::path& path = file.destination();
   uint64_t total = 0;
   for (const auto& [name, tensor] : InitializersOf(model)) total += tensor->byte_size();
-  TensorWriter tensors(path, total > options.inline_limit);
+  TensorWriter tensors(file, total > options.inline_limit);
   onnx::ModelProto proto =
       ToProto(model, [&](const Tensor& tensor, onnx::TensorProto& place) { return tensors.Write(tensor, place); });
   tensors.Finish();
@@ -174,6 +191,7 @@ void WriteModel(const Model& model, const fs::path& path, const WriteOptions& op
   if (options.before_rename) options.before_rename(lock, bytes);
   file.Rename(lock, path.filename());
   RemoveUnusedData(lock, path.filename(), tensors.name());
+  return given.string() + (tensors.name().empty() ? "" : " and " + (path.parent_path() / tensors.name()).string());
 }
 
 }  // namespace onnx_resume

@@ -16,6 +16,16 @@ bool LooksLikeOnnx(std::string_view bytes);
 // With `copy_inline`, the model no longer depends on the file itself, which its user may then overwrite.
 Model ReadModel(const std::filesystem::path& path, bool copy_inline = false);
 
+// What a file shows of itself without its weights or its data file.
+struct ModelOutline {
+  std::string producer;
+  bool has_training = false;
+  std::map<std::string, std::string> metadata = {};
+  int64_t count = 0;  // Of the algorithm's initializer `counter`.
+};
+// Nothing if it is no whole model.
+std::optional<ModelOutline> OutlineOfFile(const Bytes& bytes, std::string_view counter);
+
 inline constexpr uint64_t kInlineLimit = uint64_t{64} << 20;
 
 // XXH3 of each initializer, by name.
@@ -31,6 +41,7 @@ struct WriteOptions {
   std::function<void(const FolderLock&, std::string_view)> before_rename = {};
 };
 
-void WriteModel(const Model& model, const std::filesystem::path& path, const WriteOptions& options = {});
+// Returns the names of the files, for a message.
+std::string WriteModel(const Model& model, const std::filesystem::path& path, const WriteOptions& options = {});
 
 }  // namespace onnx_resume

@@ -10,6 +10,10 @@ inline constexpr const char* kRateName = "learning_rate";
 inline constexpr const char* kPredictionPrefix = "prediction/";
 inline constexpr const char* kNextPrefix = "next/";
 inline constexpr const char* kCheckPrefix = "check/";
+// How the names of the checks on a batch's values begin: all, those that read only inputs, and the others.
+inline constexpr const char* kBatchCheck = "batch/";
+inline constexpr const char* kInputCheck = "batch/input_";
+inline constexpr const char* kTargetCheck = "batch/target_";
 
 // The run file's content: the inference graph, one training step in training_info, and the manifest.
 // It adds nodes to the network's builder, so call it once.

@@ -93,7 +93,7 @@ void RequireRulesSayAll(const Model& model, const Run& run) {
   if (has_more_state) Refuse(Unsupported("the run has optimizer state that its rules do not name", kRemedy));
 }
 
-void SaveRun(const Model& model, const std::filesystem::path& path) {
+std::string SaveRun(const Model& model, const std::filesystem::path& path) {
   return WriteModel(model, path,
                     {.metadata = [&](const Checksums& checksums) { return SealedMetadata(model, checksums); }});
 }

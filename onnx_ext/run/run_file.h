@@ -17,8 +17,8 @@ Model LoadVerified(const std::filesystem::path& path);
 // The same, but a large tensor is verified only as it is read, so that a copy passes over it once.
 Model LoadLazily(const std::filesystem::path& path);
 
-// Seals the model and writes it.
-void SaveRun(const Model& model, const std::filesystem::path& path);
+// Seals the model and writes it. Returns the names of the files, for a message.
+std::string SaveRun(const Model& model, const std::filesystem::path& path);
 
 // From the manifest, with the graph's numbers wherever they differ; or from the standard operators of a foreign file.
 Run DescribeRun(const Model& model);

@@ -1,12 +1,16 @@
 // The C interface: handles, and the edge at which refusals become codes.
 
-#include <algorithm>
+#include <absl/base/no_destructor.h>
+
 #include <map>
 #include <mutex>
-#include <thread>
+#include <tuple>
 
+#include "base/folder.h"
+#include "base/platform/process.h"
 #include "base/platform/system.h"
 #include "base/refusal.h"
+#include "base/text.h"
 #include "converters/assemble/revise.h"
 #include "converters/torch/optimizer/edits.h"
 #include "onnx_ext/proto/onnx_tools.h"
@@ -16,10 +20,14 @@
 #include "onnx_ext/run/proof_record.h"
 #include "onnx_ext/run/run_file.h"
 #include "onnx_ext/run/state.h"
+#include "onnx_ext/run/trained.h"
+#include "plugin/api/call.h"
 #include "plugin/api/host_run.h"
+#include "plugin/api/parts.h"
 #include "plugin/api/questions.h"
 #include "plugin/api/tensors.h"
 #include "plugin/command/commands.h"
+#include "plugin/outputs/replacing.h"
 #include "plugin/trainer/dataset.h"
 #include "plugin/trainer/probe.h"
 #include "plugin/trainer/trainer.h"
@@ -29,6 +37,7 @@ using namespace onnx_resume;  // NOLINT(google-build-using-namespace)
 struct OnnxResumeRun {
   Model model;
   Run run;
+  std::optional<std::string> divergence = {};  // Of the trainer that it was taken from.
 };
 
 struct OnnxResumeBuilder {
@@ -37,10 +46,23 @@ struct OnnxResumeBuilder {
 
 struct OnnxResumeTrainer {
   std::unique_ptr<Trainer> trainer;
+  Trainer::Options options;
+  int process = platform::ProcessId();
+  std::mutex mutex = {};
+
+  // A forked child has none of the threads that the trainer would wait for, so it makes its own.
+  Trainer& InThisProcess() {
+    if (process == platform::ProcessId()) return *trainer;
+    std::unique_ptr<Trainer> own = Trainer::Create(trainer->model(), options);
+    std::ignore = std::exchange(trainer, std::move(own)).release();
+    process = platform::ProcessId();
+    return *trainer;
+  }
 };
 
 struct OnnxResumeProbe {
   Probe probe;
+  int process = platform::ProcessId();
 };
 
 struct OnnxResumeAnswer {
@@ -53,18 +75,34 @@ struct OnnxResumeAnswer {
 
 namespace {
 
-thread_local std::string last_error;
+// It outlasts its thread's other objects, since an atexit handler may still call.
+thread_local absl::NoDestructor<std::string> last_error;
 
 template <typename Work>
 OnnxResumeStatus Guarded(Work work) {
-  const absl::Status status = Catching(work);
+  const absl::Status status = Catching([&] {
+    const CallInProgress call;
+    work();
+  });
   if (status.ok()) return ONNX_RESUME_OK;
-  last_error = status.message();
+  *last_error = PrintableMessage(status.message());
   if (absl::IsInvalidArgument(status)) return ONNX_RESUME_INVALID;
+  if (absl::IsCancelled(status)) return ONNX_RESUME_INTERRUPTED;
   return absl::IsDataLoss(status)        ? ONNX_RESUME_CORRUPT
          : absl::IsUnimplemented(status) ? ONNX_RESUME_UNSUPPORTED
          : absl::IsInternal(status)      ? ONNX_RESUME_INTERNAL
                                          : ONNX_RESUME_FAILED;
+}
+
+template <typename Handle>
+void Free(Handle* handle) {
+  Guarded([&] {
+    // Its threads do not exist in a forked child, and at exit ONNX Runtime may be gone.
+    if constexpr (requires { handle->process; }) {
+      if (handle && (handle->process != platform::ProcessId() || IsExiting())) return;
+    }
+    delete handle;
+  });
 }
 
 template <typename T>
@@ -95,15 +133,13 @@ void Give(Model model, OnnxResumeRun** handle) {
   result = new OnnxResumeRun{std::move(model), std::move(run)};
 }
 
-int ThreadsFor(int asked) {
-  return asked > 0 ? asked : static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
-}
+int ThreadsFor(int asked) { return asked > 0 ? asked : platform::CoreCount(); }
 
 void LoadPlugin(const std::string& path) {
   const auto init =
       reinterpret_cast<decltype(&onnx_resume_plugin_init)>(platform::LoadSymbol(path, "onnx_resume_plugin_init"));
   if (!init) Refuse(Invalid(path, " is no plugin: it does not define onnx_resume_plugin_init."));
-  if (init() != ONNX_RESUME_OK) Refuse(Invalid("the plugin ", path, " failed to start: ", last_error));
+  if (init() != ONNX_RESUME_OK) Refuse(Invalid("the plugin ", path, " failed to start: ", *last_error));
 }
 
 Model TrainableModel(Exported exported) { return TrainableModel(exported.run, std::move(exported.network)); }
@@ -117,15 +153,21 @@ Model WithOwnMemory(Model model) {
 
 extern "C" {
 
+// The linker sends the destructors of our static objects here, so that a host's atexit handler still finds them.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+int __wrap___cxa_atexit(void (* /*destroy*/)(void*), void* /*object*/, void* /*library*/) { return 0; }
+
 uint32_t onnx_resume_abi_version() { return ONNX_RESUME_ABI_VERSION; }
 const char* onnx_resume_version() { return ONNX_RESUME_VERSION; }
-const char* onnx_resume_last_error() { return last_error.c_str(); }
+const char* onnx_resume_last_error() { return last_error->c_str(); }
+
+void onnx_resume_interrupt_on_sigint() { platform::InterruptOnCtrlC(); }
 
 OnnxResumeStatus onnx_resume_builder_create(OnnxResumeBuilder** builder) {
   return Guarded([&] { Required(builder) = new OnnxResumeBuilder; });
 }
 
-void onnx_resume_builder_free(OnnxResumeBuilder* builder) { delete builder; }
+void onnx_resume_builder_free(OnnxResumeBuilder* builder) { Free(builder); }
 
 OnnxResumeStatus onnx_resume_builder_add_parameter(OnnxResumeBuilder* builder, const char* name,
                                                    const DLTensor* value) {
@@ -185,6 +227,10 @@ OnnxResumeStatus onnx_resume_run_from_bytes(const void* bytes, size_t size, Onnx
   });
 }
 
+OnnxResumeStatus onnx_resume_run_from_parts(const OnnxResumeTensor* parts, size_t count, OnnxResumeRun** run) {
+  return Guarded([&] { Give(FromParts(Borrow(parts, count)), run); });
+}
+
 OnnxResumeStatus onnx_resume_run_update(const OnnxResumeRun* run, const OnnxResumeTensor* state, size_t count,
                                         OnnxResumeRun** updated) {
   return Guarded([&] { Give(WithOwnMemory(WithState(Required(run).model, Borrow(state, count))), updated); });
@@ -210,9 +256,20 @@ OnnxResumeStatus onnx_resume_run_merge(const OnnxResumeRun* const* runs, const d
   });
 }
 
-void onnx_resume_run_free(OnnxResumeRun* run) { delete run; }
+void onnx_resume_run_free(OnnxResumeRun* run) { Free(run); }
 
 OnnxResumeStatus onnx_resume_run_save(const OnnxResumeRun* run, const char* path) {
+  return Guarded([&] {
+    constexpr std::string_view kForce = "pass force=True (in C, call onnx_resume_run_save_over)";
+    RequireSameKind(Text(path), OutputKind::kRun, kForce);
+    RequireNoProgressLost(path, Required(run).model, run->run.step, kForce);
+    if (run->divergence && MapIfFile(path).size() > 0)
+      Refuse(Invalid(*run->divergence, " So ", path, " stays as it was. Choose another name, or ", kForce, "."));
+    SaveRun(run->model, path);
+  });
+}
+
+OnnxResumeStatus onnx_resume_run_save_over(const OnnxResumeRun* run, const char* path) {
   return Guarded([&] { SaveRun(Required(run).model, Text(path)); });
 }
 
@@ -257,11 +314,13 @@ const char* onnx_resume_answer_text(const OnnxResumeAnswer* answer, size_t* size
   return answer ? answer->text.c_str() : nullptr;
 }
 
+size_t onnx_resume_answer_tensor_count(const OnnxResumeAnswer* answer) { return answer ? answer->tensors.size() : 0; }
+
 const OnnxResumeTensor* onnx_resume_answer_tensor(OnnxResumeAnswer* answer, size_t index) {
-  if (!answer || index >= answer->tensors.size()) return nullptr;
-  const std::scoped_lock lock(answer->lending);
+  if (index >= onnx_resume_answer_tensor_count(answer)) return nullptr;
   const OnnxResumeTensor* lent = nullptr;
   Guarded([&] {
+    const std::scoped_lock lock(answer->lending);
     auto& [name, tensor] = answer->tensors[index];
     if (!answer->lent.contains(index)) {
       tensor = tensor.InMemory();
@@ -272,32 +331,51 @@ const OnnxResumeTensor* onnx_resume_answer_tensor(OnnxResumeAnswer* answer, size
   return lent;
 }
 
-void onnx_resume_answer_free(OnnxResumeAnswer* answer) { delete answer; }
+void onnx_resume_answer_free(OnnxResumeAnswer* answer) { Free(answer); }
 
 OnnxResumeStatus onnx_resume_trainer_create(const OnnxResumeRun* run, int threads, int dropout,
                                             OnnxResumeTrainer** trainer) {
   return Guarded([&] {
     OnnxResumeTrainer*& result = Required(trainer);
-    result = new OnnxResumeTrainer{
-        Trainer::Create(Required(run).model, {dropout != 0, ThreadsFor(threads), /*takes_gradients=*/true})};
+    const Model& model = Required(run).model;
+    const Trainer::Options options{dropout == ONNX_RESUME_DROPOUT_AS_BEFORE ? TrainsWithDropout(model) : dropout != 0,
+                                   ThreadsFor(threads), /*takes_gradients=*/true};
+    result = new OnnxResumeTrainer{Trainer::Create(model, options), options};
   });
 }
 
-void onnx_resume_trainer_free(OnnxResumeTrainer* trainer) { delete trainer; }
+void onnx_resume_trainer_free(OnnxResumeTrainer* trainer) { Free(trainer); }
 
 OnnxResumeStatus onnx_resume_trainer_step(OnnxResumeTrainer* trainer, const OnnxResumeTensor* batch, size_t count,
                                           double* loss) {
   return Guarded([&] {
-    Trainer& stepper = *Required(trainer).trainer;
+    const std::scoped_lock lock(Required(trainer).mutex);
+    Trainer& stepper = trainer->InThisProcess();
+    const std::vector<NamedTensor> arrays = Borrow(batch, count);
+    for (const auto& [name, array] : arrays) RefuseUnusedWeights(name, array, stepper.data_inputs());
     const Trainer::StepResult result =
-        stepper.Step(InOrder(Borrow(batch, count), stepper.data_inputs(), stepper.model_input_count()));
+        stepper.Step(InOrder(arrays, stepper.data_inputs(), stepper.model_input_count()));
     OrRefuse(result.refusal);
     if (loss) *loss = result.loss;
   });
 }
 
 OnnxResumeStatus onnx_resume_trainer_snapshot(const OnnxResumeTrainer* trainer, OnnxResumeRun** run) {
-  return Guarded([&] { Give(WithOwnMemory(Required(trainer).trainer->model()), run); });
+  return Guarded([&] {
+    OnnxResumeRun*& result = Required(run);
+    auto& held = const_cast<OnnxResumeTrainer&>(Required(trainer));
+    std::unique_lock lock(held.mutex);
+    const bool is_in_doubt = held.trainer->may_have_diverged();
+    const auto divergence = !is_in_doubt ? std::nullopt
+                            : IsExiting()
+                                ? std::optional<std::string>("the run may have diverged: its last loss was far off.")
+                                : held.InThisProcess().Divergence();
+    Model model = WithOwnMemory(held.trainer->model());
+    lock.unlock();
+    // The graphs have been validated, and at exit ONNX's checker may be gone.
+    Run described = DescribeRun(model);
+    result = new OnnxResumeRun{std::move(model), std::move(described), divergence};
+  });
 }
 
 OnnxResumeStatus onnx_resume_probe_create(const OnnxResumeRun* run, const char* options, int threads,
@@ -308,14 +386,16 @@ OnnxResumeStatus onnx_resume_probe_create(const OnnxResumeRun* run, const char* 
   });
 }
 
-void onnx_resume_probe_free(OnnxResumeProbe* probe) { delete probe; }
+void onnx_resume_probe_free(OnnxResumeProbe* probe) { Free(probe); }
 
 OnnxResumeStatus onnx_resume_probe_step(OnnxResumeProbe* probe, const OnnxResumeTensor* tensors, size_t count,
                                         OnnxResumeAnswer** answer) {
   return Guarded([&] {
     OnnxResumeAnswer*& result = Required(answer);
     std::vector<NamedTensor> returned;
-    const Json json = Required(probe).probe.Step(Borrow(tensors, count), returned);
+    if (Required(probe).process != platform::ProcessId())
+      Refuse(Invalid("a probe does not survive a fork. Make a new one in the child."));
+    const Json json = probe->probe.Step(Borrow(tensors, count), returned);
     result = new OnnxResumeAnswer{DumpJson(json), std::move(returned)};
   });
 }

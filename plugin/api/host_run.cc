@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "base/refusal.h"
+#include "converters/config/options.h"
 #include "converters/convert.h"
 #include "optimizers/update.h"
+#include "optimizers/validate.h"
 
 namespace onnx_resume {
 
@@ -20,7 +22,8 @@ void HostRun::AddParameter(const std::string& name, const Tensor& value) {
 }
 
 void HostRun::AddGroup(const Json& optimizer, const Strings& parameters) {
-  Recipe recipe = RecipeOfOption(optimizer);
+  Recipe recipe = RecipeOfOption(WithSettingsInPlace(optimizer));
+  RequireUsableSettings(recipe.group);
   for (const std::string& name : parameters) recipe.group.parameters.push_back(IndexOf(name));
   if (run_.optimizers.empty()) run_.optimizers.push_back({"optimizer", 0, recipe.steps});
   Optimizer& only = run_.optimizers[0];
@@ -42,7 +45,7 @@ void HostRun::SetStep(int64_t step) {
 
 void HostRun::SetGraph(std::filesystem::path path, Json loss) {
   graph_ = std::move(path);
-  loss_ = std::move(loss);
+  loss_ = WithSettingsInPlace(std::move(loss), /*is_call=*/false);
 }
 
 Exported HostRun::Finish() const {

@@ -19,8 +19,11 @@
 #include "onnx_ext/run/state.h"
 #include "optimizers/schedules.h"
 #include "optimizers/update.h"
+#include "plugin/api/parts.h"
+#include "plugin/outputs/replacing.h"
 #include "plugin/report/describe.h"
 #include "plugin/trainer/dataset.h"
+#include "plugin/trainer/failed_check.h"
 #include "plugin/trainer/made_up_data.h"
 #include "plugin/trainer/trainer.h"
 
@@ -70,10 +73,17 @@ Json State(Q q) {
   return nullptr;
 }
 
+Json Parts(Q q) {
+  if (q.model.training.empty()) Refuse(Invalid("this question needs a run"));
+  q.returned = PartsOf(q.model);
+  return nullptr;
+}
+
 Json Infer(Q q) {
   const std::vector<ValueInfo> inputs = DataInputs(q.model, q.model.graph);
-  const auto [used, outputs] =
-      Predict(q.model, q.given.empty() ? std::vector<Tensor>() : InOrder(q.given, inputs, inputs.size()));
+  const std::vector<Tensor> given = q.given.empty() ? std::vector<Tensor>() : InOrder(q.given, inputs, inputs.size());
+  if (!given.empty()) RequireValidInputs(q.model, q.run, given);
+  const auto [used, outputs] = Predict(q.model, given);
   for (size_t i = 0; i < used.size() && q.given.empty(); ++i) q.returned.push_back({inputs[i].name, used[i]});
   for (size_t i = 0; i < outputs.size(); ++i) q.returned.push_back({q.model.graph.outputs[i].name, outputs[i]});
   return nullptr;
@@ -134,7 +144,7 @@ Json TryUpdates(Q q) {
       for (const auto& [name, rows] : q.given) {
         if (name.starts_with("gradient/")) gradients.push_back({name, row(rows, step)});
       }
-      trainer->Step(InOrder(gradients, trainer->data_inputs(), 0)).refusal;
+      OrRefuse(trainer->Step(InOrder(gradients, trainer->data_inputs(), 0)).refusal);
     }
     for (size_t i = 0; i < reached.size(); ++i)
       std::ranges::copy(trainer->model().graph.initializers[i].tensor.ToDoubles(), std::back_inserter(reached[i]));
@@ -178,7 +188,10 @@ Json KerasOptimizer(Q q) {
 
 Json Import(Q q) {
   const std::string path = q.arguments.at("path");
-  if (q.arguments.at("to") == "torch") {
+  const bool is_for_torch = q.arguments.at("to") == "torch";
+  if (Member(q.arguments, "force") != true)
+    RequireSameKind(path, is_for_torch ? OutputKind::kTorch : OutputKind::kKeras, "add \"force\": true");
+  if (is_for_torch) {
     torch::Loop loop{.clips = Member(q.arguments, "loop_clips") == true};
     if (q.arguments.contains("steps_per_epoch")) loop.steps_per_epoch = q.arguments["steps_per_epoch"].get<int64_t>();
     return torch::Import(Described(q), path, loop);
@@ -201,6 +214,7 @@ Json Ask(std::string_view name, const Question& question) {
   static const std::vector<Entry> entries = {
       {"describe", Describe},
       {"state", State},
+      {"parts", Parts},
       {"infer", Infer},
       {"import", Import},
       {"schedule", Schedule},

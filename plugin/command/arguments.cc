@@ -1,10 +1,12 @@
+#include <absl/strings/str_format.h>
 #include <absl/strings/str_replace.h>
-#include <absl/strings/str_split.h>
 
 #include <CLI/CLI.hpp>
 #include <iostream>
 
+#include "base/limits.h"
 #include "base/platform/system.h"
+#include "base/text.h"
 #include "converters/convert.h"
 #include "plugin/command/commands.h"
 #include "plugin/command/terminal.h"
@@ -17,6 +19,8 @@ constexpr int kWrongUsage = 2;
 // As in diff(1).
 constexpr int kDifferent = 1;
 constexpr int kNotCompared = 2;
+// As a shell reports a process that a signal has ended.
+constexpr int kStoppedBySignal = 128;
 
 using Action = std::function<void()>;
 
@@ -33,8 +37,44 @@ struct Arguments {
   std::string output;
   std::string dialect;
   bool flag = false;
-  bool found_differences = false;
+  bool force = false;
+  int exit_status = 0;
+
+  void RequireReplaceable(const std::string& path, OutputKind kind) const {
+    if (!force) RequireSameKind(path, kind, kForce);
+  }
 };
+
+// CLI11 would read "0,5" as 5 and "0100" as 64, so these hand it a number in its plainest spelling.
+CLI::Validator WholeNumber(int64_t least, int64_t most = INT32_MAX) {
+  const auto respell = [=](std::string& text) -> std::string {
+    const std::optional<int64_t> number = ParseWholeNumber(text);
+    if (!number || *number < least || *number > most)
+      return absl::StrCat("'", text, "' is not a whole number from ", least, " to ", most, ".");
+    text = absl::StrCat(*number);
+    return "";
+  };
+  return {respell, least > 0 ? "POSITIVE" : "NONNEGATIVE"};
+}
+
+CLI::Validator Number(double least) {
+  const auto respell = [=](std::string& text) -> std::string {
+    const std::optional<double> number = ParseNumber(text);
+    if (!number) return absl::StrCat("'", text, "' is not a number. Write it as in 0.5 or 1e-3.");
+    if (!(*number >= least && *number <= 1e30)) return absl::StrCat("'", text, "' is not from ", least, " to 1e30.");
+    text = absl::StrFormat("%.17g", *number);
+    return "";
+  };
+  return {respell, least > 0 ? "POSITIVE" : "NONNEGATIVE"};
+}
+
+void AddDropoutFlags(CLI::App& app, std::optional<bool>& dropout) {
+  CLI::Option* off =
+      app.add_flag_callback("--no-dropout", [&] { dropout = false; }, "Switch off dropout and noise layers");
+  app.add_flag_callback(
+         "--dropout", [&] { dropout = true; }, "Switch them on again, if the run was last trained without")
+      ->excludes(off);
+}
 
 // The option's value goes into `options`, under its name with underscores.
 template <typename Type = std::string>
@@ -65,11 +105,10 @@ void AddSourceOptions(CLI::App& app, Json& options) {
   text("--param-names", "FILE", "The trained weights in the optimizer's order, one a line");
   text("--schedule", "KIND:KEY=VALUE,...", "Such as linear:warmup=5,total=40; or hold, to keep the rate");
   AddKeyed<int64_t>(app, options, "--steps-per-epoch", "The scheduler is stepped once in so many updates")
-      ->check(CLI::Range(int64_t{1}, int64_t{INT32_MAX}, "POSITIVE"));
+      ->transform(WholeNumber(1));
   AddKeyed<double>(app, options, "--clip-global-norm", "The limit of clip_grad_norm_; 0 for none")
-      ->check(CLI::Range(0.0, 1e30, "NONNEGATIVE"));
-  AddKeyed<double>(app, options, "--loss-factor", "What the loop multiplied the loss by")
-      ->check(CLI::Range(1e-30, 1e30, "POSITIVE"));
+      ->transform(Number(0));
+  AddKeyed<double>(app, options, "--loss-factor", "What the loop multiplied the loss by")->transform(Number(1e-30));
   AddKeyed<bool>(app, options, "--plain-loop", "The loop did nothing else beyond forward, backward and step");
   repeatable("--no-decay", "GLOB", "Weights that do not decay");
   repeatable("--freeze", "GLOB", "Weights and running statistics that stay as they are");
@@ -83,23 +122,24 @@ void AddSourceOptions(CLI::App& app, Json& options) {
 }
 
 void AddTrainOptions(CLI::App& app, TrainArguments& train) {
-  const CLI::Range positive(int64_t{1}, int64_t{INT32_MAX}, "POSITIVE");
-  const CLI::Range non_negative(int64_t{0}, int64_t{1} << 53, "NONNEGATIVE");
+  const CLI::Validator positive = WholeNumber(1);
+  const CLI::Validator non_negative = WholeNumber(0, limits::kCount);
   app.add_option("run", train.run, "The run file")->required();
   app.add_option("--data", train.data, "Inputs by name (a sole one may be x), and targets y or y_<output>")
       ->type_name("FILE.npz")
       ->required();
-  app.add_option("--batch-size", train.batch_size, "Rows in each batch")->required()->check(positive);
+  app.add_option("--batch-size", train.batch_size, "Rows in each batch")->required()->transform(positive);
   app.add_option("-o,--output", train.output, "Where to write the run; may be the input")->required();
-  app.add_option("--steps", train.steps, "Stop after this many batches")->check(non_negative);
-  app.add_option("--epochs", train.epochs, "Stop after this many passes; 1 if --steps is not given")->check(positive);
+  app.add_option("--steps", train.steps, "Stop after this many batches")->transform(non_negative);
+  app.add_option("--epochs", train.epochs, "Stop after this many passes; 1 if --steps is not given")
+      ->transform(positive);
   app.add_flag("--no-shuffle", train.no_shuffle, "Take the rows in order");
-  app.add_option("--seed", train.seed, "For shuffling and dropout; the run keeps it")->check(non_negative);
-  app.add_flag("--no-dropout", train.no_dropout, "Switch off dropout and noise layers");
+  app.add_option("--seed", train.seed, "For shuffling and dropout; the run keeps it")->transform(non_negative);
+  AddDropoutFlags(app, train.dropout);
   app.add_flag("--hold-rate", train.hold_rate, "Keep the learning rate, where ReduceLROnPlateau would lower it");
-  app.add_option("--threads", train.threads, "By default, one for each core")->check(CLI::Range(1, 1024));
-  app.add_option("--save-every", train.save_every, "Also write the output after this many steps")->check(positive);
-  app.add_option("--log", train.log, "Write step,loss,learning_rate for each step")->type_name("FILE.csv");
+  app.add_option("--threads", train.threads, "By default, one for each core")->transform(WholeNumber(1, 1024));
+  app.add_option("--save-every", train.save_every, "Also write the output after this many steps")->transform(positive);
+  app.add_option("--log", train.log, "Add step,loss,learning_rate for each step")->type_name("FILE.csv");
 }
 
 std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
@@ -109,14 +149,23 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
     actions[command] = std::move(action);
     return *command;
   };
-  CLI::App& exporting = add("export", "Turn a checkpoint, or any ONNX model, into a trainable ONNX file",
-                            [&] { return Export(a.source, a.output); });
+  const auto add_writer = [&](const char* name, const char* purpose, Action action) -> CLI::App& {
+    CLI::App& command = add(name, purpose, std::move(action));
+    command.add_flag("--force", a.force, "Replace the output, whatever it holds");
+    return command;
+  };
+  CLI::App& exporting = add_writer("export", "Turn a checkpoint, or any ONNX model, into a trainable ONNX file", [&] {
+    a.RequireReplaceable(a.output, OutputKind::kRun);
+    Export(a.source, a.output, a.force);
+  });
   exporting.add_option("checkpoint", a.source.path, "A file or folder, recognised by content")->required();
   exporting.add_option("-o,--output", a.output, "The run file to write")->required();
   AddSourceOptions(exporting, a.source.options);
 
-  CLI::App& inspect =
-      add("inspect", "Describe a run or a checkpoint", [&] { return Inspect(a.source, a.flag, a.output); });
+  CLI::App& inspect = add_writer("inspect", "Describe a run or a checkpoint", [&] {
+    a.RequireReplaceable(a.output, OutputKind::kPage);
+    Inspect(a.source, a.flag, a.output);
+  });
   inspect.add_option("file", a.source.path, "A run file or a checkpoint")->required();
   inspect.add_flag("--json", a.flag, "Print JSON");
   inspect.add_option("--html", a.output, "Write a page with the schedule, the groups and each tensor's norm")
@@ -124,11 +173,11 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
   AddSourceOptions(inspect, a.source.options);
 
   CLI::App& diff = add("diff", "Say how two runs or checkpoints differ; exits with 0, 1 or 2 as diff(1) does",
-                       [&] { a.found_differences = Diff(a.diff, a.source.options); });
+                       [&] { a.exit_status = Diff(a.diff, a.source.options) ? kDifferent : 0; });
   diff.add_option("a", a.diff.a, "A run file or a checkpoint")->required();
   diff.add_option("b", a.diff.b, "Another")->required();
   diff.add_option("--tolerance", a.diff.tolerance, "Pass over gaps up to this share of a tensor's largest value")
-      ->check(CLI::Range(0.0, 1e30, "NONNEGATIVE"));
+      ->transform(Number(0));
   diff.add_flag("--json", a.diff.as_json, "Print JSON");
   AddSourceOptions(diff, a.source.options);
 
@@ -136,41 +185,58 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
   check.add_option("run", a.file, "The run file")->required();
   check.add_flag("--reseal", a.flag, "Accept tensors that another program has changed");
 
-  AddTrainOptions(add("train", "Resume a run on ONNX Runtime", [&] { return Train(a.train); }), a.train);
+  CLI::App& train = add_writer("train", "Resume a run on ONNX Runtime", [&] {
+    a.RequireReplaceable(a.train.output, OutputKind::kRun);
+    a.RequireReplaceable(a.train.log, OutputKind::kLog);
+    a.train.force = a.force;
+    if (const int signal = Train(a.train)) a.exit_status = kStoppedBySignal + signal;
+  });
+  AddTrainOptions(train, a.train);
 
-  CLI::App& lower = add("lower", "Write one training step as an ordinary ONNX model",
-                        [&] { return Lower(a.file, a.output, a.flag); });
+  CLI::App& lower = add_writer("lower", "Write one training step as an ordinary ONNX model", [&] {
+    a.RequireReplaceable(a.output, OutputKind::kStep);
+    Lower(a.file, a.output, a.train.dropout, a.force);
+  });
   lower.add_option("run", a.file, "A run file, or a model with training operators")->required();
   lower.add_option("-o,--output", a.output, "The model to write; the state goes beside it")->required();
-  lower.add_flag("--no-dropout", a.flag, "Leave out dropout and noise layers");
+  AddDropoutFlags(lower, a.train.dropout);
 
-  CLI::App& update = add("update", "Take the state back from your own loop over a lowered step",
-                         [&] { return Update(a.file, a.state, a.output); });
+  CLI::App& update = add_writer("update", "Take the state back from your own loop over a lowered step", [&] {
+    a.RequireReplaceable(a.output, OutputKind::kRun);
+    Update(a.file, a.state, a.output);
+  });
   update.add_option("run", a.file, "The run that the step was lowered from")->required();
   update.add_option("--state", a.state, "Every state tensor, by name")
       ->type_name("FILE.safetensors|FILE.npz")
       ->required();
   update.add_option("-o,--output", a.output, "Where to write the run; may be the input")->required();
 
-  CLI::App& merge = add("merge", "Average runs that went on from the same one",
-                        [&] { return MergeRuns(a.files, a.weights, a.output); });
+  CLI::App& merge = add_writer("merge", "Average runs that went on from the same one", [&] {
+    a.RequireReplaceable(a.output, OutputKind::kRun);
+    MergeRuns(a.files, a.weights, a.output);
+  });
   merge.add_option("runs", a.files, "The run files")->required();
   merge.add_option("--weights", a.weights, "One for each run, such as its number of rows; by default all are equal")
       ->type_name("W,W,...")
       ->delimiter(',')
+      ->transform(Number(0))
       ->allow_extra_args(false);
   merge.add_option("-o,--output", a.output, "Where to write the run; may be an input")->required();
 
-  CLI::App& importing =
-      add("import", "Write a run as a framework's own checkpoint", [&] { return Import(a.importing); });
+  CLI::App& importing = add_writer("import", "Write a run as a framework's own checkpoint", [&] {
+    a.RequireReplaceable(a.importing.output, a.importing.target == "torch" ? OutputKind::kTorch : OutputKind::kKeras);
+    Import(a.importing);
+  });
   importing.add_option("run", a.importing.run, "The run file")->required();
   importing.add_option("--to", a.importing.target, "The framework")
       ->required()
       ->check(CLI::IsMember({"keras", "torch"}));
   importing.add_option("--keras-version", a.importing.keras_version, "The Keras that will load the file, such as 3.16");
   importing.add_flag("--loop-clips", a.importing.loop_clips, "Your PyTorch loop will clip gradients as the run does");
-  importing.add_option("--steps-per-epoch", a.importing.steps_per_epoch,
-                       "It will step the scheduler once in so many updates");
+  importing
+      .add_option("--steps-per-epoch", a.importing.steps_per_epoch,
+                  "It will step the scheduler once in so many updates")
+      ->transform(WholeNumber(1));
   importing.add_option("-o,--output", a.importing.output, "The .keras or .pt file to write")->required();
 
   std::vector<std::string> dialects;
@@ -199,6 +265,9 @@ int Main(int argc, char** argv, const std::function<void(const std::string&)>& l
         ->type_name("FILE.so")
         ->allow_extra_args(false);
   }
+  app.failure_message([](const CLI::App*, const CLI::Error& error) {
+    return Printable(error.what()) + "\nRun with --help for more information.\n";
+  });
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -210,11 +279,8 @@ int Main(int argc, char** argv, const std::function<void(const std::string&)>& l
     actions.at(app.get_subcommands()[0])();
   });
   if (!std::cout.flush()) status.Update(Invalid("cannot write to standard output"));
-  if (status.ok()) return arguments.found_differences ? kDifferent : 0;
-  // Only a list of questions has several lines, and those are indented.
-  bool is_first = true;
-  for (const std::string_view line : absl::StrSplit(status.message(), "\n  "))
-    Note((std::exchange(is_first, false) ? "onnx-resume: " : "  ") + absl::StrReplaceAll(line, {{"\n", " "}}));
+  if (status.ok()) return arguments.exit_status;
+  std::cerr << "onnx-resume: " << PrintableMessage(status.message()) << '\n';
   return app.got_subcommand("diff") ? kNotCompared : kRefused;
 }
 

@@ -1,6 +1,4 @@
 // export, inspect and convert: the commands that take what a framework wrote.
-#include <iostream>
-
 #include "base/refusal.h"
 #include "converters/convert.h"
 #include "onnx_ext/proto/model_file.h"
@@ -13,14 +11,15 @@
 
 namespace onnx_resume::command {
 
-void Export(const SourceArguments& source, const std::string& output) {
+void Export(const SourceArguments& source, const std::string& output, bool force) {
   CheckDistinct(output, {source.path, TextMember(source.options, "model_config"), TextMember(source.options, "graph")});
   Exported exported = ExportCheckpoint(source.path, WithFilesRead(source.options));
   const Model model = TrainableModel(exported.run, std::move(exported.network));
-  const absl::Status saved = Attempt([&] { SaveRun(model, output); });
-  OrRefuse(absl::IsDataLoss(saved) ? Within(source.path, saved) : saved);
+  if (!force) RequireNoProgressLost(output, model, exported.run.step, kForce);
+  const absl::StatusOr<std::string> written = Attempt([&] { return SaveRun(model, output); });
+  OrRefuse(absl::IsDataLoss(written.status()) ? Within(source.path, written.status()) : written.status());
   for (const std::string& line : report::DescribeAsText(exported.run, /*with_table=*/false)) Say(line);
-  Say("wrote         " + output);
+  Say("wrote         " + *written);
 }
 
 void Inspect(const SourceArguments& source, bool as_json, const std::string& page) {
@@ -45,7 +44,7 @@ void Inspect(const SourceArguments& source, bool as_json, const std::string& pag
   if (!page.empty()) {
     const std::filesystem::path path = (std::filesystem::absolute(source.path) / ".").lexically_normal().parent_path();
     const std::string html = At(source.path, [&] { return report::Page(run, path.filename(), obstacle); });
-    WriteFile(page, html);
+    OutputFile::WriteWhole(page, html);
   }
   if (as_json) {
     Json json = report::DescribeAsJson(run);
@@ -61,7 +60,7 @@ void Convert(const std::string& config, const std::string& dialect, bool approxi
   const Json source = NameOrFile(config);
   const Conversion conversion = At(config, [&] { return ConvertConfig(source, dialect, approximate); });
   for (const std::string& difference : conversion.differences) Note("differs in " + difference);
-  std::cout << DumpJson(conversion.config, 2) << '\n';
+  SayJson(conversion.config);
 }
 
 }  // namespace onnx_resume::command

@@ -8,8 +8,11 @@
 #include <vector>
 
 #include "base/json.h"
+#include "plugin/outputs/replacing.h"
 
 namespace onnx_resume::command {
+
+inline constexpr std::string_view kForce = "add --force";
 
 struct SourceArguments {
   std::string path;
@@ -28,8 +31,9 @@ struct TrainArguments {
   int64_t save_every = 0;
   int threads = 0;
   bool no_shuffle = false;
-  bool no_dropout = false;
+  std::optional<bool> dropout;
   bool hold_rate = false;
+  bool force = false;
 };
 
 struct ImportArguments {
@@ -51,17 +55,18 @@ struct DiffArguments {
 // Parses the arguments and runs the command. Returns the exit status.
 int Main(int argc, char** argv, const std::function<void(const std::string& path)>& load_plugin);
 
-void Export(const SourceArguments& source, const std::string& output);
+void Export(const SourceArguments& source, const std::string& output, bool force);
 void Inspect(const SourceArguments& source, bool as_json, const std::string& page);
 // Whether they differ. The options apply to each that is a checkpoint.
 bool Diff(const DiffArguments& arguments, const Json& options);
 void Check(const std::string& path, bool reseal);
-void Lower(const std::string& path, const std::string& output, bool no_dropout);
+void Lower(const std::string& path, const std::string& output, std::optional<bool> dropout, bool force);
 void Update(const std::string& path, const std::string& state_path, const std::string& output);
 // Without weights, all count the same.
 void MergeRuns(const std::vector<std::string>& paths, const std::vector<double>& weights, const std::string& output);
 void Import(const ImportArguments& arguments);
-void Train(const TrainArguments& arguments);
+// The signal that has stopped it early, or 0.
+int Train(const TrainArguments& arguments);
 void Convert(const std::string& config, const std::string& dialect, bool approximate);
 // The manual's tables, from the registries.
 void Support();

@@ -15,6 +15,7 @@
 #include "onnx_ext/run/merge.h"
 #include "onnx_ext/run/run_file.h"
 #include "onnx_ext/run/state.h"
+#include "onnx_ext/run/trained.h"
 #include "plugin/command/commands.h"
 #include "plugin/command/terminal.h"
 #include "plugin/trainer/made_up_data.h"
@@ -50,8 +51,8 @@ void Check(const std::string& path, bool reseal) {
   const TrainingStep step = At(path, [&] { return LowerStep(model, {}); });
   if (reseal) {
     const Strings changes = AcceptEdits(model);
-    if (!changes.empty()) SaveRun(model, path);
-    Say(path + (changes.empty() ? ": nothing has changed" : ": accepted the changes to " + SomeOf(changes)));
+    Say(changes.empty() ? path + ": nothing has changed"
+                        : SaveRun(model, path) + ": accepted the changes to " + SomeOf(changes));
   }
   Say(absl::StrCat(
       path, ": valid, at step ", run.step, ", with ", step.state.size(), " state tensors",
@@ -65,9 +66,10 @@ void Update(const std::string& path, const std::string& state_path, const std::s
   const std::vector<NamedTensor> state = ReadState(state_path);
   model = At(state_path, [&] { return WithStepState(std::move(model), state); });
   const Run after = At(state_path, [&] { return DescribeRun(model); });
-  SaveRun(model, output);
+  MarkAsTrained(model, TrainsWithDropout(model));
+  const std::string written = SaveRun(model, output);
   if (after.step < before.step) Note(absl::StrCat("the state is older than the run, which was at step ", before.step));
-  Say(absl::StrCat("wrote ", output, " at step ", after.step));
+  Say(absl::StrCat("wrote ", written, " at step ", after.step));
 }
 
 void MergeRuns(const std::vector<std::string>& paths, const std::vector<double>& weights, const std::string& output) {
@@ -83,8 +85,7 @@ void MergeRuns(const std::vector<std::string>& paths, const std::vector<double>&
   }
   const Model merged = Merge(std::move(branches));
   const Run run = DescribeRun(merged);
-  SaveRun(merged, output);
-  Say(absl::StrCat("wrote ", output, " at step ", run.step));
+  Say(absl::StrCat("wrote ", SaveRun(merged, output), " at step ", run.step));
 }
 
 void Import(const ImportArguments& arguments) {
@@ -107,14 +108,13 @@ void Import(const ImportArguments& arguments) {
   Say(absl::StrCat("wrote         ", output, " at step ", run.step));
 }
 
-void Lower(const std::string& path, const std::string& output, bool no_dropout) {
+void Lower(const std::string& path, const std::string& output, std::optional<bool> dropout, bool force) {
   CheckDistinct(output, {path});
   const Model model = LoadVerified(path);
-  const LowerOptions options{.dropout = !no_dropout};
+  const LowerOptions options{.dropout = DropoutFor(model, dropout)};
   if (model.training.empty()) {
     const Model lowered = At(path, [&] { return LowerInPlace(model, options); });
-    WriteModel(lowered, output);
-    return Say("wrote " + output);
+    return Say("wrote " + WriteModel(lowered, output));
   }
   TrainingStep step = At(path, [&] { return LowerStep(model, options); });
   const Model lowered = At(path, [&] { return StepModel(step); });
@@ -123,17 +123,18 @@ void Lower(const std::string& path, const std::string& output, bool no_dropout) 
   for (const TrainingStep::State& tensor : step.state) state.push_back({tensor.name, tensor.saved});
 
   const std::filesystem::path state_path = std::filesystem::path(output).replace_extension(".state.safetensors");
+  if (!force) RequireSameKind(state_path, OutputKind::kState, kForce);
   OutputFile state_file = OutputFile::Create(state_path);
   WriteSafetensors(std::move(state), state_file);
   state_file.Sync();
   // Two names cannot change at once. Another run's step goes first, so that it is never found beside this state.
   const auto replace_state = [&](const FolderLock& lock, std::string_view content) {
     std::error_code ignored;
-    if (MapIfFile(output).view() != content && std::filesystem::remove(output, ignored)) lock.Sync();
-    return state_file.Rename(lock, state_path.filename());
+    if (MapIfFile(output).view() != content && std::filesystem::remove(FollowLinks(output), ignored)) lock.Sync();
+    return state_file.Rename(lock, state_file.destination().filename());
   };
-  WriteModel(lowered, output, {.before_rename = replace_state});
-  Say(absl::StrCat("wrote ", output, " and ", state_path.string()));
+  const std::string written = WriteModel(lowered, output, {.before_rename = replace_state});
+  Say(absl::StrCat("wrote ", written, " and ", state_path.string()));
 }
 
 }  // namespace onnx_resume::command

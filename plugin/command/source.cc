@@ -1,10 +1,11 @@
 #include "plugin/command/source.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_split.h>
-#include <absl/strings/strip.h>
 
 #include "base/refusal.h"
+#include "base/text.h"
 
 namespace onnx_resume::command {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 // A JSON list, or one name a line.
 Strings ReadNames(const std::string& path) {
   const Bytes bytes = Bytes::MapFile(path);
-  const std::string_view text = absl::StripAsciiWhitespace(absl::StripPrefix(bytes.view(), "\xef\xbb\xbf"));
+  const std::string_view text = absl::StripAsciiWhitespace(At(path, [&] { return Utf8Text(bytes.view()); }));
   if (text.empty()) Refuse(Invalid(path, " is empty. List one weight a line."));
   if (text.starts_with('[')) return At(path, [&] { return ParseJson(text).get<Strings>(); });
   Strings names;

@@ -3,22 +3,21 @@
 #include <filesystem>
 #include <iostream>
 
-#include "base/platform/output_file.h"
 #include "base/refusal.h"
-#include "plugin/report/markup.h"
+#include "base/text.h"
+#include "onnx_ext/run/trained.h"
 
 namespace onnx_resume::command {
 
-void Say(std::string_view line) { std::cout << report::Printable(line) << '\n'; }
-void Note(std::string_view line) { std::cerr << report::Printable(line) << '\n'; }
+void Say(std::string_view line) { std::cout << Printable(line) << '\n'; }
+void Note(std::string_view line) { std::cerr << Printable(line) << '\n'; }
 void SayJson(const Json& json) {
   std::cout << json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) << '\n';
 }
 
-void WriteFile(const std::string& path, std::string_view content) {
-  OutputFile file = OutputFile::Create(path);
-  file.Write(content);
-  return file.Commit();
+bool DropoutFor(const Model& model, std::optional<bool> asked) {
+  if (!asked && !TrainsWithDropout(model)) Note("dropout stays off, as in the last training; --dropout switches it on");
+  return asked.value_or(TrainsWithDropout(model));
 }
 
 void CheckDistinct(const std::string& output, const std::vector<std::string>& inputs) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "onnx_ext/model.h"
 
 namespace onnx_resume::command {
 
@@ -14,7 +15,8 @@ void Note(std::string_view line);
 // In ASCII.
 void SayJson(const Json& json);
 
-void WriteFile(const std::string& path, std::string_view content);
+// What was asked for, or else what the run remembers, with a note if that is off.
+bool DropoutFor(const Model& model, std::optional<bool> asked);
 
 // Refuses an output that is the same file as an input which must survive.
 void CheckDistinct(const std::string& output, const std::vector<std::string>& inputs);

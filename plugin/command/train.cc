@@ -1,19 +1,15 @@
-#include <absl/strings/str_format.h>
-
-#include <chrono>
-#include <cmath>
-#include <indicators/progress_bar.hpp>
-#include <iostream>
-#include <thread>
-
+#include "base/folder.h"
 #include "base/platform/output_file.h"
-#include "base/platform/system.h"
+#include "base/platform/process.h"
 #include "base/refusal.h"
 #include "converters/torch/import.h"
 #include "onnx_ext/graph/noise.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/run_file.h"
+#include "onnx_ext/run/trained.h"
 #include "plugin/command/commands.h"
+#include "plugin/command/progress.h"
+#include "plugin/command/step_log.h"
 #include "plugin/command/terminal.h"
 #include "plugin/trainer/batch_order.h"
 #include "plugin/trainer/dataset.h"
@@ -21,35 +17,6 @@
 
 namespace onnx_resume::command {
 namespace {
-
-constexpr const char* kPositionKey = "onnx_resume.data_position";
-
-// A bar on standard error, if that is a terminal.
-class Progress {
- public:
-  explicit Progress(int64_t total) : total_(total) {}
-
-  void Show(int64_t done, int64_t step, double loss) {
-    const auto now = std::chrono::steady_clock::now();
-    if (!on_terminal_ || (done < total_ && now - shown_ < std::chrono::milliseconds(100))) return;
-    shown_ = now;
-    open_ = done < total_;
-    bar_.set_option(indicators::option::PostfixText(absl::StrFormat("step %d  loss %.5g", step, loss)));
-    bar_.set_progress(100 * done / total_);
-  }
-
-  ~Progress() {
-    if (open_) std::cerr << '\n';
-  }
-
- private:
-  int64_t total_;
-  bool on_terminal_ = platform::ErrorsGoToTerminal();
-  bool open_ = false;
-  std::chrono::steady_clock::time_point shown_;
-  indicators::ProgressBar bar_{indicators::option::BarWidth(24), indicators::option::ShowPercentage(true),
-                               indicators::option::ShowRemainingTime(true), indicators::option::Stream(std::cerr)};
-};
 
 // The seed that was asked for, which the run then keeps; or else the one that it has.
 int64_t TakeSeed(const TrainArguments& arguments, const Json& position, Model& model) {
@@ -63,73 +30,114 @@ int64_t TakeSeed(const TrainArguments& arguments, const Json& position, Model& m
 class Loop {
  public:
   Loop(const TrainArguments& arguments, Trainer& trainer, const Dataset& data, BatchOrder order, int64_t first_step)
-      : arguments_(arguments), trainer_(trainer), data_(data), order_(std::move(order)), first_step_(first_step) {}
+      : arguments_(arguments),
+        trainer_(trainer),
+        data_(data),
+        order_(std::move(order)),
+        log_(arguments.log, first_step),
+        first_step_(first_step) {}
 
-  void Run() {
+  // The signal that has stopped it early, or 0.
+  int Run() {
     const int64_t by_epochs = arguments_.epochs.value_or(1) * order_.batches_per_epoch();
     const int64_t total = !arguments_.steps   ? by_epochs
                           : arguments_.epochs ? std::min(*arguments_.steps, by_epochs)
                                               : *arguments_.steps;
-    if (order_.batch_in_epoch() > 0)
-      Note(absl::StrCat("the data goes on at batch ", order_.batch_in_epoch() + 1, " of ", order_.batches_per_epoch()));
     platform::WatchForStop();
-    const absl::Status stopped = TakeSteps(total);
+    // Whatever ends the steps, those before it are still to be saved.
+    absl::Status stopped = Catching([&] { TakeSteps(total); });
     if (done_ == 0) OrRefuse(stopped);
 
-    Save();
+    std::filesystem::path output = arguments_.output;
+    if (const std::optional<std::string> divergence = DivergenceAtSave()) {
+      output.replace_extension(".diverged" + output.extension().string());
+      if (!arguments_.force) RequireSameKind(output, OutputKind::kRun, kForce);
+      stopped = Invalid(stopped.message(), stopped.ok() ? "" : "\n  ", *divergence, " So ", arguments_.output,
+                        " stays as it was. Go on from it with a lower learning rate, or without the outliers.");
+    }
+    const std::string written = Save(output);
     if (done_ < total && stopped.ok()) Note("interrupted");
     Say(absl::StrCat("trained ", done_, " steps", done_ > 0 ? absl::StrCat(", last loss ", loss_) : "", "; wrote ",
-                     arguments_.output, " at step ", first_step_ + done_));
+                     written, " at step ", first_step_ + done_));
     OrRefuse(stopped);
+    return done_ < total ? platform::StopSignal() : 0;
   }
 
  private:
-  // Returns why a step could not be taken, since the steps before it are still to be saved.
-  absl::Status TakeSteps(int64_t total) {
+  void TakeSteps(int64_t total) {
     Progress progress(total);
-    while (done_ < total && !platform::StopIsRequested()) {
-      const int64_t step = first_step_ + done_ + 1;
-      const auto result = Catching([&] { return trainer_.Step(data_.Batch(order_.Rows())); });
-      if (!result.ok() && !IsAboutInput(result.status())) return result.status();
-      if (!result.ok()) {
-        return Invalid("step ", step, " failed on its batch. Check that the labels and ids in ", arguments_.data,
-                       " are in range and that its arrays fit each other. The cause: ", result.status().message());
-      }
-      if (!result->refusal.ok()) return Invalid("at step ", step, " ", result->refusal.message());
-      ++done_;
-      order_.Advance();
-      loss_ = result->loss;
-      if (!arguments_.log.empty()) {
-        absl::StrAppendFormat(&log_, "%d,%.9g,%s\n", step, loss_,
-                              std::isnan(result->rate) ? "" : absl::StrFormat("%.9g", result->rate));
-      }
-      progress.Show(done_, step, loss_);
-      if (arguments_.save_every > 0 && done_ % arguments_.save_every == 0 && done_ < total) Save();
+    bool save_is_due = false;
+    while (done_ < total && platform::StopSignal() == 0 && TakeStep()) {
+      progress.Show(done_, first_step_ + done_, loss_);
+      save_is_due |= arguments_.save_every > 0 && done_ % arguments_.save_every == 0;
+      // Skipped steps may yet be undone.
+      if (!save_is_due || done_ == total || trainer_.skipped_in_a_row() > 0) continue;
+      save_is_due = false;
+      const std::optional<std::string> divergence = DivergenceAtSave();
+      divergence ? Note(absl::StrCat("step ", first_step_ + done_, " is not saved: ", *divergence))
+                 : void(Save(arguments_.output));
     }
-    return absl::OkStatus();
+    if (done_ > 1 && trainer_.skipped_in_a_row() == done_ && !trainer_.scale_may_be_too_large())
+      Fail(trainer_.UndoSkippedSteps());
   }
 
-  void Save() const {
+  // False if a signal has interrupted it.
+  bool TakeStep() {
+    const int64_t step = first_step_ + done_ + 1;
+    const auto result = Catching([&] { return trainer_.Step(data_.Batch(order_.Rows())); });
+    if (absl::IsCancelled(result.status())) return false;
+    if (absl::IsResourceExhausted(result.status()))
+      Refuse(absl::ResourceExhaustedError(absl::StrCat("step ", step, " ran out of memory. Lower --batch-size.")));
+    if (!result.ok() && !IsAboutInput(result.status())) Refuse(result.status());
+    if (!result.ok()) {
+      Refuse(Invalid("step ", step, " failed on its batch. Check that the labels and ids in ", arguments_.data,
+                     " are in range and that its arrays fit each other. The cause: ", result.status().message()));
+    }
+    if (!result->refusal.ok()) Fail(*result);
+    ++done_;
+    order_.Advance();
+    log_.Add(step, result->loss, result->rate);
+    if (std::isfinite(result->loss) || done_ == 1) loss_ = result->loss;
+    return true;
+  }
+
+  [[noreturn]] void Fail(const Trainer::StepResult& result) {
+    done_ -= result.undone;
+    order_.GoBack(result.undone);
+    log_.DropLast(result.undone);
+    Refuse(Invalid("at step ", first_step_ + done_ + 1, " ", result.refusal.message()));
+  }
+
+  // It matters only if the save would replace a file.
+  std::optional<std::string> DivergenceAtSave() const {
+    if (!IsFile(arguments_.output)) return std::nullopt;
+    const auto divergence = Catching([&] { return trainer_.Divergence(); });
+    if (absl::IsCancelled(divergence.status())) return DivergenceAtSave();
+    // Without the memory to find out, the steps are still worth saving.
+    return absl::IsResourceExhausted(divergence.status()) ? std::nullopt : OrRefuse(divergence);
+  }
+
+  std::string Save(const std::filesystem::path& output) {
     Model model = trainer_.model();
     model.metadata[kPositionKey] = DumpJson(order_.Position());
-    SaveRun(model, arguments_.output);
-    // The log follows the run, so it never shows a step that was lost.
-    if (!arguments_.log.empty()) WriteFile(arguments_.log, log_);
+    std::string written;
+    log_.SaveAfter([&] { written = SaveRun(model, output); });
+    return written;
   }
 
   const TrainArguments& arguments_;
   Trainer& trainer_;
   const Dataset& data_;
   BatchOrder order_;
+  StepLog log_;
   int64_t first_step_;
   int64_t done_ = 0;
   double loss_ = 0;
-  std::string log_ = "step,loss,learning_rate\n";
 };
 
 }  // namespace
 
-void Train(const TrainArguments& arguments) {
+int Train(const TrainArguments& arguments) {
   CheckDistinct(arguments.output, {arguments.data});
   CheckDistinct(arguments.log, {arguments.run, arguments.data, arguments.output});
   Model model = LoadVerified(arguments.run);
@@ -149,19 +157,25 @@ void Train(const TrainArguments& arguments) {
       run.step == 0 && !model.metadata.contains(kManifestKey) && Member(position, "step").is_number_integer();
   const int64_t step = uncounted ? position["step"].get<int64_t>() : run.step;
 
-  const int threads =
-      arguments.threads > 0 ? arguments.threads : static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
-  const auto trainer =
-      At(arguments.run, [&] { return Trainer::Create(std::move(model), {!arguments.no_dropout, threads}); });
+  const bool dropout = DropoutFor(model, arguments.dropout);
+  const int threads = arguments.threads > 0 ? arguments.threads : platform::CoreCount();
+  const auto trainer = At(arguments.run, [&] { return Trainer::Create(std::move(model), {dropout, threads}); });
+  if (trainer->threads() < threads)
+    Note(absl::StrCat("the limits on memory or processes leave room for ", trainer->threads(), " of ", threads,
+                      " threads"));
   const Dataset data =
       Dataset::Open(arguments.data, trainer->data_inputs(), trainer->model_input_count(), arguments.batch_size);
 
   // Find out now, and not after the work, whether the results can be written.
   OutputFile::Create(arguments.output);
   if (!arguments.log.empty()) OutputFile::Create(arguments.log);
-  const BatchOrder order({data.Checksum(), data.rows(), arguments.batch_size, !arguments.no_shuffle, seed}, step,
-                         position);
-  return Loop(arguments, *trainer, data, order, step).Run();
+  BatchOrder order({data.Checksum(), data.rows(), arguments.batch_size, !arguments.no_shuffle, seed}, step);
+  if (const std::string change = order.GoOnFrom(position, [&] { return data.StoredChecksum(); }); !change.empty()) {
+    Note("a new epoch starts, since " + change);
+  } else if (order.batch_in_epoch() > 0) {
+    Note(absl::StrCat("the data goes on at batch ", order.batch_in_epoch() + 1, " of ", order.batches_per_epoch()));
+  }
+  return Loop(arguments, *trainer, data, std::move(order), step).Run();
 }
 
 }  // namespace onnx_resume::command

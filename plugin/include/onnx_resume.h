@@ -9,9 +9,12 @@
  * Tensors    They are DLPack tensors in CPU memory, with any strides that are not negative. The library borrows
  *            their data: unless a function says that it copies, the data must stay as it is for as long as any
  *            handle made from it lives.
- * Threads    A run and an answer never change, so any number of threads may use one at once. A builder, a trainer
- *            or a probe belongs to one thread at a time. Register rules and gradients before other threads use the
- *            library.
+ * Threads    A run and an answer never change, so any number of threads may use one at once. A trainer takes its
+ *            threads' calls in turn. A builder or a probe belongs to one thread at a time. Register rules and
+ *            gradients before other threads use the library.
+ * Processes  fork() waits for the calls under way, and the child may use every handle but a probe. exit() on the main
+ *            thread waits too, and later calls from other threads fail. An atexit handler may take a snapshot, save
+ *            a run and free handles.
  */
 #ifndef ONNX_RESUME_H
 #define ONNX_RESUME_H
@@ -32,8 +35,11 @@ typedef enum {
   ONNX_RESUME_CORRUPT = 2,     /* The input is damaged. */
   ONNX_RESUME_UNSUPPORTED = 3, /* The input is right, but cannot be continued exactly. */
   ONNX_RESUME_FAILED = 4,      /* A file is missing, the disk is full, or memory ran out. */
-  ONNX_RESUME_INTERNAL = 5     /* The library has a bug. */
+  ONNX_RESUME_INTERNAL = 5,    /* The library has a bug. */
+  ONNX_RESUME_INTERRUPTED = 6  /* Only after onnx_resume_interrupt_on_sigint. The call may be repeated. */
 } OnnxResumeStatus;
+
+#define ONNX_RESUME_DROPOUT_AS_BEFORE (-1)
 
 typedef struct OnnxResumeRun OnnxResumeRun;
 typedef struct OnnxResumeBuilder OnnxResumeBuilder;
@@ -50,6 +56,8 @@ uint32_t onnx_resume_abi_version(void);
 const char* onnx_resume_version(void);
 /* Of this thread's last failure. It lasts until the thread's next one. */
 const char* onnx_resume_last_error(void);
+/* If you handle SIGINT, it then also ends a step or a prediction on the main thread, after the present operator. */
+void onnx_resume_interrupt_on_sigint(void);
 
 /* Describing a run. */
 
@@ -77,9 +85,11 @@ OnnxResumeStatus onnx_resume_run_export(const char* checkpoint, const char* opti
 /* From a framework's live state, in the JSON that docs/c-interface.md describes. */
 OnnxResumeStatus onnx_resume_run_gather(const char* state, const OnnxResumeTensor* tensors, size_t count,
                                         const char* options, OnnxResumeRun** run);
-/* Both verify the checksums. The file must not be overwritten in place while the run lives; the bytes are copied. */
+/* These verify the checksums, and copy the bytes or the tensors of the answer to "parts". A data file is not copied:
+ * once it has been overwritten in place, a call that needs its values fails. */
 OnnxResumeStatus onnx_resume_run_load(const char* path, OnnxResumeRun** run);
 OnnxResumeStatus onnx_resume_run_from_bytes(const void* bytes, size_t size, OnnxResumeRun** run);
+OnnxResumeStatus onnx_resume_run_from_parts(const OnnxResumeTensor* parts, size_t count, OnnxResumeRun** run);
 /* The same run with other values for the named weights, slots and counters. It copies all that is borrowed. */
 OnnxResumeStatus onnx_resume_run_update(const OnnxResumeRun* run, const OnnxResumeTensor* state, size_t count,
                                         OnnxResumeRun** updated);
@@ -94,7 +104,10 @@ void onnx_resume_run_free(OnnxResumeRun* run);
 
 /* Using a run. */
 
+/* The first refuses to replace a file that is no run, a trained run with an earlier export, and any file with a run
+ * that has diverged. */
 OnnxResumeStatus onnx_resume_run_save(const OnnxResumeRun* run, const char* path);
+OnnxResumeStatus onnx_resume_run_save_over(const OnnxResumeRun* run, const char* path);
 /* The answer's text is the bytes of an ONNX file, which cannot exceed 2 GB. */
 OnnxResumeStatus onnx_resume_run_to_bytes(const OnnxResumeRun* run, OnnxResumeAnswer** answer);
 /* Copies a weight, a slot ("<weight>/<slot>") or a counter ("step") into a row-major tensor of its type and shape. */
@@ -103,20 +116,24 @@ OnnxResumeStatus onnx_resume_run_read(const OnnxResumeRun* run, const char* name
 OnnxResumeStatus onnx_resume_run_ask(const OnnxResumeRun* run, const char* question, const char* arguments,
                                      const OnnxResumeTensor* tensors, size_t count, OnnxResumeAnswer** answer);
 
-/* What these return belongs to the answer, and is read-only. `size` may be NULL. Past the last tensor comes NULL. */
+/* What these return belongs to the answer, and is read-only. `size` may be NULL. A tensor is NULL past the
+ * last, and if it cannot be read. */
 const char* onnx_resume_answer_text(const OnnxResumeAnswer* answer, size_t* size);
+size_t onnx_resume_answer_tensor_count(const OnnxResumeAnswer* answer);
 const OnnxResumeTensor* onnx_resume_answer_tensor(OnnxResumeAnswer* answer, size_t index);
 void onnx_resume_answer_free(OnnxResumeAnswer* answer);
 
 /* Stepping a run. */
 
-/* It copies the state. 0 threads means one for each core. */
+/* It copies the state. 0 threads means one for each core. `dropout` is 0, 1, or ONNX_RESUME_DROPOUT_AS_BEFORE, which
+ * keeps it off if the run was last trained so. */
 OnnxResumeStatus onnx_resume_trainer_create(const OnnxResumeRun* run, int threads, int dropout,
                                             OnnxResumeTrainer** trainer);
 void onnx_resume_trainer_free(OnnxResumeTrainer* trainer);
 /* `batch` has the inputs and targets by name, or "gradient/<weight>" for each weight of a run without a graph.
  * It is borrowed only during the call. `loss` may be NULL. It fails, and changes nothing, if one of the run's checks
- * does not hold, or if the loss or the update is not finite. */
+ * does not hold, or if the loss or the update is not finite. A dynamic loss scale skips such a step instead. If that
+ * does not help, the call fails and also undoes the steps that were skipped in a row. */
 OnnxResumeStatus onnx_resume_trainer_step(OnnxResumeTrainer* trainer, const OnnxResumeTensor* batch, size_t count,
                                           double* loss);
 /* A copy of the present state. */

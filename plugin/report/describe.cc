@@ -3,11 +3,11 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
+#include "base/text.h"
 #include "converters/assemble/questions.h"
 #include "onnx_ext/run/manifest.h"
 #include "optimizers/schedules.h"
 #include "optimizers/spec_text.h"
-#include "plugin/report/markup.h"
 
 namespace onnx_resume::report {
 namespace {

@@ -7,13 +7,31 @@
 
 namespace onnx_resume {
 
-BatchOrder::BatchOrder(const Settings& settings, int64_t step, const Json& saved)
+namespace {
+
+std::string ChecksumText(uint64_t checksum) { return absl::StrCat(absl::Hex(checksum, absl::kZeroPad16)); }
+
+}  // namespace
+
+BatchOrder::BatchOrder(const Settings& settings, int64_t step)
     : settings_(settings), step_(step), rows_(settings.rows) {
-  if (const Json& batch = Member(saved, "batch"); batch.is_number_integer()) {
-    batch_ = batch;
-    if (batch_ < 0 || batch_ >= batches_per_epoch() || Position() != saved) batch_ = 0;
-  }
   Arrange();
+}
+
+std::string BatchOrder::GoOnFrom(const Json& saved, absl::FunctionRef<uint64_t()> stored_checksum) {
+  const Json& batch = Member(saved, "batch");
+  if (!batch.is_number_integer() || batch <= 0) return "";
+  const Json now = Position();
+  const auto differs = [&](const char* key) { return Member(saved, key) != now[key]; };
+  if (differs("step")) return "the run has taken steps elsewhere";
+  if (differs("batch_size")) return "the batch size was " + DumpJson(Member(saved, "batch_size"));
+  if (differs("shuffle")) return settings_.shuffle ? "the last had --no-shuffle" : "the last was shuffled";
+  if (differs("seed") && settings_.shuffle) return "the seed was " + DumpJson(Member(saved, "seed"));
+  if ((differs("data") && Member(saved, "data") != ChecksumText(stored_checksum())) || batch >= batches_per_epoch())
+    return "the last was on other data";
+  batch_ = batch;
+  Arrange();
+  return "";
 }
 
 // Not std::shuffle, whose result differs between standard libraries.
@@ -37,8 +55,14 @@ void BatchOrder::Advance() {
   if (batch_ == 0) Arrange();
 }
 
+void BatchOrder::GoBack(int64_t batches) {
+  step_ -= batches;
+  batch_ = (batch_ + batches_per_epoch() - batches % batches_per_epoch()) % batches_per_epoch();
+  Arrange();
+}
+
 Json BatchOrder::Position() const {
-  return {{"data", absl::StrCat(absl::Hex(settings_.data_checksum, absl::kZeroPad16))},
+  return {{"data", ChecksumText(settings_.data_checksum)},
           {"batch_size", settings_.batch_size},
           {"shuffle", settings_.shuffle},
           {"seed", settings_.seed},

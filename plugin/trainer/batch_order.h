@@ -18,8 +18,11 @@ class BatchOrder {
     int64_t seed;
   };
 
-  // If `saved` is a Position of the same settings and step, the epoch that it was in goes on. Otherwise one begins.
-  BatchOrder(const Settings& settings, int64_t step, const Json& saved);
+  // At the start of an epoch.
+  BatchOrder(const Settings& settings, int64_t step);
+  // Goes on with the epoch of a saved Position, or else says what has changed since. Format 1 has the checksum of the
+  // arrays as their file stores them.
+  std::string GoOnFrom(const Json& saved, absl::FunctionRef<uint64_t()> stored_checksum);
 
   int64_t batches_per_epoch() const { return (settings_.rows + settings_.batch_size - 1) / settings_.batch_size; }
   int64_t batch_in_epoch() const { return batch_; }
@@ -27,6 +30,7 @@ class BatchOrder {
   // The last batch of an epoch may be smaller.
   std::span<const int64_t> Rows() const;
   void Advance();
+  void GoBack(int64_t batches);
   Json Position() const;
 
  private:

@@ -1,9 +1,11 @@
 #include "plugin/trainer/dataset.h"
 
+#include <absl/strings/match.h>
 #include <absl/strings/str_join.h>
 
 #include <algorithm>
 
+#include "base/bands.h"
 #include "base/refusal.h"
 #include "converters/containers/npz.h"
 
@@ -25,18 +27,22 @@ std::string NameFor(const Arrays& arrays, const std::vector<ValueInfo>& inputs, 
 }
 
 // As in Keras, a last axis of length 1 may be there or not.
-Tensor Fitted(const Tensor& array, const ValueInfo& input) {
+Tensor Fitted(const Tensor& array, const ValueInfo& input, bool is_target) {
   Shape shape = array.shape();
   if (!input.type.shape) return Tensor::View(array.dtype(), shape, array.Contiguous());
   Shape wanted = *input.type.shape;
   if (shape.size() + 1 == wanted.size() && wanted.back() == 1 && !shape.empty()) shape.push_back(1);
   if (shape.size() == wanted.size() + 1 && shape.back() == 1) shape.pop_back();
   if (!wanted.empty()) wanted[0] = -1;
+  const bool is_of_classes = input.type.dtype == DType::kInt64 && shape.size() == wanted.size() + 1;
+  const bool is_of_rows = is_target && IsFloat(input.type.dtype) && shape.size() + 1 == wanted.size();
   if (!std::ranges::equal(shape, wanted,
                           [](int64_t extent, int64_t expected) { return expected < 0 || extent == expected; })) {
     Refuse(Invalid("it has the shape ", ShapeText(array.shape()), ", but the run needs ", NameOf(input.type.dtype),
-                   ShapeText(wanted),
-                   ", with one row for each sample. Reshape it, or check that it is the data of this model."));
+                   ShapeText(wanted), ", with one row for each sample. ",
+                   is_target && is_of_classes ? "It takes class numbers; if these are one-hot, give their argmax(-1)."
+                   : is_of_rows               ? "If these are class numbers, make them one-hot."
+                                              : "Reshape it, or check that it is the data of this model."));
   }
   return Tensor::View(array.dtype(), shape, array.Contiguous());
 }
@@ -59,7 +65,7 @@ NamedTensor ArrayFor(const Arrays& arrays, const std::vector<ValueInfo>& inputs,
                      size_t model_input_count) {
   const std::string name = NameFor(arrays, inputs, position, model_input_count);
   return At(absl::StrCat("the array '", name, "'"), [&] {
-    const Tensor array = Fitted(OrRefuse(arrays.at(name)), inputs[position]);
+    const Tensor array = Fitted(OrRefuse(arrays.at(name)), inputs[position], position >= model_input_count);
     CheckWholeNumbers(array, inputs[position].type.dtype);
     return NamedTensor{name, array};
   });
@@ -82,9 +88,23 @@ std::vector<Tensor> InOrder(const std::vector<NamedTensor>& given, const std::ve
   return ordered;
 }
 
+void RefuseUnusedWeights(const std::string& name, const Tensor& array, const std::vector<ValueInfo>& inputs) {
+  const bool holds_weights =
+      absl::StrContainsIgnoreCase(name, "sample_weight") || absl::StrContainsIgnoreCase(name, "class_weight");
+  if (!holds_weights || std::ranges::count(inputs, name, &ValueInfo::name) > 0 ||
+      GapBetween(array, Tensor::Filled(array.dtype(), array.shape(), 1)).unequal == 0)
+    return;
+  Refuse(Unsupported("the run's loss does not read the array '", name,
+                     "'. Leave it out to train without weights; or go on in your framework, or export a loss that "
+                     "takes it."));
+}
+
 Dataset Dataset::Open(const std::filesystem::path& path, const std::vector<ValueInfo>& inputs, size_t model_input_count,
                       int64_t batch_size) {
   const Arrays arrays = ReadNpz(path);
+  for (const auto& [name, array] : arrays) {
+    if (array.ok()) At(path.string(), [&] { RefuseUnusedWeights(name, *array, inputs); });
+  }
   Dataset dataset;
   std::string first_name;
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -92,7 +112,9 @@ Dataset Dataset::Open(const std::filesystem::path& path, const std::vector<Value
     const auto& [name, array] = found;
     const std::string place = absl::StrCat(path.string(), ": the array '", name, "'");
 
-    dataset.columns_.push_back({array, inputs[i].type.dtype});
+    // A copy outlasts a change of the file.
+    constexpr size_t kLargestCopied = size_t{64} << 20;
+    dataset.columns_.push_back({array.byte_size() <= kLargestCopied ? array.Owned() : array, inputs[i].type.dtype});
     if (array.shape().empty()) continue;  // A foreign step may take a scalar, which every batch gets whole.
 
     const int64_t rows = array.shape()[0];
@@ -114,9 +136,10 @@ Dataset Dataset::Open(const std::filesystem::path& path, const std::vector<Value
   return dataset;
 }
 
-uint64_t Dataset::Checksum() const {
+uint64_t Dataset::ChecksumOf(bool as_stored) const {
   Ints checksums;
-  for (const Column& column : columns_) checksums.push_back(static_cast<int64_t>(column.array.Checksum()));
+  for (const auto& [array, dtype] : columns_)
+    checksums.push_back(static_cast<int64_t>((as_stored ? array : array.Cast(dtype)).Checksum()));
   return Tensor::FromInts({std::ssize(checksums)}, checksums).Checksum();
 }
 
@@ -131,6 +154,7 @@ std::vector<Tensor> Dataset::Batch(std::span<const int64_t> rows) const {
       gathered.reserve(rows.size() * row_bytes);
       for (const int64_t row : rows) gathered += all.substr(row * row_bytes, row_bytes);
     }
+    array.Verify();
     batch.push_back(Tensor::View(array.dtype(), shape, Bytes(std::move(gathered))).Cast(dtype));
   }
   return batch;

@@ -17,6 +17,9 @@ NamedTensor ArrayFor(const Arrays& arrays, const std::vector<ValueInfo>& inputs,
 std::vector<Tensor> InOrder(const std::vector<NamedTensor>& given, const std::vector<ValueInfo>& inputs,
                             size_t model_input_count);
 
+// Other arrays are passed over, but whoever gives weights for samples or classes expects them to count.
+void RefuseUnusedWeights(const std::string& name, const Tensor& array, const std::vector<ValueInfo>& inputs);
+
 // The arrays of an .npz file, bound to the inputs of a step and checked against them.
 class Dataset {
  public:
@@ -25,8 +28,9 @@ class Dataset {
                       int64_t batch_size);
 
   int64_t rows() const { return rows_; }
-  // Of the arrays in use.
-  uint64_t Checksum() const;
+  // Of the arrays in use: in the types of the inputs, and in those of the file.
+  uint64_t Checksum() const { return ChecksumOf(/*as_stored=*/false); }
+  uint64_t StoredChecksum() const { return ChecksumOf(/*as_stored=*/true); }
 
   // One tensor for each input, of its type.
   std::vector<Tensor> Batch(std::span<const int64_t> rows) const;
@@ -36,6 +40,8 @@ class Dataset {
     Tensor array;  // Row-major, and of the input's rank.
     DType dtype;
   };
+
+  uint64_t ChecksumOf(bool as_stored) const;
 
   std::vector<Column> columns_;
   int64_t rows_ = 0;

@@ -1,7 +1,12 @@
 #include "plugin/trainer/session.h"
 
+#include <absl/strings/match.h>
 #include <onnxruntime_cxx_api.h>
 
+#include <atomic>
+#include <tuple>
+
+#include "base/platform/process.h"
 #include "base/refusal.h"
 #include "onnx_ext/proto/onnx_tools.h"
 
@@ -12,6 +17,29 @@ Ort::Env& Environment() {
   // Errors come back as exceptions, so the log would only repeat them.
   static auto* environment = new Ort::Env(ORT_LOGGING_LEVEL_FATAL, "onnx-resume");
   return *environment;
+}
+
+// A signal's handler may reach for them at any time, so they are never freed.
+Ort::RunOptions& MainThreadsOptions() {
+  static auto* options = new Ort::RunOptions;
+  return *options;
+}
+
+std::atomic<bool> is_interrupted = false;
+
+// ONNX Runtime only sets a flag, which it reads before each node.
+void InterruptMainThread() {
+  is_interrupted = true;
+  std::ignore = Ort::GetApi().RunOptionsSetTerminate(MainThreadsOptions());
+}
+
+// It has no code for these causes.
+absl::Status UnlessOutOfMemory(const Ort::Exception& error, absl::Status otherwise) {
+  for (const char* sign : {"bad_alloc", "Failed to allocate memory", "Cannot allocate memory", "pthread_create"}) {
+    if (absl::StrContains(error.what(), sign))
+      return absl::ResourceExhaustedError("out of memory. Use smaller batches, or fewer threads.");
+  }
+  return otherwise;
 }
 
 }  // namespace
@@ -33,14 +61,14 @@ std::unique_ptr<Session> Session::Create(const Model& model, int threads) {
   for (const ValueInfo& output : model.graph.outputs) runtime->outputs.push_back(output.name);
   try {
     Ort::SessionOptions options;
-    options.SetIntraOpNumThreads(threads);
+    options.SetIntraOpNumThreads(platform::UsableThreads(threads));
     // Between runs the cores belong to the kernel's threads.
     options.AddConfigEntry("session.force_spinning_stop", "1");
     // The pattern is a second block beside the arena that the first run has filled.
     options.DisableMemPattern();
     runtime->session = Ort::Session(Environment(), bytes.data(), bytes.size(), options);
   } catch (const Ort::Exception& error) {
-    Refuse(Unsupported("ONNX Runtime cannot run the step: ", error.what()));
+    Refuse(UnlessOutOfMemory(error, Unsupported("ONNX Runtime cannot run the step: ", error.what())));
   }
   return std::unique_ptr<Session>(new Session(std::move(runtime)));
 }
@@ -52,6 +80,13 @@ std::vector<Tensor> Session::Run(std::span<const Tensor> inputs) {
     return texts;
   };
   runtime_->results.clear();
+  const bool is_main = platform::IsMainThread();
+  const Ort::RunOptions defaults{nullptr};
+  if (is_main) {
+    MainThreadsOptions().UnsetTerminate();
+    is_interrupted = false;
+  }
+  const platform::Interruptible interruptible(InterruptMainThread);
   try {
     const Ort::MemoryInfo memory = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
     std::vector<Tensor> buffers;
@@ -62,10 +97,13 @@ std::vector<Tensor> Session::Run(std::span<const Tensor> inputs) {
                                                 input.shape().data(), input.shape().size(),
                                                 static_cast<ONNXTensorElementDataType>(input.dtype())));
     }
-    runtime_->results = runtime_->session.Run({}, pointers(runtime_->inputs).data(), values.data(), values.size(),
+    runtime_->results = runtime_->session.Run(is_main ? MainThreadsOptions() : defaults,
+                                              pointers(runtime_->inputs).data(), values.data(), values.size(),
                                               pointers(runtime_->outputs).data(), runtime_->outputs.size());
+    for (const Tensor& buffer : buffers) buffer.Verify();
   } catch (const Ort::Exception& error) {
-    Refuse(Invalid(error.what()));
+    if (is_main && is_interrupted) Refuse(absl::CancelledError("a signal has interrupted the call."));
+    Refuse(UnlessOutOfMemory(error, Invalid(error.what())));
   }
   std::vector<Tensor> outputs;
   for (const Ort::Value& result : runtime_->results) {

@@ -16,6 +16,7 @@ class Session {
 
   // One tensor for each input of the graph, in order. Their bytes are borrowed, not copied.
   // The results are views of the runtime's memory, and last until the next call.
+  // On the main thread, a request to stop cancels it.
   std::vector<Tensor> Run(std::span<const Tensor> inputs);
 
  private:

@@ -2,15 +2,35 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
+#include "base/platform/process.h"
 #include "base/refusal.h"
-#include "optimizers/run.h"
+#include "onnx_ext/run/run_file.h"
+#include "onnx_ext/run/state.h"
+#include "onnx_ext/run/trained.h"
 #include "plugin/trainer/failed_check.h"
 
 namespace onnx_resume {
+namespace {
+
+constexpr const char* kNotTaken =
+    ", so that step was not taken. Check the data for NaN and infinity, or lower the learning rate.";
+
+// A loss scale that is only too large comes down within a few steps, and never this far.
+constexpr int64_t kMostSkippedInARow = 50;
+constexpr double kLeastLossScale = 0x1p-20;
+// Below it, no gradient of a healthy run overflows in float32.
+constexpr double kHarmlessLossScale = 0x1p64;
+
+}  // namespace
 
 std::unique_ptr<Trainer> Trainer::Create(Model model, const Options& options) {
-  TrainingStep step = LowerStep(model, {.dropout = options.dropout});
+  const std::set<std::string> state_names = StateNames(model);
+  for (const auto& [name, tensor] : InitializersOf(model)) {
+    if (!state_names.contains(name)) *tensor = tensor->Owned().InMemory();
+  }
+  TrainingStep step = LowerStep(model, {.dropout = options.dropout, .obeys_checks = true});
   if (!step.loss && options.takes_gradients) step.loss = step.builder->Constant(0, DType::kFloat32);
   if (!step.loss) {
     Refuse(Invalid(
@@ -24,21 +44,50 @@ std::unique_ptr<Trainer> Trainer::Create(Model model, const Options& options) {
   for (const auto& [check, holds] : step.checks) trainer->check_messages_.push_back(check.message);
   trainer->split_ = Split(step);
   step.builder.reset();
-  trainer->session_ = Session::Create(std::exchange(trainer->split_.front, {}), options.threads);
-  trainer->kernel_ = std::make_unique<Kernel>(*trainer->split_.update, trainer->split_.assignments, options.threads);
+  trainer->threads_ = platform::UsableThreads(options.threads);
+  trainer->session_ = Session::Create(std::exchange(trainer->split_.front, {}), trainer->threads_);
+  trainer->kernel_ = std::make_unique<Kernel>(*trainer->split_.update, trainer->split_.assignments,
+                                              platform::UsableThreads(trainer->threads_));
 
   const auto initializers = InitializersOf(model);
   for (const TrainingStep::State& state : step.state) {
     trainer->state_names_.push_back(state.name);
-    trainer->skips_bad_steps_ |= state.name == kGoodStepsName;
-    *initializers.at(state.name) = trainer->tensors_.emplace_back(trainer->Own(state.saved));
+    *initializers.at(state.name) = trainer->tensors_.emplace_back(trainer->buffers_.emplace_back(state.saved).tensor());
   }
-  for (const Tensor& constant : trainer->split_.constants) trainer->tensors_.push_back(trainer->Own(constant));
+  for (const Tensor& constant : trainer->split_.constants) trainer->tensors_.push_back(constant.InMemory());
+  MarkAsTrained(model, options.dropout);
   trainer->model_ = std::move(model);
+  trainer->FindWhatCanGoBad();
   return trainer;
 }
 
-bool Trainer::MayOverflow(const std::vector<Tensor>& outputs) const {
+void Trainer::FindWhatCanGoBad() {
+  const auto position = [&](std::string_view name) {
+    return static_cast<size_t>(std::ranges::find(state_names_, name) - state_names_.begin());
+  };
+  std::set<std::string> spared;
+  if (std::max(position(kLossScaleName), position(kGoodStepsName)) < state_names_.size()) {
+    dynamic_scale_ = {position(kLossScaleName), position(kGoodStepsName)};
+    const Run run = DescribeRun(model_);
+    for (const size_t index : TrainedParameters(run)) {
+      const Parameter& weight = run.parameters[index];
+      spared.insert(weight.name);
+      for (const auto& [slot, tensor] : weight.slots) spared.insert(SlotName(weight, slot));
+    }
+  }
+  for (size_t i = 0; i < state_names_.size(); ++i) {
+    if (!spared.contains(state_names_[i])) exposed_.push_back(i);
+  }
+}
+
+std::vector<Tensor> Trainer::RunFront(std::span<const Tensor> batch) {
+  std::vector<Tensor> inputs(batch.begin(), batch.end());
+  inputs.insert(inputs.end(), tensors_.begin(), tensors_.end());
+  return session_->Run(inputs);
+}
+
+bool Trainer::MayGoBad(const std::vector<Tensor>& outputs) const {
+  if (dynamic_scale_) return !std::all_of(outputs.begin() + 2, outputs.end(), IsFinite);
   // No product of a rate and two gradients below this overflows.
   constexpr int kSafeExponent = 40;
   return std::abs(outputs[1].Item()) > std::ldexp(1, kSafeExponent) ||
@@ -47,14 +96,10 @@ bool Trainer::MayOverflow(const std::vector<Tensor>& outputs) const {
 }
 
 Trainer::StepResult Trainer::Step(std::span<const Tensor> batch) {
-  constexpr const char* kRemedy =
-      ", so that step was not taken. Check the data for NaN and infinity, or lower the rate.";
-  std::vector<Tensor> inputs(batch.begin(), batch.end());
-  inputs.insert(inputs.end(), tensors_.begin(), tensors_.end());
   const auto not_taken = [](const std::string& message) {
-    return StepResult{NAN, NAN, Unsupported(message, " That step was not taken.")};
+    return StepResult{NAN, NAN, Invalid(message, " That step was not taken.")};
   };
-  const auto ran = Attempt([&] { return session_->Run(inputs); });
+  const auto ran = Attempt([&] { return RunFront(batch); });
   if (!ran.ok()) {
     const auto message = check_messages_.empty() ? std::nullopt : FailedCheck(model_, batch, dropout_);
     if (!message) Refuse(ran.status());
@@ -65,20 +110,60 @@ Trainer::StepResult Trainer::Step(std::span<const Tensor> batch) {
     if (outputs[2 + i].Item() == 0) return not_taken(check_messages_[i]);
   }
   StepResult result{outputs[0].Item(), outputs[1].Item()};
-  if (!skips_bad_steps_ && !std::isfinite(result.loss)) {
-    result.refusal = Invalid("the loss is ", result.loss, kRemedy);
+  if (!model_.graph.outputs.empty()) first_batch_.Observe(batch, result.loss);
+  if (!dynamic_scale_ && !std::isfinite(result.loss)) {
+    result.refusal = Invalid("the loss is ", result.loss, kNotTaken);
     return result;
   }
   // Only a run that is about to diverge pays for a copy of its state.
-  std::vector<Tensor> before(!skips_bad_steps_ && MayOverflow(outputs) ? state_names_.size() : 0);
-  for (size_t i = 0; i < before.size(); ++i) before[i] = tensors_[i].Owned();
+  if (MayGoBad(outputs)) return UpdateWithCare(outputs, result);
   Update(outputs);
-  for (size_t i = 0; i < before.size() && result.refusal.ok(); ++i) {
-    if (!IsFinite(tensors_[i]) && IsFinite(before[i]))
-      result.refusal = Invalid("the update would put NaN or infinity into '", state_names_[i], "'", kRemedy);
-  }
-  for (size_t i = 0; i < before.size() && !result.refusal.ok(); ++i) before[i].CopyTo(buffers_[i].data());
+  skipped_in_a_row_ = 0;
   return result;
+}
+
+Trainer::StepResult Trainer::UpdateWithCare(const std::vector<Tensor>& outputs, StepResult result) {
+  if (skipped_in_a_row_ == 0) {
+    before_.clear();
+    for (const size_t i : exposed_) before_.push_back(tensors_[i].Owned());
+  }
+  Update(outputs);
+  for (size_t k = 0; k < exposed_.size(); ++k) {
+    if (IsFinite(tensors_[exposed_[k]]) || !IsFinite(before_[k])) continue;
+    StepResult undone =
+        Undo(Invalid("the update would put NaN or infinity into '", state_names_[exposed_[k]], "'", kNotTaken));
+    undone.loss = result.loss;
+    return undone;
+  }
+  if (!dynamic_scale_ || tensors_[dynamic_scale_->good_steps].Item() != 0) {
+    before_.clear();
+    skipped_in_a_row_ = 0;
+    return result;
+  }
+  const double scale = tensors_[dynamic_scale_->scale].Item();
+  if (skipped_in_a_row_ + 1 >= kMostSkippedInARow || scale < kLeastLossScale) return UndoSkippedSteps();
+  ++skipped_in_a_row_;
+  scale_may_be_too_large_ = std::isfinite(result.loss) && scale >= kHarmlessLossScale;
+  return result;
+}
+
+Trainer::StepResult Trainer::UndoSkippedSteps() {
+  return Undo(Invalid(
+      "the gradients are not finite, and lowering the loss scale does not help. The steps that were skipped in a row "
+      "are undone. Check the data for NaN and infinity, or lower the learning rate."));
+}
+
+Trainer::StepResult Trainer::Undo(absl::Status refusal) {
+  for (size_t k = 0; k < exposed_.size(); ++k) before_[k].CopyTo(buffers_[exposed_[k]].data());
+  before_.clear();
+  return {NAN, NAN, std::move(refusal), std::exchange(skipped_in_a_row_, 0)};
+}
+
+std::optional<std::string> Trainer::Divergence() {
+  if (first_batch_.batch().empty()) return std::nullopt;
+  // With other weights, the batch may take a branch that the graph lacks.
+  const auto outputs = Attempt([&] { return RunFront(first_batch_.batch()); });
+  return outputs.ok() ? first_batch_.Divergence(outputs->at(0).Item()) : std::nullopt;
 }
 
 void Trainer::Update(const std::vector<Tensor>& outputs) {
@@ -101,6 +186,7 @@ void Trainer::Update(const std::vector<Tensor>& outputs) {
 void Trainer::Restore(const Model& model) {
   const auto initializers = InitializersOf(model);
   for (size_t i = 0; i < state_names_.size(); ++i) initializers.at(state_names_[i])->CopyTo(buffers_[i].data());
+  skipped_in_a_row_ = 0;
 }
 
 }  // namespace onnx_resume

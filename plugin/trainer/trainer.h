@@ -8,6 +8,7 @@
 
 #include "onnx_ext/lower/split_step.h"
 #include "optimizers/kernel/buffer.h"
+#include "plugin/trainer/first_batch.h"
 #include "plugin/trainer/session.h"
 
 namespace onnx_resume {
@@ -24,18 +25,30 @@ class Trainer {
     double loss;                // Before the update.
     double rate;                // NaN if the graph does not show it.
     absl::Status refusal = {};  // Why the step was not taken.
+    int64_t undone = 0;         // Skipped steps before it, which the refusal has taken back.
   };
 
-  // The model must have passed ValidateTraining.
+  // The model must have passed ValidateTraining. The trainer depends on none of its files or borrowed memory.
   static std::unique_ptr<Trainer> Create(Model model, const Options& options);
 
   // The model's inputs, then the targets.
   const std::vector<ValueInfo>& data_inputs() const { return data_inputs_; }
   size_t model_input_count() const { return model_input_count_; }
+  // Fewer than were asked for, if no more can start.
+  int threads() const { return threads_; }
 
   // A check that fails leaves the state as it was. So does a loss or an update that is not finite, unless a dynamic
-  // loss scale is there to skip the step.
+  // loss scale is there to skip the step. Skipping that leads nowhere is refused, and undone.
   StepResult Step(std::span<const Tensor> batch);
+
+  int64_t skipped_in_a_row() const { return skipped_in_a_row_; }
+  // Whether a lower loss scale could have helped the last of those.
+  bool scale_may_be_too_large() const { return scale_may_be_too_large_; }
+  StepResult UndoSkippedSteps();
+
+  // A sentence, if the weights have blown up. It takes as long as a step, and changes nothing.
+  std::optional<std::string> Divergence();
+  bool may_have_diverged() const { return first_batch_.last_loss_was_far_off(); }
 
   // The model with the present state. Its tensors are views of the trainer's, so write it before the next step.
   const Model& model() const { return model_; }
@@ -43,24 +56,39 @@ class Trainer {
   void Restore(const Model& model);
 
  private:
+  // Positions in the state.
+  struct DynamicScale {
+    size_t scale;
+    size_t good_steps;
+  };
+
   Trainer() = default;
-  Tensor Own(const Tensor& tensor) { return buffers_.emplace_back(tensor).tensor(); }
-  bool MayOverflow(const std::vector<Tensor>& outputs) const;
+  void FindWhatCanGoBad();
+  std::vector<Tensor> RunFront(std::span<const Tensor> batch);
+  bool MayGoBad(const std::vector<Tensor>& outputs) const;
+  StepResult UpdateWithCare(const std::vector<Tensor>& outputs, StepResult result);
+  StepResult Undo(absl::Status refusal);
   void Update(const std::vector<Tensor>& outputs);
 
   Model model_;
   SplitStep split_;
   std::unique_ptr<Session> session_;
   std::unique_ptr<Kernel> kernel_;
+  int threads_ = 1;
   std::vector<ValueInfo> data_inputs_;
   size_t model_input_count_ = 0;
-  bool skips_bad_steps_ = false;
   bool dropout_ = true;
   Strings check_messages_;
   Strings state_names_;
-  // The state, then the constants.
   std::vector<Buffer> buffers_;
-  std::vector<Tensor> tensors_;
+  std::vector<Tensor> tensors_;  // The state, then the constants.
+
+  std::optional<DynamicScale> dynamic_scale_;
+  std::vector<size_t> exposed_;  // The state that a bad step changes. A skipped step spares the weights and slots.
+  std::vector<Tensor> before_;   // Its values before that step, or before the first of those skipped in a row.
+  int64_t skipped_in_a_row_ = 0;
+  bool scale_may_be_too_large_ = false;
+  FirstBatch first_batch_;
 };
 
 }  // namespace onnx_resume

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "converters/graph/batch_checks.h"
+
 namespace onnx_resume::keras {
 
 LayerCall::LayerCall(Tracer& tracer, const Json& layer, const Place& place, Arguments arguments, bool in_training)
@@ -75,15 +77,18 @@ Value LayerCall::Latest(const std::string& role, Value stored) const {
 }
 
 Value LayerCall::Lookup(const std::string& role, Value table, Value ids) {
-  // Gather would count a negative id from the end, where TensorFlow fails. An id past the end fails in both.
-  const Value checked = Where(Less(ids, 0), static_cast<double>(Extent(table, 0)), ids);
+  // Keras 3 counts a negative id from the end. Keras 2 fails, and sent past the end it fails in the served model too.
+  const int64_t count = Extent(table, 0);
+  RequireInRange(ids, {"an id", count, /*counts_from_end=*/dialect().keras3()}, network(), run());
+  const auto end = static_cast<double>(count);
+  const Value checked = Where(Less(ids, 0), dialect().keras3() ? Operand(ids + end) : Operand(end), ids);
   const Value rows = Emit("Gather", {table, checked});
   std::vector<Network::Lookup>& earlier = tracer_.lookups[place_.path + role];
   // Two lookups of the same ids each have their own gradient.
   const bool repeated =
       std::ranges::any_of(earlier, [&](const Network::Lookup& lookup) { return lookup.rows.Is(rows); });
   const Value own_rows = repeated ? Emit("Gather", {table, builder().Distinct(checked)}) : rows;
-  return earlier.emplace_back(ids, own_rows).rows;
+  return earlier.emplace_back(checked, own_rows).rows;
 }
 
 void LayerCall::PenalizeActivity(Value penalty, Value activity) {

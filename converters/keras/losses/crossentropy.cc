@@ -1,3 +1,4 @@
+#include "converters/graph/batch_checks.h"
 #include "converters/keras/losses/losses.h"
 
 namespace onnx_resume::keras {
@@ -39,10 +40,16 @@ Value Normalized(C c, Value probabilities) {
   return Clipped(probabilities / Sum(probabilities, {ClassAxis(c)}, /*keep_axes=*/true));
 }
 
-// A negative class would count from the end. Sent past the end, it fails as it does in Keras.
-Value AtClass(Value x, Value classes, int64_t axis) {
-  const Value checked = Where(Less(classes, 0), ScalarOf(BuilderOf(x), DimOf(x, axis), DType::kInt64), classes);
-  return Squeeze(Emit("GatherElements", {x, Unsqueeze(checked, {axis})}, {{"axis", axis}}), {axis});
+Value AtClass(C c, Value x, Value classes, int64_t axis) {
+  RequireInRange(classes, {"a class", DimOf(x, axis)}, c.network, c.run);
+  return Squeeze(Emit("GatherElements", {x, Unsqueeze(classes, {axis})}, {{"axis", axis}}), {axis});
+}
+
+// The classes that the backend gives a loss of 0, where TensorFlow fails. They still count in the mean.
+Value IsPassedOver(C c, Value classes, int64_t axis) {
+  if (c.dialect.backend == "torch") return Equal(classes, -100);
+  if (c.dialect.backend != "jax") return {};
+  return Or(Less(classes, 0), Not(Less(classes, ScalarOf(BuilderOf(classes), DimOf(c.p(), axis), DType::kInt64))));
 }
 
 Value BinaryEntropy(C c, Value y, Value logits, Value probabilities) {
@@ -77,9 +84,11 @@ Value SparseCategoricalCrossentropy(C c) {
   }
   Value logits = Logits(c);
   if (!logits && c.dialect.on_tensorflow()) logits = Log(Clipped(c.p()));
-  const Value entropy = -AtClass(logits ? LogSoftmax(logits, axis) : Log(Normalized(c, c.p())), classes, axis);
   const double smoothing = c.config.Number("label_smoothing", 0);
-  if (smoothing == 0) return entropy;
+  const Value passed_over = smoothing == 0 ? IsPassedOver(c, classes, axis) : Value();
+  const Value logs = logits ? LogSoftmax(logits, axis) : Log(Normalized(c, c.p()));
+  const Value entropy = -AtClass(c, logs, passed_over ? Where(passed_over, 0, classes) : classes, axis);
+  if (smoothing == 0) return passed_over ? Where(passed_over, 0, entropy) : entropy;
   const Value each_class = c.config.Flag("from_logits") ? LogSoftmax(c.p(), axis) : Log(Normalized(c, c.p()));
   return entropy * (1 - smoothing) - Mean(each_class, {axis}) * smoothing;
 }
@@ -110,7 +119,7 @@ Value CategoricalFocalCrossentropy(C c) {
 
 Value GeneralizedCrossentropy(C c) {
   const double q = c.config.Number("q", 0.5);
-  return (1 - Pow(AtClass(c.p(), c.y, c.p().rank() - 1), q)) / q;
+  return (1 - Pow(AtClass(c, c.p(), c.y, c.p().rank() - 1), q)) / q;
 }
 
 // The forward algorithm over the labels with a blank, class 0, around each. Zeros also pad the labels.
@@ -118,6 +127,7 @@ Value Ctc(C c) {
   constexpr double kImpossible = -1e30;
   GraphBuilder& builder = BuilderOf(c.y);
   if (c.p().rank() != 3) Refuse(Invalid("it needs logits of the shape [batch, time, classes]"));
+  RequireInRange(c.y, {"a class", DimOf(c.p(), 2)}, c.network, c.run);
   const Dim batch = DimOf(c.y, 0);
   const Dim length = DimOf(c.y, 1) * 2 + 1;
   const Value pairs = Concat({Unsqueeze(c.y * 0, {2}), Unsqueeze(c.y, {2})}, 2);

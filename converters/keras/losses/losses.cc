@@ -184,7 +184,7 @@ Flow FlowOfGraphOutput(Value output) {
 Value OutputLoss(const Json& loss, const Flow& prediction, const std::string& target_name, const Dialect& dialect,
                  Network& network, Run& run) {
   const Json& settings = Member(loss, "config");
-  LossCall call{Config(settings.is_object() ? settings : Json()), dialect, prediction};
+  LossCall call{Config(settings.is_object() ? settings : Json()), dialect, prediction, network, run};
   const LossEntry& entry = FindLoss(loss, call.config);
   return At(absl::StrCat("the loss ", entry.name), [&] {
     const char* unsaved = entry.name == "Huber" ? "delta" : entry.name == "CosineSimilarity" ? "axis" : nullptr;

@@ -16,6 +16,8 @@ struct LossCall {
   Config config;
   const Dialect& dialect;
   Flow prediction;
+  Network& network;
+  Run& run;
   Value y = {};
   Value kept = {};  // Set by a loss that leaves out some of its values.
 

@@ -19,8 +19,10 @@ from onnx_resume._run import Run
 @overload
 def export(source: Any, path: None = None, **options: Unpack[ExportOptions]) -> Run: ...
 @overload
-def export(source: Any, path: PathLike, **options: Unpack[ExportOptions]) -> None: ...
-def export(source: Any, path: PathLike | None = None, **options: Unpack[ExportOptions]) -> Run | None:
+def export(source: Any, path: PathLike, *, force: bool = False, **options: Unpack[ExportOptions]) -> None: ...
+def export(
+    source: Any, path: PathLike | None = None, *, force: bool = False, **options: Unpack[ExportOptions]
+) -> Run | None:
     """Writes a live run to `path`, straight from the framework's memory. Without a path it returns a copy.
 
     Keras:      export(model, path, example=None, loss=None, graph=True)
@@ -34,6 +36,7 @@ def export(source: Any, path: PathLike | None = None, **options: Unpack[ExportOp
     that. `example` may be a list of batches.
     `graph` may also be False, the path of an ONNX model, or what `onnx_resume.torch.trace` returned.
     Whatever `to_torch`, `to_keras` or `to_optax` returned needs only its optimizer, and its state in Optax.
+    `force` replaces a file of another kind, or a run that a trainer has taken further.
     """
     require_known(options)
     if isinstance(source, (str, os.PathLike)):
@@ -43,7 +46,7 @@ def export(source: Any, path: PathLike | None = None, **options: Unpack[ExportOp
             run = module_of(framework_of(source, options), "_export").export(source, **options)
     if path is None:
         return run.updated({})
-    run.save(path)
+    run.save(path, force=force)
     return None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import json
 import os
@@ -46,6 +47,7 @@ class InternalError(Error):
 
 
 _STATUSES = {1: InvalidError, 2: CorruptError, 3: UnsupportedError, 4: ResourceError, 5: InternalError}
+_INTERRUPTED = 6
 
 
 class _Tensor(ctypes.Structure):
@@ -63,6 +65,10 @@ def _open_library() -> ctypes.CDLL:
     opened.onnx_resume_version.restype = opened.onnx_resume_last_error.restype = c_char_p
     opened.onnx_resume_answer_text.restype = c_void_p
     opened.onnx_resume_answer_tensor.restype = POINTER(_Tensor)
+    opened.onnx_resume_answer_tensor_count.restype = c_size_t
+    opened.onnx_resume_interrupt_on_sigint()
+    # The library can wait for daemon threads at exit only if the main thread has called it.
+    atexit.register(opened.onnx_resume_run_free, None)
     return opened
 
 
@@ -76,8 +82,15 @@ def version() -> str:
 def call(function: str, *arguments: Any) -> None:
     """Text is encoded and a handle is unwrapped. Anything else must be a ctypes value."""
     passed = [os.fsencode(each) if isinstance(each, (str, os.PathLike)) else each for each in arguments]
-    if status := getattr(_library, f"onnx_resume_{function}")(*passed):
-        raise _STATUSES[status](_library.onnx_resume_last_error().decode(errors="replace"))
+    # Python's handler runs in between. If it raises no KeyboardInterrupt, the work goes on.
+    while (status := getattr(_library, f"onnx_resume_{function}")(*passed)) == _INTERRUPTED:
+        pass
+    if status:
+        raise _last_error(_STATUSES[status])
+
+
+def _last_error(kind: type[Error]) -> Error:
+    return kind(_library.onnx_resume_last_error().decode())
 
 
 class Handle:
@@ -87,7 +100,8 @@ class Handle:
         self._as_parameter_ = c_void_p()
         call(function, *arguments, byref(self._as_parameter_))
         self._borrows = borrows
-        weakref.finalize(self, getattr(_library, f"onnx_resume_{kind}_free"), self._as_parameter_)
+        # An atexit handler or a daemon thread may still use it.
+        weakref.finalize(self, getattr(_library, f"onnx_resume_{kind}_free"), self._as_parameter_).atexit = False
 
 
 def lend(arrays: Mapping[str, Any]) -> tuple[Any, c_size_t]:
@@ -143,7 +157,9 @@ def ask(
 
 def read(answer: Handle) -> tuple[Any, list[tuple[str, Array]]]:
     returned: list[tuple[str, Array]] = []
-    while tensor := _library.onnx_resume_answer_tensor(answer, c_size_t(len(returned))):
+    for index in range(_library.onnx_resume_answer_tensor_count(answer)):
+        if not (tensor := _library.onnx_resume_answer_tensor(answer, c_size_t(index))):
+            raise _last_error(ResourceError)
         returned.append((tensor.contents.name.decode(errors="replace"), _view(tensor.contents, answer)))
     return json.loads(text_of(answer)), returned
 

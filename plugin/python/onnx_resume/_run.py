@@ -38,17 +38,18 @@ class Run:
         return cls(Handle("run", "run_from_bytes", bytes(data), ctypes.c_size_t(len(data))))
 
     def to_bytes(self) -> bytes:
-        """The bytes of a run file. ONNX limits those to 2 GB; `save` has no limit."""
+        """The bytes of a run file. ONNX limits those to 2 GB; `save` and `pickle` have no limit."""
         return _native.text_of(Handle("answer", "run_to_bytes", self._handle))
 
-    def __reduce__(self) -> tuple[Callable[[bytes], Run], tuple[bytes]]:
-        return Run.from_bytes, (self.to_bytes(),)
+    def __reduce__(self) -> tuple[Callable[[list[Array]], Run], tuple[list[Array]]]:
+        return _from_parts, ([array for _, array in self._ask_with_tensors("parts")[1]],)
 
     def __repr__(self) -> str:
         return f"<Run at step {self.step} with {len(self.description['parameters'])} weights>"
 
-    def save(self, path: PathLike) -> None:
-        _native.call("run_save", self._handle, path)
+    def save(self, path: PathLike, *, force: bool = False) -> None:
+        """Without `force` it keeps a file of another kind, and a run that is better than this one."""
+        _native.call("run_save_over" if force else "run_save", self._handle, path)
 
     def _ask(self, question: str, **arguments: Any) -> Any:
         return _native.ask(self._handle, question, arguments)[0]
@@ -125,14 +126,14 @@ class Run:
             raise _native.InvalidError(f"the run takes the inputs {self.inputs}, but {len(inputs)} were given.")
         return [array for _, array in _native.ask(self._handle, "infer", None, dict(zip(self.inputs, inputs)))[1]]
 
-    def trainer(self, *, threads: int = 0, dropout: bool = True, hold_rate: bool = False) -> Trainer:
-        """Goes on with ONNX Runtime, as the command `train` does."""
+    def trainer(self, *, threads: int = 0, dropout: bool | None = None, hold_rate: bool = False) -> Trainer:
+        """Goes on with ONNX Runtime, as the command `train` does. Dropout stays off if it was last trained so."""
         if not hold_rate and self._ask("plateau") is not None:
             raise _native.UnsupportedError(
                 "the run is under ReduceLROnPlateau, which needs metrics that a trainer does not have. Pass "
                 'hold_rate=True, or export with schedule="hold", to keep the present learning rate; or use to_torch.'
             )
-        settings = ctypes.c_int(threads), ctypes.c_int(dropout)
+        settings = ctypes.c_int(threads), ctypes.c_int(-1 if dropout is None else bool(dropout))
         return Trainer(Handle("trainer", "trainer_create", self._handle, *settings, borrows=self._handle))
 
     def to_torch(
@@ -202,7 +203,7 @@ class OptaxResumed(NamedTuple):
 
 
 class Trainer:
-    """A run's state on ONNX Runtime."""
+    """A run's state on ONNX Runtime. Threads take turns on it."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
@@ -218,6 +219,10 @@ class Trainer:
 
     def to_run(self) -> Run:
         return Run(Handle("run", "trainer_snapshot", self._handle))
+
+
+def _from_parts(parts: list[Array]) -> Run:
+    return Run(Handle("run", "run_from_parts", *_native.lend({str(index): part for index, part in enumerate(parts)})))
 
 
 def load(path: PathLike) -> Run:

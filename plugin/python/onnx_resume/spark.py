@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from pyspark import Broadcast
+from pyspark import RDD, Broadcast
 from pyspark.sql import DataFrame
 
 from onnx_resume._native import Array, Error, InvalidError, UnsupportedError
@@ -22,6 +23,12 @@ Loop = Callable[[Run, Iterator[Batch]], tuple[Run, Sequence[float]]]
 _SEED = "dropout/seed"
 # No process holds more runs than this at once.
 _MERGED_AT_ONCE = 8
+# Spark limits a batch of records to 2 GB, and by default the results of a job to 1 GB. So runs travel in pieces.
+_PIECE_BYTES = 2**20
+_PIECES_IN_A_JOB = 256
+
+# The index of its outcome, its place in that, and its bytes.
+_Piece = tuple[int, int, bytes]
 
 
 class Trained(NamedTuple):
@@ -50,6 +57,34 @@ def _merged(outcomes: Iterable[_Outcome]) -> _Outcome:
         {index: rows for each in ordered for index, rows in each.rows.items()},
         {index: losses for each in ordered for index, losses in each.losses.items()},
     )
+
+
+def _in_pieces(index: int, outcome: _Outcome) -> Iterator[_Piece]:
+    whole = pickle.dumps(outcome)
+    for start in range(0, len(whole), _PIECE_BYTES):
+        yield index, start // _PIECE_BYTES, whole[start : start + _PIECE_BYTES]
+
+
+def _outcomes(pieces: Iterable[_Piece]) -> Iterator[_Outcome]:
+    for _, own in itertools.groupby(sorted(pieces), lambda piece: piece[0]):
+        yield pickle.loads(b"".join(content for _, _, content in own))
+
+
+def _merged_in_groups(pieces: RDD[_Piece]) -> RDD[_Piece]:
+    count = -(-pieces.getNumPartitions() // _MERGED_AT_ONCE)
+    groups = pieces.keyBy(lambda piece: piece[0] // _MERGED_AT_ONCE).partitionBy(count, lambda group: group).values()
+
+    def merge_group(index: int, group: Iterable[_Piece]) -> Iterable[_Piece]:
+        return _in_pieces(index, _merged(outcomes)) if (outcomes := list(_outcomes(group))) else ()
+
+    return groups.mapPartitionsWithIndex(merge_group)
+
+
+def _collected(pieces: RDD[_Piece], bytes_of_each: int) -> Iterable[_Piece]:
+    jobs = 1 + pieces.getNumPartitions() * bytes_of_each // (_PIECE_BYTES * _PIECES_IN_A_JOB)
+    if jobs == 1:
+        return pieces.collect()
+    return pieces.keyBy(lambda piece: piece[1]).partitionBy(jobs, lambda place: place).values().toLocalIterator()
 
 
 def _column_array(column: str, cells: Sequence[Any], shape: Sequence[int] | None) -> Array:
@@ -86,23 +121,24 @@ class _Worker:
         for _ in range(self.epochs - 1):
             yield from kept
 
-    def __call__(self, index: int, partition: Iterable[Any]) -> Iterator[tuple[int, _Outcome]]:
+    def __call__(self, index: int, partition: Iterable[Any]) -> Iterator[_Piece]:
         rows = iter(partition)
         if (first := next(rows, None)) is None:
             return
         sizes: list[int] = []
         try:
-            run = Run.from_bytes(self.run.value)
+            run = pickle.loads(self.run.value)
             if (seed := run.state().get(_SEED)) is not None:  # Or every partition would drop the same units.
                 run = run.updated({_SEED: seed + index})
             run, losses = self.loop(run, self._batches(run, itertools.chain([first], rows), sizes))
             run = run if seed is None else run.updated({_SEED: seed})
-            yield index, _Outcome(run, {index: sum(sizes)}, {index: list(map(float, losses))})
+            outcome = _Outcome(run, {index: sum(sizes)}, {index: list(map(float, losses))})
         except Error as error:
-            yield index, _Outcome(rows={index: 0}, refusal=type(error)(f"partition {index}: {error}"))
+            outcome = _Outcome(rows={index: 0}, refusal=type(error)(f"partition {index}: {error}"))
+        yield from _in_pieces(index, outcome)
 
 
-def _on_runtime(threads: int, dropout: bool) -> Loop:
+def _on_runtime(threads: int, dropout: bool | None) -> Loop:
     def loop(run: Run, batches: Iterator[Batch]) -> tuple[Run, Sequence[float]]:
         trainer = run.trainer(threads=threads, dropout=dropout)
         losses = [trainer.step(batch) for batch in batches]
@@ -127,6 +163,8 @@ def _columns_for(run: Run, present: Sequence[str], given: Mapping[str, str]) -> 
             columns[name] = found[0]
     if unused:
         raise InvalidError(f"`columns` names '{min(unused)}', but the run takes {run.inputs + run.targets}.")
+    if weights := [each for each in present if "sample_weight" in each.lower() and each not in columns.values()]:
+        raise UnsupportedError(f"the run's loss does not read the column '{weights[0]}'. Drop it to train without.")
     return columns
 
 
@@ -137,7 +175,7 @@ def train(
     batch_size: int,
     epochs: int = 1,
     columns: Mapping[str, str] | None = None,
-    dropout: bool = True,
+    dropout: bool | None = None,
     loop: Loop | None = None,
 ) -> Trained:
     """Each partition goes on from `run` through its rows in order. The results are merged, weighted by their rows.
@@ -154,18 +192,14 @@ def train(
     found = _columns_for(run, frame.columns, columns or {})
     context = frame.sparkSession.sparkContext
     threads = int(context.getConf().get("spark.task.cpus", "1"))
-    shared = context.broadcast(run.to_bytes())
+    shared = context.broadcast(pickled := pickle.dumps(run))
     try:
         rows = frame.select(*("`{}`".format(column.replace("`", "``")) for column in found.values())).rdd
         worker = _Worker(shared, found, batch_size, epochs, loop or _on_runtime(threads, dropout))
-        outcomes = rows.mapPartitionsWithIndex(worker)
-        while (count := outcomes.getNumPartitions()) > _MERGED_AT_ONCE:
-            outcomes = (
-                outcomes.map(lambda pair: (pair[0] // _MERGED_AT_ONCE, pair[1]))
-                .groupByKey(-(-count // _MERGED_AT_ONCE), lambda group: group)
-                .mapValues(_merged)
-            )
-        collected = outcomes.values().collect()
+        pieces = rows.mapPartitionsWithIndex(worker)
+        while pieces.getNumPartitions() > _MERGED_AT_ONCE:
+            pieces = _merged_in_groups(pieces)
+        collected = list(_outcomes(_collected(pieces, len(pickled))))
     finally:
         shared.destroy()
     if not collected:

@@ -23,13 +23,14 @@ class SaveRun(TrainerCallback):  # type: ignore[misc]
     and proved once, at the first save.
     """
 
-    def __init__(self, trainer: Any, example: Any, **options: Unpack[ExportOptions]) -> None:  # type: ignore[misc]
+    def __init__(self, trainer: Any, example: Any, *, force: bool = False, **options: Unpack[ExportOptions]) -> None:  # type: ignore[misc]
         require_known(options)
         if trainer.args.neftune_noise_alpha:
             raise UnsupportedError(
                 "the Trainer adds NEFTune noise to the embeddings, which a run cannot repeat. Switch it off."
             )
         self.trainer, self.example, self.options = trainer, example, dict[str, Any](options)
+        self.force = force
         self._graph: dict[str, Any] = {}
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -63,5 +64,6 @@ class SaveRun(TrainerCallback):  # type: ignore[misc]
         export(
             parts["model"],
             Path(args.output_dir, f"checkpoint-{state.global_step}", "run.onnx"),
+            force=self.force,
             **settings | self.options | self._graph,
         )

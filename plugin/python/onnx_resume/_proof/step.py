@@ -257,7 +257,7 @@ def prove_step(
     """For a run that was just exported from the source. Each of the batches must agree."""
     comparison = _Comparison(run, source, objective, wording, is_resume=False)
     _first_comparison(comparison, _Trial(batches[0], _LOW_FIRST), which)
-    if run.description.get("checks"):
+    if any(not check["name"].startswith("batch/") for check in run.description.get("checks", ())):
         try:
             comparison.ours(_Trial(batches[0], _HIGH_FIRST))
         except FailedCheckError as error:

@@ -21,10 +21,12 @@ class SaveRun(keras.callbacks.Callback):  # type: ignore[misc]
     The graph is built and proved once, after the first batch.
     """
 
-    def __init__(self, path: PathLike, every: int | None = None, **options: Unpack[ExportOptions]) -> None:
+    def __init__(
+        self, path: PathLike, every: int | None = None, *, force: bool = False, **options: Unpack[ExportOptions]
+    ) -> None:
         super().__init__()
         require_known(options)
-        self.path, self.every, self.options = os.fspath(path), every, options
+        self.path, self.every, self.force, self.options = os.fspath(path), every, force, options
         self._history: dict[str, list[Any]] = {}
         self._epoch = self._batches = 0
         self._exporter: Exporter | None = None
@@ -62,4 +64,4 @@ class SaveRun(keras.callbacks.Callback):  # type: ignore[misc]
         if exporter is None or (is_eager and settings_of(self.model) != self._settings):
             exporter = self._prepare()
         with reporting("cannot export the model"):
-            exporter.run(self._history).save(self.path.format(epoch=self._epoch, batch=self._batches))
+            exporter.run(self._history).save(self.path.format(epoch=self._epoch, batch=self._batches), force=self.force)

@@ -33,7 +33,7 @@ class _Traced(nn.Module):
             outputs, loss = self.example.call(self.model, self.example.tensors | dict(zip(self.names, tensors)))
         named = {"output" if len(outputs) == 1 else f"output_{i}": each for i, each in enumerate(outputs)}
         named |= {} if loss is None else {"loss": loss}
-        named |= {f"check/{i}": holds for i, (holds, _) in enumerate(self.guards.checks)}
+        named |= {name: holds for name, (holds, _) in self.guards.named_checks().items()}
         self.output_names = list(named)
         return tuple(named.values())
 
@@ -79,8 +79,8 @@ def export_graph(module: nn.Module, examples: Sequence[Example], others: Sequenc
     for output, name in zip(model.graph.output, traced.output_names):
         model.graph.node.append(onnx.helper.make_node("Identity", [output.name], [name]))
         output.name = name
-    for index, (_, message) in enumerate(traced.guards.checks):
-        model.metadata_props.add(key=f"check/{index}", value=message)
+    for name, (_, message) in traced.guards.named_checks().items():
+        model.metadata_props.add(key=name, value=message)
     model.metadata_props.add(key="onnx_resume.mended")
     onnx.save(model, path)
     return traced.guards.reads

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from onnx_resume._backends.torch import flattened
+from onnx_resume.torch._batch_checks import RANGES
 
 Site = tuple[str, int]
 
@@ -63,6 +64,7 @@ class Guards(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.checks: list[tuple[Tensor, str]] = []
+        self.batch_checks: list[tuple[Tensor, str]] = []
         self.reads: set[Site] = set()
         # The tensors are kept so that their ids stay theirs.
         self._origins: dict[int, tuple[Tensor, int]] = {}
@@ -77,6 +79,11 @@ class Guards(TorchFunctionMode):
 
     def follow(self, tensors: Iterable[Tensor], origin: int = _OF_DATA) -> None:
         self._origins.update({id(tensor): (tensor, origin) for tensor in tensors})
+
+    def named_checks(self) -> dict[str, tuple[Tensor, str]]:
+        """Under the names of their outputs."""
+        kinds = {"check/": self.checks, "check/batch/": self.batch_checks}
+        return {f"{prefix}{index}": check for prefix, checks in kinds.items() for index, check in enumerate(checks)}
 
     def _origin_of(self, tensor: Tensor) -> int:
         return _OF_DATA if tensor.requires_grad else self._origins.get(id(tensor), (tensor, _CONSTANT))[1]
@@ -115,6 +122,9 @@ class Guards(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, _function_name(func)
         origin = max(map(self._origin_of, flattened([args, kwargs])), default=_CONSTANT)
+        for each in RANGES[func](*args, **kwargs) if func in RANGES else ():
+            if self._origin_of(each.values) == _OF_DATA:
+                self.batch_checks.append((each.holds(), each.fault))
         # torch.distributions validates its arguments with the first, which no exporter knows.
         result = (torch.all if name == "_is_all_true" else func)(*args, **kwargs)
         self._notice(name, origin, args, kwargs, result)

@@ -105,11 +105,14 @@ class Trace:
             raise InvalidError("the graph was traced from another module. Trace this one.")
         with modes.applied(module):
             settings = [settings_of(module, with_state=False), settings_of(self._loss, with_state=True)]
-            if settings != self._traced:
+            path = Path(self._folder, "graph.onnx")
+            # An atexit handler may come after the one that has removed the folder.
+            if settings != self._traced or not path.exists():
+                path.parent.mkdir(mode=0o700, exist_ok=True)
                 loss = _name_of(self._loss, self._examples[0])
                 examples = [Example(batch, loss, self._forward) for batch in self._batches]
                 # A run may still map the earlier file.
-                (path := Path(self._folder, "graph.onnx")).unlink(missing_ok=True)
+                path.unlink(missing_ok=True)
                 self._traced, self.proofs = [], {}
                 self._reads = export_graph(module, examples, [self._loss, self._forward], path)
                 self._traced = settings

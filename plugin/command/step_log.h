@@ -1,0 +1,29 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace onnx_resume::command {
+
+// The CSV file of `train --log`. It has each saved step once, also across stops and kills.
+class StepLog {
+ public:
+  // Keeps the rows up to `step`. With an empty path, nothing is written.
+  StepLog(const std::filesystem::path& path, int64_t step);
+
+  void Add(int64_t step, double loss, double rate);
+  void DropLast(int64_t rows);
+  // The rows follow the run, so the log never shows a step that was lost. Meanwhile they wait in a file beside it.
+  void SaveAfter(absl::FunctionRef<void()> save_run);
+
+ private:
+  std::filesystem::path path_;
+  std::filesystem::path waiting_;
+  uint64_t kept_bytes_ = 0;
+  std::vector<std::string> unsaved_;
+};
+
+}  // namespace onnx_resume::command

@@ -1,0 +1,76 @@
+#include "plugin/outputs/replacing.h"
+
+#include <absl/strings/match.h>
+#include <absl/strings/strip.h>
+
+#include <array>
+
+#include "base/folder.h"
+#include "converters/containers/archive.h"
+#include "converters/containers/safetensors.h"
+#include "converters/torch/formats/formats.h"
+#include "onnx_ext/proto/model_file.h"
+#include "onnx_ext/run/trained.h"
+#include "optimizers/run.h"
+
+namespace onnx_resume {
+namespace {
+
+constexpr std::array<std::string_view, 7> kKindNames = {
+    "a run", "a lowered step", "a safetensors file", "a web page", "a log", "a PyTorch checkpoint", "a Keras model"};
+
+// A model that is damaged is of no use to anyone, and writing it again is the remedy.
+bool IsOwnModel(const Bytes& content, bool is_run) {
+  if (!LooksLikeOnnx(content.view())) return false;
+  const std::optional<ModelOutline> outline = OutlineOfFile(content, kStepName);
+  if (!outline) return content.view().substr(0, 64).find(kOwnProducer) != std::string_view::npos;
+  return is_run ? outline->has_training : !outline->has_training && outline->producer == kOwnProducer;
+}
+
+bool HasKerasWeights(const Bytes& content) {
+  bool found = false;
+  const auto note = [&](std::string_view name, uint64_t /*size*/) {
+    found |= name == "model.weights.h5";
+    return MemberUse::kNot;
+  };
+  return LooksLikeZip(content.view()) && Attempt([&] { ReadZip(content, note); }).ok() && found;
+}
+
+}  // namespace
+
+bool IsOfKind(const Bytes& content, OutputKind kind) {
+  const std::string_view text = absl::StripPrefix(content.view(), "\xef\xbb\xbf");
+  switch (kind) {
+    case OutputKind::kRun:
+    case OutputKind::kStep: return IsOwnModel(content, kind == OutputKind::kRun);
+    case OutputKind::kState: return LooksLikeSafetensors(content.view());
+    case OutputKind::kPage: return absl::StartsWithIgnoreCase(text, "<!doctype html");
+    case OutputKind::kLog: return text.substr(0, text.find_first_of("\r\n")) == kLogHeader;
+    case OutputKind::kTorch:
+      return torch::IsOldFile({.bytes = content}) ||
+             Attempt([&] { return torch::IsZip({.bytes = content}); }).value_or(false);
+    case OutputKind::kKeras: return HasKerasWeights(content);
+  }
+  return false;
+}
+
+void RequireSameKind(const std::filesystem::path& path, OutputKind kind, std::string_view force) {
+  const Bytes content = MapIfFile(path);
+  if (content.size() == 0 || IsOfKind(content, kind)) return;
+  std::string_view found = LooksLikeOnnx(content.view()) ? "an ONNX model" : "a file of another kind";
+  for (size_t other = 0; other < kKindNames.size(); ++other) {
+    if (IsOfKind(content, static_cast<OutputKind>(other))) found = kKindNames[other];
+  }
+  Refuse(Invalid("writing ", path.string(), " would replace ", found, " with ", kKindNames[static_cast<size_t>(kind)],
+                 ". Choose another name, or ", force, "."));
+}
+
+void RequireNoProgressLost(const std::filesystem::path& path, const Model& model, int64_t step,
+                           std::string_view force) {
+  const auto there = WasTrained(model.metadata) ? std::nullopt : OutlineOfFile(MapIfFile(path), kStepName);
+  if (!there || !WasTrained(there->metadata) || there->count <= step) return;
+  Refuse(Invalid("writing ", path.string(), " would replace a run that has been trained to step ", there->count,
+                 " with one at step ", step, ". Go on with that run, choose another name, or ", force, "."));
+}
+
+}  // namespace onnx_resume

@@ -11,5 +11,8 @@ catch_discover_tests(unit_tests)
 add_library(faults MODULE support/faults.cc)
 target_link_libraries(faults PRIVATE ${CMAKE_DL_LIBS})
 
+add_executable(host support/host.cc)
+target_link_libraries(host PRIVATE onnx_resume Threads::Threads)
+
 add_executable(bench_kernel bench/kernel.cc)
 target_link_libraries(bench_kernel PRIVATE onnx_resume_optimizers)

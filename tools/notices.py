@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 COMPILED_IN = ("cli11", "dlpack", "eigen", "indicators", "nlohmann_json")
-# Its package has only the exception to the licence.
-GPL = "The licence is at https://www.gnu.org/licenses/gpl-3.0.txt, and the source at https://gcc.gnu.org."
+# The package of GCC's library has only the exception to this licence.
+GPL = Path(__file__).with_name("licences") / "GPL-3.0.txt"
 PREAMBLE = """This package carries the libraries below. Each stays under its own licence.
 They are conda-forge's builds, with other names for their files and symbols.
 """
@@ -29,9 +29,11 @@ def notices(libraries: Iterable[Path], tools: Path) -> str:
         if package["name"] not in COMPILED_IN and carried.isdisjoint(package["files"]):
             continue
         parts.append(f"{'=' * 80}\n{package['name']} {package['version']}: {package['license']}\n")
-        parts += [GPL] if package["license"].startswith("GPL-3.0") else []
         if not (files := _licence_files(package, tools)):
             warnings.warn(f"conda's cache has lost the licence of {package['name']}. Make {tools} anew.", stacklevel=1)
+        if package["license"].startswith("GPL-3.0"):
+            parts.append("The source is at https://gcc.gnu.org.\n")
+            files.append(GPL)
         for file in files:
             text, label = file.read_text("utf-8", "replace"), f"{file.name} of {package['name']}"
             parts.append(f"--- {label}\n\n" + (f"The same as {first_with[text]}.\n" if text in first_with else text))

@@ -1,7 +1,6 @@
 #include "onnx_ext/lower/lower.h"
 
 #include <algorithm>
-#include <array>
 #include <set>
 
 #include "base/refusal.h"
@@ -58,10 +57,9 @@ TrainingStep BuildStep(const Model& model, const LowerOptions& options) {
   builder.Reserve(kLossName);
   const auto widen = Widener(manifest);
   Importer importer(builder, graph, widen, options.dropout);
-  const std::string taken_to_hold = absl::StrCat(kCheckPrefix, options.obeys_checks ? "" : kBatchCheck);
   std::map<std::string, Value> conditions;
   importer.Intercept([&](const Node& node, const Values& inputs) -> Values {
-    if (!node.Is("", "Identity") || !node.outputs.at(0).starts_with(taken_to_hold) ||
+    if (!options.obeys_checks || !node.Is("", "Identity") || !node.outputs.at(0).starts_with(kCheckPrefix) ||
         std::ranges::count(graph.outputs, node.outputs[0], &ValueInfo::name) == 0)
       return options.intercept ? options.intercept(node, inputs) : Values();
     conditions[node.outputs[0]] = inputs.at(0);
@@ -135,13 +133,6 @@ void MergeOutputCopies(const GraphBuilder& builder, const Values& outputs, Graph
   std::erase_if(graph.nodes, [](const Node& node) { return node.Is("", "Identity") && node.inputs == node.outputs; });
 }
 
-// Zeros, or a failure in any runtime: one element cannot be reshaped into two.
-Value ZerosOrFailure(Value holds, DType dtype) {
-  GraphBuilder& builder = BuilderOf(holds);
-  const Value shape = Where(holds, builder.Constant(Ints{1}), builder.Constant(Ints{2}));
-  return Emit("Reshape", {builder.Constant(Tensor::FromDoubles(dtype, {1}, std::array{0.0})), shape});
-}
-
 Model BuildInPlace(const Model& model, const LowerOptions& options) {
   if (std::ranges::count(model.graph.nodes, kTrainingDomain, &Node::domain) == 0) {
     Refuse(
@@ -192,7 +183,8 @@ Model ModelOf(const GraphBuilder& builder, const std::map<std::string, int64_t>&
   Graph& graph = model.graph = {.name = "training_step",
                                 .nodes = builder.Export(builder.Ancestors(outputs), /*standard_only=*/true)};
   for (Node& node : graph.nodes) {
-    node.name.clear();  // Expanding a function twice would repeat its names.
+    // Expanding a function twice would repeat its names. That of a batch check is its message.
+    if (!node.name.starts_with(kBatchCheck)) node.name.clear();
     if (opsets.contains(node.domain)) model.opsets.emplace(node.domain, opsets.at(node.domain));
   }
   for (const Value input : inputs) graph.inputs.push_back(builder.InfoOf(input));
@@ -226,20 +218,9 @@ Model StepModel(TrainingStep& step) {
   GraphBuilder& builder = *step.builder;
   Values inputs = step.data;
   Values outputs;
-  std::map<std::string, std::string> message_of_node;
-  std::map<std::string, std::string> messages;
-  for (const auto& [check, holds] : step.checks) {
-    if (!check.name.starts_with(kBatchCheck)) {
-      outputs.push_back(builder.Distinct(holds, kCheckPrefix + check.name));
-      messages[kCheckPrefix + check.name] = check.message;
-      continue;
-    }
-    if (!step.loss) Refuse(Invalid("the check '", check.name, "' needs a loss. Mend the program that wrote the file."));
-    const Value zeros = ZerosOrFailure(holds, step.loss.dtype());
-    message_of_node[builder.NameOf(zeros)] = absl::StrCat(check.name, ": ", check.message);
-    step.loss = step.loss + Sum(zeros, {0});
-  }
-  if (step.loss) outputs.insert(outputs.begin(), builder.Distinct(step.loss, kLossName));
+  if (step.loss) outputs.push_back(builder.Distinct(step.loss, kLossName));
+  std::erase_if(step.checks, [](const auto& each) { return each.first.name.starts_with(kBatchCheck); });
+  for (const auto& [check, holds] : step.checks) outputs.push_back(builder.Distinct(holds, kCheckPrefix + check.name));
   for (const TrainingStep::State& state : step.state) {
     inputs.push_back(state.now);
     outputs.push_back(builder.Distinct(state.next, kNextPrefix + state.name));
@@ -247,11 +228,7 @@ Model StepModel(TrainingStep& step) {
   }
   Model model = ModelOf(builder, step.opsets, inputs, step.fixed, outputs);
   MergeOutputCopies(builder, outputs, model.graph);
-  model.metadata = std::move(messages);
-  // A runtime's error names the node that failed.
-  for (Node& node : model.graph.nodes) {
-    if (message_of_node.contains(node.outputs.at(0))) node.name = message_of_node[node.outputs[0]];
-  }
+  for (const auto& [check, holds] : step.checks) model.metadata[kCheckPrefix + check.name] = check.message;
   return model;
 }
 

@@ -11,8 +11,7 @@ namespace onnx_resume {
 
 struct LowerOptions {
   bool dropout = true;
-  // The caller drops a step that fails a check, so the next state need not be the old one then. That is always so for
-  // the checks on a batch's values.
+  // The caller drops a step that fails a check, so the next state need not be the old one then.
   bool obeys_checks = false;
   // Builds some nodes in another way, as for Importer::Intercept.
   std::function<Values(const Node&, const Values& inputs)> intercept = {};

@@ -33,6 +33,14 @@ Value IfChecksHold(Value hold, Value next, Value old) {
   return Cast(Where(hold, Cast(next, dtype), Cast(old, dtype)), old.dtype());
 }
 
+// 0, or a failure in any runtime: one element cannot be reshaped into two. Its error gives the node's name.
+Value ZeroOrFailure(Value holds, const Check& check) {
+  GraphBuilder& builder = BuilderOf(holds);
+  const Value shape = Where(holds, builder.Constant(Ints{1}), builder.Constant(Ints{2}));
+  const Node reshape{.op = "Reshape", .name = absl::StrCat(check.name, ": ", check.message)};
+  return Sum(builder.Add(reshape, {builder.Constant(Ints{0}), shape})[0], {0});
+}
+
 class RunModelBuilder {
  public:
   RunModelBuilder(const Run& run, Network& network) : run_(run), network_(network), builder_(network.builder) {}
@@ -95,7 +103,12 @@ class RunModelBuilder {
     for (size_t i = 0; i < run_.checks.size(); ++i) {
       const Value holds =
           outputs.emplace_back(builder_.Distinct(network_.checks.at(i), kCheckPrefix + run_.checks[i].name));
-      all_hold = all_hold ? And(all_hold, holds) : holds;
+      // Most runs have a batch check, and passing the old state on would slow each of their steps.
+      if (Value& step = update.next[std::string(kStepName)]; run_.checks[i].name.starts_with(kBatchCheck)) {
+        step = step + ZeroOrFailure(holds, run_.checks[i]);
+      } else {
+        all_hold = all_hold ? And(all_hold, holds) : holds;
+      }
     }
     for (const auto& [name, value] : update.next) {
       outputs.push_back(

@@ -66,7 +66,7 @@ void Update(const std::string& path, const std::string& state_path, const std::s
   const std::vector<NamedTensor> state = ReadState(state_path);
   model = At(state_path, [&] { return WithStepState(std::move(model), state); });
   const Run after = At(state_path, [&] { return DescribeRun(model); });
-  MarkAsTrained(model, TrainsWithDropout(model));
+  if (after.step > before.step) MarkAsTrained(model, TrainsWithDropout(model));
   const std::string written = SaveRun(model, output);
   if (after.step < before.step) Note(absl::StrCat("the state is older than the run, which was at step ", before.step));
   Say(absl::StrCat("wrote ", written, " at step ", after.step));

@@ -28,7 +28,8 @@ size_t BytesUpTo(int64_t step, std::string_view log) {
 
 }  // namespace
 
-StepLog::StepLog(const std::filesystem::path& path, int64_t step) : path_(path), waiting_(path.string() + ".unsaved") {
+StepLog::StepLog(const std::filesystem::path& path, int64_t step, bool was_trained)
+    : path_(path), waiting_(path.string() + ".unsaved") {
   if (path.empty()) return;
   const Bytes waiting = MapIfFile(waiting_);
   for (const std::string_view row : absl::StrSplit(waiting.view(), '\n')) {
@@ -38,6 +39,7 @@ StepLog::StepLog(const std::filesystem::path& path, int64_t step) : path_(path),
   if (!IsOfKind(log, OutputKind::kLog)) return;
   if (unsaved_.empty()) {
     kept_bytes_ = BytesUpTo(step, log.view());
+    if (!was_trained && kept_bytes_ < BytesUpTo(INT64_MAX, log.view())) kept_bytes_ = 0;
   } else {
     // The kill may have come in the middle of a row.
     const std::string_view whole_rows = log.view().substr(0, log.view().rfind('\n'));

@@ -11,8 +11,9 @@ namespace onnx_resume::command {
 // The CSV file of `train --log`. It has each saved step once, also across stops and kills.
 class StepLog {
  public:
-  // Keeps the rows up to `step`. With an empty path, nothing is written.
-  StepLog(const std::filesystem::path& path, int64_t step);
+  // Keeps the rows up to `step`. But a log that goes beyond a run which was never trained is that of another run.
+  // With an empty path, nothing is written.
+  StepLog(const std::filesystem::path& path, int64_t step, bool was_trained);
 
   void Add(int64_t step, double loss, double rate);
   void DropLast(int64_t rows);

@@ -29,12 +29,13 @@ int64_t TakeSeed(const TrainArguments& arguments, const Json& position, Model& m
 
 class Loop {
  public:
-  Loop(const TrainArguments& arguments, Trainer& trainer, const Dataset& data, BatchOrder order, int64_t first_step)
+  Loop(const TrainArguments& arguments, Trainer& trainer, const Dataset& data, BatchOrder order, StepLog log,
+       int64_t first_step)
       : arguments_(arguments),
         trainer_(trainer),
         data_(data),
         order_(std::move(order)),
-        log_(arguments.log, first_step),
+        log_(std::move(log)),
         first_step_(first_step) {}
 
   // The signal that has stopped it early, or 0.
@@ -157,6 +158,7 @@ int Train(const TrainArguments& arguments) {
       run.step == 0 && !model.metadata.contains(kManifestKey) && Member(position, "step").is_number_integer();
   const int64_t step = uncounted ? position["step"].get<int64_t>() : run.step;
 
+  const bool was_trained = WasTrained(model.metadata);
   const bool dropout = DropoutFor(model, arguments.dropout);
   const int threads = arguments.threads > 0 ? arguments.threads : platform::CoreCount();
   const auto trainer = At(arguments.run, [&] { return Trainer::Create(std::move(model), {dropout, threads}); });
@@ -175,7 +177,7 @@ int Train(const TrainArguments& arguments) {
   } else if (order.batch_in_epoch() > 0) {
     Note(absl::StrCat("the data goes on at batch ", order.batch_in_epoch() + 1, " of ", order.batches_per_epoch()));
   }
-  return Loop(arguments, *trainer, data, std::move(order), step).Run();
+  return Loop(arguments, *trainer, data, std::move(order), StepLog(arguments.log, step, was_trained), step).Run();
 }
 
 }  // namespace onnx_resume::command

@@ -54,6 +54,7 @@ def resume(folder: Path, *, cold: bool) -> list[float]:
     fresh = " --fresh-optimizer" if cold else ""
     onnx_resume(folder, f"export digits.keras --keras-backend jax -o run.onnx{fresh}", show=not cold)
     options = f"--batch-size {BATCH_SIZE} --steps {STEPS_AFTER} --no-shuffle --log log.csv"
+    (folder / "log.csv").unlink(missing_ok=True)  # Or it would keep the other run's rows.
     onnx_resume(folder, f"train run.onnx --data rest.npz {options} -o next.onnx", show=not cold)
     with (folder / "log.csv").open() as log:
         return [float(row["loss"]) for row in csv.DictReader(log)]

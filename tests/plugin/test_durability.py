@@ -136,7 +136,7 @@ def test_each_other_command(record, large, folder, command, kills):
         survives_each_fault(("inspect", source, "--html", path), [path], kills)
     else:
         (path := folder / "out.keras").write_text("earlier")
-        survives_each_fault(("import", source, "--to", command, "-o", path), [path], kills)
+        survives_each_fault(("import", source, "--to", command, "-o", path, "--force"), [path], kills)
 
 
 def test_a_renamed_run_keeps_its_data(large, folder):
@@ -216,7 +216,9 @@ def test_a_stopped_train_goes_on_bit_for_bit(record, tmp_path, stop):
         process.send_signal(stop)
     done = inspect(parts)["step"] - 7
     logged = len((tmp_path / "log.csv").read_text().splitlines()) - 1
-    assert (process.returncode, logged) == (0, done) or (stop == signal.SIGKILL and logged in (done, done - 50))
+    assert (process.returncode, logged) == (128 + stop, done) or (
+        stop == signal.SIGKILL and logged in (done, done - 50)
+    )
 
     run("train", parts, *data, "--steps", 9, "-o", parts)
     run("train", start, *data, "--steps", done + 9, "-o", whole)
@@ -248,5 +250,7 @@ def test_a_batch_that_fails_keeps_the_steps_before_it(tmp_path):
     stopped.data["y"][3 * BATCH] = 99
     np.savez(tmp_path / "bad.npz", **stopped.data)
     arguments = ("--data", tmp_path / "bad.npz", "--batch-size", BATCH, "--no-shuffle")
-    assert "step 11 failed on its batch" in run("train", path, *arguments, "-o", path, status=1).stderr
+    assert (
+        "at step 11 the array 'y' holds a class outside" in run("train", path, *arguments, "-o", path, status=1).stderr
+    )
     np.testing.assert_equal(initializers(path), good)

@@ -254,3 +254,12 @@ def test_damage_never_crashes(record, tmp_path, kind):
         statuses.add(run(command, source, *options, "-o", tmp_path / "out.onnx", status=None).returncode)
         file.write_bytes(whole)
     assert {1} <= statuses <= {0, 1}
+
+
+def test_a_checkpoint_may_hold_its_samplers_order_and_its_files_names(tmp_path):
+    def save(loop, path):
+        order = torch.randperm(1_300_000).tolist()
+        torch.save(loop.state() | {"sampler": order, "samples": [(f"{i}.jpg", i) for i in order[:700_000]]}, path)
+
+    plain = initializers(Stopped(Setup(), tmp_path).export())
+    np.testing.assert_equal(initializers(Stopped(Setup(), tmp_path, save).export()), plain)

@@ -74,10 +74,12 @@ def test_what_cannot_be_merged_is_refused(record, tmp_path):
         "diverged.onnx has NaN": [tmp_path / "diverged.onnx"],
         "not a run file": [recording.checkpoint],
         "2 runs and 3 weights": [path, "--weights", "1,2,3"],
-        "is -1": [path, "--weights", "1,-1"],
-        "is nan": [path, "--weights", "1,nan"],
         "nothing to merge": [path, "--weights", "0,0"],
     }.items():
         assert cause in refusal("merge", path, *arguments, output=tmp_path / "merged.onnx")
+    for weight in ("-1", "nan"):
+        assert f"'{weight}' is not" in run("merge", path, path, "--weights", f"1,{weight}", "-o", path, status=2).stderr
+        with pytest.raises(onnx_resume.Error, match=f"is {weight}"):
+            onnx_resume.merge([onnx_resume.load(path)] * 2, [1, float(weight)])
     with pytest.raises(onnx_resume.Error, match="nothing to merge"):
         onnx_resume.merge([])

@@ -62,7 +62,7 @@ def test_progress_on_a_terminal_and_saving_on_a_signal(start, tmp_path):
             shown += os.read(terminal, 1000)
         process.send_signal(signal.SIGINT)
     os.close(terminal)
-    assert process.returncode == 0 and b"%" in shown and inspect(tmp_path / "next.onnx")["step"] > 7
+    assert process.returncode == 130 and b"%" in shown and inspect(tmp_path / "next.onnx")["step"] > 7
     run("check", tmp_path / "next.onnx")
 
 

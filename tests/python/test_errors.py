@@ -48,6 +48,7 @@ def test_each_status_of_the_c_header_has_a_class():
         "FAILED": ResourceError,
         "INTERNAL": InternalError,
     }
+    assert statuses.pop(_native._INTERRUPTED) == "INTERRUPTED"
     assert len(statuses) >= 4 and all(_native._STATUSES[code] is kinds[name] for code, name in statuses.items())
 
 

@@ -127,3 +127,16 @@ def test_bad_data_is_refused_on_the_driver(spark):
     for cause, columns in {"needs a column 'label'": {"y": "label"}, "names 'z'": {"z": "x"}}.items():
         with pytest.raises(onnx_resume.Error, match=cause):
             onnx_resume.spark.train(run, frame, batch_size=BATCH, columns=columns)
+    with pytest.raises(onnx_resume.Error, match="column 'sample_weight'"):
+        onnx_resume.spark.train(run, frame.withColumn("sample_weight", frame.x[0]), batch_size=BATCH)
+
+
+def test_a_large_run_travels_in_pieces(spark, monkeypatch):
+    run, _, data, _ = leave_torch(
+        Setup(model=lambda: torch.nn.Sequential(torch.nn.Linear(4, 40_000), torch.nn.Linear(40_000, 3))), steps=2
+    )
+    frame = frame_of(spark, between(data, 0, BATCH), between(data, BATCH, 2 * BATCH))
+    at_once = onnx_resume.spark.train(run, frame, batch_size=BATCH)
+    monkeypatch.setattr(onnx_resume.spark, "_PIECES_IN_A_JOB", 3)
+    in_jobs = onnx_resume.spark.train(run, frame, batch_size=BATCH)
+    assert in_jobs.run.to_bytes() == at_once.run.to_bytes() and in_jobs.run.step == run.step + 1

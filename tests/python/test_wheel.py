@@ -64,6 +64,7 @@ def test_its_licences_and_extras(wheel):
     notices = (alone / "onnx_resume/NOTICES.txt").read_text()
     for package in ("libabseil", "hdf5", "libonnx", "onnxruntime-cpp", "libprotobuf", "libstdcxx", "libzip", "eigen"):
         assert re.search(rf"^--- \S+ of {package}$", notices, re.MULTILINE), package
+    assert "GNU GENERAL PUBLIC LICENSE" in notices and "15. Disclaimer of Warranty." in notices
     assert "Provides-Extra: spark" in next(alone.glob("*.dist-info/METADATA")).read_text()
 
 

@@ -182,3 +182,31 @@ def refusal_of_compiled(k, path):
         onnx_resume.load(path).to_keras(model)
     except onnx_resume.Error as error:
         return str(error)
+
+
+def odd_batches(k):
+    """For each odd id or label: Keras's next two losses or None if it fails, and ours or else the refusal."""
+    random, found = np.random.default_rng(0), {}
+    batch = {"x": random.integers(9, size=(BATCH, 4)).astype("int32"), "y": random.integers(3, size=BATCH)}
+    for name, value in [("x", 8), ("x", -1), ("x", 9), ("y", -1), ("y", -100), ("y", 3)]:
+        inputs = k.keras.Input((4,), dtype="int32", name="x")
+        model = k.keras.Model(
+            inputs, k.layers.Dense(3, "softmax")(k.layers.Flatten()(k.layers.Embedding(9, 2)(inputs)))
+        )
+        model.compile(k.keras.optimizers.Adam(0.05), "sparse_categorical_crossentropy")
+        model.train_on_batch(batch["x"], batch["y"])
+        trainer, odd = onnx_resume.export(model, prove=False).trainer(), batch | {name: batch[name].copy()}
+        odd[name].flat[-1] = value
+        theirs = []
+        try:
+            for each in (odd, batch):
+                model.reset_metrics()
+                theirs.append(float(model.train_on_batch(each["x"], each["y"])))
+        except Exception:
+            theirs = [np.nan]
+        try:
+            ours = [trainer.step(each) for each in (odd, batch)]
+        except onnx_resume.Error as error:
+            ours = str(error)
+        found[f"{name} = {value}"] = (theirs if np.isfinite(theirs).all() else None, ours)
+    return found

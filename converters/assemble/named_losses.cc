@@ -34,6 +34,14 @@ Value Weighted(C c, Value losses) {
   return Reduced(c, c.config.Has("weight") ? losses * Weights(c, "weight") : losses);
 }
 
+// A setting that torch takes only from 0 to `most`.
+double Bounded(C c, const char* key, double fallback, double most = INFINITY) {
+  const double value = c.config.Number(key, fallback);
+  if (value >= 0 && value <= most) return value;
+  Refuse(Invalid("'", key, "' is ", value, ", but must be ",
+                 value < 0 ? "0 or more." : absl::StrCat("at most ", most, ".")));
+}
+
 Value Error(C c) { return c.prediction - Target(c, c.prediction); }
 
 Value Huber(C c, double delta) {
@@ -42,7 +50,7 @@ Value Huber(C c, double delta) {
 }
 
 Value SmoothL1(C c) {
-  const double beta = c.config.Number("beta", 1);
+  const double beta = Bounded(c, "beta", 1);
   return Reduced(c, beta == 0 ? Abs(Error(c)) : Huber(c, beta) / beta);
 }
 
@@ -75,7 +83,7 @@ Value OfClasses(C c, bool from_logits) {
   const Value scores = MoveAxis(c.prediction, c.config.Int("axis", c.class_axis), -1);
   const Value logs = from_logits ? LogSoftmax(scores) : scores;
   const Value classes = ScalarOf(builder, DimOf(logs, -1), DType::kInt64);
-  const double smoothing = from_logits ? c.config.Number("label_smoothing", 0) : 0;
+  const double smoothing = from_logits ? Bounded(c, "label_smoothing", 0, 1) : 0;
   const Value weights = Weights(c, "weight");
   const Value weighted = weights ? logs * weights : logs;
   const Value spread = Sum(weighted, {-1}) * (smoothing / ToFloat(classes));
@@ -137,7 +145,7 @@ const std::vector<NamedLoss>& NamedLosses() {
       {"BCELoss", {"binary_cross_entropy"}, Binary},
       {"BCEWithLogitsLoss", {"binary_cross_entropy_with_logits"}, BinaryWithLogits},
       {"CrossEntropyLoss", {"cross_entropy"}, [](C c) { return OfClasses(c, /*from_logits=*/true); }},
-      {"HuberLoss", {"huber", "huber_loss"}, [](C c) { return Reduced(c, Huber(c, c.config.Number("delta", 1))); }},
+      {"HuberLoss", {"huber", "huber_loss"}, [](C c) { return Reduced(c, Huber(c, Bounded(c, "delta", 1))); }},
       {"KLDivLoss", {"kl_div"}, KlDivergence},
       {"L1Loss", {"mae", "l1", "l1_loss"}, [](C c) { return Reduced(c, Abs(Error(c))); }},
       {"MSELoss", {"mse", "mse_loss"}, [](C c) { return Reduced(c, Square(Error(c))); }},

@@ -68,6 +68,13 @@ def test_settings_that_make_no_sense_are_refused(export):
         assert cause in export(optimizer), cause
 
 
+def test_a_loss_takes_the_settings_that_pytorch_takes(tmp_path):
+    chain(tmp_path)
+    for loss in ("cross_entropy:label_smoothing=10", "huber:delta=-1", "smooth_l1:beta=-1"):
+        with pytest.raises(onnx_resume.InvalidError, match="but must be"):
+            onnx_resume.export(tmp_path / "model.onnx", optimizer="sgd", loss=loss)
+
+
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
 def test_another_encoding_is_named(export, tmp_path, encoding):
     (tmp_path / "text.json").write_bytes('["größe"]'.encode(encoding))

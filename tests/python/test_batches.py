@@ -137,6 +137,8 @@ def test_the_other_executors(tmp_path):
     spoiled = changed(batches(live.data, BATCH)[0], "x", -1)
     with pytest.raises(onnx_resume.Error, match="the array 'x' holds an id outside 0 to 8"):
         onnx_resume.load(path).to_torch().model(spoiled["x"])
+    with pytest.raises(onnx_resume.Error, match="holds a fraction"):
+        onnx_resume.load(path).to_torch().model(abs(spoiled["x"]) / 2)
     with pytest.raises(Exception, match="the array 'x' holds an id outside 0 to 8"):
         lowered_loop(path, spoiled, BATCH)
     # A loop that feeds back every output but the loss needs no change.

@@ -139,7 +139,11 @@ class Graph(nn.Module):
 
     def as_input(self, name: str, given: Any, device: torch.device) -> Tensor:
         shape, dtype = (self.program["types"][name][key] for key in ("shape", "dtype"))
-        tensor = torch.as_tensor(given, device=device).to(getattr(torch, dtype))
+        tensor = (uncast := torch.as_tensor(given, device=device)).to(getattr(torch, dtype))
+        if uncast.is_floating_point() and not tensor.is_floating_point() and (tensor != uncast).any():
+            raise InvalidError(
+                f"'{name}' holds a fraction or NaN, but the run needs {dtype}. Give class numbers or ids."
+            )
         # As in Keras, a last axis of length 1 may be there or not.
         if abs(tensor.ndim - len(shape)) == 1:
             tensor = tensor[..., None] if tensor.ndim < len(shape) else tensor.squeeze(-1)

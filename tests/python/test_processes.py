@@ -130,7 +130,8 @@ def test_a_c_host_forks_exits_and_saves_while_a_thread_steps(tmp_path):
 
 def test_a_pickle_is_the_whole_run(tmp_path):
     original = onnx_resume.load(chain(tmp_path, frozen=5000))
-    assert pickle.loads(pickled := pickle.dumps(original)).to_bytes() == original.to_bytes()
+    pickled = pickle.dumps(original)
+    assert pickle.loads(pickled).to_bytes() == original.to_bytes()
     with pytest.raises(onnx_resume.CorruptError, match="checksum is wrong for w"):
         pickle.loads(pickled.replace(original.state()["w"].tobytes(), bytes(64)))
 

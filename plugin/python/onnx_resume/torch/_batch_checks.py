@@ -16,7 +16,8 @@ class Range(NamedTuple):
     fault: str  # It goes on from "the array 'x'".
 
     def holds(self) -> Tensor:
-        return (~((self.values >= 0) & (self.values <= self.greatest))).float().sum() == 0
+        outside: Tensor = ~((self.values >= 0) & (self.values <= self.greatest))
+        return outside.float().sum().eq(0)
 
 
 _MEND = "Mend the data, or leave those rows out."

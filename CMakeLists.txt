@@ -31,6 +31,7 @@ find_package(indicators CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(ONNX CONFIG REQUIRED)
 find_package(onnxruntime CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)  # For the SHA-1 of external data. It comes with HDF5.
 find_package(Protobuf CONFIG REQUIRED)
 find_package(Snappy CONFIG REQUIRED)
 find_package(Threads REQUIRED)

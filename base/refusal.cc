@@ -25,6 +25,8 @@ absl::Status Malformed(std::string_view cause) {
   return status;
 }
 
+bool IsMalformed(const absl::Status& status) { return status.GetPayload(kMalformedCause).has_value(); }
+
 absl::Status StatusOf(const std::exception& error) {
   if (dynamic_cast<const Json::exception*>(&error)) return Malformed(error.what());
   if (dynamic_cast<const std::bad_alloc*>(&error)) return absl::ResourceExhaustedError("out of memory");

@@ -34,6 +34,7 @@ absl::Status Unsupported(const Parts&... parts) {
 
 // JSON lacks a structure that its reader has taken for granted.
 absl::Status Malformed(std::string_view cause);
+bool IsMalformed(const absl::Status& status);
 
 struct Refusal {
   absl::Status status;

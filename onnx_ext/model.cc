@@ -42,26 +42,40 @@ std::map<std::string, const Tensor*> InitializersOf(const Model& model) {
   return CollectInitializers<const Tensor*>(model);
 }
 
-Model Concatenated(const Model& model) {
-  Model joined = model;
-  joined.training.clear();
-  joined.metadata.clear();
+Model Concatenated(const Model& model, const Training& training) {
+  Model joined{model.ir_version, model.opsets, model.graph, {}, model.functions, {}, model.producer, model.rest};
   Graph& graph = joined.graph;
-  for (const Training& training : model.training) {
-    // Hand-built algorithms often list as inputs the values that they take from the inference graph.
-    std::set<std::string> defined;
-    for (const ValueInfo& input : graph.inputs) defined.insert(input.name);
-    for (const NamedTensor& initializer : graph.initializers) defined.insert(initializer.name);
-    for (const Node& node : graph.nodes) defined.insert(node.outputs.begin(), node.outputs.end());
-    for (const ValueInfo& input : training.algorithm.inputs) {
-      if (!defined.contains(input.name)) graph.inputs.push_back(input);
-    }
-    Append(graph.outputs, training.algorithm.outputs);
-    Append(graph.value_info, training.algorithm.value_info);
-    Append(graph.initializers, training.algorithm.initializers);
-    Append(graph.nodes, training.algorithm.nodes);
+  // Hand-built algorithms often list as inputs the values that they take from the inference graph.
+  std::set<std::string> defined;
+  for (const ValueInfo& input : graph.inputs) defined.insert(input.name);
+  for (const NamedTensor& initializer : graph.initializers) defined.insert(initializer.name);
+  for (const Node& node : graph.nodes) defined.insert(node.outputs.begin(), node.outputs.end());
+  for (const ValueInfo& input : training.algorithm.inputs) {
+    if (!defined.contains(input.name)) graph.inputs.push_back(input);
   }
+  Append(graph.outputs, training.algorithm.outputs);
+  Append(graph.value_info, training.algorithm.value_info);
+  Append(graph.initializers, training.algorithm.initializers);
+  Append(graph.nodes, training.algorithm.nodes);
   return joined;
+}
+
+Model Concatenated(const Model& model) {
+  const Training none;
+  return Concatenated(model, model.training.empty() ? none : model.training[0]);
+}
+
+std::set<std::string> InputsWithDefaults(const Model& model) {
+  const auto initializers = InitializersOf(model);
+  std::set<std::string> names;
+  const auto add = [&](const Graph& graph) {
+    for (const ValueInfo& input : graph.inputs) {
+      if (initializers.contains(input.name)) names.insert(input.name);
+    }
+  };
+  add(model.graph);
+  for (const Training& training : model.training) add(training.algorithm);
+  return names;
 }
 
 }  // namespace onnx_resume

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -108,6 +109,11 @@ std::map<std::string, Tensor*> InitializersOf(Model& model);
 std::map<std::string, const Tensor*> InitializersOf(const Model& model);
 
 // The inference graph followed by the algorithm: one training step as the specification defines it.
+Model Concatenated(const Model& model, const Training& training);
+// With the first entry of training_info, which in a run of ours is the only one.
 Model Concatenated(const Model& model);
+
+// The inputs that are also initializers. Each takes the initializer's value only if none is fed.
+std::set<std::string> InputsWithDefaults(const Model& model);
 
 }  // namespace onnx_resume

@@ -135,6 +135,8 @@ struct Run {
   std::vector<std::string> answers = {};
   // No file is written while one is open.
   std::vector<OpenQuestion> questions = {};
+  // Of a file without a manifest: for our name of a slot, its initializer's.
+  std::map<std::string, std::string> stored_names = {};
 
   void Assume(const std::string& assumption);
   void Conclude(const std::string& fact);

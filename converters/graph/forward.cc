@@ -22,10 +22,11 @@ constexpr int64_t kLargestConstant = 1024;
 class Rewriter {
  public:
   Rewriter(const SourceGraph& source, const ForwardHooks& hooks, const absl::flat_hash_map<int, size_t>& parameter_of,
-           Forward& forward, Run& run, bool training)
+           const Importer& importer, Forward& forward, Run& run, bool training)
       : source_(source),
         hooks_(hooks),
         parameter_of_(parameter_of),
+        importer_(importer),
         forward_(forward),
         run_(run),
         network_(*forward.network),
@@ -72,7 +73,7 @@ class Rewriter {
     if (!fixed_rate)
       Refuse(Unsupported("the ratio of ", node.Label(), " is computed at run time. Make it a constant."));
     forward_.has_dropout = true;
-    const Value mask = network_.noise.DropoutMask(DimsOf(x), fixed_rate->Item());
+    const Value mask = network_.noise.DropoutMask(DimsOf(x), fixed_rate->Item(), importer_.item_number());
     return {x * network_.noise.IfActive(mask, 1), Greater(mask, 0)};
   }
 
@@ -80,8 +81,8 @@ class Rewriter {
     const Ints shape = node.Get<Ints>("shape");
     const Dims dims = inputs.empty() ? Dims(shape.begin(), shape.end()) : DimsOf(inputs[0]);
     if (node.op.starts_with("RandomNormal"))
-      return network_.noise.Normal(dims) * node.Get("scale", 1.0F) + node.Get("mean", 0.0F);
-    const Value uniform = network_.noise.Uniform(dims);
+      return network_.noise.Normal(dims, importer_.item_number()) * node.Get("scale", 1.0F) + node.Get("mean", 0.0F);
+    const Value uniform = network_.noise.Uniform(dims, importer_.item_number());
     if (node.op == "Bernoulli")
       return Cast(Less(uniform, inputs.at(0)), DTypeFromOnnx(node.Int("dtype", static_cast<int64_t>(DType::kFloat32))));
     return uniform * (node.Get("high", 1.0F) - node.Get("low", 0.0F)) + node.Get("low", 0.0F);
@@ -97,7 +98,9 @@ class Rewriter {
       return {Emit("BatchNormalization", inputs, {{"epsilon", epsilon}}), inputs[3], inputs[4]};
     const Moments batch = ChannelMoments(x);
     if (tracked) Track(use, batch, inputs);
-    return {NormalizeChannels(x, batch, inputs[1], inputs[2], epsilon), inputs[3], inputs[4]};
+    const double kept = node.Get("momentum", 0.9F);
+    return {NormalizeChannels(x, batch, inputs[1], inputs[2], epsilon), inputs[3] * kept + batch.mean * (1 - kept),
+            inputs[4] * kept + batch.variance * (1 - kept)};
   }
 
   void Track(const BatchNormUse& use, const Moments& batch, const Values& inputs) const {
@@ -187,6 +190,7 @@ class Rewriter {
   const SourceGraph& source_;
   const ForwardHooks& hooks_;
   const absl::flat_hash_map<int, size_t>& parameter_of_;
+  const Importer& importer_;
   Forward& forward_;
   Run& run_;
   Network& network_;
@@ -317,7 +321,7 @@ Forward BuildForward(const SourceGraph& source, Binding binding, const ForwardHo
 
   for (const bool training : {false, true}) {
     Importer importer(builder, renamed, Widener(Json()), /*dropout=*/true);
-    importer.Intercept(Rewriter(source, hooks, parameter_of, forward, run, training));
+    importer.Intercept(Rewriter(source, hooks, parameter_of, importer, forward, run, training));
     for (const auto& [name, value] : leaves) importer.Define(name, value);
     importer.Run();
     for (size_t i = 0; i < graph.outputs.size(); ++i) {

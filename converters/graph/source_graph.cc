@@ -9,6 +9,8 @@
 #include "base/refusal.h"
 #include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/proto/onnx_tools.h"
+#include "onnx_ext/run/manifest.h"
+#include "onnx_ext/run/trained.h"
 
 namespace onnx_resume {
 namespace {
@@ -101,10 +103,17 @@ bool HasTrainingNode(const Graph& graph) {
 
 }  // namespace
 
-SourceGraph ReadSourceGraph(const std::filesystem::path& path) {
+SourceGraph ReadSourceGraph(const std::filesystem::path& path, bool drops_training) {
   Model model = ReadModel(path);
   return At(path.string(), [&] {
-    if (!model.training.empty()) Refuse(Invalid("it is a run already. Give it to `train` or `lower`."));
+    // The inference model of a run of ours has lost its dropout, and its batch normalization does not train.
+    const bool is_foreign = !model.metadata.contains(kManifestKey);
+    if (!model.training.empty() && !(drops_training && is_foreign)) {
+      Refuse(Invalid("it is a run already. Give it to `train` or `lower`",
+                     is_foreign ? ", or to `export` with --fresh-optimizer to start a new one on its model." : "."));
+    }
+    model.training.clear();
+    std::erase_if(model.metadata, [](const auto& entry) { return WasTrained({entry}); });
     for (const Node& node : model.graph.nodes) {
       if (node.domain == kTrainingDomain) Refuse(Invalid("it has training operators already. Give it to `lower`."));
       if (node.op.find("QuantizeLinear") != std::string::npos || node.op.starts_with("QLinear") ||

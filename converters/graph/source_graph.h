@@ -17,7 +17,8 @@ struct SourceGraph {
   bool from_torch() const { return model.producer == "pytorch"; }
 };
 
-SourceGraph ReadSourceGraph(const std::filesystem::path& path);
+// A model with training_info is refused, unless its training is to be dropped.
+SourceGraph ReadSourceGraph(const std::filesystem::path& path, bool drops_training = false);
 
 // Whether an exporter made the name up, so that it tells nothing about the tensor.
 bool IsGeneratedName(std::string_view name);

@@ -35,6 +35,19 @@ void NoteAxes(const GraphBuilder& builder, Value operand, Axes axes, GraphUses& 
   uses[builder.NameOf(operand)].axes = axes;
 }
 
+void NoteRoles(const GraphBuilder& builder, const BuiltNode& node, GraphUses& uses) {
+  const auto note = [&](size_t input, Role role) {
+    const Value operand = input < node.in.size() ? node.in[input] : Value();
+    if (operand && builder.ProducerOf(operand) < 0 && builder.TypeOf(operand).shape.value_or(Shape{}).size() == 1)
+      uses[builder.NameOf(operand)].role = role;
+  };
+  if (node.op == "Add") note(0, Role::kBias);
+  if (node.op == "Add") note(1, Role::kBias);
+  if (node.op == "Gemm" || node.op.starts_with("Conv") || node.op.ends_with("Normalization")) note(2, Role::kBias);
+  if (node.op == "BatchNormalization") note(3, Role::kMean);
+  if (node.op == "BatchNormalization") note(4, Role::kVariance);
+}
+
 }  // namespace
 
 std::optional<GraphUses> UsesInGraph(Model model) {
@@ -52,6 +65,7 @@ std::optional<GraphUses> UsesInGraph(Model model) {
   GraphUses uses;
   for (const int index : builder.Ancestors(outputs)) {
     const BuiltNode& node = builder.node(index);
+    NoteRoles(builder, node, uses);
     if (node.op == "Conv" || node.op == "ConvTranspose")
       NoteAxes(builder, node.in[1], OutputsFirst(node.in[1].rank()), uses);
     if (node.op != "MatMul" && node.op != "Gemm") continue;

@@ -8,6 +8,7 @@ namespace onnx_resume {
 struct GraphUse {
   Axes axes;
   Shape feature_map;  // Its extents, if the weight multiplies a flattened one.
+  Role role = Role::kWeight;
 };
 
 // By the weights' names.

@@ -249,8 +249,15 @@ Json MatchWeights(DescribedWeights run, const Model& graph, DescribedWeights mod
     for (DescribedWeight& weight : *side) weight.usual = weight.unusual.value_or(weight.usual);
   }
   for (DescribedWeight& weight : run) {
-    if (uses && uses->contains(weight.name) && !uses->at(weight.name).axes.empty())
-      weight.usual.readings = {uses->at(weight.name).axes};
+    if (!uses || !uses->contains(weight.name)) continue;
+    const GraphUse& use = uses->at(weight.name);
+    if (!use.axes.empty()) weight.usual.readings = {use.axes};
+    // A name such as B1 tells nothing, unless the model has it too.
+    const auto has_its_name = [&](const DescribedWeight& other) {
+      return other.name.ends_with(weight.name.substr(weight.name.find_last_of("./") + 1));
+    };
+    if (weight.role == Role::kWeight && use.role != Role::kWeight && std::ranges::none_of(model, has_its_name))
+      weight.role = use.role;
   }
   Json ways = Json::array();
   for (const absl::StatusOr<Json>& found : {by_habit, Attempt(match)}) {

@@ -76,8 +76,8 @@ std::vector<NamedWeight> WeightsOfGraph(const SourceGraph& source, Globs& train)
 
 bool IsOnnxModel(const Input& input) { return LooksLikeOnnx(input.bytes.view()) && input.path.extension() != ".pb"; }
 
-Reader OpenOnnxModel(const Input& input, const ExportOptions& /*options*/) {
-  return [graph = ReadSourceGraph(input.path)](Assembly& assembly) mutable {
+Reader OpenOnnxModel(const Input& input, const ExportOptions& options) {
+  return [graph = ReadSourceGraph(input.path, options.fresh_optimizer)](Assembly& assembly) mutable {
     Globs train("--train", assembly.options.train);
     assembly.TakeWeights(WeightsOfGraph(graph, train));
     train.RequireAllUsed();

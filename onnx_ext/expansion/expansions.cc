@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "onnx_ext/expansion/corrections.h"
 #include "onnx_ext/gradient/rules.h"
 
 namespace onnx_resume {
@@ -22,6 +23,14 @@ Values InstanceNormalization(const Node& node, const Values& inputs) {
   const Value deviation =
       Sqrt(Mean(Square(centered), AxisRange(2, rank), /*keep_axes=*/true) + node.Get("epsilon", 1e-5F));
   return {centered * (PerChannel(inputs.at(1), rank) / deviation) + PerChannel(inputs.at(2), rank)};
+}
+
+Values MeanVarianceNormalization(const Node& node, const Values& inputs) {
+  const Ints axes = node.Get("axes", Ints{0, 2, 3});
+  const Value centered = inputs.at(0) - Mean(inputs[0], axes, /*keep_axes=*/true);
+  return {centered / (Reduce("ReduceL2", centered, axes, /*keep_axes=*/true) /
+                          Sqrt(Sum(FullLike(centered, 1), axes, /*keep_axes=*/true)) +
+                      1e-9)};
 }
 
 Values LpNormalization(const Node& node, const Values& inputs) {
@@ -48,13 +57,87 @@ Values LpPool(const Node& node, const Values& inputs) {
   const auto p = static_cast<double>(node.Int("p", 2));
   const Value powers = Pow(Abs(inputs.at(0)), p);
   if (node.op == "GlobalLpPool") return {Root(Sum(powers, AxisRange(2, powers.rank()), /*keep_axes=*/true), p)};
-  if (node.Int("ceil_mode") != 0) Refuse(Unsupported("it has ceil_mode. Pad its input instead."));
-  Attributes attributes = node.attributes;
-  attributes.erase("p");
-  attributes["count_include_pad"] = 1;
-  return {Root(
-      Emit("AveragePool", {powers}, attributes) * static_cast<double>(ElementCount(node.Get<Ints>("kernel_shape"))),
-      p)};
+  Attributes attributes = WithPlainPads(node, powers).attributes;
+  if (attributes.contains("ceil_mode") && node.Int("ceil_mode") != 0)
+    Refuse(Unsupported("it has ceil_mode, and its input has no fixed size. Pad the input instead."));
+  for (const char* key : {"p", "ceil_mode"}) attributes.erase(key);
+  const auto size = node.Get<Ints>("kernel_shape");
+  const Value planes = ReshapeTo(powers, Join({Product(DimsOf(powers, 0, 2)), 1}, DimsOf(powers, 2, powers.rank())));
+  const Value ones = Full(BuilderOf(powers), Join({1, 1}, {size.begin(), size.end()}), 1, powers.dtype());
+  const Value sums = Emit("Conv", {planes, ones}, attributes);
+  return {Root(ReshapeTo(sums, Join(DimsOf(powers, 0, 2), DimsOf(sums, 2, sums.rank()))), p)};
+}
+
+// ONNX's own function takes the variance as a difference of two means, which loses digits.
+Values LayerNormalization(const Node& node, const Values& inputs) {
+  const Value x = inputs.at(0);
+  const Ints axes = AxisRange(Axis(node.Int("axis", -1), x.rank()), x.rank());
+  const Value mean = Mean(x, axes, /*keep_axes=*/true);
+  const Value inverse_deviation =
+      1 / Sqrt(Mean(Square(x - mean), axes, /*keep_axes=*/true) + node.Get("epsilon", 1e-5F));
+  const Value scaled = (x - mean) * inverse_deviation * inputs.at(1);
+  return {inputs.size() > 2 && inputs[2] ? scaled + inputs[2] : scaled, mean, inverse_deviation};
+}
+
+// 0 to the extent of `axis`, shaped to broadcast over x.
+Value PlacesAlong(Value x, int64_t axis) {
+  return Unsqueeze(Iota(BuilderOf(x), DimOf(x, axis)), AxisRange(1, x.rank() - axis));
+}
+
+Values Hardmax(const Node& node, const Values& inputs) {
+  const Value x = inputs.at(0);
+  const int64_t axis = Axis(node.Int("axis", -1), x.rank());
+  return {Cast(Equal(Emit("ArgMax", {x}, {{"axis", axis}}), PlacesAlong(x, axis)), x.dtype())};
+}
+
+Values ReverseSequence(const Node& node, const Values& inputs) {
+  const Value x = inputs.at(0);
+  const int64_t time = Axis(node.Int("time_axis", 0), x.rank());
+  const Value lengths = Unsqueeze(inputs.at(1), AxisRange(1, x.rank() - Axis(node.Int("batch_axis", 1), x.rank())));
+  const Value places = PlacesAlong(x, time);
+  const Value sources = Where(Less(places, lengths), lengths - 1 - places, places);
+  return {Emit("GatherElements", {x, ExpandTo(sources, DimsOf(x))}, {{"axis", time}})};
+}
+
+Values Shrink(const Node& node, const Values& inputs) {
+  const Value x = inputs.at(0);
+  return {Where(Greater(Abs(x), node.Get("lambd", 0.5F)), x - Sign(x) * node.Get("bias", 0.0F), 0)};
+}
+
+Values SpaceToDepth(const Node& node, const Values& inputs) {
+  const Value x = inputs.at(0);
+  const int64_t block = node.Int("blocksize");
+  if (block < 1 || node.attributes.size() > 1) Refuse(Unsupported("it needs a blocksize, and nothing else."));
+  const Dims places = {DimOf(x, 2) / block, DimOf(x, 3) / block};
+  const Value split = ReshapeTo(x, Join(DimsOf(x, 0, 2), {places[0], block, places[1], block}));
+  return {ReshapeTo(Transpose(split, {0, 3, 5, 1, 2, 4}), Join({DimOf(x, 0), DimOf(x, 1) * (block * block)}, places))};
+}
+
+Values Compress(const Node& node, const Values& inputs) {
+  const Value x =
+      node.attributes.contains("axis") ? inputs.at(0) : ReshapeTo(inputs.at(0), {Product(DimsOf(inputs[0]))});
+  return {Emit("Gather", {x, Squeeze(Emit("NonZero", {inputs.at(1)}), {0})}, {{"axis", node.Int("axis")}})};
+}
+
+Values MaxUnpool(const Node& node, const Values& inputs) {
+  const Value x = inputs.at(0);
+  const auto size = node.Get<Ints>("kernel_shape");
+  const Ints strides = node.Get("strides", Ints(size.size(), 1));
+  const Ints pads = node.Get("pads", Ints(2 * size.size(), 0));
+  if (std::ssize(size) != x.rank() - 2 || strides.size() != size.size() || pads.size() != 2 * size.size())
+    Refuse(Invalid("its kernel_shape, strides and pads do not fit its input."));
+  Dims dims = DimsOf(x, 0, 2);
+  for (size_t i = 0; i < size.size(); ++i)
+    dims.push_back((DimOf(x, std::ssize(dims)) - 1) * strides[i] + (size[i] - pads[i] - pads[size.size() + i]));
+  if (inputs.size() > 2 && inputs[2]) {
+    // The indices then count in that shape, as PyTorch's exporter and ONNX Runtime have it.
+    const Tensor* known = BuilderOf(x).ConstantOf(inputs[2]);
+    for (int64_t axis = 0; axis < x.rank(); ++axis)
+      dims[axis] = known ? Dim(known->ToInts().at(axis)) : Dim(Slice(inputs[2], 0, axis, axis + 1));
+  }
+  const Dims flat = {Product(DimsOf(x))};
+  const Value zeros = Full(BuilderOf(x), {Product(dims)}, 0, x.dtype());
+  return {ReshapeTo(Emit("ScatterElements", {zeros, ReshapeTo(inputs.at(1), flat), ReshapeTo(x, flat)}), dims)};
 }
 
 // ONNX's own function fails ONNX's shape inference.
@@ -113,33 +196,42 @@ Values ScatterND(const Node& node, const Values& inputs) {
 const std::vector<Expansion>& Expansions() {
   static const std::vector<Expansion> expansions = {
       {"AffineGrid", AffineGrid},
+      {"Attention", ExpandAttention},
       {"BatchNormalization", BatchNormalization},
+      {"Compress", Compress},
       {"GatherND", GatherND},
       {"GlobalLpPool", LpPool},
       {"GridSample", ExpandGridSample},
       {"GRU", ExpandRecurrent},
+      {"Hardmax", Hardmax},
       {"InstanceNormalization", InstanceNormalization},
+      {"LayerNormalization", LayerNormalization},
       {"LpNormalization", LpNormalization},
       {"LpPool", LpPool},
       {"LRN", LocalResponseNormalization},
       {"LSTM", ExpandRecurrent},
+      {"MaxUnpool", MaxUnpool},
+      {"MeanVarianceNormalization", MeanVarianceNormalization},
+      {"ReverseSequence", ReverseSequence},
       {"RNN", ExpandRecurrent},
       {"ScatterND", ScatterND},
+      {"Shrink", Shrink},
+      {"SpaceToDepth", SpaceToDepth},
   };
   return expansions;
 }
 
 std::vector<std::string_view> DifferentiableOperators() {
-  std::vector<std::string_view> names = {// ONNX's functions.
-                                         "Attention", "CastLike", "Celu", "CenterCropPad", "Gelu", "GroupNormalization",
-                                         "HardSwish", "MeanVarianceNormalization", "Mish", "NegativeLogLikelihoodLoss",
-                                         "RMSNormalization", "RotaryEmbedding", "SoftmaxCrossEntropyLoss", "Swish",
-                                         // What lowering resolves, if the conditions and positions are constant.
-                                         "ConcatFromSequence", "If", "SequenceAt", "SequenceConstruct",
-                                         "SequenceInsert", "SplitToSequence"};
+  std::vector<std::string_view> names = {
+      // ONNX's functions.
+      "CastLike", "Celu", "CenterCropPad", "Gelu", "GroupNormalization", "HardSwish", "Mish",
+      "NegativeLogLikelihoodLoss", "RMSNormalization", "RotaryEmbedding", "SoftmaxCrossEntropyLoss", "Swish",
+      // What lowering resolves, if the conditions and positions are constant.
+      "ConcatFromSequence", "If", "SequenceAt", "SequenceConstruct", "SequenceInsert", "SplitToSequence"};
   for (const GradientRule& rule : GradientRules()) names.push_back(rule.name);
   for (const Expansion& expansion : Expansions()) names.push_back(expansion.name);
   std::ranges::sort(names);
+  names.erase(std::ranges::unique(names).begin(), names.end());
   return names;
 }
 

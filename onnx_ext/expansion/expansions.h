@@ -1,5 +1,5 @@
 // Operators that ONNX does not define as functions, spelled out in operators that have a gradient rule.
-// A node is expanded only if a gradient must pass through it.
+// A node is expanded only if a gradient must pass through it, a host lacks it, or corrections.h says so.
 #pragma once
 
 #include <string_view>
@@ -20,6 +20,7 @@ const std::vector<Expansion>& Expansions();
 // Every operator that a gradient passes through: by a rule, by an expansion, or by ONNX's own function. Sorted.
 std::vector<std::string_view> DifferentiableOperators();
 
+Values ExpandAttention(const Node& node, const Values& inputs);
 Values ExpandRecurrent(const Node& node, const Values& inputs);
 Values ExpandGridSample(const Node& node, const Values& inputs);
 

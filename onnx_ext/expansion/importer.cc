@@ -4,6 +4,7 @@
 
 #include "base/refusal.h"
 #include "base/registry.h"
+#include "onnx_ext/expansion/corrections.h"
 #include "onnx_ext/expansion/expansions.h"
 #include "onnx_ext/expansion/standard_optimizers.h"
 #include "onnx_ext/gradient/differentiate.h"
@@ -15,6 +16,16 @@ namespace {
 bool HasSubgraph(const Node& node) {
   return std::ranges::any_of(node.attributes,
                              [](const auto& entry) { return std::holds_alternative<Subgraph>(entry.second); });
+}
+
+bool DrawsAtRandom(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const Node& node) {
+    const auto inside = [](const auto& attribute) {
+      const auto* subgraph = std::get_if<Subgraph>(&attribute.second);
+      return subgraph && DrawsAtRandom(**subgraph);
+    };
+    return IsRandom(node) || std::ranges::any_of(node.attributes, inside);
+  });
 }
 
 // Replaces each name that the node's subgraphs mention.
@@ -118,7 +129,7 @@ Values Importer::Import(const Node& node, const Values& inputs, Scope& scope) {
     return At(node.Label(), [&] { return ImportGradient(node, inputs, scope); });
   if (IsStandardOptimizer(node)) {
     const StandardOptimizer optimizer = ReadStandardOptimizer(node, widen_);
-    if (!rate_) rate_ = inputs[0];
+    if (!rate_) rate_ = RateOfUpdate(optimizer, inputs);
     return At(node.Label(), [&] { return ExpandStandardOptimizer(optimizer, inputs); });
   }
   if (node.Is(kOwnDomain, "StopGradient")) return {StopGradient(inputs.at(0))};
@@ -130,7 +141,9 @@ Values Importer::Import(const Node& node, const Values& inputs, Scope& scope) {
   }
   if (HasSubgraph(node)) return ImportControlFlow(node, inputs, scope);
   if (const Value resolved = sequences_.Resolve(node, inputs)) return {resolved};
-  return ImportPlain(node, inputs);
+  if (Values outputs = Corrected(node, inputs); !outputs.empty()) return outputs;
+  const bool is_pool = (node.Is("", "MaxPool") || node.Is("", "AveragePool")) && builder_.TypeOf(inputs.at(0)).shape;
+  return ImportPlain(is_pool ? WithPlainPads(node, inputs[0]) : node, inputs);
 }
 
 Values Importer::ImportBody(const Graph& body, Scope& scope) {
@@ -242,14 +255,23 @@ Values Importer::ImportScan(const Node& node, const Values& inputs, const Scope&
     sequences[i] = MoveAxis(sequences[i], setting("scan_input_axes", i), 0);
     if (setting("scan_input_directions", i) != 0) sequences[i] = Reverse(sequences[i], 0);
   }
+  const Value outer_item = item_number_;
+  const bool counts_items = DrawsAtRandom(*body) && !sequences.empty();
+  if (counts_items) {
+    const Dim length = DimOf(sequences[0], 0);
+    const Value numbers = Iota(builder_, length);
+    sequences.push_back(outer_item ? outer_item * ScalarOf(builder_, length, DType::kInt64) + numbers : numbers);
+  }
   Values outputs = builder_.Scan({inputs.begin(), inputs.begin() + states}, sequences, [&](const Values& items) {
     Scope inner = scope;
-    for (size_t i = 0; i < items.size(); ++i) {
+    if (counts_items) item_number_ = items.back();
+    for (size_t i = 0; i < body->inputs.size(); ++i) {
       inner[body->inputs[i].name] = items[i];
       if (!variables_.empty()) differentiated_.insert(items[i].id());
     }
     return ImportBody(*body, inner);
   });
+  item_number_ = outer_item;
   for (size_t i = 0; i + states < outputs.size(); ++i) {
     Value& stacked = outputs[i + states];
     if (setting("scan_output_directions", i) != 0) stacked = Reverse(stacked, 0);

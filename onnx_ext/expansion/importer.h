@@ -37,6 +37,8 @@ class Importer {
   // Of the first Gradient node and the first standard optimizer, if there are any.
   Value objective() const { return objective_; }
   Value rate() const { return rate_; }
+  // Within a Scan that draws random numbers, an int64 that differs for each item. Otherwise absent.
+  Value item_number() const { return item_number_; }
 
  private:
   using Scope = absl::flat_hash_map<std::string, Value>;
@@ -68,6 +70,7 @@ class Importer {
   Values gradients_;
   Value objective_;
   Value rate_;
+  Value item_number_;
 };
 
 }  // namespace onnx_resume

@@ -17,6 +17,28 @@ void ApplyOperator(RuleCall& call, const std::string& op, Value time, const Stri
   for (size_t i = 0; i < slots.size(); ++i) call.slots[slots[i]] = outputs[1 + i];
 }
 
+// The rules compute in float32, so these are the operators' own formulas.
+void ApplyInDouble(const Spec& rule, RuleCall& c) {
+  const Value g = c.gradient;
+  if (rule.kind == "adam") {
+    const double beta1 = rule.Number("beta1");
+    const double beta2 = rule.Number("beta2");
+    const Value time = ToDouble(c.count + 1);
+    const Value m = c.slots["m"] = beta1 * c.slots["m"] + (1 - beta1) * g;
+    const Value v = c.slots["v"] = beta2 * c.slots["v"] + (1 - beta2) * Square(g);
+    const Value rate = c.rate * Sqrt(1 - Pow(beta2, time)) / (1 - Pow(beta1, time));
+    c.weight = c.weight - rate * m / (Sqrt(v) + rule.Number("epsilon"));
+  } else if (rule.kind == "adagrad") {
+    const Value squares = c.slots["accumulator"] = c.slots["accumulator"] + Square(g);
+    c.weight = c.weight - c.rate * g / (Sqrt(squares) + rule.Number("epsilon"));
+  } else {
+    const double momentum = rule.Number("momentum");
+    const Value share = 1 - ToDouble(Greater(c.count, 0)) * rule.Number("dampening");
+    const Value buffer = c.slots["momentum"] = momentum * c.slots["momentum"] + share * g;
+    c.weight = c.weight - c.rate * (rule.Flag("nesterov") ? g + momentum * buffer : buffer);
+  }
+}
+
 }  // namespace
 
 bool IsStandardOptimizer(const Node& node) {
@@ -80,15 +102,20 @@ StandardOptimizer ReadStandardOptimizer(const Node& node, const std::function<do
   return optimizer;
 }
 
+Value RateOfUpdate(const StandardOptimizer& optimizer, const Values& inputs) {
+  const Value rate = Cast(inputs.at(0), inputs.at(2).dtype());
+  return optimizer.rate_decay == 0 ? rate : rate / (1 + Cast(inputs[1], rate.dtype()) * optimizer.rate_decay);
+}
+
 Values ExpandStandardOptimizer(const StandardOptimizer& optimizer, const Values& inputs) {
-  for (size_t i = 2; i < inputs.size(); ++i) {
-    if (!inputs[i] || inputs[i].dtype() != DType::kFloat32)
-      Refuse(Unsupported("only float32 tensors can be optimized. Cast them first."));
-  }
-  GraphBuilder& builder = BuilderOf(inputs.at(2));
-  Value rate = ToFloat(inputs[0]);
+  const DType dtype = inputs.at(2) ? inputs[2].dtype() : DType::kUnknown;
+  const auto has_that_type = [&](Value input) { return input && input.dtype() == dtype; };
+  if ((dtype != DType::kFloat32 && dtype != DType::kFloat64) ||
+      !std::all_of(inputs.begin() + 2, inputs.end(), has_that_type))
+    Refuse(Invalid("its weights, gradients and state must all be float, or all double. Cast them first."));
+  GraphBuilder& builder = BuilderOf(inputs[2]);
+  const Value rate = RateOfUpdate(optimizer, inputs);
   Value count = inputs[1];
-  if (optimizer.rate_decay != 0) rate = rate / (1 + ToFloat(count) * optimizer.rate_decay);
   // Adam's T numbers the update from 1. T = 0 means no bias correction, as does a count that is large enough.
   if (optimizer.rule.kind == "adam") count = Where(Greater(count, 0), count - 1, 0x1p40);
 
@@ -99,7 +126,7 @@ Values ExpandStandardOptimizer(const StandardOptimizer& optimizer, const Values&
     RuleCall call{BoundSpec::OfConstants(builder, optimizer.rule), rate, count, input(0), input(1)};
     if (optimizer.coupled_decay != 0) call.gradient = call.gradient + call.weight * optimizer.coupled_decay;
     for (size_t s = 0; s < optimizer.slots.size(); ++s) call.slots[optimizer.slots[s]] = input(2 + s);
-    ApplyRule(call);
+    dtype == DType::kFloat32 ? ApplyRule(call) : ApplyInDouble(optimizer.rule, call);
     outputs[w] = call.weight * (1 - optimizer.decay_after);
     for (size_t s = 0; s < optimizer.slots.size(); ++s) outputs[(1 + s) * weights + w] = call.slots[optimizer.slots[s]];
   }

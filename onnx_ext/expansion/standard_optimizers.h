@@ -26,6 +26,9 @@ struct StandardOptimizer {
 // `widen` turns an attribute into a double.
 StandardOptimizer ReadStandardOptimizer(const Node& node, const std::function<double(float)>& widen);
 
+// The node's R, after any decay.
+Value RateOfUpdate(const StandardOptimizer& optimizer, const Values& inputs);
+
 // The node's outputs, in default-domain operators.
 Values ExpandStandardOptimizer(const StandardOptimizer& optimizer, const Values& inputs);
 

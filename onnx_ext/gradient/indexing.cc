@@ -50,8 +50,6 @@ Value Unscatter(B b) {
   return b.input == 0 ? data_wins * share : update_wins * pick(share);
 }
 
-Value UndoMaxUnpool(B b) { return Emit("Gather", {ReshapeTo(b.g, {Product(DimsOf(b.y))}), b.In(1)}); }
-
 }  // namespace
 
 std::vector<GradientRule> IndexingGradients() {
@@ -59,7 +57,6 @@ std::vector<GradientRule> IndexingGradients() {
       {"Compress", Uncompress},
       {"Gather", Ungather},
       {"GatherElements", [](B b) { return AddElementsAt(FullLike(b.x, 0), b.In(1), b.g, b.node.Int("axis")); }},
-      {"MaxUnpool", UndoMaxUnpool},
       {"ScatterElements", Unscatter},
       {"TopK", [](B b) { return AddElementsAt(FullLike(b.x, 0), b.node.out.at(1), b.g, b.node.Int("axis", -1)); }},
   };

@@ -55,9 +55,9 @@ Value Unslice(B b) {
       const Dim before = std::min(start, extent.number());
       gradient = Pad(gradient, axis, {before}, {extent - before - DimOf(b.y, axis)});
     } else {
-      const Value positions =
-          Emit("Slice", {Iota(builder, extent), Slice(b.In(1), 0, i, i + 1), Slice(b.In(2), 0, i, i + 1),
-                         builder.Constant(Ints{0}), builder.Constant(Ints{steps[i]})});
+      const auto bound = [&](size_t input) { return Cast(Slice(b.In(input), 0, i, i + 1), DType::kInt64); };
+      const Value positions = Emit("Slice", {Iota(builder, extent), bound(1), bound(2), builder.Constant(Ints{0}),
+                                             builder.Constant(Ints{steps[i]})});
       gradient = ScatterAdd(gradient, axis, positions, extent);
     }
   }
@@ -126,7 +126,6 @@ std::vector<GradientRule> LayoutGradients() {
       {"Flatten", Unreshape},
       {"DepthToSpace", UndoDepthToSpace},
       {"SpaceToDepth", [](B b) { return Emit("DepthToSpace", {b.g}, b.node.attributes); }},
-      {"ReverseSequence", Repeat},
       {"Trilu", Repeat},
       {"Pad", Unpad},
       {"Reshape", Unreshape},

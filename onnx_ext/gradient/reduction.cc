@@ -47,9 +47,6 @@ Value SumAlongAxis(B b, Value x) { return Sum(x, {b.node.Int("axis", -1)}, /*kee
 
 // ONNX's own definition takes the variance as a difference of two means, which loses digits when the mean is large.
 Value LayerNormalization(B b) {
-  if (std::any_of(b.gradients.begin() + 1, b.gradients.end(), [](Value each) { return static_cast<bool>(each); })) {
-    Refuse(Unsupported("the loss reads its mean or its deviation. Compute those with ReduceMean."));
-  }
   if (b.input == 2) return Unbroadcast(b.g, b.x, b.y.shape());
   const Value x = b.In(0);
   const Ints axes = AxisRange(Axis(b.node.Int("axis", -1), x.rank()), x.rank());

@@ -23,6 +23,8 @@ Value Unresize(B b) {
   Attributes attributes = b.node.attributes;
   attributes.erase("axes");
   Value gradient = b.g;
+  // ONNX Runtime copies a tensor whose shape stays, whatever the scales. So the matrix also grows along a spare axis.
+  if (b.x.shape() == b.y.shape()) return gradient;
   for (int64_t i = 0; i < std::ssize(axes); ++i) {
     const int64_t axis = Axis(axes[i], b.x.rank());
     if (known_scales ? known_scales->ToDoubles().at(i) == 1 : !scales && b.x.shape()[axis] == b.y.shape()[axis])
@@ -33,11 +35,11 @@ Value Unresize(B b) {
     Values inputs = {
         ReshapeTo(Cast(Equal(Unsqueeze(positions, {1}), positions), b.x.dtype()), {1, from, 1, from}), {}, {}};
     if (scales) {
-      inputs[2] = Concat({Full(builder, {3}, 1), Slice(scales, 0, i, i + 1)}, 0);
+      inputs[2] = Concat({Full(builder, {2}, 1), Full(builder, {1}, 2), Slice(scales, 0, i, i + 1)}, 0);
     } else {
-      inputs.push_back(Pack(builder, {1, from, 1, to}));
+      inputs.push_back(Pack(builder, {1, from, 2, to}));
     }
-    const Value weights = ReshapeTo(Emit("Resize", inputs, attributes), {from, to});
+    const Value weights = ReshapeTo(Take(Emit("Resize", inputs, attributes), 2, 0), {from, to});
     gradient = MoveAxis(MatMul(MoveAxis(gradient, axis, -1), Transpose(weights, {1, 0})), -1, axis);
   }
   return gradient;

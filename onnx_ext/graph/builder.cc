@@ -39,11 +39,11 @@ std::string Ids(const Values& values) {
   return absl::StrJoin(values, ",", [](std::string* text, Value value) { absl::StrAppend(text, value.id()); });
 }
 
+}  // namespace
+
 bool IsRandom(const Node& node) {
   return node.op.starts_with("Random") || node.op == "Dropout" || node.op == "Bernoulli" || node.op == "Multinomial";
 }
-
-}  // namespace
 
 std::string GraphBuilder::UniqueName(const std::string& hint) {
   std::string name = hint;

@@ -34,6 +34,8 @@ struct BuiltNode : Node {
   int depth = 0;  // The number of Scan bodies around it.
 };
 
+bool IsRandom(const Node& node);
+
 // The algebra that makes ONNX nodes, each with its inferred type.
 //
 // Asking twice for the same node gives the same value. So a model that is built once for inference and once for

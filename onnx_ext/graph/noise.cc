@@ -17,8 +17,9 @@ Value Scramble(Value x) { return Mix(Mix(Mod(x, kPrime), 506952121, 97842683), 8
 
 }  // namespace
 
-Value Noise::Uniform(const Dims& dims) {
+Value Noise::Uniform(const Dims& dims, Value item) {
   Value key = Scramble(Scramble(Scramble(seed_) + step_) + ++streams_);
+  if (item) key = Scramble(key + item);
   const auto next_key = [&] {
     key = Scramble(key + 1);
     return Mod(key, kKeyRange);
@@ -46,11 +47,13 @@ Value Noise::IndicesOfDraw(const Node& node, const Values& inputs) {
   return value;
 }
 
-Value Noise::Normal(const Dims& dims) {
-  const Value radius = Sqrt(Log(Uniform(dims)) * -2);
-  return radius * Cos(Uniform(dims) * (2 * std::numbers::pi));
+Value Noise::Normal(const Dims& dims, Value item) {
+  const Value radius = Sqrt(Log(Uniform(dims, item)) * -2);
+  return radius * Cos(Uniform(dims, item) * (2 * std::numbers::pi));
 }
 
-Value Noise::DropoutMask(const Dims& dims, double rate) { return Where(Less(Uniform(dims), rate), 0, 1 / (1 - rate)); }
+Value Noise::DropoutMask(const Dims& dims, double rate, Value item) {
+  return Where(Less(Uniform(dims, item), rate), 0, 1 / (1 - rate));
+}
 
 }  // namespace onnx_resume

@@ -14,11 +14,12 @@ class Noise {
   // `seed` and `step` are int64 scalars, and `active` is a bool scalar.
   Noise(Value seed, Value step, Value active) : seed_(seed), step_(step), active_(active) {}
 
-  // Each call draws from a stream of its own. Uniform values lie in (0, 1).
-  Value Uniform(const Dims& dims);
-  Value Normal(const Dims& dims);
+  // Each call draws from a stream of its own. Uniform values lie in (0, 1). Within a loop, `item` tells its rounds
+  // apart.
+  Value Uniform(const Dims& dims, Value item = {});
+  Value Normal(const Dims& dims, Value item = {});
   // 0 with the probability `rate`, and otherwise 1 / (1 - rate).
-  Value DropoutMask(const Dims& dims, double rate);
+  Value DropoutMask(const Dims& dims, double rate, Value item = {});
 
   // If `node` gives the flat values of a uniform draw, the index of each; otherwise nothing.
   static Value IndicesOfDraw(const Node& node, const Values& inputs);

@@ -47,68 +47,124 @@ void CheckFits(const TrainingStep::State& state) {
   }
 }
 
-TrainingStep BuildStep(const Model& model, const LowerOptions& options) {
-  const Json manifest = ReadManifest(model);
-  const Model joined = Normalize(Concatenated(model));
-  const Graph& graph = joined.graph;
-  TrainingStep step{.builder = std::make_unique<GraphBuilder>(joined.opsets.at("")), .opsets = joined.opsets};
-  GraphBuilder& builder = *step.builder;
-  ReserveLeaves(graph, builder);
-  builder.Reserve(kLossName);
-  const auto widen = Widener(manifest);
-  Importer importer(builder, graph, widen, options.dropout);
-  std::map<std::string, Value> conditions;
-  importer.Intercept([&](const Node& node, const Values& inputs) -> Values {
-    if (!options.obeys_checks || !node.Is("", "Identity") || !node.outputs.at(0).starts_with(kCheckPrefix) ||
-        std::ranges::count(graph.outputs, node.outputs[0], &ValueInfo::name) == 0)
-      return options.intercept ? options.intercept(node, inputs) : Values();
-    conditions[node.outputs[0]] = inputs.at(0);
-    return {builder.Constant(1, DType::kBool)};
-  });
-  const std::vector<Check> checks = ChecksOf(model, manifest);
-  for (const Check& check : checks) builder.Reserve(kCheckPrefix + check.name);
+// Each entry of training_info is a stage, which sees the assignments of those before it.
+class StepBuilder {
+ public:
+  StepBuilder(const Model& model, const LowerOptions& options)
+      : model_(model), options_(options), manifest_(ReadManifest(model)), widen_(Widener(manifest_)) {}
 
-  const auto initializers = InitializersOf(joined);
-  for (size_t i = 0; i < graph.inputs.size(); ++i) {
-    if (initializers.contains(graph.inputs[i].name)) continue;
-    importer.Define(graph.inputs[i].name, step.data.emplace_back(builder.Leaf(graph.inputs[i])));
-    if (i < model.graph.inputs.size()) ++step.model_input_count;
+  TrainingStep Build() && {
+    std::vector<Model> stages;
+    for (const Training& training : model_.training) stages.push_back(Normalize(Concatenated(model_, training)));
+    step_.opsets = stages.at(0).opsets;
+    step_.builder = std::make_unique<GraphBuilder>(step_.opsets.at(""));
+    step_.has_small_counters = !manifest_.is_null();
+    GraphBuilder& builder = *step_.builder;
+    builder.Reserve(kLossName);
+    for (const Check& check : ChecksOf(model_, manifest_)) builder.Reserve(kCheckPrefix + check.name);
+    for (const Model& stage : stages) ReserveLeaves(stage.graph, builder);
+    DeclareData(stages);
+    DeclareState();
+    for (size_t i = 0; i < stages.size(); ++i) AddStage(stages[i].graph, model_.training[i], /*is_first=*/i == 0);
+    return std::move(step_);
   }
-  const auto& bindings = model.training.at(0).update_binding;
-  std::set<std::string> bound;
-  for (const auto& [name, next] : bindings) {
-    const Tensor& saved = *initializers.at(name);
-    bound.insert(name);
-    builder.Reserve(kNextPrefix + name);
-    importer.Define(name, step.state.emplace_back(name, saved, builder.Leaf(NamedTensor{name, saved})).now);
-  }
-  for (const NamedTensor& initializer : graph.initializers) {
-    if (!bound.contains(initializer.name)) DefineFixed(initializer, widen, options, builder, importer, step.fixed);
-  }
-  importer.Run();
 
-  for (size_t i = 0; i < bindings.size(); ++i) {
-    step.state[i].next = importer.Find(bindings[i].second);
-    CheckFits(step.state[i]);
+ private:
+  // Inputs whose defaults are overridden come last.
+  void DeclareData(const std::vector<Model>& stages) {
+    const std::set<std::string> optional = InputsWithDefaults(model_);
+    for (const bool has_default : {false, true}) {
+      for (const Model& stage : stages) {
+        for (size_t i = 0; i < stage.graph.inputs.size(); ++i) {
+          const ValueInfo& input = stage.graph.inputs[i];
+          if (optional.contains(input.name) != has_default || (has_default && !options_.fed.contains(input.name)) ||
+              shared_.contains(input.name))
+            continue;
+          shared_[input.name] = step_.data.emplace_back(step_.builder->Leaf(input));
+          if (!has_default && i < model_.graph.inputs.size()) ++step_.model_input_count;
+        }
+      }
+    }
   }
-  const auto output_or = [&](const char* name, Value fallback) {
-    return std::ranges::count(graph.outputs, name, &ValueInfo::name) > 0 ? importer.Find(name) : fallback;
-  };
-  // A gradient is that of the sum, if the objective is not a scalar.
-  if (const Value loss = output_or(kLossName, importer.objective())) step.loss = Sum(loss);
-  step.rate = output_or(kRateName, importer.rate());
-  step.gradients = importer.gradients();
-  for (const ValueInfo& output : model.graph.outputs)
-    step.predictions.push_back(output_or((kPredictionPrefix + output.name).c_str(), importer.Find(output.name)));
-  for (const Check& check : checks) {
-    const std::string output = kCheckPrefix + check.name;
-    const Value holds = conditions.contains(output) ? conditions[output] : importer.Find(output);
-    step.checks.emplace_back(check, holds);
-    if (holds.dtype() != DType::kBool || builder.TypeOf(holds).shape != Shape{})
-      Refuse(Invalid("the output '", kCheckPrefix, check.name, "' must be one bool. Mend the program that wrote it."));
+
+  void DeclareState() {
+    const auto initializers = InitializersOf(model_);
+    for (const Training& training : model_.training) {
+      for (const auto& [name, next] : training.update_binding) {
+        if (options_.fed.contains(name))
+          Refuse(Invalid("the array '", name, "' would replace state that each step assigns. Leave it out."));
+        if (!state_index_.try_emplace(name, step_.state.size()).second) continue;
+        const Tensor& saved = *initializers.at(name);
+        step_.builder->Reserve(kNextPrefix + name);
+        const Value now = shared_[name] = step_.builder->Leaf(NamedTensor{name, saved});
+        step_.state.push_back({name, saved, now, now});
+      }
+    }
   }
-  return step;
-}
+
+  void AddStage(const Graph& graph, const Training& training, bool is_first) {
+    GraphBuilder& builder = *step_.builder;
+    Importer importer(builder, graph, widen_, options_.dropout);
+    importer.Intercept([&](const Node& node, const Values& inputs) -> Values {
+      if (!options_.obeys_checks || !is_first || !node.Is("", "Identity") ||
+          !node.outputs.at(0).starts_with(kCheckPrefix) ||
+          std::ranges::count(graph.outputs, node.outputs[0], &ValueInfo::name) == 0)
+        return options_.intercept ? options_.intercept(node, inputs) : Values();
+      conditions_[node.outputs[0]] = inputs.at(0);
+      return {builder.Constant(1, DType::kBool)};
+    });
+    for (const auto& [name, value] : shared_) importer.Define(name, value);
+    for (const NamedTensor& initializer : graph.initializers) {
+      if (shared_.contains(initializer.name)) continue;
+      DefineFixed(initializer, widen_, options_, builder, importer, step_.fixed);
+      if (const Value value = importer.Find(initializer.name);
+          builder.ProducerOf(value) < 0 && IsOfModel(initializer.name))
+        shared_[initializer.name] = value;
+    }
+    importer.Run();
+
+    for (const auto& [name, next] : training.update_binding) {
+      TrainingStep::State& state = step_.state[state_index_.at(name)];
+      state.next = importer.Find(next);
+      CheckFits(state);
+      // A later gradient by it must not be that by an equal value.
+      if (model_.training.size() > 1) shared_[name] = builder.Distinct(state.next);
+    }
+    std::ranges::copy(importer.gradients(), std::back_inserter(step_.gradients));
+    if (is_first) TakeResults(graph, importer);
+  }
+
+  bool IsOfModel(const std::string& name) const {
+    return model_.training.size() > 1 && std::ranges::count(model_.graph.initializers, name, &NamedTensor::name) > 0;
+  }
+
+  void TakeResults(const Graph& graph, const Importer& importer) {
+    const auto output_or = [&](const std::string& name, Value fallback) {
+      return std::ranges::count(graph.outputs, name, &ValueInfo::name) > 0 ? importer.Find(name) : fallback;
+    };
+    // A gradient is that of the sum, if the objective is not a scalar.
+    if (const Value loss = output_or(kLossName, importer.objective())) step_.loss = Sum(loss);
+    step_.rate = output_or(kRateName, importer.rate());
+    for (const ValueInfo& output : model_.graph.outputs)
+      step_.predictions.push_back(output_or(kPredictionPrefix + output.name, importer.Find(output.name)));
+    for (const Check& check : ChecksOf(model_, manifest_)) {
+      const std::string output = kCheckPrefix + check.name;
+      const Value holds = conditions_.contains(output) ? conditions_[output] : importer.Find(output);
+      if (holds.dtype() != DType::kBool || step_.builder->TypeOf(holds).shape != Shape{})
+        Refuse(Invalid("the output '", output, "' must be one bool. Mend the program that wrote it."));
+      step_.checks.emplace_back(check, holds);
+    }
+  }
+
+  const Model& model_;
+  const LowerOptions& options_;
+  Json manifest_;
+  std::function<double(float)> widen_;
+  TrainingStep step_;
+  std::map<std::string, Value> shared_;  // What all stages read: the data, the present state and the frozen weights.
+  std::map<std::string, size_t> state_index_;
+  std::map<std::string, Value> conditions_;
+};
 
 // An output that only copies a value gives its name to that value, which spares a runtime the copy.
 void MergeOutputCopies(const GraphBuilder& builder, const Values& outputs, Graph& graph) {
@@ -197,7 +253,7 @@ Model ModelOf(const GraphBuilder& builder, const std::map<std::string, int64_t>&
   return model;
 }
 
-TrainingStep LowerStep(const Model& model, const LowerOptions& options) { return BuildStep(model, options); }
+TrainingStep LowerStep(const Model& model, const LowerOptions& options) { return StepBuilder(model, options).Build(); }
 
 void CheckLowers(Model model) {
   // The update repeats itself for each weight, and would take most of the time and memory.

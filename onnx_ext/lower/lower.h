@@ -13,6 +13,8 @@ struct LowerOptions {
   bool dropout = true;
   // The caller drops a step that fails a check, so the next state need not be the old one then.
   bool obeys_checks = false;
+  // Inputs with a default that will be fed all the same.
+  std::set<std::string> fed = {};
   // Builds some nodes in another way, as for Importer::Intercept.
   std::function<Values(const Node&, const Values& inputs)> intercept = {};
 };
@@ -37,6 +39,7 @@ struct TrainingStep {
   Values predictions;
   std::vector<std::pair<Check, Value>> checks;  // Each with the bool that says whether it holds.
   std::map<std::string, int64_t> opsets;
+  bool has_small_counters = false;  // So a double holds each of its integers, as in any run of ours.
 };
 
 // The model must have passed ValidateTraining.

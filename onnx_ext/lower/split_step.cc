@@ -88,8 +88,8 @@ class Splitter {
   bool IsKernelBuffer(Value value) const {
     if (!IsStaticTensor(value)) return false;
     const DType dtype = value.dtype();
-    const bool scalar_type =
-        dtype == DType::kInt64 || dtype == DType::kInt32 || dtype == DType::kFloat64 || dtype == DType::kBool;
+    const bool is_counter = step_.has_small_counters && (dtype == DType::kInt64 || dtype == DType::kInt32);
+    const bool scalar_type = is_counter || dtype == DType::kFloat64 || dtype == DType::kBool;
     return dtype == DType::kFloat32 || (scalar_type && ElementCount(value.shape()) == 1);
   }
 

@@ -1,7 +1,9 @@
 #include "onnx_ext/proto/convert.h"
 
+#include <cmath>
 #include <cstring>
 
+#include "base/limits.h"
 #include "base/refusal.h"
 
 namespace onnx_resume {
@@ -108,6 +110,32 @@ Tensor TakeTensor(onnx::TensorProto& proto, const ExternalReader& external) {
   });
 }
 
+// Its indices are either positions in row-major order, or a row of coordinates for each value.
+Tensor TakeSparse(onnx::SparseTensorProto& proto, const ExternalReader& external) {
+  const Tensor values = TakeTensor(*proto.mutable_values(), external);
+  const Ints indices = TakeTensor(*proto.mutable_indices(), external).ToInts();
+  const auto shape = ToVector<Shape>(proto.dims());
+  const size_t size = SizeOf(values.dtype());
+  auto dense_size = static_cast<double>(size);
+  for (const int64_t extent : shape) dense_size *= extent < 0 ? INFINITY : static_cast<double>(extent);
+  limits::Expansion(values.byte_size()).Take(dense_size);
+  const Ints strides = std::ssize(indices) == values.count() ? Ints{1} : RowMajorStrides(shape);
+  const Shape bounds = std::ssize(indices) == values.count() ? Shape{ElementCount(shape)} : shape;
+  const absl::Status misfit = Corrupt("the indices of the sparse tensor '", proto.values().name(), "' do not fit it.");
+  if (std::ssize(indices) != values.count() * std::ssize(strides)) Refuse(misfit);
+  std::string dense(ElementCount(shape) * size, '\0');
+  const Bytes stored = values.Contiguous();
+  for (size_t i = 0, next = 0; i < static_cast<size_t>(values.count()); ++i) {
+    int64_t place = 0;
+    for (size_t axis = 0; axis < strides.size(); ++axis, ++next) {
+      if (indices[next] < 0 || indices[next] >= bounds[axis]) Refuse(misfit);
+      place += indices[next] * strides[axis];
+    }
+    stored.view().copy(&dense[place * size], size, i * size);
+  }
+  return Tensor::View(values.dtype(), shape, Bytes(std::move(dense)));
+}
+
 Graph TakeGraph(onnx::GraphProto& proto, const ExternalReader& external);
 
 Attribute TakeAttribute(onnx::AttributeProto& proto, const ExternalReader& external) {
@@ -160,7 +188,10 @@ Graph TakeGraph(onnx::GraphProto& proto, const ExternalReader& external) {
               .nodes = TakeNodes(*proto.mutable_node(), external)};
   for (auto& tensor : *proto.mutable_initializer())
     graph.initializers.push_back({tensor.name(), TakeTensor(tensor, external)});
+  for (auto& sparse : *proto.mutable_sparse_initializer())
+    graph.initializers.push_back({sparse.values().name(), TakeSparse(sparse, external)});
   proto.clear_initializer();
+  proto.clear_sparse_initializer();
   proto.clear_name();
   graph.rest = proto.SerializeAsString();
   return graph;

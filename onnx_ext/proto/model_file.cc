@@ -1,7 +1,11 @@
 #include "onnx_ext/proto/model_file.h"
 
+#include <absl/strings/escaping.h>
+#include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
+#include <openssl/sha.h>
 
+#include <array>
 #include <set>
 
 #include "base/folder.h"
@@ -18,7 +22,19 @@ constexpr uint64_t kPageBytes = 4096;
 constexpr size_t kHashDigits = 16;
 constexpr std::string_view kDataSuffix = ".data";
 
-Bytes ReadExternal(const fs::path& model, std::map<std::string, Bytes>& files, const onnx::TensorProto& proto,
+std::string Sha1Text(const Bytes& bytes) {
+  std::array<char, SHA_DIGEST_LENGTH> digest{};
+  SHA1(reinterpret_cast<const uint8_t*>(bytes.view().data()), bytes.size(), reinterpret_cast<uint8_t*>(digest.data()));
+  bytes.Release(bytes.view());
+  return absl::BytesToHexString({digest.data(), digest.size()});
+}
+
+struct DataFile {
+  Bytes bytes;
+  std::string sha1 = {};  // Once a tensor has asked for it.
+};
+
+Bytes ReadExternal(const fs::path& model, std::map<std::string, DataFile>& files, const onnx::TensorProto& proto,
                    uint64_t size) {
   std::map<std::string, std::string> entries = {{"offset", "0"}, {"length", absl::StrCat(size)}};
   for (const auto& entry : proto.external_data()) entries[entry.key()] = entry.value();
@@ -31,9 +47,15 @@ Bytes ReadExternal(const fs::path& model, std::map<std::string, Bytes>& files, c
     const absl::StatusOr<Bytes> file = Attempt([&] { return MapBeside(model, location); });
     if (absl::IsNotFound(file.status()))
       Refuse(Invalid(file.status().message(), ". Keep the data file beside the model, under that name."));
-    files[location] = OrRefuse(file);
+    files[location] = {OrRefuse(file)};
   }
-  return files[location].Slice(offset, length == 0 ? size : length);
+  auto& [bytes, sha1] = files[location];
+  if (const std::string& expected = entries["checksum"]; !expected.empty()) {
+    if (sha1.empty()) sha1 = Sha1Text(bytes);
+    if (!absl::EqualsIgnoreCase(sha1, expected))
+      Refuse(Corrupt("the checksum of its data file '", location, "' is wrong. Copy or save the files again."));
+  }
+  return bytes.Slice(offset, length == 0 ? size : length);
 }
 
 void AddEntry(onnx::StringStringEntryProto& entry, const std::string& key, const std::string& value) {
@@ -131,8 +153,8 @@ Model ParseFile(const Bytes& bytes, const fs::path& path, bool copy_inline) {
                : Invalid("this is not an ONNX file. If it is a checkpoint, make a run from it with "
                          "`onnx-resume export`."));
   }
-  std::map<std::string, Bytes> files = {
-      {std::string(kOwnFile), copy_inline ? Bytes(std::string(bytes.view())) : bytes}};
+  std::map<std::string, DataFile> files = {
+      {std::string(kOwnFile), {copy_inline ? Bytes(std::string(bytes.view())) : bytes}}};
   return FromProto(std::move(proto), [&](const onnx::TensorProto& tensor, uint64_t size) {
     return ReadExternal(path, files, tensor, size);
   });

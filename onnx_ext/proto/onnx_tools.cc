@@ -8,6 +8,7 @@
 
 #include "base/refusal.h"
 #include "onnx_ext/proto/convert.h"
+#include "onnx_ext/proto/old_opsets.h"
 
 // Its header defines every adapter inline, which takes half a minute to compile.
 namespace onnx::version_conversion {
@@ -28,6 +29,8 @@ onnx::ModelProto WithoutWeights(Model model) {
     if (!inputs.contains(name)) model.graph.inputs.push_back({name, {tensor.dtype(), tensor.shape()}});
     return true;
   });
+  // Writers stamp today's version on any model. What a later one adds, such as a type, is refused where it is met.
+  model.ir_version = std::min<int64_t>(model.ir_version, onnx::IR_VERSION);
   return ToProto(model);
 }
 
@@ -77,6 +80,17 @@ std::string MetadataOf(const Node& node, std::string_view key) {
   return "";
 }
 
+std::optional<Initialization> InitializationOf(const Training& training) {
+  onnx::TrainingInfoProto proto;
+  if (!proto.ParseFromString(training.rest) || proto.initialization_binding().empty()) return std::nullopt;
+  onnx::ModelProto holder;
+  *holder.mutable_graph() = proto.initialization();
+  Initialization initialization{FromProto(std::move(holder)).graph};
+  for (const auto& entry : proto.initialization_binding())
+    initialization.binding.emplace_back(entry.key(), entry.value());
+  return initialization;
+}
+
 Function ParseFunctionText(const std::string& text) {
   onnx::FunctionProto proto;
   const auto status = onnx::OnnxParser::Parse(proto, text.c_str());
@@ -107,6 +121,7 @@ Model Normalize(const Model& model) {
                        ". Export it at an older one."));
   }
   Model result = model;
+  if (opset < 21 && opset != kBaseOpset) RespellBeforeConversion(result.graph, opset);
   result.opsets[""] = std::max(opset, kBaseOpset);
   std::erase_if(result.functions,
                 [](const Function& function) { return function.signature.Is(kOwnDomain, "StopGradient"); });
@@ -129,6 +144,7 @@ Model Normalize(const Model& model) {
   for (NamedTensor& initializer : converted.initializers) {
     if (!known.contains(initializer.name)) result.graph.initializers.push_back(std::move(initializer));
   }
+  RestoreMeaningAfterConversion(result.graph, opset);
   return result;
 }
 

@@ -22,4 +22,12 @@ Model ParseModel(std::string_view bytes);
 // The model must have no training_info, which these tools would drop.
 Model Normalize(const Model& model);
 
+// The graph that gives a new run its first values, and for each initializer the output that it takes.
+struct Initialization {
+  Graph graph;
+  std::vector<std::pair<std::string, std::string>> binding = {};
+};
+// Nothing if it assigns to no initializer.
+std::optional<Initialization> InitializationOf(const Training& training);
+
 }  // namespace onnx_resume

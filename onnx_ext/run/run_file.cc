@@ -3,6 +3,7 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_join.h>
 
+#include <algorithm>
 #include <set>
 
 #include "base/refusal.h"
@@ -30,6 +31,18 @@ void ValidateBindings(const Training& training, const Model& joined) {
   if (bound.empty()) Refuse(Invalid("update_binding is empty, so a step would change nothing"));
 }
 
+void ValidateInitialization(const Training& training, const Model& joined) {
+  const std::optional<Initialization> initialization = InitializationOf(training);
+  if (!initialization) return;
+  const auto initializers = InitializersOf(joined);
+  for (const auto& [key, value] : initialization->binding) {
+    if (!initializers.contains(key))
+      Refuse(Invalid("initialization_binding assigns to '", key, "', which is not an initializer"));
+    if (std::ranges::count(initialization->graph.outputs, value, &ValueInfo::name) == 0)
+      Refuse(Invalid("initialization_binding assigns '", value, "', which is not an output of the initialization"));
+  }
+}
+
 }  // namespace
 
 void ValidateTraining(const Model& model) {
@@ -37,16 +50,22 @@ void ValidateTraining(const Model& model) {
     Refuse(Invalid(
         "the model has no training_info, so it is not a run. Make one from a checkpoint with `onnx-resume export`."));
   }
-  if (model.training.size() > 1) {
-    Refuse(Unsupported("the model has ", model.training.size(),
-                       " training_info stages, and we run one. Merge their algorithms."));
-  }
-  Model joined = Concatenated(model);
   const absl::Status status = Attempt([&] {
-    ValidateBindings(model.training[0], joined);
-    // An algorithm need not state the types of its outputs, and lowering finds any that no node makes.
-    joined.graph.outputs.clear();
-    RunChecker(joined);
+    std::map<std::string, int> uses;
+    for (const Training& training : model.training) {
+      for (const NamedTensor& initializer : training.algorithm.initializers) ++uses[initializer.name];
+    }
+    for (const Training& training : model.training) {
+      Model joined = Concatenated(model, training);
+      ValidateBindings(training, joined);
+      ValidateInitialization(training, joined);
+      for (const auto& [name, next] : training.update_binding) {
+        if (uses[name] > 1) Refuse(Invalid("several algorithms have an initializer '", name, "'. Rename one."));
+      }
+      // An algorithm need not state the types of its outputs, and lowering finds any that no node makes.
+      joined.graph.outputs.clear();
+      RunChecker(joined);
+    }
   });
   if (!status.ok())
     Refuse(Invalid(status.message(), "\nMend the program that wrote the file, or export the run again."));
@@ -79,7 +98,8 @@ Run DescribeFile(const std::filesystem::path& path, const Model& model) {
 
 void RequireRulesSayAll(const Model& model, const Run& run) {
   constexpr const char* kRemedy = ", so only its graph says what a step does. Continue it with `train` or `lower`.";
-  if (!model.metadata.contains(kManifestKey)) Refuse(Unsupported("the file has no manifest", kRemedy));
+  if (!model.metadata.contains(kManifestKey))
+    Refuse(Unsupported("the file has no manifest. Give it one with onnx_resume_run_revise, without changes."));
   if (run.update_edited) Refuse(Unsupported("another program has edited the nodes of the run's update", kRemedy));
   bool has_more_state = !SharedState(run).empty();
   for (const Optimizer& optimizer : run.optimizers) {

@@ -35,7 +35,9 @@ std::string WithoutValues(Model model) {
 
 std::set<std::string> StateNames(const Model& model) {
   std::set<std::string> names;
-  for (const auto& [name, next] : model.training.at(0).update_binding) names.insert(name);
+  for (const Training& training : model.training) {
+    for (const auto& [name, next] : training.update_binding) names.insert(name);
+  }
   return names;
 }
 

@@ -14,6 +14,7 @@
 #include "converters/assemble/revise.h"
 #include "converters/torch/optimizer/edits.h"
 #include "onnx_ext/proto/onnx_tools.h"
+#include "onnx_ext/run/adopt.h"
 #include "onnx_ext/run/checksums.h"
 #include "onnx_ext/run/extensions.h"
 #include "onnx_ext/run/merge.h"
@@ -47,14 +48,19 @@ struct OnnxResumeBuilder {
 struct OnnxResumeTrainer {
   std::unique_ptr<Trainer> trainer;
   Trainer::Options options;
+  std::set<std::string> inputs_with_defaults = InputsWithDefaults(trainer->model());
   int process = platform::ProcessId();
   std::mutex mutex = {};
 
-  // A forked child has none of the threads that the trainer would wait for, so it makes its own.
-  Trainer& InThisProcess() {
-    if (process == platform::ProcessId()) return *trainer;
-    std::unique_ptr<Trainer> own = Trainer::Create(trainer->model(), options);
-    std::ignore = std::exchange(trainer, std::move(own)).release();
+  // A new one takes over if other defaults are overridden, and in a forked child, which has none of the old threads.
+  Trainer& Ready(const std::set<std::string>& fed) {
+    const bool is_forked = process != platform::ProcessId();
+    if (!is_forked && fed == options.fed) return *trainer;
+    Trainer::Options next = options;
+    next.fed = fed;
+    std::unique_ptr<Trainer> old = std::exchange(trainer, Trainer::Create(trainer->model(), next));
+    if (is_forked) std::ignore = old.release();
+    options = next;
     process = platform::ProcessId();
     return *trainer;
   }
@@ -69,7 +75,7 @@ struct OnnxResumeAnswer {
   std::string text;
   std::vector<NamedTensor> tensors = {};
   // A tensor with strides is gathered only when someone asks for it.
-  std::map<size_t, OnnxResumeTensor> lent = {};
+  std::map<size_t, std::pair<OnnxResumeTensor, Ints>> lent = {};  // With its strides.
   std::mutex lending = {};
 };
 
@@ -239,7 +245,7 @@ OnnxResumeStatus onnx_resume_run_update(const OnnxResumeRun* run, const OnnxResu
 OnnxResumeStatus onnx_resume_run_revise(const OnnxResumeRun* run, const OnnxResumeRun* forward, const char* changes,
                                         OnnxResumeRun** revised) {
   return Guarded([&] {
-    const Model& model = Required(run).model;
+    const Model model = Adopted(Required(run).model);
     Give(Revise(model, forward ? forward->model : model, JsonOrNull(changes), torch::ReviseOptimizers), revised);
   });
 }
@@ -286,13 +292,7 @@ OnnxResumeStatus onnx_resume_run_read(const OnnxResumeRun* run, const char* name
     if (!initializers.contains(Text(name)))
       Refuse(Invalid("the run has no tensor '", name, "'. The question \"describe\" lists them."));
     const Tensor& source = *initializers.at(name);
-    const Tensor target = Borrow(destination);
-    if (target.dtype() != source.dtype() || target.shape() != source.shape() ||
-        target.Contiguous().view().data() != target.address()) {
-      Refuse(Invalid("'", name, "' needs a row-major ", TypeText(source), ", and the destination is ", TypeText(target),
-                     "."));
-    }
-    source.CopyTo(const_cast<void*>(target.address()));
+    At(absl::StrCat("'", name, "'"), [&] { CopyInto(source, Required(destination)); });
   });
 }
 
@@ -324,9 +324,10 @@ const OnnxResumeTensor* onnx_resume_answer_tensor(OnnxResumeAnswer* answer, size
     auto& [name, tensor] = answer->tensors[index];
     if (!answer->lent.contains(index)) {
       tensor = tensor.InMemory();
-      answer->lent[index] = {name.c_str(), Lend(tensor)};
+      auto& [view, strides] = answer->lent[index];
+      view = {name.c_str(), Lend(tensor, strides)};
     }
-    lent = &answer->lent[index];
+    lent = &answer->lent[index].first;
   });
   return lent;
 }
@@ -350,8 +351,12 @@ OnnxResumeStatus onnx_resume_trainer_step(OnnxResumeTrainer* trainer, const Onnx
                                           double* loss) {
   return Guarded([&] {
     const std::scoped_lock lock(Required(trainer).mutex);
-    Trainer& stepper = trainer->InThisProcess();
     const std::vector<NamedTensor> arrays = Borrow(batch, count);
+    std::set<std::string> fed;
+    for (const auto& [name, array] : arrays) {
+      if (trainer->inputs_with_defaults.contains(name)) fed.insert(name);
+    }
+    Trainer& stepper = trainer->Ready(fed);
     for (const auto& [name, array] : arrays) RefuseUnusedWeights(name, array, stepper.data_inputs());
     const Trainer::StepResult result =
         stepper.Step(InOrder(arrays, stepper.data_inputs(), stepper.model_input_count()));
@@ -369,7 +374,7 @@ OnnxResumeStatus onnx_resume_trainer_snapshot(const OnnxResumeTrainer* trainer, 
     const auto divergence = !is_in_doubt ? std::nullopt
                             : IsExiting()
                                 ? std::optional<std::string>("the run may have diverged: its last loss was far off.")
-                                : held.InThisProcess().Divergence();
+                                : held.Ready(held.options.fed).Divergence();
     Model model = WithOwnMemory(held.trainer->model());
     lock.unlock();
     // The graphs have been validated, and at exit ONNX's checker may be gone.

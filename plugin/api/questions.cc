@@ -14,6 +14,7 @@
 #include "converters/torch/import.h"
 #include "onnx_ext/lower/host_programs.h"
 #include "onnx_ext/lower/lower.h"
+#include "onnx_ext/run/adopt.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/run_file.h"
 #include "onnx_ext/run/state.h"
@@ -55,6 +56,7 @@ Json Describe(Q q) {
   if (q.model.training.empty()) Refuse(Invalid("this question needs a run"));
   Json json = report::DescribeAsJson(q.run);
   const bool has_graph = !q.model.graph.outputs.empty();
+  json["has_manifest"] = q.model.metadata.contains(kManifestKey);
   json.update({{"inputs", Names(DataInputs(q.model, q.model.graph))},
                {"outputs", Names(q.model.graph.outputs)},
                {"targets", has_graph ? Names(DataInputs(q.model, q.model.training[0].algorithm)) : Json::array()}});
@@ -187,20 +189,25 @@ Json KerasOptimizer(Q q) {
 }
 
 Json Import(Q q) {
-  const std::string path = q.arguments.at("path");
-  const bool is_for_torch = q.arguments.at("to") == "torch";
-  if (Member(q.arguments, "force") != true)
+  Config arguments(q.arguments);
+  const bool is_for_torch = arguments.Choice("to", {"", "torch", "keras"}) == "torch";
+  const std::string path = arguments.Text("path");
+  if (!arguments.Has("to") || path.empty() || q.model.training.empty())
+    Refuse(Invalid("it needs a run, `to` and `path`."));
+  if (!arguments.Flag("force"))
     RequireSameKind(path, is_for_torch ? OutputKind::kTorch : OutputKind::kKeras, "add \"force\": true");
+  const Model model = Adopted(q.model);
+  const Run run = DescribeRun(model);
+  RequireRulesSayAll(model, run);
   if (is_for_torch) {
-    torch::Loop loop{.clips = Member(q.arguments, "loop_clips") == true};
-    if (q.arguments.contains("steps_per_epoch")) loop.steps_per_epoch = q.arguments["steps_per_epoch"].get<int64_t>();
-    return torch::Import(Described(q), path, loop);
+    torch::Loop loop{.clips = arguments.Flag("loop_clips")};
+    if (arguments.Has("steps_per_epoch")) loop.steps_per_epoch = arguments.Count("steps_per_epoch");
+    return torch::Import(run, path, loop);
   }
   const auto confirm = [&](const Model& rebuilt, std::string_view name) {
-    return RequireSameLoss(q.model, rebuilt, name);
+    return RequireSameLoss(model, rebuilt, name);
   };
-  const keras::Target target{TextMember(q.arguments, "version"), TextMember(q.arguments, "backend")};
-  return keras::Import(Described(q), path, target, confirm);
+  return keras::Import(run, path, {arguments.Text("version"), arguments.Text("backend")}, confirm);
 }
 
 struct Entry {
@@ -236,7 +243,11 @@ Json Ask(std::string_view name, const Question& question) {
   };
   const Entry* entry = FindEntry(entries, name);
   if (!entry) Refuse(Invalid("the question '", name, "' is not one of ", EntryNames(entries), "."));
-  return entry->answer(question);
+  const absl::StatusOr<Json> answer = Catching([&] { return entry->answer(question); });
+  if (IsMalformed(answer.status()))
+    Refuse(Invalid("an argument of the question '", name,
+                   "' is missing or of another type. docs/c-interface.md lists them."));
+  return OrRefuse(answer);
 }
 
 }  // namespace onnx_resume

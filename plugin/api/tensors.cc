@@ -48,14 +48,43 @@ std::vector<NamedTensor> Borrow(const OnnxResumeTensor* tensors, size_t count) {
   return named;
 }
 
-DLTensor Lend(const Tensor& tensor) {
+void CopyInto(const Tensor& source, const DLTensor& destination) {
+  const Tensor target = Borrow(&destination);
+  // Another type must hold each value.
+  const bool is_wider =
+      IsFloat(target.dtype()) && IsFloat(source.dtype()) && SizeOf(target.dtype()) > SizeOf(source.dtype());
+  if ((target.dtype() != source.dtype() && !is_wider) || target.shape() != source.shape())
+    Refuse(Invalid("it is ", TypeText(source), ", and the destination is ", TypeText(target), "."));
+  const Shape& shape = target.shape();
+  const Ints strides =
+      destination.strides ? Ints(destination.strides, destination.strides + destination.ndim) : RowMajorStrides(shape);
+  auto* memory = static_cast<char*>(const_cast<void*>(target.address()));
+  if (strides == RowMajorStrides(shape)) return source.Cast(target.dtype()).CopyTo(memory);
+  const size_t size = SizeOf(target.dtype());
+  Ints index(shape.size());
+  int64_t offset = 0;
+  source.Cast(target.dtype()).ForEachChunk([&](std::string_view chunk) {
+    for (size_t at = 0; at < chunk.size(); at += size) {
+      chunk.copy(memory + offset * size, size, at);
+      for (size_t axis = shape.size(); axis-- > 0;) {
+        offset += strides[axis];
+        if (++index[axis] < shape[axis]) break;
+        offset -= strides[axis] * std::exchange(index[axis], 0);
+      }
+    }
+  });
+}
+
+DLTensor Lend(const Tensor& tensor, Ints& strides) {
+  strides = RowMajorStrides(tensor.shape());
   const auto* kind =
       std::ranges::find_if(kKinds, [&](const auto& each) { return NameOf(tensor.dtype()).starts_with(each.second); });
   return {.data = const_cast<void*>(tensor.address()),
           .device = {kDLCPU, 0},
           .ndim = static_cast<int32_t>(tensor.shape().size()),
           .dtype = {kind->first, static_cast<uint8_t>(8 * SizeOf(tensor.dtype())), 1},
-          .shape = const_cast<int64_t*>(tensor.shape().data())};
+          .shape = const_cast<int64_t*>(tensor.shape().data()),
+          .strides = strides.data()};
 }
 
 }  // namespace onnx_resume

@@ -10,6 +10,9 @@ Tensor Borrow(const DLTensor* tensor);
 std::vector<NamedTensor> Borrow(const OnnxResumeTensor* tensors, size_t count);
 
 // A view of a row-major tensor, which must outlive it.
-DLTensor Lend(const Tensor& tensor);
+DLTensor Lend(const Tensor& tensor, Ints& strides);
+
+// Into any strides, and into a wider float.
+void CopyInto(const Tensor& source, const DLTensor& destination);
 
 }  // namespace onnx_resume

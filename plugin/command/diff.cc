@@ -52,6 +52,23 @@ void CompareGraphs(const DescribedRun& a, const DescribedRun& b, std::vector<Dif
     differences.push_back({"loss on a made-up batch", absl::StrCat(losses.first), absl::StrCat(losses.second)});
 }
 
+// Without a manifest, no name tells what a tensor of the algorithm is for, so all those of the same name are compared.
+void CompareAlgorithms(const Model& a, const Model& b, double tolerance, std::vector<Difference>& differences) {
+  if (a.metadata.contains(kManifestKey) || b.metadata.contains(kManifestKey) || b.training.empty()) return;
+  const auto others = InitializersOf(b);
+  for (const Training& training : a.training) {
+    for (const auto& [name, tensor] : training.algorithm.initializers) {
+      const auto other = others.find(name);
+      if (other == others.end() || other->second->shape() != tensor.shape()) {
+        differences.push_back({name, TypeText(tensor), other == others.end() ? "none" : TypeText(*other->second)});
+      } else if (const Gap gap = GapBetween(tensor, *other->second);
+                 gap.unequal > 0 && !(gap.relative() <= tolerance)) {
+        differences.push_back({.subject = name, .gap = gap, .elements = tensor.count()});
+      }
+    }
+  }
+}
+
 Json ToJson(const Difference& difference) {
   if (!difference.gap) return {{"subject", difference.subject}, {"a", difference.a}, {"b", difference.b}};
   return {{"subject", difference.subject},
@@ -75,6 +92,7 @@ bool Diff(const DiffArguments& arguments, const Json& options) {
   DescribedRun b = ReadSide(options, arguments.b);
   for (DescribedRun* side : {&a, &b}) side->weights = DescribeWeights(side->run);
   std::vector<Difference> differences = Differences(a, b, arguments.tolerance);
+  if (differences.empty()) CompareAlgorithms(a.model, b.model, arguments.tolerance, differences);
   if (differences.empty() && arguments.tolerance == 0) CompareGraphs(a, b, differences);
   if (arguments.as_json) {
     Json all = Json::array();

@@ -10,6 +10,7 @@
 #include "converters/torch/import.h"
 #include "onnx_ext/lower/lower.h"
 #include "onnx_ext/proto/model_file.h"
+#include "onnx_ext/run/adopt.h"
 #include "onnx_ext/run/checksums.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/merge.h"
@@ -18,6 +19,7 @@
 #include "onnx_ext/run/trained.h"
 #include "plugin/command/commands.h"
 #include "plugin/command/terminal.h"
+#include "plugin/trainer/initialization.h"
 #include "plugin/trainer/made_up_data.h"
 
 namespace onnx_resume::command {
@@ -94,7 +96,8 @@ void Import(const ImportArguments& arguments) {
   if (target != "torch" && (loop_clips || steps_per_epoch))
     Refuse(Invalid("--loop-clips and --steps-per-epoch go with --to torch."));
   CheckDistinct(output, {path});
-  const Model model = LoadLazily(path);
+  Model model = LoadLazily(path);
+  if (!model.training.empty()) model = At(path, [&] { return Adopted(model); });
   const Run run = DescribeFile(path, model);
   At(path, [&] { RequireRulesSayAll(model, run); });
   const auto confirm = [&](const Model& rebuilt, std::string_view name) {
@@ -110,14 +113,23 @@ void Import(const ImportArguments& arguments) {
 
 void Lower(const std::string& path, const std::string& output, std::optional<bool> dropout, bool force) {
   CheckDistinct(output, {path});
-  const Model model = LoadVerified(path);
-  const LowerOptions options{.dropout = DropoutFor(model, dropout)};
+  Model model = LoadVerified(path);
+  if (At(path, [&] { return InitializeIfNew(model); })) Note("the initialization graph has given the first weights");
+  LowerOptions options{.dropout = DropoutFor(model, dropout)};
   if (model.training.empty()) {
     const Model lowered = At(path, [&] { return LowerInPlace(model, options); });
     return Say("wrote " + WriteModel(lowered, output));
   }
+  // An input keeps its default. Integers, such as shapes, must be known now.
+  const auto initializers = InitializersOf(model);
+  const std::set<std::string> assigned = StateNames(model);
+  options.fed = InputsWithDefaults(model);
+  std::erase_if(options.fed, [&](const std::string& name) {
+    return assigned.contains(name) || !IsFloat(initializers.at(name)->dtype());
+  });
   TrainingStep step = At(path, [&] { return LowerStep(model, options); });
-  const Model lowered = At(path, [&] { return StepModel(step); });
+  Model lowered = At(path, [&] { return StepModel(step); });
+  for (const std::string& name : options.fed) lowered.graph.initializers.push_back({name, *initializers.at(name)});
   std::vector<NamedTensor> state;
   state.reserve(step.state.size());
   for (const TrainingStep::State& tensor : step.state) state.push_back({tensor.name, tensor.saved});

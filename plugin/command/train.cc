@@ -153,20 +153,23 @@ int Train(const TrainArguments& arguments) {
           ? At(arguments.run + ": its place in the data", [&] { return ParseJson(model.metadata[kPositionKey]); })
           : Json();
   const int64_t seed = TakeSeed(arguments, position, model);
-  // A foreign graph may have no counter, and then only our own note tells the step.
-  const bool uncounted =
-      run.step == 0 && !model.metadata.contains(kManifestKey) && Member(position, "step").is_number_integer();
-  const int64_t step = uncounted ? position["step"].get<int64_t>() : run.step;
+  const int64_t step = run.step;
+  if (!model.metadata.contains(kManifestKey)) {
+    for (const std::string& assumption : run.assumptions) Note(assumption);
+  }
 
   const bool was_trained = WasTrained(model.metadata);
   const bool dropout = DropoutFor(model, arguments.dropout);
   const int threads = arguments.threads > 0 ? arguments.threads : platform::CoreCount();
-  const auto trainer = At(arguments.run, [&] { return Trainer::Create(std::move(model), {dropout, threads}); });
+  const Arrays arrays = ReadNpz(arguments.data);
+  Trainer::Options options{.dropout = dropout, .threads = threads, .fed = InputsWithDefaults(model)};
+  std::erase_if(options.fed, [&](const std::string& name) { return !arrays.contains(name); });
+  const auto trainer = At(arguments.run, [&] { return Trainer::Create(std::move(model), options); });
   if (trainer->threads() < threads)
     Note(absl::StrCat("the limits on memory or processes leave room for ", trainer->threads(), " of ", threads,
                       " threads"));
   const Dataset data =
-      Dataset::Open(arguments.data, trainer->data_inputs(), trainer->model_input_count(), arguments.batch_size);
+      Dataset::Open(arguments.data, arrays, trainer->data_inputs(), trainer->model_input_count(), arguments.batch_size);
 
   // Find out now, and not after the work, whether the results can be written.
   OutputFile::Create(arguments.output);

@@ -110,7 +110,8 @@ OnnxResumeStatus onnx_resume_run_save(const OnnxResumeRun* run, const char* path
 OnnxResumeStatus onnx_resume_run_save_over(const OnnxResumeRun* run, const char* path);
 /* The answer's text is the bytes of an ONNX file, which cannot exceed 2 GB. */
 OnnxResumeStatus onnx_resume_run_to_bytes(const OnnxResumeRun* run, OnnxResumeAnswer** answer);
-/* Copies a weight, a slot ("<weight>/<slot>") or a counter ("step") into a row-major tensor of its type and shape. */
+/* Copies a weight, a slot ("<weight>/<slot>") or a counter ("step") into a tensor of its shape, with any strides. That
+ * has the same type, or is a wider float. */
 OnnxResumeStatus onnx_resume_run_read(const OnnxResumeRun* run, const char* name, DLTensor* destination);
 /* Questions and answers are JSON with tensors beside it; docs/c-interface.md lists them. `arguments` may be NULL. */
 OnnxResumeStatus onnx_resume_run_ask(const OnnxResumeRun* run, const char* question, const char* arguments,

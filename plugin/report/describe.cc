@@ -128,6 +128,11 @@ Json DescribeAsJson(const Run& run) {
   for (size_t i = 0; i < run.parameters.size(); ++i) {
     json["parameters"][i].update(
         {{"dtype", NameOf(run.parameters[i].value.dtype())}, {"shape", run.parameters[i].value.shape()}});
+    for (const auto& [slot, tensor] : run.parameters[i].slots) {
+      if (const auto stored = run.stored_names.find(SlotName(run.parameters[i], slot));
+          stored != run.stored_names.end())
+        json["parameters"][i]["slots"][slot] = stored->second;
+    }
   }
   return json;
 }

@@ -99,9 +99,8 @@ void RefuseUnusedWeights(const std::string& name, const Tensor& array, const std
                      "takes it."));
 }
 
-Dataset Dataset::Open(const std::filesystem::path& path, const std::vector<ValueInfo>& inputs, size_t model_input_count,
-                      int64_t batch_size) {
-  const Arrays arrays = ReadNpz(path);
+Dataset Dataset::Open(const std::filesystem::path& path, const Arrays& arrays, const std::vector<ValueInfo>& inputs,
+                      size_t model_input_count, int64_t batch_size) {
   for (const auto& [name, array] : arrays) {
     if (array.ok()) At(path.string(), [&] { RefuseUnusedWeights(name, *array, inputs); });
   }

@@ -24,8 +24,8 @@ void RefuseUnusedWeights(const std::string& name, const Tensor& array, const std
 class Dataset {
  public:
   // The first `model_input_count` of `inputs` are the model's; the rest are targets.
-  static Dataset Open(const std::filesystem::path& path, const std::vector<ValueInfo>& inputs, size_t model_input_count,
-                      int64_t batch_size);
+  static Dataset Open(const std::filesystem::path& path, const Arrays& arrays, const std::vector<ValueInfo>& inputs,
+                      size_t model_input_count, int64_t batch_size);
 
   int64_t rows() const { return rows_; }
   // Of the arrays in use: in the types of the inputs, and in those of the file.

@@ -42,8 +42,8 @@ std::optional<std::string> FirstFailure(const TrainingStep& step, Checks checks,
 
 }  // namespace
 
-std::optional<std::string> FailedCheck(const Model& model, std::span<const Tensor> batch, bool dropout) {
-  const TrainingStep step = LowerStep(model, {.dropout = dropout});
+std::optional<std::string> FailedCheck(const Model& model, std::span<const Tensor> batch, const LowerOptions& options) {
+  const TrainingStep step = LowerStep(model, options);
   return FirstFailure(step, step.checks, batch);
 }
 

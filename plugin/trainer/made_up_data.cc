@@ -36,7 +36,10 @@ std::vector<Tensor> MadeUpData(const std::vector<ValueInfo>& inputs, int64_t ext
 
 Prediction Predict(Model model, const std::vector<Tensor>& inputs) {
   if (model.graph.outputs.empty()) Refuse(Invalid("the run has no forward graph"));
+  const std::set<std::string> with_defaults = InputsWithDefaults(model);
+  std::erase_if(model.graph.inputs, [&](const ValueInfo& input) { return with_defaults.contains(input.name); });
   const std::vector<ValueInfo> declared = model.graph.inputs;
+  model.ir_version = std::clamp(model.ir_version, NewModel(kBaseOpset).ir_version, NewModel(kNewestOpset).ir_version);
   model.training.clear();
   model.metadata.clear();
   model.opsets.erase(kTrainingDomain);

@@ -10,6 +10,7 @@
 #include "onnx_ext/run/state.h"
 #include "onnx_ext/run/trained.h"
 #include "plugin/trainer/failed_check.h"
+#include "plugin/trainer/initialization.h"
 
 namespace onnx_resume {
 namespace {
@@ -26,11 +27,12 @@ constexpr double kHarmlessLossScale = 0x1p64;
 }  // namespace
 
 std::unique_ptr<Trainer> Trainer::Create(Model model, const Options& options) {
+  InitializeIfNew(model);
   const std::set<std::string> state_names = StateNames(model);
   for (const auto& [name, tensor] : InitializersOf(model)) {
     if (!state_names.contains(name)) *tensor = tensor->Owned().InMemory();
   }
-  TrainingStep step = LowerStep(model, {.dropout = options.dropout, .obeys_checks = true});
+  TrainingStep step = LowerStep(model, {.dropout = options.dropout, .obeys_checks = true, .fed = options.fed});
   if (!step.loss && options.takes_gradients) step.loss = step.builder->Constant(0, DType::kFloat32);
   if (!step.loss) {
     Refuse(Invalid(
@@ -40,7 +42,7 @@ std::unique_ptr<Trainer> Trainer::Create(Model model, const Options& options) {
   std::unique_ptr<Trainer> trainer(new Trainer);
   for (const Value input : step.data) trainer->data_inputs_.push_back(step.builder->InfoOf(input));
   trainer->model_input_count_ = step.model_input_count;
-  trainer->dropout_ = options.dropout;
+  trainer->lowering_ = {.dropout = options.dropout, .fed = options.fed};
   for (const auto& [check, holds] : step.checks) trainer->check_messages_.push_back(check.message);
   trainer->split_ = Split(step);
   step.builder.reset();
@@ -101,7 +103,7 @@ Trainer::StepResult Trainer::Step(std::span<const Tensor> batch) {
   };
   const auto ran = Attempt([&] { return RunFront(batch); });
   if (!ran.ok()) {
-    const auto message = check_messages_.empty() ? std::nullopt : FailedCheck(model_, batch, dropout_);
+    const auto message = check_messages_.empty() ? std::nullopt : FailedCheck(model_, batch, lowering_);
     if (!message) Refuse(ran.status());
     return not_taken(*message);
   }

@@ -19,7 +19,8 @@ class Trainer {
   struct Options {
     bool dropout = true;
     int threads = 1;
-    bool takes_gradients = false;  // Allows a run without a forward graph, whose loss is then 0.
+    bool takes_gradients = false;    // Allows a run without a forward graph, whose loss is then 0.
+    std::set<std::string> fed = {};  // Inputs with a default that each batch gives.
   };
   struct StepResult {
     double loss;                // Before the update.
@@ -77,7 +78,7 @@ class Trainer {
   int threads_ = 1;
   std::vector<ValueInfo> data_inputs_;
   size_t model_input_count_ = 0;
-  bool dropout_ = true;
+  LowerOptions lowering_;
   Strings check_messages_;
   Strings state_names_;
   std::vector<Buffer> buffers_;

@@ -1,11 +1,16 @@
-"""The sample that is built on the C interface, and its plugin."""
+"""The C interface, the sample that is built on it, and its plugin."""
 
+import ctypes
 import subprocess
 import sys
 
 import numpy as np
 import onnx
+import onnx_resume
+import pytest
+from onnx_resume import _native
 from support.command import ROOT, initializers, refusal, run, train
+from support.plain_runs import chain
 
 PLUGIN = ROOT / "build/samples/eigen_trainer/libqhm_plugin.so"
 
@@ -38,3 +43,34 @@ def test_a_plugin_adds_a_rule_and_a_gradient(tmp_path):
 
 def test_a_file_that_is_no_plugin_is_refused():
     assert "README.md" in run("support", "--plugin", ROOT / "README.md", status=1).stderr
+
+
+def read_into(loaded, destination):
+    tensors, _ = _native.lend({"w": destination})
+    _native.call("run_read", loaded._handle, "w", ctypes.byref(tensors[0], _native._Tensor.data.offset))
+    return destination
+
+
+def test_a_tensor_is_read_into_any_strides_and_a_wider_float(tmp_path):
+    loaded = onnx_resume.load(chain(tmp_path))
+    for destination in np.zeros((4, 4), "float32", "F"), np.zeros((4, 4)), np.zeros((8, 8), order="F")[::2, 4:]:
+        np.testing.assert_array_equal(read_into(loaded, destination), loaded.state()["w"])
+    with pytest.raises(onnx_resume.InvalidError, match="the destination is float16"):
+        read_into(loaded, np.zeros((4, 4), "float16"))
+
+
+def test_answers_have_strides(tmp_path):
+    loaded, x = onnx_resume.load(chain(tmp_path)), np.zeros((3, 4), "float32")
+    answer = _native.Handle("answer", "run_ask", loaded._handle, "infer", "null", *_native.lend({"x": x}))
+    output = _native._library.onnx_resume_answer_tensor(answer, ctypes.c_size_t(0)).contents
+    assert output.ndim == 2 and output.strides and output.strides[:2] == [4, 1]
+
+
+@pytest.mark.parametrize(
+    ("question", "arguments", "cause"),
+    [("import", {"to": "pytorch"}, "pytorch"), ("import", {}, "needs a run, `to`"), ("rates", {}, "is missing")],
+)
+def test_a_bad_argument_is_named_as_one(tmp_path, question, arguments, cause):
+    with pytest.raises(onnx_resume.InvalidError, match=cause):
+        onnx_resume.load(chain(tmp_path))._ask(question, path=str(tmp_path / "out"), **arguments)
+    assert not (tmp_path / "out").exists()

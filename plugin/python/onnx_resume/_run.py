@@ -120,6 +120,10 @@ class Run:
         handle = forward._handle if forward else None
         return Run(Handle("run", "run_revise", self._handle, handle, changes, borrows=(self, forward)))
 
+    def _adopted(self) -> Run:
+        """Another writer's file as a run of ours, whose rules a framework can take."""
+        return self if self.description["has_manifest"] else self._revised("{}")
+
     def predict(self, *inputs: Any) -> list[Array]:
         """The outputs of the inference model on ONNX Runtime."""
         if len(inputs) != len(self.inputs):
@@ -145,7 +149,7 @@ class Run:
         on which the two are compared; by default one is made up. With prove=False, only their outputs are compared,
         and not how they train.
         """
-        return module_of("torch", "_resume").resume(self, module, mapping, example, prove)  # type: ignore[no-any-return]
+        return module_of("torch", "_resume").resume(self._adopted(), module, mapping, example, prove)  # type: ignore[no-any-return]
 
     def to_keras(
         self,
@@ -157,7 +161,7 @@ class Run:
         prove: bool = True,
     ) -> Any:
         """A compiled Keras 3 model: the run's own if it came from Keras, or yours. `loss` replaces the run's."""
-        return module_of("keras", "_resume").resume(self, model, mapping, example, loss, prove)
+        return module_of("keras", "_resume").resume(self._adopted(), model, mapping, example, loss, prove)
 
     def to_optax(
         self,
@@ -174,7 +178,7 @@ class Run:
         `apply(params, *inputs)` lets them be checked. Where training differs from that, as with dropout or a penalty,
         also give `objective(params, *inputs, *targets)`, which is the loss.
         """
-        return module_of("optax", "_resume").resume(self, params, mapping, apply, objective, example, prove)  # type: ignore[no-any-return]
+        return module_of("optax", "_resume").resume(self._adopted(), params, mapping, apply, objective, example, prove)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnx_resume._native import UnsupportedError
 from onnx_resume._program import TYPE_NAMES
-
-Settings = Mapping[str, Any]
+from onnx_resume.torch import _windows
+from onnx_resume.torch._resize import resize
+from onnx_resume.torch._windows import Settings
 
 
 def _without_attributes(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,7 +31,7 @@ def _reduction(function: Callable[[Tensor, list[int]], Tensor]) -> Callable[...,
     def reduce(a: Settings, x: Tensor, axes: Tensor | None = None) -> Tensor:
         listed = a.get("axes", []) if axes is None else axes.tolist()
         if x.ndim == 0 or (not listed and a.get("noop_with_empty_axes")):
-            return x
+            return function(x[None], [0])[0]  # Nothing is summed, but a square is still taken.
         listed = listed or list(range(x.ndim))
         result = function(x, listed)
         return result if a.get("keepdims", 1) else result.squeeze(listed)
@@ -43,96 +43,6 @@ def _product(x: Tensor, axes: list[int]) -> Tensor:
     return functools.reduce(lambda part, axis: part.prod(axis, keepdim=True), axes, x)
 
 
-def _pairs(pads: list[int]) -> list[int]:
-    """From all beginnings and then all ends, to torch's pairs from the last axis on."""
-    half = len(pads) // 2
-    return [amount for axis in reversed(range(half)) for amount in (pads[axis], pads[half + axis])]
-
-
-class _Window:
-    def __init__(self, a: Settings, x: Tensor, size: list[int]) -> None:
-        self.rank, self.size = len(size), size
-        self.strides, self.dilations = a.get("strides", [1] * self.rank), a.get("dilations", [1] * self.rank)
-        self.pads = a.get("pads", [0] * 2 * self.rank)
-        self.reach = [(extent - 1) * dilation + 1 for extent, dilation in zip(size, self.dilations)]
-        if (mode := a.get("auto_pad", "")).startswith("SAME"):
-            totals = [
-                max((extent - 1) // stride * stride + reach - extent, 0)
-                for extent, stride, reach in zip(x.shape[2:], self.strides, self.reach)
-            ]
-            halves = [total // 2 for total in totals], [total - total // 2 for total in totals]
-            self.pads = halves[0] + halves[1] if mode == "SAME_UPPER" else halves[1] + halves[0]
-
-    def padded(self, x: Tensor, fill: float, *, pools: bool) -> tuple[Tensor, list[int]]:
-        """The input, and the padding that torch's own function can still add."""
-        before = self.pads[: self.rank]
-        is_too_wide = pools and any(2 * pad > size for pad, size in zip(before, self.size))
-        if before == self.pads[self.rank :] and not is_too_wide:
-            return x, before
-        return functional.pad(x, _pairs(self.pads), value=fill), [0] * self.rank
-
-    def function(self, name: str) -> Any:
-        return getattr(functional, f"{name}{self.rank}d")
-
-
-def _conv(a: Settings, x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Any:
-    window = _Window(a, x, list(kernel.shape[2:]))
-    x, padding = window.padded(x, 0, pools=False)
-    return window.function("conv")(x, kernel, bias, window.strides, padding, window.dilations, a.get("group", 1))
-
-
-def _conv_transpose(a: Settings, x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Any:
-    if "output_shape" in a or a.get("auto_pad", "").startswith("SAME"):
-        raise UnsupportedError(
-            "a ConvTranspose with output_shape or auto_pad has no counterpart here. Pass your own module to to_torch."
-        )
-    window = _Window(a, x, list(kernel.shape[2:]))
-    extra = [0] * window.rank + a.get("output_padding", [0] * window.rank)
-    whole = window.function("conv_transpose")(
-        x, kernel, None, window.strides, 0, 0, a.get("group", 1), window.dilations
-    )
-    y = functional.pad(whole, _pairs([more - pad for more, pad in zip(extra, window.pads)]))
-    return y if bias is None else y + bias.view(-1, *[1] * window.rank)
-
-
-def _max_pool(a: Settings, x: Tensor) -> Any:
-    window = _Window(a, x, a["kernel_shape"])
-    x, padding = window.padded(x, -math.inf, pools=True)
-    return window.function("max_pool")(
-        x, window.size, window.strides, padding, window.dilations, bool(a.get("ceil_mode"))
-    )
-
-
-def _average_pool(a: Settings, x: Tensor) -> Any:
-    window = _Window(a, x, a["kernel_shape"])
-    if window.reach != window.size:
-        raise UnsupportedError("a dilated AveragePool has no counterpart here. Pass your own module to to_torch.")
-
-    def pool(values: Tensor) -> Any:
-        values, padding = window.padded(values, 0, pools=True)
-        return window.function("avg_pool")(values, window.size, window.strides, padding, bool(a.get("ceil_mode")))
-
-    return pool(x) if a.get("count_include_pad") or not any(window.pads) else pool(x) / pool(torch.ones_like(x[:1, :1]))
-
-
-def _resize(a: Settings, x: Tensor, _: Any = None, scales: Tensor | None = None, sizes: Tensor | None = None) -> Any:
-    mode, coordinates = a.get("mode", "nearest"), a.get("coordinate_transformation_mode", "half_pixel")
-    by_size = sizes is not None
-    amounts = (sizes if sizes is not None else scales if scales is not None else torch.ones(0)).tolist()
-    kept = amounts[:2] == (list(x.shape[:2]) if by_size else [1, 1]) and "axes" not in a
-    usual = (
-        (coordinates, a.get("nearest_mode")) == ("asymmetric", "floor")
-        if mode == "nearest"
-        else coordinates in ("half_pixel", "pytorch_half_pixel", "align_corners")
-    )
-    filters = a.get("cubic_coeff_a", -0.75) != -0.75 or a.get("antialias") or a.get("exclude_outside")
-    if not kept or not usual or filters:
-        raise UnsupportedError("this kind of Resize has no counterpart in PyTorch. Pass your own module to to_torch.")
-    name = mode if mode == "nearest" else ["", "bi", "tri"][x.ndim - 3] + mode
-    corners = None if mode == "nearest" else coordinates == "align_corners"
-    return functional.interpolate(x, amounts[2:] if by_size else None, None if by_size else amounts[2:], name, corners)
-
-
 def _pad(a: Settings, x: Tensor, pads: Tensor, fill: Tensor | None = None, axes: Tensor | None = None) -> Tensor:
     listed, mode = range(x.ndim) if axes is None else axes.tolist(), a.get("mode", "constant")
     for axis, (before, after) in zip(listed, pads.view(2, -1).T.tolist()):
@@ -142,8 +52,10 @@ def _pad(a: Settings, x: Tensor, pads: Tensor, fill: Tensor | None = None, axes:
             value = 0 if fill is None else fill.item()
             x = functional.pad(x.movedim(axis, -1), (before, after), value=value).movedim(-1, axis)
             continue
+        # Negative amounts crop first.
+        x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
         last = x.shape[axis] - 1
-        at = torch.arange(-before, last + 1 + after, device=x.device)
+        at = torch.arange(-max(before, 0), last + 1 + max(after, 0), device=x.device)
         sources = {"edge": at.clamp(0, last), "wrap": at % (last + 1), "reflect": last - (last - at.abs()).abs()}
         x = x.index_select(axis, sources[mode])
     return x
@@ -203,7 +115,8 @@ def _gemm(a: Settings, x: Tensor, y: Tensor, bias: Tensor | None = None) -> Any:
 
 
 def _layer_norm(a: Settings, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
-    shape = x.shape[a.get("axis", -1) :]
+    """The library has written any other than that over the last axis in plain operators."""
+    shape = x.shape[-1:]
     bias = None if bias is None else bias.expand(shape)
     return functional.layer_norm(x, shape, scale.expand(shape), bias, a.get("epsilon", 1e-5))
 
@@ -244,15 +157,15 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **{op: _without_attributes(getattr(torch, name)) for op, name in _TORCH_NAMES.items()},
     "ArgMax": _argument(torch.argmax),
     "ArgMin": _argument(torch.argmin),
-    "AveragePool": _average_pool,
+    "AveragePool": _windows.average_pool,
     "Cast": lambda a, x: x.to(getattr(torch, TYPE_NAMES[a["to"]])),
     "Clip": lambda _, x, low=None, high=None: x if low is None and high is None else x.clamp(low, high),
     "Concat": lambda a, *parts: torch.cat(parts, a["axis"]),
     "ConstantOfShape": lambda a, shape: (
         a.get("value", torch.zeros(1, device=shape.device)).reshape(()).expand(shape.tolist())
     ),
-    "Conv": _conv,
-    "ConvTranspose": _conv_transpose,
+    "Conv": _windows.conv,
+    "ConvTranspose": _windows.conv_transpose,
     "CumSum": _cumulative_sum,
     "DepthToSpace": _depth_to_space,
     "Div": lambda _, x, y: torch.div(x, y, rounding_mode=None if x.is_floating_point() else "trunc"),
@@ -276,7 +189,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "LogSoftmax": lambda a, x: x.log_softmax(a.get("axis", -1)),
     # At a tie the first input gets the gradient, as in our own rule.
     "Max": _folded(lambda x, y: torch.where(x < y, y, x)),
-    "MaxPool": _max_pool,
+    "MaxPool": _windows.max_pool,
     "Mean": lambda _, *inputs: sum(inputs) / len(inputs),
     "Min": _folded(lambda x, y: torch.where(x > y, y, x)),
     "Mod": lambda a, x, y: torch.fmod(x, y) if a.get("fmod") else torch.remainder(x, y),
@@ -298,7 +211,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ReduceSum": _reduction(lambda x, axes: x.sum(axes, keepdim=True, dtype=x.dtype)),
     "ReduceSumSquare": _reduction(lambda x, axes: x.square().sum(axes, keepdim=True)),
     "Reshape": _reshape,
-    "Resize": _resize,
+    "Resize": resize,
     "ScatterElements": _scatter,
     "Selu": lambda a, x: a.get("gamma", 1.05070102) * functional.elu(x, a.get("alpha", 1.67326319)),
     "Shape": lambda a, x: torch.tensor(x.shape[a.get("start") : a.get("end")], dtype=torch.int64, device=x.device),

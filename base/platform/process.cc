@@ -18,7 +18,7 @@
 namespace onnx_resume::platform {
 namespace {
 
-[[maybe_unused]] const std::thread::id kLoadingThread = std::this_thread::get_id();
+[[maybe_unused]] const std::thread::id loading_thread = std::this_thread::get_id();
 
 std::atomic<int> stop_signal = 0;
 std::atomic<double> stop_time = 0;
@@ -91,7 +91,7 @@ bool IsMainThread() {
 #ifdef ONNX_RESUME_LINUX
   return syscall(SYS_gettid) == getpid();
 #else
-  return std::this_thread::get_id() == kLoadingThread;
+  return std::this_thread::get_id() == loading_thread;
 #endif
 }
 

@@ -58,7 +58,7 @@ void WatchForExit() {
   thread_local const ExitWatch watch;
 }
 
-[[maybe_unused]] const bool kIsWatching = [] {
+[[maybe_unused]] const bool is_watching = [] {
   platform::OnFork(BeforeFork, AfterForkInParent, AfterForkInChild);
   WatchForExit();
   return true;

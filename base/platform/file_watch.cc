@@ -17,6 +17,7 @@ namespace {
 struct Watches {
   std::mutex mutex;
   std::set<FileWatch*> all;
+  std::atomic<bool> has_had_any = false;
   struct sigaction earlier_handler{};
   size_t page_size = sysconf(_SC_PAGESIZE);
 };
@@ -35,6 +36,7 @@ void OnBusError(int signal, siginfo_t* details, void* /*context*/) {
   }
   // A fault comes again by itself, and a signal that was sent does not.
   sigaction(signal, &watches.earlier_handler, nullptr);
+  watches.earlier_handler = {};  // That one may hand it back.
   if (details->si_code <= 0) std::raise(signal);
 }
 
@@ -43,15 +45,22 @@ void OnBusError(int signal, siginfo_t* details, void* /*context*/) {
 FileWatch::FileWatch(const std::filesystem::path& path, const struct stat& facts, std::string_view mapped)
     : path_(std::filesystem::absolute(path)), facts_(facts), mapped_(mapped) {
   Watches& watches = TheWatches();
-  static std::once_flag installed;
-  std::call_once(installed, [&] {
-    struct sigaction handler{};
-    handler.sa_sigaction = OnBusError;
-    handler.sa_flags = SA_SIGINFO;
-    sigaction(SIGBUS, &handler, &watches.earlier_handler);
-  });
+  watches.has_had_any = true;
+  KeepHandler();
   const std::scoped_lock lock(watches.mutex);
   watches.all.insert(this);
+}
+
+void FileWatch::KeepHandler() {
+  Watches& watches = TheWatches();
+  if (!watches.has_had_any) return;
+  const std::scoped_lock lock(watches.mutex);
+  struct sigaction handler{};
+  struct sigaction present{};
+  handler.sa_sigaction = OnBusError;
+  handler.sa_flags = SA_SIGINFO;
+  sigaction(SIGBUS, &handler, &present);
+  if (present.sa_sigaction != OnBusError) watches.earlier_handler = present;
 }
 
 FileWatch::~FileWatch() {

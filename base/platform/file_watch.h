@@ -16,6 +16,8 @@ class FileWatch {
   FileWatch(const FileWatch&) = delete;
   ~FileWatch();
 
+  // Call it before reading. Another library, such as Python's faulthandler, may have taken the signal over since.
+  static void KeepHandler();
   // Call it after reading.
   void RequireUnchanged() const;
   // For the signal's handler. False if the address is not in this file.

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <thread>
 
+#include "base/platform/file_watch.h"
 #include "base/platform/process.h"
 #include "base/refusal.h"
 
@@ -74,6 +75,7 @@ CallInProgress::CallInProgress() {
     if (gate->exiting != std::thread::id() && gate->exiting != std::this_thread::get_id())
       Refuse(absl::UnavailableError("the process is exiting."));
     ++gate->running;
+    platform::FileWatch::KeepHandler();
   }
   ++call_depth;
 }

@@ -39,7 +39,8 @@ StepLog::StepLog(const std::filesystem::path& path, int64_t step, bool was_train
   if (!IsOfKind(log, OutputKind::kLog)) return;
   if (unsaved_.empty()) {
     kept_bytes_ = BytesUpTo(step, log.view());
-    if (!was_trained && kept_bytes_ < BytesUpTo(INT64_MAX, log.view())) kept_bytes_ = 0;
+    const std::string_view all = absl::StripTrailingAsciiWhitespace(log.view());
+    if (!was_trained && StepOfRow(all.substr(all.rfind('\n') + 1)) != step) kept_bytes_ = 0;
   } else {
     // The kill may have come in the middle of a row.
     const std::string_view whole_rows = log.view().substr(0, log.view().rfind('\n'));

@@ -90,7 +90,7 @@ def test_continues_the_curve(tmp_path, name, prepare):
             "linear:warmup=2,total=40",
             *(("--freeze", "*running_mean") if norms else ()),
         )
-        run("export", tmp_path / "checkpoint.pt", *arguments, *flags, "-o", tmp_path / "run.onnx")
+        run("export", tmp_path / "checkpoint.pt", *arguments, *flags, "--force", "-o", tmp_path / "run.onnx")
         gaps.append(
             np.abs(train(tmp_path / "run.onnx", data, ROWS, output=tmp_path / "run.onnx")[0] / expected - 1).max()
         )

@@ -45,6 +45,10 @@ def test_the_log_has_each_step_once(tmp_path):
     exported.save(other := tmp_path / "other.onnx")
     run(*training(other, "--steps", 2))
     assert [step for step, _ in logged(path)] == [6, 7]
+    for step, steps in ((7, [6, 7, 8]), (12, [13])):
+        onnx_resume.load(start).updated({"step": step}).save(other := tmp_path / f"at{step}.onnx")
+        run(*training(other, "--steps", 1))
+        assert [step for step, _ in logged(path)] == steps
 
 
 def test_the_log_loses_no_row_to_a_kill_at_any_moment(tmp_path):

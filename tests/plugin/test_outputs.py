@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import signal
 import stat
 
 import numpy as np
@@ -101,6 +102,7 @@ def test_a_data_file_that_is_overwritten_while_the_run_is_open(tmp_path, size):
     (data,) = tmp_path.glob("*.data")
     for length in (0, size):
         os.truncate(data, length)
+    signal.signal(signal.SIGBUS, signal.SIG_DFL)  # As a library does that takes the signal over.
     for use in (opened.state, opened.trainer, opened.to_bytes, lambda: opened.predict(batch["x"])):
         with pytest.raises(onnx_resume.ResourceError, match="has been written to"):
             use()

@@ -125,8 +125,11 @@ const std::vector<Case>& Cases() {
        {{-2, 4, 2, 3}, {4, 1, 3, 2}, {2}}},
       {"y = MaxPool <kernel_shape = [3, 2], strides = [2, 2], pads = [1, 0, 1, 1]> (a)", {any_images}},
       {"y = AveragePool <kernel_shape = [3, 2], strides = [2, 3], pads = [1, 0, 1, 1]> (a)", {any_images}},
+      // Before opset 19, the runtime's own kernel counts what hangs over the padding.
       {"y = AveragePool <kernel_shape = [3], strides = [2], pads = [1, 1], count_include_pad = 1, ceil_mode = 1> (a)",
-       {{-2, 2, 6}}},
+       {{-2, 2, 6}},
+       false,
+       19},
       {R"(last, all = Scan <num_scan_inputs = 1, scan_input_directions = [1], body = step (float[?] h, float[?] x) => (float[?] next, float[?] out) {
             t = Mul (h, c) u = Add (t, x) next = Tanh (u) out = Mul (next, x) }> (b, a) y = Add (last, all))",
        {{-4, 3}, {3}, {3}}},

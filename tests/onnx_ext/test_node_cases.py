@@ -69,12 +69,13 @@ def test_onnxs_own_cases(tmp_path):
     assert not failures, "\n".join(failures)
 
 
+@pytest.mark.parametrize("opset", [17, 19])
 @pytest.mark.parametrize("counts_padding", [False, True])
-def test_a_window_that_hangs_over_is_averaged_as_in_pytorch(tmp_path, counts_padding):
+def test_a_window_that_hangs_over_is_averaged_as_in_pytorch(tmp_path, counts_padding, opset):
     import torch
 
     model = onnx.parser.parse_model(
-        f"""<ir_version: 10, opset_import: ["": 19]>
+        f"""<ir_version: 10, opset_import: ["": {opset}]>
         g (float[1, 1, 6] x) => (float[1, 1, 4] out) <float[1] w = {{1}}> {{
             scaled = Mul (x, w)
             out = AveragePool <kernel_shape = [3], strides = [2], pads = [1, 1], ceil_mode = 1,

@@ -1,6 +1,7 @@
 #include "onnx_ext/expansion/corrections.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "base/registry.h"
 #include "onnx_ext/expansion/expansions.h"
@@ -28,32 +29,50 @@ bool NeedsExpansion(const Node& node, const Values& inputs) {
   return std::ranges::count(always, node.op) > 0;
 }
 
-// The last window may hang over the padding. What hangs over never counts, although the padding may.
-Values CeiledAveragePool(const Node& node, Value x) {
+// With the pads that the node lists. Nothing if its attributes do not fit x, which shape inference then reports.
+std::optional<Window> WindowOfPool(const Node& node, Value x) {
   Window window{.size = node.Get<Ints>("kernel_shape")};
   const auto rank = std::ssize(window.size);
   window.strides = node.Get("strides", Ints(rank, 1));
   window.dilations = node.Get("dilations", Ints(rank, 1));
   const Ints pads = node.Get("pads", Ints(2 * rank, 0));
-  if (x.rank() != rank + 2 || !AllKnown(DimsOf(x, 2, x.rank())) || std::ssize(pads) != 2 * rank ||
-      std::ssize(window.strides) != rank || std::ssize(window.dilations) != rank ||
-      node.Get<std::string>("auto_pad").starts_with("SAME") ||
+  if (x.rank() != rank + 2 || std::ssize(pads) != 2 * rank || std::ssize(window.strides) != rank ||
+      std::ssize(window.dilations) != rank ||
       std::ranges::any_of(window.strides, [](int64_t stride) { return stride < 1; }))
-    return {};
-  const Dims before(pads.begin(), pads.begin() + rank);
-  const Dims after(pads.begin() + rank, pads.end());
+    return std::nullopt;
+  window.before.assign(pads.begin(), pads.begin() + rank);
+  window.after.assign(pads.begin() + rank, pads.end());
+  return window;
+}
+
+// The last window of an axis under ceil_mode.
+struct LastWindow {
+  Dim is_kept;   // 0 if it would start in the padding at the end. Before opset 22, ONNX counts it all the same.
+  Dim overhang;  // How far it reaches beyond the padding, if it is kept.
+};
+
+LastWindow LastWindowOf(const Window& window, int64_t axis, Value x) {
+  const int64_t stride = window.strides[axis];
+  const Dim end = DimOf(x, axis + 2) + window.before[axis];
+  const Dim room = end + window.after[axis] - window.Reach(axis);
+  const Dim start = (room + (stride - 1)) / stride * stride;
+  const Dim is_kept = (Dim(1) - (start + 1 - end).AtLeast(0)).AtLeast(0);
+  return {is_kept, (start - room) * is_kept};
+}
+
+// What hangs over never counts, although the padding may.
+Values CeiledAveragePool(const Node& node, Value x) {
+  const std::optional<Window> found = WindowOfPool(node, x);
+  if (!found || node.Get<std::string>("auto_pad").starts_with("SAME")) return {};
+  if (!AllKnown(DimsOf(x, 2, x.rank()))) return {};
+  const Window& window = *found;
   Dims overhang;
-  for (int64_t axis = 0; axis < rank; ++axis) {
-    const int64_t stride = window.strides[axis];
-    const int64_t end = DimOf(x, axis + 2).number() + pads[axis];
-    const int64_t room = end + pads[rank + axis] - window.Reach(axis);
-    const int64_t last_start = (room + stride - 1) / stride * stride;
-    overhang.emplace_back(last_start < end ? last_start - room : 0);
-  }
+  for (int64_t axis = 0; axis < x.rank() - 2; ++axis) overhang.push_back(LastWindowOf(window, axis, x).overhang);
   Attributes plain = node.attributes;
   for (const char* key : {"auto_pad", "ceil_mode", "count_include_pad", "pads"}) plain.erase(key);
   const auto mean_of = [&](Value values, double fill) {
-    return Emit("AveragePool", {Pad(Pad(values, 2, before, after, fill), 2, Dims(rank, 0), overhang)}, plain);
+    return Emit("AveragePool",
+                {Pad(Pad(values, 2, window.before, window.after, fill), 2, Dims(overhang.size(), 0), overhang)}, plain);
   };
   const Value ones = Full(BuilderOf(x), Join({1, 1}, DimsOf(x, 2, x.rank())), 1, x.dtype());
   return {mean_of(x, 0) / mean_of(ones, node.Int("count_include_pad") != 0 ? 1 : 0)};
@@ -63,38 +82,26 @@ Values CeiledAveragePool(const Node& node, Value x) {
 
 Node WithPlainPads(Node node, Value x) {
   const auto auto_pad = node.Get<std::string>("auto_pad");
-  Window window{.size = node.Get<Ints>("kernel_shape")};
-  const size_t rank = window.size.size();
-  window.strides = node.Get("strides", Ints(rank, 1));
-  window.dilations = node.Get("dilations", Ints(rank, 1));
-  Ints pads = node.Get("pads", Ints(2 * rank, 0));
-  const bool is_dilated_same = auto_pad.starts_with("SAME") && ElementCount(window.dilations) > 1;
-  if ((!is_dilated_same && node.Int("ceil_mode") == 0) || x.rank() != std::ssize(window.size) + 2 ||
-      window.strides.size() != rank || window.dilations.size() != rank || pads.size() != 2 * rank ||
-      std::ranges::any_of(window.strides, [](int64_t stride) { return stride < 1; }))
-    return node;
+  std::optional<Window> window = WindowOfPool(node, x);
+  if (!window) return node;
+  const bool is_dilated_same = auto_pad.starts_with("SAME") && ElementCount(window->dilations) > 1;
+  if (!is_dilated_same && node.Int("ceil_mode") == 0) return node;
   const Dims extents = DimsOf(x, 2, x.rank());
   if (!AllKnown(extents)) return node;
   if (auto_pad.starts_with("SAME")) {
-    window.PadSame(extents, auto_pad == "SAME_LOWER");
-    pads = Numbers(window.Pads());
+    window->PadSame(extents, auto_pad == "SAME_LOWER");
   } else {
     bool has_idle_window = false;
-    for (size_t axis = 0; axis < rank; ++axis) {
-      const int64_t stride = window.strides[axis];
-      const int64_t room = extents[axis].number() + pads[axis] + pads[rank + axis] - window.Reach(axis);
-      const int64_t last_start = (room + stride - 1) / stride * stride;
-      // A window that would start in the padding at the end is left out, but before opset 22 ONNX counts it.
-      const bool is_idle = last_start >= extents[axis].number() + pads[axis];
-      has_idle_window |= is_idle;
-      if (is_idle || last_start == room) continue;
-      pads[rank + axis] += last_start - room;
+    for (int64_t axis = 0; axis < std::ssize(extents); ++axis) {
+      const LastWindow last = LastWindowOf(*window, axis, x);
+      has_idle_window |= last.is_kept.number() == 0;
+      window->after[axis] = window->after[axis] + last.overhang;
     }
     if (!has_idle_window && node.op != "LpPool") return node;
   }
   node.attributes.erase("auto_pad");
   node.attributes.erase("ceil_mode");
-  node.attributes["pads"] = pads;
+  node.attributes["pads"] = Numbers(window->Pads());
   return node;
 }
 

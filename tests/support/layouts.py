@@ -14,6 +14,8 @@ from flax import linen
 from onnx_resume.optax import call
 from torch import nn
 
+from support.optax_loops import take_steps
+
 
 class _PytreeTypes:
     def __contains__(self, kind):
@@ -144,20 +146,6 @@ def _keras_losses(model, data):
     return losses
 
 
-def _optax_steps(apply, params, optimizer, state, data):
-    @jax.jit
-    def step(params, state, x, y):
-        loss, gradients = jax.value_and_grad(lambda params: ((apply(params, x) - y) ** 2).mean())(params)
-        updates, state = optimizer.update(gradients, state, params)
-        return optax.apply_updates(params, updates), state, loss
-
-    losses = []
-    for batch in data:
-        params, state, loss = step(params, state, *batch)
-        losses.append(float(loss))
-    return params, state, losses
-
-
 TORCH_RULES = {
     "adam": lambda weights: torch.optim.Adam(weights, 0.02, eps=EPSILON),
     "nadam": lambda weights: torch.optim.NAdam(weights, 0.02, eps=EPSILON),
@@ -192,12 +180,12 @@ def _leave(source, model, rule):
         return runs, _keras_losses(model, after)
     (params, apply), settings = model, {"learning_rate": 0.02, "eps": EPSILON}
     optimizer = getattr(optax, rule)(**settings)
-    params, state, _ = _optax_steps(apply, params, optimizer, optimizer.init(params), before)
+    params, state, _ = take_steps(apply, params, optimizer, optimizer.init(params), before)
     runs = [
         onnx_resume.export(params, state=each, recipe=call(rule, **settings))
         for each in (state, optimizer.init(params))
     ]
-    return runs, _optax_steps(apply, params, optimizer, state, after)[2]
+    return runs, take_steps(apply, params, optimizer, state, after)[2]
 
 
 def _go_on(target, model, run, data, **options):
@@ -210,7 +198,7 @@ def _go_on(target, model, run, data, **options):
         return _keras_losses(model, data), type(model.optimizer).__name__, onnx_resume.export(model, prove=False)
     params, apply = model
     params, optimizer, state = run.to_optax(params, apply=apply, **options)
-    params, state, losses = _optax_steps(apply, params, optimizer, state, data)
+    params, state, losses = take_steps(apply, params, optimizer, state, data)
     return losses, None, onnx_resume.export(params, optimizer=optimizer, state=state)
 
 

@@ -24,7 +24,7 @@ def apply(params, x):
     return x @ params[-1]["kernel"] + params[-1]["bias"]
 
 
-def _train(params, optimizer, state, x, y, first=0, last=None):
+def take_steps(apply, params, optimizer, state, data):
     @jax.jit
     def step(params, state, x, y):
         loss, gradients = jax.value_and_grad(lambda params: ((apply(params, x) - y) ** 2).mean())(params)
@@ -32,10 +32,15 @@ def _train(params, optimizer, state, x, y, first=0, last=None):
         return optax.apply_updates(params, updates), state, loss
 
     losses = []
-    for row in range(0, len(x), BATCH)[first:last]:
-        params, state, loss = step(params, state, x[row : row + BATCH], y[row : row + BATCH])
+    for batch in data:
+        params, state, loss = step(params, state, *batch)
         losses.append(float(loss))
     return params, state, losses
+
+
+def _train(params, optimizer, state, x, y, first=0, last=None):
+    data = [(x[row : row + BATCH], y[row : row + BATCH]) for row in range(0, len(x), BATCH)[first:last]]
+    return take_steps(apply, params, optimizer, state, data)
 
 
 def _write_graph(params, path):

@@ -64,7 +64,6 @@ LastWindow LastWindowOf(const Window& window, int64_t axis, Value x) {
 Values CeiledAveragePool(const Node& node, Value x) {
   const std::optional<Window> found = WindowOfPool(node, x);
   if (!found || node.Get<std::string>("auto_pad").starts_with("SAME")) return {};
-  if (!AllKnown(DimsOf(x, 2, x.rank()))) return {};
   const Window& window = *found;
   Dims overhang;
   for (int64_t axis = 0; axis < x.rank() - 2; ++axis) overhang.push_back(LastWindowOf(window, axis, x).overhang);

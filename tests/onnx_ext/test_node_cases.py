@@ -71,17 +71,27 @@ def test_onnxs_own_cases(tmp_path):
 
 @pytest.mark.parametrize("opset", [17, 19])
 @pytest.mark.parametrize("counts_padding", [False, True])
-def test_a_window_that_hangs_over_is_averaged_as_in_pytorch(tmp_path, counts_padding, opset):
+@pytest.mark.parametrize(("size", "stride"), [(3, 2), (2, 3)])
+@pytest.mark.parametrize(("extent", "lengths"), [(6, [6]), ("length", [4, 5, 6, 7])])
+def test_a_window_that_hangs_over_is_averaged_as_in_pytorch(
+    tmp_path, extent, lengths, size, stride, counts_padding, opset
+):
     import torch
 
     model = onnx.parser.parse_model(
         f"""<ir_version: 10, opset_import: ["": {opset}]>
-        g (float[1, 1, 6] x) => (float[1, 1, 4] out) <float[1] w = {{1}}> {{
+        g (float[1, 1, {extent}] x) => (float[1, 1, places] out) <float[1] w = {{1}}> {{
             scaled = Mul (x, w)
-            out = AveragePool <kernel_shape = [3], strides = [2], pads = [1, 1], ceil_mode = 1,
+            out = AveragePool <kernel_shape = [{size}], strides = [{stride}], pads = [1, 1], ceil_mode = 1,
                                count_include_pad = {int(counts_padding)}> (scaled) }}"""
     )
     onnx.save(model, tmp_path / "pool.onnx")
-    x = torch.arange(1.0, 7).view(1, 1, 6)
-    (ours,) = onnx_resume.export(tmp_path / "pool.onnx", optimizer="sgd", loss="mse", train=["w"]).predict(x.numpy())
-    np.testing.assert_allclose(ours, torch.nn.functional.avg_pool1d(x, 3, 2, 1, True, counts_padding), **CLOSE)
+    run = onnx_resume.export(tmp_path / "pool.onnx", optimizer="sgd:lr=1", loss="mse", train=["w"])
+    for length in lengths:
+        x = torch.arange(1.0, length + 1).view(1, 1, length)
+        expected = torch.nn.functional.avg_pool1d(x, size, stride, 1, True, counts_padding).numpy()
+        np.testing.assert_allclose(run.predict(x.numpy())[0], expected, **CLOSE)
+        np.testing.assert_allclose(run.to_torch().model(x).detach(), expected, **CLOSE)
+        trainer = run.trainer()
+        trainer.step({"x": x.numpy(), "y": 0 * expected})
+        np.testing.assert_allclose(trainer.to_run().state()["w"], 1 - 2 * np.mean(expected**2), **CLOSE)

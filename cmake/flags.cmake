@@ -2,6 +2,8 @@
 add_compile_definitions(_GLIBCXX_ASSERTIONS)
 add_compile_definitions($<$<BOOL:${ONNX_RESUME_PORTABLE}>:ONNX_RESUME_PORTABLE>)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+# The lite library keeps only the functions that its calls reach.
+add_compile_options(-ffunction-sections -fdata-sections)
 
 # Most of the code describes graphs, and gains nothing from more than -O1. Any level that the user names holds for all.
 if(CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT " ${CMAKE_CXX_FLAGS} ${CMAKE_CXX_FLAGS_RELEASE}" MATCHES " -O")

@@ -8,6 +8,8 @@
 #include "converters/torch/config.h"
 #include "converters/torch/optimizer/classes.h"
 #include "onnx_ext/run/extensions.h"
+#include "optimizers/custom_rule.h"
+#include "optimizers/spec_json.h"
 #include "optimizers/validate.h"
 
 namespace onnx_resume {
@@ -30,6 +32,10 @@ Recipe ReadRecipe(const Json& source) {
   return dialect == "optax" ? optax::ReadConfig(Member(source, "chain")) : keras::ReadConfig(source);
 }
 
+static bool IsKerasCall(const std::string& name, const Json& kwargs) {
+  return Attempt([&] { return ReadRecipe({{"class_name", name}, {"config", kwargs}}); }).ok();
+}
+
 Recipe RecipeOfOption(const Json& given) {
   const Json call = given.is_string() ? ParseCall(given.get<std::string>()) : given;
   const std::string name = TextMember(call, "name");
@@ -46,7 +52,16 @@ Recipe RecipeOfOption(const Json& given) {
                type && type->name != "SparseAdam") {
       Config config(torch::CompleteOptions(*type, kwargs));
       recipe.group = torch::ReadGroup(*type, config);
+      for (const std::string& key : torch::OwnSettingsAmong(*type, kwargs))
+        recipe.group.rule.settings[key] = TypedSettingFromJson(recipe.group.rule.kind, key, config.Get(key));
       config.Finish();
+      ValidateSettings(recipe.group.rule);
+    } else if (FindEntry(Rules(), name) && name != kCustomRule && kwargs.contains("lr") && !IsKerasCall(name, kwargs)) {
+      recipe.group = {.rule = {name}, .rate = {Config(kwargs).Number("lr")}};
+      for (const auto& [key, value] : kwargs.items()) {
+        if (key != "lr") recipe.group.rule.settings[key] = TypedSettingFromJson(name, key, value);
+      }
+      ValidateSettings(recipe.group.rule);
     } else {
       recipe = ReadRecipe(call.contains("kwargs") ? Json{{"class_name", name}, {"config", kwargs}} : call);
       if (!recipe.differences.empty()) Refuse(Unsupported(recipe.differences[0], "."));

@@ -14,7 +14,8 @@ const std::vector<ConfigDialect>& ConfigDialects();
 // The dialect is recognised by content.
 Recipe ReadRecipe(const Json& source);
 
-// What --optimizer gives for a new run: a registered rule or a class by name, with settings, or any dialect's config.
+// What --optimizer gives for a new run: a class, a registered rule or a rule of ours by name, with settings,
+// or any dialect's config.
 Recipe RecipeOfOption(const Json& given);
 
 struct Conversion {

@@ -49,6 +49,14 @@ DescribedWeights DescribeWeights(const Run& run) {
   for (const Parameter& parameter : run.parameters) weights.push_back({parameter.name, parameter.value.shape()});
   for (const size_t index : TrainedParameters(run)) weights[index].trainable = true;
   ConventionsOf(run).describe(weights);
+  // A host whose kernels have their inputs after the spatial axes has its images so too.
+  const bool channels_first = std::ranges::none_of(run.parameters, [](const Parameter& each) {
+    return each.layout != kTableLayout && each.layout.find('s') < each.layout.find('i');
+  });
+  for (size_t i = 0; const Parameter& parameter : run.parameters) {
+    if (DescribedWeight& weight = weights[i++]; !parameter.layout.empty())
+      weight.usual = {{parameter.layout == kTableLayout ? "" : parameter.layout}, channels_first};
+  }
   return weights;
 }
 

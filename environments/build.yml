@@ -15,6 +15,7 @@ dependencies:
   - nlohmann_json=3.12.0
   - cli11=2.7.2
   - xxhash=0.8.3
+  - libmd=1.1.0
   - indicators=2.3
   - snappy=1.2.2
   - libcrc32c=1.1.2

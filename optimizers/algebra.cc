@@ -65,6 +65,12 @@ Value And(Value a, Value b) { return Binary(Op::kAnd, a, b); }
 Value Or(Value a, Value b) { return Binary(Op::kOr, a, b); }
 Value Not(Value x) { return Unary(Op::kNot, x); }
 
+Value Select(Value condition, Value then, Value otherwise) {
+  const DType own = otherwise.dtype();
+  const DType wide = IsFloat(own) ? (own == DType::kFloat64 ? own : DType::kFloat32) : DType::kInt64;
+  return Cast(Where(condition, Cast(then, wide), Cast(otherwise, wide)), own);
+}
+
 Value Where(Value condition, Operand then, Operand otherwise) {
   const Value typed = then.value ? then.value : otherwise.value;
   const DType dtype = typed ? typed.dtype() : DType::kFloat32;

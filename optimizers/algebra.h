@@ -133,6 +133,8 @@ Value Or(Value a, Value b);
 Value Not(Value x);
 // Two numbers make float32.
 Value Where(Value condition, Operand then, Operand otherwise);
+// Where, for tensors of any type. Runtimes have that operator for few.
+Value Select(Value condition, Value then, Value otherwise);
 Value Cast(Value x, DType dtype);
 inline Value ToFloat(Value x) { return Cast(x, DType::kFloat32); }
 // For scalars only. A hyperparameter gets back the digits that float32 lacks.

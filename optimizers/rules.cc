@@ -1,14 +1,14 @@
 // Notation: w weight, g gradient, lr rate, t the update's number from 1, c1 = 1 - beta1^t, c2 = 1 - beta2^t.
 #include "optimizers/rules.h"
 
-#include <absl/strings/str_split.h>
-
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
 #include "base/limits.h"
 #include "base/refusal.h"
 #include "base/registry.h"
+#include "optimizers/custom_rule.h"
 
 namespace onnx_resume {
 namespace {
@@ -415,15 +415,11 @@ const std::vector<RuleEntry>& Rules() {
        },
        Rprop},
       // Its formula is an ONNX function, which only a graph can hold.
-      {"custom",
-       {Required<std::string>("name"), Required<std::string>("slots"), Required<std::string>("function")},
-       [](const Spec& rule, const Shape& shape) {
-         Slots slots;
-         const std::string& names = rule.Text("slots");
-         for (const std::string_view name : absl::StrSplit(names, ',', absl::SkipEmpty()))
-           slots.push_back({std::string(name), shape});
-         return slots;
-       },
+      {kCustomRule,
+       {Required<std::string>("name"), Required<std::string>("slots"), Required<std::string>("function"),
+        Optional<std::string>(kSharedState), Optional<std::string>(kSharedMeasure),
+        Optional<std::string>(kSharedAdvance)},
+       [](const Spec& rule, const Shape& shape) { return DeclaredTensors(rule.Text("slots"), shape); },
        [](RuleCall&) { Refuse(Unsupported("a custom rule runs only in a graph")); }},
       {"schedule_free_adam",
        over_root + DeclaredSettings{Optional("warmup_steps"), OneOf("x_from", {"old_z", "new_z"})},
@@ -431,6 +427,20 @@ const std::vector<RuleEntry>& Rules() {
        ScheduleFreeAdam},
   };
   return rules;
+}
+
+bool SlotSpec::Fits(const Tensor& tensor) const {
+  return (dtype == DType::kUnknown ? IsFloat(tensor.dtype()) : tensor.dtype() == dtype) &&
+         std::ranges::equal(shape, tensor.shape(), [](int64_t own, int64_t other) { return own < 0 || own == other; });
+}
+
+Tensor SlotSpec::Fresh(const Tensor& weight) const {
+  if (!IsStatic(shape))
+    Refuse(Invalid("the rule leaves the shape of '", name, "' open, so it cannot start by itself. Give that tensor."));
+  const DType type = dtype != DType::kUnknown                   ? dtype
+                     : shape.empty() && !weight.shape().empty() ? DType::kFloat32
+                                                                : weight.dtype();
+  return starts_as_weight ? weight.Cast(type) : Tensor::Filled(type, shape, initial);
 }
 
 void ApplyRule(RuleCall& call) { FindEntry(Rules(), call.settings->kind)->update(call); }

@@ -22,6 +22,8 @@ struct RuleCall {
   Value summed_magnitudes = {};
 
   bool has_scheduled_settings = false;
+  // The state of the whole optimizer, and as "next_<name>" its values after this update.
+  std::map<std::string, Value> shared = {};
 
   Value Squares() const { return summed_squares ? summed_squares : Square(gradient); }
   Value Magnitudes() const { return summed_magnitudes ? summed_magnitudes : Abs(gradient); }
@@ -31,9 +33,14 @@ struct RuleCall {
 
 struct SlotSpec {
   std::string name;
-  Shape shape;
+  Shape shape;  // A negative extent stands for any.
   double initial = 0;
   bool starts_as_weight = false;
+  DType dtype = DType::kUnknown;  // If so, it is any float, and the rule sees float32.
+
+  bool Fits(const Tensor& tensor) const;
+  // Its value in a run that has not begun.
+  Tensor Fresh(const Tensor& weight) const;
 };
 
 struct RuleEntry {

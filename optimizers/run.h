@@ -45,6 +45,9 @@ struct SparseRows {
 // Tensors of any shape and type, which belong to a weight, a group or an optimizer.
 using StateTensors = std::map<std::string, Tensor>;
 
+// The layout of a weight that is the same in every framework, as an embedding is.
+inline constexpr std::string_view kTableLayout = "table";
+
 struct Parameter {
   std::string name;
   Tensor value;
@@ -52,6 +55,7 @@ struct Parameter {
   std::optional<Spec> constraint = {};
   std::optional<SparseRows> sparse_rows = {};
   int64_t missed_updates = 0;  // How far the count that its rule sees is behind its optimizer's.
+  std::string layout = {};     // What its axes mean, if its host has said so.
 };
 
 // The number that a group's schedules see: (counter * stride + offset) / period, rounded down.

@@ -115,16 +115,18 @@ Spec WithDefaults(Spec spec) {
   return spec;
 }
 
-void ValidateSettings(const Spec& spec) {
-  for (const auto& [key, value] : spec.settings) {
-    const DeclaredSetting* declared = FindDeclared(spec.kind, key);
-    // A custom rule's function names its own hyperparameters.
-    if (!declared && spec.kind != "custom") {
-      Refuse(Invalid(spec.kind, " has no setting '", key, "'. It has ",
-                     SettingsOf(spec.kind).empty() ? "none" : EntryNames(SettingsOf(spec.kind)), "."));
-    }
-    ValidateValue(absl::StrCat("'", key, "' of ", spec.kind), declared ? *declared : Required(key), value);
+void ValidateSetting(const std::string& kind, const std::string& key, const Setting& value) {
+  const DeclaredSetting* declared = FindDeclared(kind, key);
+  // A custom rule's function names its own hyperparameters.
+  if (!declared && kind != "custom") {
+    Refuse(Invalid(kind, " has no setting '", key, "'. It has ",
+                   SettingsOf(kind).empty() ? "none" : EntryNames(SettingsOf(kind)), "."));
   }
+  ValidateValue(absl::StrCat("'", key, "' of ", kind), declared ? *declared : Required(key), value);
+}
+
+void ValidateSettings(const Spec& spec) {
+  for (const auto& [key, value] : spec.settings) ValidateSetting(spec.kind, key, value);
   for (const DeclaredSetting& declared : SettingsOf(spec.kind)) {
     if (declared.absence == Absence::kRequired && !spec.Has(declared.name))
       Refuse(Invalid("'", declared.name, "' of ", spec.kind, " is missing."));

@@ -74,5 +74,6 @@ Spec WithDefaults(Spec spec);
 
 // Refuses a setting that is missing, unknown, of another type, or not among the declared choices or range.
 void ValidateSettings(const Spec& spec);
+void ValidateSetting(const std::string& kind, const std::string& key, const Setting& value);
 
 }  // namespace onnx_resume

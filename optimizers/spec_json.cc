@@ -26,6 +26,14 @@ Setting SettingFromJson(const std::string& kind, const std::string& key, const J
 
 }  // namespace
 
+Setting TypedSettingFromJson(const std::string& kind, const std::string& key, const Json& json) {
+  const auto setting = Attempt([&] { return SettingFromJson(kind, key, json); });
+  if (!setting.ok()) Refuse(Invalid(setting.status().message()));
+  if (const auto* number = std::get_if<double>(&*setting); number && std::isnan(*number))
+    Refuse(Invalid("'", key, "' of ", kind, " is no number."));
+  return *setting;
+}
+
 Json SpecToJson(const Spec& spec) {
   Json json = {{"kind", spec.kind}};
   for (const auto& [key, setting] : spec.settings) std::visit([&](const auto& value) { json[key] = value; }, setting);

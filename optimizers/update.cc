@@ -1,6 +1,7 @@
 #include "optimizers/update.h"
 
 #include "base/registry.h"
+#include "optimizers/custom_rule.h"
 #include "optimizers/schedules.h"
 
 namespace onnx_resume {
@@ -9,8 +10,8 @@ namespace {
 class UpdateBuilder {
  public:
   UpdateBuilder(const Run& run, const std::map<std::string, Value>& state, std::map<std::string, Gradient> gradients,
-                const std::function<void(RuleCall&)>& apply_rule)
-      : run_(run), state_(state), gradients_(std::move(gradients)), apply_rule_(apply_rule) {}
+                const RuleRunner& rules)
+      : run_(run), state_(state), gradients_(std::move(gradients)), rules_(rules) {}
 
   Update Build() && {
     if (run_.loss_scale) Unscale(*run_.loss_scale);
@@ -40,8 +41,7 @@ class UpdateBuilder {
   // A step whose gradients are not finite changes nothing.
   void Assign(const std::string& name, Value value) {
     const Value old = Now(name);
-    update_.next[name] =
-        Cast(finite_ && !value.Is(old) ? Where(finite_, value, Cast(old, value.dtype())) : value, old.dtype());
+    update_.next[name] = finite_ && !value.Is(old) ? Select(finite_, value, old) : Cast(value, old.dtype());
   }
 
   void Unscale(const LossScale& loss_scale) {
@@ -70,27 +70,23 @@ class UpdateBuilder {
       for (const size_t index : group.parameters) {
         const Parameter& parameter = *parameters.emplace_back(&run_.parameters[index]);
         Moving& moving = step.parameters.emplace_back(ToFloat(Now(parameter.name)), gradients_.at(parameter.name));
-        for (const auto& [slot, tensor] : parameter.slots) {
-          const Value stored = Now(SlotName(parameter, slot));
-          moving.slots[slot] = IsFloat(tensor.dtype()) ? ToFloat(stored) : stored;
+        for (const auto& [slot, tensor] : parameter.slots) moving.slots[slot] = Now(SlotName(parameter, slot));
+        for (const SlotSpec& slot : SlotsOf(optimizer, group, parameter.value.shape())) {
+          if (slot.dtype == DType::kUnknown) moving.slots[slot.name] = ToFloat(moving.slots[slot.name]);
         }
       }
     }
 
     ApplySteps(optimizer, StepEntry::Phase::kBeforeRule, step);
+    AdvanceSharedState(optimizer, step);
     auto moving = step.parameters.begin();
     for (const Group& group : optimizer.groups) {
-      const Value time = Read(group.clock, count);
       if (const auto end = group.rate.known_before) {
-        const Value is_known = Less(time, static_cast<double>(*end));
+        const Value is_known = Less(Read(group.clock, count), static_cast<double>(*end));
         update_.rates_are_known = update_.rates_are_known ? And(update_.rates_are_known, is_known) : is_known;
       }
-      GroupNow now{BoundSpec::Of(count.algebra(), group.name, group.rule),
-                   update_.rates.emplace_back(ApplySchedules(group.rate, RateName(group), time)),
-                   group.decay ? ApplySchedules(group.decay->amount, DecayName(group), time) : Value()};
-      for (const auto& [key, scheduled] : group.scheduled_settings) {
-        now.settings.hyperparameters[key] = ApplySchedules(scheduled, ScheduledSettingName(group, key), time);
-      }
+      const GroupNow now = NumbersOf(group, count);
+      update_.rates.push_back(now.rate);
       for (const size_t index : group.parameters) ApplyGroup(group, now, run_.parameters[index], step, *moving++);
     }
     ApplySteps(optimizer, StepEntry::Phase::kAfterRule, step);
@@ -119,45 +115,92 @@ class UpdateBuilder {
     }
   }
 
-  void ApplyGroup(const Group& group, const GroupNow& now, const Parameter& parameter, const StepState& step,
-                  Moving& moving) {
-    const Gradient& gradient = moving.gradient;
-    const SparseRows rows = gradient.sum_rows ? parameter.sparse_rows.value_or(SparseRows{}) : SparseRows{};
-    const auto in_used_rows = [&](bool frozen_elsewhere, Value next, Value old) {
-      if (!frozen_elsewhere) return next;
-      return Where(Greater(gradient.sum_rows(Where(Less(gradient.values, 0), 1, 1)), 0), next, old);
-    };
-    const auto if_applied = [&](Value next, Value old) { return step.applies ? Where(step.applies, next, old) : next; };
+  GroupNow NumbersOf(const Group& group, Value count) const {
+    const Value time = Read(group.clock, count);
+    GroupNow now{BoundSpec::Of(count.algebra(), group.name, group.rule),
+                 ApplySchedules(group.rate, RateName(group), time),
+                 group.decay ? ApplySchedules(group.decay->amount, DecayName(group), time) : Value()};
+    for (const auto& [key, scheduled] : group.scheduled_settings)
+      now.settings.hyperparameters[key] = ApplySchedules(scheduled, ScheduledSettingName(group, key), time);
+    return now;
+  }
 
+  static Value IfApplied(const StepState& step, Value next, Value old) {
+    return step.applies ? Select(step.applies, next, old) : next;
+  }
+
+  void AdvanceSharedState(const Optimizer& optimizer, const StepState& step) {
+    shared_.clear();
+    for (const SlotSpec& state : SharedStateOf(optimizer))
+      shared_[state.name] = Now(StateName(optimizer.name, state.name));
+    std::map<std::string, std::vector<RuleCall>> calls_by_rule;
+    auto moving = step.parameters.begin();
+    for (const Group& group : optimizer.groups) {
+      for (const size_t index : group.parameters) {
+        if (const Moving& own = *moving++; group.rule.Has(kSharedState)) {
+          calls_by_rule[group.rule.Text("name")].push_back(
+              CallFor(group, NumbersOf(group, step.count), run_.parameters[index], step, own));
+        }
+      }
+    }
+    for (const auto& [rule, calls] : calls_by_rule) {
+      for (const auto& [key, next] : rules_.advance(calls))
+        Assign(StateName(optimizer.name, key), IfApplied(step, shared_["next_" + key] = next, shared_.at(key)));
+    }
+  }
+
+  static SparseRows RowsOf(const Parameter& parameter, const Gradient& gradient) {
+    return gradient.sum_rows ? parameter.sparse_rows.value_or(SparseRows{}) : SparseRows{};
+  }
+
+  static Value InUsedRows(const Gradient& gradient, bool frozen_elsewhere, Value next, Value old) {
+    if (!frozen_elsewhere) return next;
+    return Where(Greater(gradient.sum_rows(Where(Less(gradient.values, 0), 1, 1)), 0), next, old);
+  }
+
+  // After the weight decay.
+  RuleCall CallFor(const Group& group, const GroupNow& now, const Parameter& parameter, const StepState& step,
+                   const Moving& moving) const {
+    const Gradient& gradient = moving.gradient;
+    const SparseRows rows = RowsOf(parameter, gradient);
     RuleCall call{now.settings, now.rate, step.updates, moving.weight,
                   group.maximize ? -gradient.Dense() : gradient.Dense()};
     call.has_scheduled_settings = !group.scheduled_settings.empty();
+    if (group.rule.Has(kSharedState)) call.shared = shared_;
     if (parameter.missed_updates != 0) call.count = call.count - static_cast<double>(parameter.missed_updates);
     if (rows.square_before_sum) {
       call.summed_squares = gradient.sum_rows(Square(gradient.values));
       call.summed_magnitudes = gradient.sum_rows(Abs(gradient.values));
     }
-    for (const SlotSpec& slot : FindEntry(Rules(), group.rule.kind)->slots(group.rule, parameter.value.shape())) {
-      call.slots[slot.name] = moving.slots[slot.name];
-    }
+    for (const SlotSpec& slot : FindEntry(Rules(), group.rule.kind)->slots(group.rule, parameter.value.shape()))
+      call.slots[slot.name] = moving.slots.at(slot.name);
     if (group.decay) {
       FindEntry(WeightDecays(), group.decay->kind)->apply(now.decay, now.rate, call.weight, call.gradient);
-      call.weight = in_used_rows(rows.freeze_decay, call.weight, moving.weight);
+      call.weight = InUsedRows(gradient, rows.freeze_decay, call.weight, moving.weight);
     }
-    const Value decayed = call.weight;
-    apply_rule_(call);
+    return call;
+  }
 
-    moving.weight = if_applied(in_used_rows(rows.freeze_weights, call.weight, decayed), moving.weight);
+  void ApplyGroup(const Group& group, const GroupNow& now, const Parameter& parameter, const StepState& step,
+                  Moving& moving) {
+    const SparseRows rows = RowsOf(parameter, moving.gradient);
+    RuleCall call = CallFor(group, now, parameter, step, moving);
+    const Value decayed = call.weight;
+    rules_.apply(call);
+
+    moving.weight =
+        IfApplied(step, InUsedRows(moving.gradient, rows.freeze_weights, call.weight, decayed), moving.weight);
     for (const auto& [name, next] : call.slots) {
       Value& slot = moving.slots[name];
-      slot = if_applied(in_used_rows(rows.freeze_slots, next, slot), slot);
+      slot = IfApplied(step, InUsedRows(moving.gradient, rows.freeze_slots, next, slot), slot);
     }
   }
 
   const Run& run_;
   const std::map<std::string, Value>& state_;
   std::map<std::string, Gradient> gradients_;
-  const std::function<void(RuleCall&)>& apply_rule_;
+  const RuleRunner& rules_;
+  std::map<std::string, Value> shared_;  // Of the present optimizer.
   Value finite_;
   Update update_;
 };
@@ -175,24 +218,22 @@ std::vector<SlotSpec> SlotsOf(const Optimizer& optimizer, const Group& group, co
 
 void StartFresh(Optimizer& optimizer, std::vector<Parameter>& parameters) {
   optimizer.count = 0;
+  for (const SlotSpec& state : SharedStateOf(optimizer))
+    optimizer.state[state.name] = state.Fresh(Tensor::Scalar(state.dtype, 0));
   for (const Group& group : optimizer.groups) {
     for (const size_t index : group.parameters) {
       Parameter& parameter = parameters[index];
       parameter.slots.clear();
       parameter.missed_updates = 0;
-      for (const SlotSpec& slot : SlotsOf(optimizer, group, parameter.value.shape())) {
-        const DType dtype =
-            slot.shape.empty() && !parameter.value.shape().empty() ? DType::kFloat32 : parameter.value.dtype();
-        parameter.slots[slot.name] =
-            slot.starts_as_weight ? parameter.value : Tensor::Filled(dtype, slot.shape, slot.initial);
-      }
+      for (const SlotSpec& slot : SlotsOf(optimizer, group, parameter.value.shape()))
+        parameter.slots[slot.name] = slot.Fresh(parameter.value);
     }
   }
 }
 
 Update BuildUpdate(const Run& run, const std::map<std::string, Value>& state,
-                   const std::map<std::string, Gradient>& gradients, const std::function<void(RuleCall&)>& apply_rule) {
-  return UpdateBuilder(run, state, gradients, apply_rule).Build();
+                   const std::map<std::string, Gradient>& gradients, const RuleRunner& rules) {
+  return UpdateBuilder(run, state, gradients, rules).Build();
 }
 
 }  // namespace onnx_resume

@@ -29,10 +29,16 @@ inline constexpr const char* kScheduleHasEnded =
     "the run does not know its learning rate from here on. Export the live loop with a larger schedule_steps; or go on "
     "in PyTorch or Keras, with a schedule of your own.";
 
+// Lets an algebra stand something else in for a rule's formulas. Only a graph can run a custom rule.
+struct RuleRunner {
+  std::function<void(RuleCall&)> apply = ApplyRule;
+  // From all the calls of one rule in an optimizer, the next values of the state that they share.
+  std::function<std::map<std::string, Value>(const std::vector<RuleCall>&)> advance = {};
+};
+
 // `state` has the parameters and OptimizerState(run) by name. `gradients` has those of the scaled loss, by parameter.
-// The run must pass ValidateRun. `apply_rule` lets an algebra stand something else in for a rule's formulas.
+// The run must pass ValidateRun.
 Update BuildUpdate(const Run& run, const std::map<std::string, Value>& state,
-                   const std::map<std::string, Gradient>& gradients,
-                   const std::function<void(RuleCall&)>& apply_rule = ApplyRule);
+                   const std::map<std::string, Gradient>& gradients, const RuleRunner& rules = {});
 
 }  // namespace onnx_resume

@@ -7,6 +7,7 @@
 #include "base/limits.h"
 #include "base/refusal.h"
 #include "base/registry.h"
+#include "optimizers/custom_rule.h"
 #include "optimizers/schedules.h"
 #include "optimizers/update.h"
 
@@ -53,6 +54,14 @@ void ValidateConstraint(const Parameter& parameter, const Spec& constraint) {
   }
 }
 
+void RequireState(std::string_view owner, std::string_view noun, const SlotSpec& wanted, const StateTensors& state) {
+  const auto found = state.find(wanted.name);
+  if (found != state.end() && wanted.Fits(found->second)) return;
+  Refuse(Invalid(owner, " has no ", noun, " '", wanted.name, "' of the shape ", ShapeText(wanted.shape),
+                 wanted.dtype == DType::kUnknown ? "" : absl::StrCat(" and the type ", NameOf(wanted.dtype)),
+                 found == state.end() ? "" : ": it is " + TypeText(found->second)));
+}
+
 void ValidateParameter(const Optimizer& optimizer, const Group& group, const Parameter& parameter) {
   const Shape& shape = parameter.value.shape();
 
@@ -61,13 +70,8 @@ void ValidateParameter(const Optimizer& optimizer, const Group& group, const Par
   if (FindEntry(Rules(), group.rule.kind)->only_matrices && shape.size() != 2)
     Refuse(
         Invalid(group.rule.kind, " updates only matrices, and ", parameter.name, " has the shape ", ShapeText(shape)));
-  for (const SlotSpec& slot : SlotsOf(optimizer, group, shape)) {
-    const auto found = parameter.slots.find(slot.name);
-    if (found == parameter.slots.end() || found->second.shape() != slot.shape) {
-      Refuse(Invalid("the weight ", parameter.name, " has no slot '", slot.name, "' of the shape ",
-                     ShapeText(slot.shape)));
-    }
-  }
+  for (const SlotSpec& slot : SlotsOf(optimizer, group, shape))
+    RequireState("the weight " + parameter.name, "slot", slot, parameter.slots);
 }
 
 void ValidateGroup(const Run& run, const Optimizer& optimizer, const Group& group) {
@@ -102,7 +106,18 @@ void RequireUsableSettings(const Group& group) {
   for (const char* key : {"beta1", "beta2"}) require(key, group.rule.NumberOr(key, 0), group.rule.Has("epsilon"));
 }
 
+void ValidateLayout(const Parameter& parameter) {
+  const std::string& layout = parameter.layout;
+  if (layout.empty() || layout == kTableLayout) return;
+  if (layout.size() != parameter.value.shape().size() || layout.find_first_not_of("ois") != std::string::npos) {
+    Refuse(Invalid("the layout '", layout, "' does not fit ", parameter.name, " ", ShapeText(parameter.value.shape()),
+                   ". Give a letter for each axis (o for outputs, i for inputs, s for a spatial axis), or \"",
+                   kTableLayout, "\" for an embedding."));
+  }
+}
+
 void ValidateRun(const Run& run) {
+  std::ranges::for_each(run.parameters, ValidateLayout);
   CheckRange("the step", run.step, 0);
   std::set<size_t> grouped;
   for (const Optimizer& optimizer : run.optimizers) {
@@ -115,6 +130,8 @@ void ValidateRun(const Run& run) {
           Refuse(Invalid("the weight ", run.parameters[index].name, " is in two groups"));
       }
     }
+    for (const SlotSpec& state : SharedStateOf(optimizer))
+      RequireState(optimizer.name, "state", state, optimizer.state);
   }
 }
 

@@ -9,6 +9,8 @@ namespace onnx_resume {
 // each weight is in one group at most and has its slots.
 void ValidateRun(const Run& run);
 
+void ValidateLayout(const Parameter& parameter);
+
 // For settings that were typed. Those of a checkpoint are what its run really had.
 void RequireUsableSettings(const Group& group);
 

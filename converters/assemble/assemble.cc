@@ -50,6 +50,8 @@ class Assembler : private Assembly {
   void BindGraph() {
     if (options.no_graph) {
       graph.reset();
+    } else if (options.graph_in_memory) {
+      graph = std::make_unique<SourceGraph>(SourceGraphOf(*options.graph_in_memory));
     } else if (!options.graph.empty()) {
       graph = std::make_unique<SourceGraph>(ReadSourceGraph(options.graph));
     } else if (!graph && !network && needs_graph) {
@@ -221,7 +223,7 @@ void FreezeIf(Run& run, absl::FunctionRef<bool(size_t)> is_frozen) {
       std::erase_if(group.parameters, [&](size_t index) {
         Parameter& parameter = run.parameters[index];
         if (!is_frozen(index)) return false;
-        parameter = {parameter.name, parameter.value};
+        parameter = {.name = parameter.name, .value = parameter.value, .layout = parameter.layout};
         return true;
       });
     }

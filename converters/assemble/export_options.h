@@ -17,6 +17,7 @@ struct ExportOptions {
   Strings no_decay;
   std::string keras_backend;
   std::filesystem::path graph;
+  std::optional<Model> graph_in_memory;
   Json schedule;  // {"name": ..., "kwargs": ...}
   std::optional<int64_t> steps_per_epoch;
   std::optional<double> clip_global_norm;  // 0 for none.

@@ -42,7 +42,8 @@ void MoveOnto(const Run& other, Run& run) {
 
 }  // namespace
 
-Model Revise(const Model& model, const Model& forward, const Json& changes, void (*revise_optimizers)(Config&, Run&)) {
+Model Revise(const Model& model, const Model& forward, const Json& changes,
+             absl::FunctionRef<void(Config&, Run&)> revise_optimizers) {
   Config config(changes);
   Run run = DescribeRun(model);
   RequireRulesSayAll(model, run);

@@ -7,6 +7,7 @@ namespace onnx_resume {
 
 // `changes` are those of onnx_resume_run_revise. The model and the loss are those of `forward`, which may be `model`.
 // `revise_optimizers` takes the changes that are in the framework's own terms.
-Model Revise(const Model& model, const Model& forward, const Json& changes, void (*revise_optimizers)(Config&, Run&));
+Model Revise(const Model& model, const Model& forward, const Json& changes,
+             absl::FunctionRef<void(Config&, Run&)> revise_optimizers);
 
 }  // namespace onnx_resume

@@ -13,6 +13,7 @@
 
 #include "base/refusal.h"
 #include "converters/config/options.h"
+#include "converters/matching/graph_uses.h"
 #include "onnx_ext/graph/ops.h"
 
 namespace onnx_resume {
@@ -71,6 +72,8 @@ class Binder {
       : initializers_(graph.model.graph.initializers), weights_(weights) {
     binding_.found.resize(weights.size());
     for (const NamedWeight& weight : weights) references_.push_back(weight.value);
+    if (std::ranges::any_of(weights, [](const NamedWeight& weight) { return !weight.layout.empty(); }))
+      uses_ = UsesInGraph(graph.model).value_or(GraphUses());
   }
 
   Binding Bind(const std::map<std::string, size_t>& given) && {
@@ -107,6 +110,7 @@ class Binder {
     Binding::Found& found = binding_.found[weight];
     found.by_name = true;
     const Ints in_order = AxisRange(0, std::ssize(value.shape()));
+    if (BindByLayout(index, weight)) return;
     if (tensor.shape() == value.shape() && SameValues(tensor, value)) return Place(index, weight, in_order);
     if (const auto layouts = SignatureOf(tensor) == SignatureOf(value) ? Layouts(value, tensor) : std::vector<Ints>();
         !layouts.empty()) {
@@ -120,6 +124,26 @@ class Binder {
     found.differs = true;
     references_[weight] = tensor;
     Place(index, weight, in_order);
+  }
+
+  // If the host has the weight's axes in another order than the graph's nodes read them in.
+  bool BindByLayout(size_t index, size_t weight) {
+    const auto& [name, tensor] = initializers_[index];
+    const auto& [names, value, layout] = weights_[weight];
+    const Axes read = uses_[name].axes;
+    if (read == layout || read.empty() || !std::ranges::is_permutation(read, layout)) return false;
+    const Tensor moved = value.Transposed(OrderBetween(layout, read));
+    const bool is_equal = moved.shape() == tensor.shape() && SameValues(moved, tensor);
+    if (moved.shape() != tensor.shape() ||
+        (!is_equal && value.shape() == tensor.shape() && SameValues(value, tensor))) {
+      Refuse(Invalid("the graph reads it as '", read, "' with the shape ", ShapeText(tensor.shape()), ", and ",
+                     names[0], " ", ShapeText(value.shape()), " cannot be the same weight in the layout '", layout,
+                     "'. Check that layout."));
+    }
+    binding_.found[weight].differs = !is_equal;
+    references_[weight] = tensor.Transposed(OrderBetween(read, layout));
+    Place(index, weight, OrderBetween(layout, read));
+    return true;
   }
 
   void BindTransposed(size_t index, size_t weight) {
@@ -180,6 +204,7 @@ class Binder {
   const std::vector<NamedTensor>& initializers_;
   const std::vector<NamedWeight>& weights_;
   std::vector<Tensor> references_;  // What a copy of each weight in the graph would hold.
+  GraphUses uses_;
   Binding binding_;
 };
 
@@ -187,7 +212,8 @@ class Binder {
 
 std::vector<NamedWeight> WeightsOf(const Run& run) {
   std::vector<NamedWeight> weights;
-  for (const Parameter& parameter : run.parameters) weights.push_back({{parameter.name}, parameter.value});
+  for (const Parameter& parameter : run.parameters)
+    weights.push_back({{parameter.name}, parameter.value, parameter.layout});
   return weights;
 }
 

@@ -12,6 +12,7 @@ namespace onnx_resume {
 struct NamedWeight {
   Strings names;  // Several, if it is tied.
   Tensor value;
+  std::string layout = {};  // As Parameter::layout.
 };
 
 std::vector<NamedWeight> WeightsOf(const Run& run);

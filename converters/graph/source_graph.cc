@@ -103,43 +103,45 @@ bool HasTrainingNode(const Graph& graph) {
 
 }  // namespace
 
+SourceGraph SourceGraphOf(Model model, bool drops_training) {
+  // The inference model of a run of ours has lost its dropout, and its batch normalization does not train.
+  const bool is_foreign = !model.metadata.contains(kManifestKey);
+  if (!model.training.empty() && !(drops_training && is_foreign)) {
+    Refuse(Invalid("it is a run already. Give it to `train` or `lower`",
+                   is_foreign ? ", or to `export` with --fresh-optimizer to start a new one on its model." : "."));
+  }
+  model.training.clear();
+  std::erase_if(model.metadata, [](const auto& entry) { return WasTrained({entry}); });
+  for (const Node& node : model.graph.nodes) {
+    if (node.domain == kTrainingDomain) Refuse(Invalid("it has training operators already. Give it to `lower`."));
+    if (node.op.find("QuantizeLinear") != std::string::npos || node.op.starts_with("QLinear") ||
+        node.op.ends_with("Integer")) {
+      Refuse(Unsupported(node.Label(),
+                         " rounds to integers, which stops gradients. Give the model as it was before quantization."));
+    }
+  }
+  ExpandErfc(model.graph);
+  const std::set<std::string> training = TakeOldTrainingOutputs(model);
+  if (model.producer == "pytorch") SeparateEqualParameters(model);
+  SourceGraph source{Normalize(model)};
+  Graph& graph = source.model.graph;
+  for (Node& node : graph.nodes) {
+    if (node.op != "BatchNormalization" || !training.contains(node.outputs.at(0))) continue;
+    node.attributes["training_mode"] = 1;
+    node.outputs.resize(3);
+  }
+  const auto initializers = InitializersOf(source.model);
+  std::erase_if(graph.inputs, [&](const ValueInfo& input) { return initializers.contains(input.name); });
+  source.in_training_mode = HasTrainingNode(graph);
+  source.was_float32 = std::ranges::none_of(graph.initializers,
+                                            [](const NamedTensor& each) { return IsOtherFloat(each.tensor.dtype()); });
+  ComputeInFloat32(graph, /*nested=*/false);
+  return source;
+}
+
 SourceGraph ReadSourceGraph(const std::filesystem::path& path, bool drops_training) {
   Model model = ReadModel(path);
-  return At(path.string(), [&] {
-    // The inference model of a run of ours has lost its dropout, and its batch normalization does not train.
-    const bool is_foreign = !model.metadata.contains(kManifestKey);
-    if (!model.training.empty() && !(drops_training && is_foreign)) {
-      Refuse(Invalid("it is a run already. Give it to `train` or `lower`",
-                     is_foreign ? ", or to `export` with --fresh-optimizer to start a new one on its model." : "."));
-    }
-    model.training.clear();
-    std::erase_if(model.metadata, [](const auto& entry) { return WasTrained({entry}); });
-    for (const Node& node : model.graph.nodes) {
-      if (node.domain == kTrainingDomain) Refuse(Invalid("it has training operators already. Give it to `lower`."));
-      if (node.op.find("QuantizeLinear") != std::string::npos || node.op.starts_with("QLinear") ||
-          node.op.ends_with("Integer")) {
-        Refuse(Unsupported(
-            node.Label(), " rounds to integers, which stops gradients. Give the model as it was before quantization."));
-      }
-    }
-    ExpandErfc(model.graph);
-    const std::set<std::string> training = TakeOldTrainingOutputs(model);
-    if (model.producer == "pytorch") SeparateEqualParameters(model);
-    SourceGraph source{Normalize(model)};
-    Graph& graph = source.model.graph;
-    for (Node& node : graph.nodes) {
-      if (node.op != "BatchNormalization" || !training.contains(node.outputs.at(0))) continue;
-      node.attributes["training_mode"] = 1;
-      node.outputs.resize(3);
-    }
-    const auto initializers = InitializersOf(source.model);
-    std::erase_if(graph.inputs, [&](const ValueInfo& input) { return initializers.contains(input.name); });
-    source.in_training_mode = HasTrainingNode(graph);
-    source.was_float32 = std::ranges::none_of(
-        graph.initializers, [](const NamedTensor& each) { return IsOtherFloat(each.tensor.dtype()); });
-    ComputeInFloat32(graph, /*nested=*/false);
-    return source;
-  });
+  return At(path.string(), [&] { return SourceGraphOf(std::move(model), drops_training); });
 }
 
 bool IsGeneratedName(std::string_view name) {

@@ -18,6 +18,7 @@ struct SourceGraph {
 };
 
 // A model with training_info is refused, unless its training is to be dropped.
+SourceGraph SourceGraphOf(Model model, bool drops_training = false);
 SourceGraph ReadSourceGraph(const std::filesystem::path& path, bool drops_training = false);
 
 // Whether an exporter made the name up, so that it tells nothing about the tensor.

@@ -72,8 +72,17 @@ Tensor Added(const Tensor& a, const Tensor& b) {
   return Tensor::FromDoubles(a.dtype(), a.shape(), sums);
 }
 
-// Several weights of one run may be the parts of one of the other's, or add up to it.
-std::vector<Counterpart> ByLinks(const Run& from, const Run& to, const Json& links) {
+double Distance(const std::vector<Counterpart>& pairs) {
+  double distance = 0;
+  for (const Counterpart& pair : pairs) {
+    if (pair.other) distance += std::min(GapBetween(pair.moved.value, pair.other->value).relative(), 2.0);
+  }
+  return distance;
+}
+
+}  // namespace
+
+std::vector<Counterpart> CounterpartsByLinks(const Run& from, const Run& to, const Json& links) {
   std::map<std::string, const Parameter*> originals;
   for (const Parameter& parameter : from.parameters) originals[parameter.name] = &parameter;
   std::vector<Counterpart> pairs;
@@ -103,23 +112,13 @@ std::vector<Counterpart> ByLinks(const Run& from, const Run& to, const Json& lin
   return pairs;
 }
 
-double Distance(const std::vector<Counterpart>& pairs) {
-  double distance = 0;
-  for (const Counterpart& pair : pairs) {
-    if (pair.other) distance += std::min(GapBetween(pair.moved.value, pair.other->value).relative(), 2.0);
-  }
-  return distance;
-}
-
-}  // namespace
-
 std::vector<Counterpart> Counterparts(const DescribedRun& from, const DescribedRun& to) {
   std::vector<Counterpart> best = ByName(from.run, to.run);
   if (best.size() == std::min(from.run.parameters.size(), to.run.parameters.size())) return best;
   const Json ways = Attempt([&] { return MatchWeights(from.weights, from.model, to.weights, {}); }).value_or(Json());
   double least = INFINITY;
   for (const Json& links : ways) {
-    std::vector<Counterpart> pairs = ByLinks(from.run, to.run, links);
+    std::vector<Counterpart> pairs = CounterpartsByLinks(from.run, to.run, links);
     if (const double distance = ways.size() > 1 ? Distance(pairs) : 0;
         distance < least && pairs.size() >= best.size()) {
       least = distance;

@@ -94,9 +94,7 @@ Route RouteBetween(const Piece& source, const Piece& target, const Shape& featur
   if (!feature_map.empty()) MoveChannels(source, from, feature_map, route);
   if (const size_t outputs = from.rfind('o'); outputs != Axes::npos && !source.gates.empty() && !target.gates.empty())
     route.ReorderBlocks(outputs, source.shape[outputs], source.gates, target.gates);
-  Ints order = AxisRange(0, std::ssize(from));
-  std::ranges::stable_sort(order, {}, [&](int64_t axis) { return to.find(from[axis]); });
-  route.Rearrange(source.shape, source.shape, order, target.shape);
+  route.Rearrange(source.shape, source.shape, OrderBetween(from, to), target.shape);
   route.AppendReversed(target.cut);
   return route;
 }

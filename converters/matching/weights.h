@@ -44,6 +44,9 @@ using DescribedWeights = std::vector<DescribedWeight>;
 // Fills in what the words of `path` tell in any framework: the layer and the role. Returns the last word.
 std::string ReadPath(std::string_view path, DescribedWeight& weight);
 
+// The transposition from one layout to another that has the same letters.
+Ints OrderBetween(const Axes& from, const Axes& to);
+
 // "ois" and so on: the layout of ONNX's Conv.
 Axes OutputsFirst(size_t rank);
 

@@ -93,7 +93,7 @@ Json UpdateProgram(Run run, bool rates_are_given, std::vector<NamedTensor>& tens
   }
   if (run.loss_scale) program["scale"] = kLossScaleName;
   Values outputs;
-  const Update update = BuildUpdate(run, state, gradients, ApplyRuleInGraph);
+  const Update update = BuildUpdate(run, state, gradients, {ApplyRuleInGraph, AdvanceInGraph});
   if (update.rates_are_known)
     program["check"] = Json::array({builder.NameOf(outputs.emplace_back(update.rates_are_known)), kScheduleHasEnded});
   for (const auto& [name, value] : update.next) {

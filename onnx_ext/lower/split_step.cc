@@ -71,6 +71,7 @@ class Splitter {
       if (const BuiltNode& node = builder_.node(index); node.Is("", "Shape") && node.depth == 0) AddOutput(node.out[0]);
     }
     split_.front = ModelOf(builder_, step_.opsets, inputs, small, outputs_);
+    NameReshapedAxes();
     std::ranges::reverse(split_.front.graph.nodes = WithEarlyShapes(std::move(split_.front.graph.nodes)));
     return std::move(split_);
   }
@@ -79,6 +80,18 @@ class Splitter {
   size_t AddOutput(Value value) {
     outputs_.push_back(builder_.Distinct(value));
     return outputs_.size() - 1;
+  }
+
+  // ONNX Runtime loses track of an axis at a Reshape to a computed shape. It then reuses the memory of no later tensor,
+  // and takes quadratic time to find that out.
+  void NameReshapedAxes() {
+    for (const int index : builder_.Ancestors(outputs_)) {
+      const BuiltNode& node = builder_.node(index);
+      if (!node.Is("", "Reshape") || node.depth > 0 || builder_.ConstantOf(node.in[1])) continue;
+      const ValueInfo info = builder_.InfoOf(node.out[0]);
+      if (std::ranges::any_of(info.axis_names, [](const std::string& name) { return !name.empty(); }))
+        split_.front.graph.value_info.push_back(info);
+    }
   }
 
   bool IsStaticTensor(Value value) const {

@@ -1,9 +1,8 @@
 #include "onnx_ext/proto/model_file.h"
 
-#include <absl/strings/escaping.h>
 #include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
-#include <openssl/sha.h>
+#include <sha1.h>
 
 #include <array>
 #include <set>
@@ -23,10 +22,10 @@ constexpr size_t kHashDigits = 16;
 constexpr std::string_view kDataSuffix = ".data";
 
 std::string Sha1Text(const Bytes& bytes) {
-  std::array<char, SHA_DIGEST_LENGTH> digest{};
-  SHA1(reinterpret_cast<const uint8_t*>(bytes.view().data()), bytes.size(), reinterpret_cast<uint8_t*>(digest.data()));
+  std::array<char, SHA1_DIGEST_STRING_LENGTH> text{};
+  SHA1Data(reinterpret_cast<const uint8_t*>(bytes.view().data()), bytes.size(), text.data());
   bytes.Release(bytes.view());
-  return absl::BytesToHexString({digest.data(), digest.size()});
+  return text.data();
 }
 
 struct DataFile {

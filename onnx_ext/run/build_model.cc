@@ -6,6 +6,7 @@
 #include "base/refusal.h"
 #include "onnx_ext/expansion/standard_optimizers.h"
 #include "onnx_ext/proto/onnx_tools.h"
+#include "onnx_ext/run/extensions.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/rule_functions.h"
 #include "optimizers/update.h"
@@ -24,13 +25,6 @@ bool Calls(const std::vector<Node>& nodes, const std::string& op) {
     const auto body = node.Get<Subgraph>("body");
     return node.Is(kOwnDomain, op) || (body && Calls(body->nodes, op));
   });
-}
-
-// Runtimes have Where for few types, and not for bfloat16.
-Value IfChecksHold(Value hold, Value next, Value old) {
-  if (next.Is(old)) return old;
-  const DType dtype = old.dtype() == DType::kBFloat16 ? DType::kFloat32 : old.dtype();
-  return Cast(Where(hold, Cast(next, dtype), Cast(old, dtype)), old.dtype());
 }
 
 // 0, or a failure in any runtime: one element cannot be reshaped into two. Its error gives the node's name.
@@ -86,9 +80,11 @@ class RunModelBuilder {
     const Value objective = network_.loss && run_.loss_scale ? outputs[0] * state[std::string(kLossScaleName)]
                             : network_.loss                  ? outputs[0]
                                                              : Value();
-    Update update = BuildUpdate(run_, state, objective ? Gradients(objective) : GradientInputs(), [&](RuleCall& call) {
+    const auto apply = [&](RuleCall& call) {
       if (!ApplyStandardOperator(call)) functions_.Apply(call);
-    });
+    };
+    Update update =
+        BuildUpdate(run_, state, objective ? Gradients(objective) : GradientInputs(), {apply, AdvanceInGraph});
     for (const auto& [index, value] : network_.statistics) {
       update.next[run_.parameters[index].name] = Cast(value, run_.parameters[index].value.dtype());
     }
@@ -111,8 +107,9 @@ class RunModelBuilder {
       }
     }
     for (const auto& [name, value] : update.next) {
+      const Value old = state.at(name);
       outputs.push_back(
-          builder_.Distinct(all_hold ? IfChecksHold(all_hold, value, state.at(name)) : value, kNextPrefix + name));
+          builder_.Distinct(all_hold && !value.Is(old) ? Select(all_hold, value, old) : value, kNextPrefix + name));
       training.update_binding.emplace_back(name, builder_.NameOf(outputs.back()));
     }
 

@@ -5,9 +5,10 @@
 #include <algorithm>
 
 #include "base/refusal.h"
-#include "base/registry.h"
 #include "onnx_ext/expansion/importer.h"
 #include "onnx_ext/proto/onnx_tools.h"
+#include "optimizers/custom_rule.h"
+#include "optimizers/update.h"
 
 namespace onnx_resume {
 namespace {
@@ -43,30 +44,89 @@ Value GradientBy(const Function& function, const Backward& b) {
   return Instantiate(function, inputs)[b.input];
 }
 
+using Named = std::map<std::string, Value>;
+
+Named ValuesOf(const RuleCall& call) {
+  Named known = {
+      {"weight", call.weight}, {"gradient", call.gradient}, {"learning_rate", call.rate}, {"count", call.count}};
+  for (const Named* more : {&call.slots, &call.shared, &call.settings.hyperparameters})
+    known.insert(more->begin(), more->end());
+  return known;
+}
+
+Values CallByName(const Function& function, const Named& known) {
+  Values inputs;
+  for (const std::string& name : function.signature.inputs) {
+    if (!known.contains(name)) Refuse(Invalid("the function ", function.signature.op, " cannot read '", name, "'."));
+    inputs.push_back(known.at(name));
+  }
+  if (inputs.empty()) Refuse(Invalid("the function ", function.signature.op, " has no input."));
+  return Instantiate(function, inputs);
+}
+
+// Each of `replaced` takes the next output.
+void TakeOutputs(const Function& function, const Values& outputs,
+                 const std::vector<std::pair<std::string, Value*>>& replaced) {
+  if (outputs.size() != replaced.size()) {
+    const auto name = [](std::string* text, const auto& each) { *text += each.first; };
+    Refuse(Invalid("the function ", function.signature.op, " needs ", replaced.size(),
+                   " outputs, in this order: ", absl::StrJoin(replaced, ", ", name), "."));
+  }
+  for (size_t i = 0; const auto& [name, old] : replaced) {
+    const Value next = outputs[i++];
+    if (next.dtype() != old->dtype() || BuilderOf(next).TypeOf(next).shape != old->shape()) {
+      Refuse(Invalid("the output of ", function.signature.op, " for '", name, "' must be ", NameOf(old->dtype()),
+                     ShapeText(old->shape()), ", as that input is."));
+    }
+    *old = next;
+  }
+}
+
+// It finds a mistake now, and not in the middle of someone's export.
+void TryOnSmallWeight(const Spec& rule) {
+  Run run{.parameters = {{"w", Tensor::Filled(DType::kFloat32, {2, 3}, 0)}},
+          .optimizers = {{.name = "optimizer", .groups = {{.name = "group", .rule = rule, .parameters = {0}}}}}};
+  StartFresh(run.optimizers[0], run.parameters);
+  GraphBuilder builder;
+  Named state = {{"w", builder.Leaf(NamedTensor{"w", run.parameters[0].value})}};
+  for (const NamedTensor& tensor : OptimizerState(run)) state[tensor.name] = builder.Leaf(tensor);
+  BuildUpdate(run, state, {{"w", {state["w"]}}}, {ApplyRuleInGraph, AdvanceInGraph});
+}
+
 }  // namespace
 
-void RegisterRule(const std::string& name, const Strings& slots, const std::string& function) {
-  const Node signature = Parse(function).signature;
-  if (signature.outputs.size() != 1 + slots.size())
-    Refuse(Invalid("the function needs ", 1 + slots.size(), " outputs: the weight, and then each slot."));
-  Spec rule{"custom", {{"name", name}, {"slots", absl::StrJoin(slots, ",")}, {"function", function}}};
-  for (const std::string& input : signature.inputs) {
-    if (input == "weight" || input == "gradient" || input == "learning_rate" || input == "count" ||
-        std::ranges::count(slots, input) > 0)
-      continue;
-    if (input == "kind" || input == "lr" || !rule.settings.emplace(input, 0.0).second)
-      Refuse(Invalid("a hyperparameter cannot be called '", input, "'. Rename it."));
-  }
-  // Trying it finds a mistake now, and not in the middle of someone's export.
-  GraphBuilder builder;
-  const auto leaf = [&](DType dtype, const Shape& shape) {
-    return builder.Leaf({builder.UniqueName("tried"), {dtype, shape}});
+void RegisterRule(const RuleDefinition& definition) {
+  const std::string slots = JoinDeclarations(definition.slots);
+  const std::string state = JoinDeclarations(definition.state);
+  Spec rule{kCustomRule, {{"name", definition.name}, {"slots", slots}, {"function", definition.update}}};
+  if (state.empty() != definition.advance.empty() || (state.empty() && !definition.measure.empty()))
+    Refuse(Invalid("a rule has `state` and `advance` together or neither, and `measure` only with them."));
+  std::set<std::string> given = {"weight", "gradient", "learning_rate", "count"};
+  const auto give = [&](const std::string& name) {
+    if (!given.insert(name).second) Refuse(Invalid("the rule has two tensors with the name '", name, "'. Rename one."));
   };
-  RuleCall call{BoundSpec::Of(builder, "", rule), leaf(DType::kFloat32, {}), leaf(DType::kInt64, {}),
-                leaf(DType::kFloat32, {2, 3}), leaf(DType::kFloat32, {2, 3})};
-  for (const std::string& slot : slots) call.slots[slot] = leaf(DType::kFloat32, {2, 3});
-  ApplyRuleInGraph(call);
-  RegisteredRules()[name] = rule;
+  constexpr size_t kMostAxes = 16;
+  for (const SlotSpec& slot : DeclaredTensors(slots, Shape(kMostAxes, 1))) give(slot.name);
+  for (const SlotSpec& tensor : DeclaredTensors(state, {}))
+    std::ranges::for_each(Strings{tensor.name, "next_" + tensor.name}, give);
+  Strings inputs = Parse(definition.update).signature.inputs;
+  for (const auto& [key, text] :
+       {std::pair(kSharedMeasure, definition.measure), {kSharedAdvance, definition.advance}}) {
+    if (text.empty()) continue;
+    rule.settings.insert({{kSharedState, state}, {key, text}});
+    const Node signature = Parse(text).signature;
+    std::ranges::copy(signature.inputs, std::back_inserter(inputs));
+    if (key == std::string_view(kSharedMeasure)) std::ranges::for_each(signature.outputs, give);
+  }
+  for (const std::string& input : inputs) {
+    if (!given.insert(input).second) continue;
+    if (input == "kind" || input == "lr" || FindDeclared(kCustomRule, input))
+      Refuse(Invalid("a hyperparameter cannot be called '", input, "'. Rename it."));
+    rule.settings[input] = 0.0;
+  }
+  // A rule that declares shapes may be only for some weights.
+  if (slots.find('[') == std::string::npos && state.find('?') == std::string::npos) TryOnSmallWeight(rule);
+  RegisteredRules()[definition.name] = rule;
 }
 
 const Spec* FindRegisteredRule(std::string_view name) {
@@ -75,25 +135,39 @@ const Spec* FindRegisteredRule(std::string_view name) {
 }
 
 void ApplyRuleInGraph(RuleCall& call) {
-  if (call.settings->kind != "custom") return ApplyRule(call);
+  if (call.settings->kind != kCustomRule) return ApplyRule(call);
   const Function function = Parse(call.settings->Text("function"));
-  std::map<std::string, Value> known = {
-      {"weight", call.weight}, {"gradient", call.gradient}, {"learning_rate", call.rate}, {"count", call.count}};
-  known.insert(call.slots.begin(), call.slots.end());
-  known.insert(call.settings.hyperparameters.begin(), call.settings.hyperparameters.end());
-  Values inputs;
-  for (const std::string& name : function.signature.inputs) {
-    if (!known.contains(name)) Refuse(Invalid("'", name, "' of the custom rule is missing."));
-    inputs.push_back(known[name]);
+  std::vector<std::pair<std::string, Value*>> replaced = {{"weight", &call.weight}};
+  for (const SlotSpec& slot : DeclaredTensors(call.settings->Text("slots"), call.weight.shape()))
+    replaced.emplace_back(slot.name, &call.slots.at(slot.name));
+  TakeOutputs(function, CallByName(function, ValuesOf(call)), replaced);
+}
+
+std::map<std::string, Value> AdvanceInGraph(const std::vector<RuleCall>& calls) {
+  const RuleCall& first = calls.at(0);
+  Named known = {{"learning_rate", first.rate}, {"count", first.count}};
+  for (const Named* more : {&first.shared, &first.settings.hyperparameters}) known.insert(more->begin(), more->end());
+  if (first.settings->Has(kSharedMeasure)) {
+    const Function measure = Parse(first.settings->Text(kSharedMeasure));
+    for (const RuleCall& call : calls) {
+      for (size_t i = 0; const Value term : CallByName(measure, ValuesOf(call))) {
+        const auto [sum, is_first] = known.emplace(measure.signature.outputs[i++], term);
+        if (is_first) continue;
+        if (term.shape() != sum->second.shape())
+          Refuse(Invalid("'", sum->first, "' is added up over the weights, so it must have one shape for all."));
+        sum->second = sum->second + term;
+      }
+    }
   }
-  const Values outputs = Instantiate(function, inputs);
-  const std::vector<SlotSpec> slots = FindEntry(Rules(), "custom")->slots(*call.settings.spec, call.weight.shape());
-  for (const Value output : outputs) {
-    if (output.dtype() != DType::kFloat32 || output.shape() != call.weight.shape())
-      Refuse(Invalid("each output of the rule's function must be float32 of the weight's shape."));
-  }
-  call.weight = outputs.at(0);
-  for (size_t i = 0; i < slots.size(); ++i) call.slots[slots[i].name] = outputs.at(1 + i);
+  if (!first.settings->Has(kSharedAdvance))
+    Refuse(Invalid("the custom rule has state, and no function to advance it."));
+  const Function advance = Parse(first.settings->Text(kSharedAdvance));
+  Named next;
+  std::vector<std::pair<std::string, Value*>> replaced;
+  for (const SlotSpec& state : DeclaredTensors(first.settings->Text(kSharedState), {}))
+    replaced.emplace_back(state.name, &(next[state.name] = first.shared.at(state.name)));
+  TakeOutputs(advance, CallByName(advance, known), replaced);
+  return next;
 }
 
 void RegisterGradient(const std::string& domain, const std::string& op, const std::string& function) {

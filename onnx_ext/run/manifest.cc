@@ -36,6 +36,7 @@ Json ToJson(const Parameter& parameter) {
   for (const auto& [slot, tensor] : parameter.slots) json["slots"][slot] = SlotName(parameter, slot);
   if (parameter.constraint) json["constraint"] = SpecToJson(*parameter.constraint);
   if (parameter.missed_updates != 0) json["missed_updates"] = parameter.missed_updates;
+  if (!parameter.layout.empty()) json["layout"] = parameter.layout;
   if (const auto& rows = parameter.sparse_rows) {
     json["sparse_rows"] = {{"square_before_sum", rows->square_before_sum},
                            {"freeze_weights", rows->freeze_weights},
@@ -107,6 +108,7 @@ Run RunFrom(const Json& manifest, const std::map<std::string, const Tensor*>& in
     index_of[name] = run.parameters.size();
     Parameter& parameter = run.parameters.emplace_back(name, tensor(name), state(json.at("slots")));
     parameter.missed_updates = json.value("missed_updates", int64_t{0});
+    parameter.layout = TextMember(json, "layout");
     if (json.contains("constraint")) parameter.constraint = SpecFromJson(json["constraint"]);
     if (const Json& rows = Member(json, "sparse_rows"); !rows.is_null()) {
       parameter.sparse_rows = {rows.at("square_before_sum"), rows.at("freeze_weights"), rows.at("freeze_slots"),
@@ -162,9 +164,12 @@ Json InPresentFormat(Json manifest) {
 }
 
 void CollectDoubles(const Json& json, std::map<float, double>& doubles) {
-  if (json.is_number_float()) doubles.emplace(json.get<float>(), json.get<double>());
+  if (json.is_number_float() && json.get<float>() != 0) doubles.emplace(json.get<float>(), json.get<double>());
   if (!json.is_structured()) return;
-  for (const Json& child : json) CollectDoubles(child, doubles);
+  for (const Json& child : json) {
+    // An entry of a table may round to the same float as a setting does.
+    if (json.is_object() || child.is_structured()) CollectDoubles(child, doubles);
+  }
 }
 
 }  // namespace

@@ -35,9 +35,14 @@ std::set<std::string> TiedToCounters(const std::vector<Run>& runs, const Run& le
     const bool in_step =
         std::ranges::all_of(runs, [&](const Run& run) { return run.optimizers.at(i).count == optimizer.count; });
     for (const Group& group : optimizer.groups) {
-      for (const SlotSpec& slot : SlotsOf(optimizer, group, {2, 2})) {
-        if (!slot.shape.empty() && (in_step || slot.name != "gradient_sum")) continue;
-        for (const size_t index : group.parameters) names.insert(SlotName(leader.parameters[index], slot.name));
+      for (const size_t index : group.parameters) {
+        const Parameter& weight = leader.parameters[index];
+        // All the slots of a scalar weight would look like counters.
+        const Shape shape = weight.value.shape().empty() ? Shape{2} : weight.value.shape();
+        for (const SlotSpec& slot : SlotsOf(optimizer, group, shape)) {
+          if (slot.shape.empty() || (!in_step && slot.name == "gradient_sum"))
+            names.insert(SlotName(weight, slot.name));
+        }
       }
     }
   }

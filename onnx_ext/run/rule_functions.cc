@@ -22,6 +22,7 @@ std::vector<std::pair<std::string, Value*>> Arguments(RuleCall& call) {
                      {{"summed_squares", &call.summed_squares}, {"summed_magnitudes", &call.summed_magnitudes}});
   }
   for (auto& [slot, value] : call.slots) arguments.emplace_back("slot_" + slot, &value);
+  for (auto& [key, value] : call.shared) arguments.emplace_back("shared_" + key, &value);
   return arguments;
 }
 
@@ -67,7 +68,9 @@ size_t RuleFunctions::Define(const RuleCall& call) {
 
 void RuleFunctions::Apply(RuleCall& call) {
   GraphBuilder& builder = BuilderOf(call.weight);
-  const std::tuple use(call.settings.spec, call.weight.shape(), static_cast<bool>(call.summed_squares));
+  std::vector<Shape> shapes = {call.weight.shape()};
+  for (const auto& [slot, value] : call.slots) shapes.push_back(value.shape());
+  const std::tuple use(call.settings.spec, shapes, static_cast<bool>(call.summed_squares));
   if (!by_use_.contains(use)) by_use_[use] = Define(call);
   const Node& signature = functions_[by_use_[use]].signature;
 

@@ -20,7 +20,7 @@ class RuleFunctions {
 
   std::vector<Function> functions_;
   std::map<std::string, size_t> by_body_;
-  std::map<std::tuple<const Spec*, Shape, bool>, size_t> by_use_;
+  std::map<std::tuple<const Spec*, std::vector<Shape>, bool>, size_t> by_use_;
 };
 
 }  // namespace onnx_resume

@@ -11,6 +11,7 @@
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/checksums.h"
 #include "onnx_ext/run/manifest.h"
+#include "optimizers/custom_rule.h"
 #include "optimizers/update.h"
 
 namespace onnx_resume {
@@ -101,9 +102,11 @@ void RequireRulesSayAll(const Model& model, const Run& run) {
   if (!model.metadata.contains(kManifestKey))
     Refuse(Unsupported("the file has no manifest. Give it one with onnx_resume_run_revise, without changes."));
   if (run.update_edited) Refuse(Unsupported("another program has edited the nodes of the run's update", kRemedy));
-  bool has_more_state = !SharedState(run).empty();
+  bool has_more_state = false;
   for (const Optimizer& optimizer : run.optimizers) {
+    has_more_state |= optimizer.state.size() > SharedStateOf(optimizer).size();
     for (const Group& group : optimizer.groups) {
+      has_more_state |= !group.state.empty();
       for (const size_t index : group.parameters) {
         const Parameter& parameter = run.parameters[index];
         has_more_state |= parameter.slots.size() > SlotsOf(optimizer, group, parameter.value.shape()).size();

@@ -21,6 +21,11 @@ DType DTypeOf(DLDataType type) {
 
 }  // namespace
 
+Ints StridesOf(const DLTensor& tensor) {
+  return tensor.strides ? Ints(tensor.strides, tensor.strides + tensor.ndim)
+                        : RowMajorStrides(Shape(tensor.shape, tensor.shape + tensor.ndim));
+}
+
 Tensor Borrow(const DLTensor* tensor) {
   if (!tensor || tensor->ndim < 0 || (tensor->ndim > 0 && !tensor->shape))
     Refuse(Invalid("a tensor or its shape is NULL"));
@@ -30,7 +35,7 @@ Tensor Borrow(const DLTensor* tensor) {
   const Shape shape(tensor->shape, tensor->shape + tensor->ndim);
   if (dtype == DType::kUnknown || !IsStatic(shape))
     Refuse(Invalid("a tensor has a negative extent, or is not of plain numbers"));
-  const Ints strides = tensor->strides ? Ints(tensor->strides, tensor->strides + tensor->ndim) : RowMajorStrides(shape);
+  const Ints strides = StridesOf(*tensor);
   if (!IsStatic(strides)) Refuse(Invalid("a tensor has a negative stride. Copy it into row-major order first."));
   size_t reach = ElementCount(shape) == 0 ? 0 : 1;
   for (size_t axis = 0; axis < shape.size() && reach > 0; ++axis) reach += (shape[axis] - 1) * strides[axis];
@@ -48,16 +53,24 @@ std::vector<NamedTensor> Borrow(const OnnxResumeTensor* tensors, size_t count) {
   return named;
 }
 
-void CopyInto(const Tensor& source, const DLTensor& destination) {
+void RequireFits(const Tensor& source, const DLTensor& destination) {
   const Tensor target = Borrow(&destination);
   // Another type must hold each value.
   const bool is_wider =
       IsFloat(target.dtype()) && IsFloat(source.dtype()) && SizeOf(target.dtype()) > SizeOf(source.dtype());
   if ((target.dtype() != source.dtype() && !is_wider) || target.shape() != source.shape())
     Refuse(Invalid("it is ", TypeText(source), ", and the destination is ", TypeText(target), "."));
+  const Ints strides = StridesOf(destination);
+  for (size_t axis = 0; axis < strides.size() && target.count() > 0; ++axis) {
+    if (strides[axis] == 0 && target.shape()[axis] > 1) Refuse(Invalid("the destination has a stride of 0."));
+  }
+}
+
+void CopyInto(const Tensor& source, const DLTensor& destination) {
+  RequireFits(source, destination);
+  const Tensor target = Borrow(&destination);
   const Shape& shape = target.shape();
-  const Ints strides =
-      destination.strides ? Ints(destination.strides, destination.strides + destination.ndim) : RowMajorStrides(shape);
+  const Ints strides = StridesOf(destination);
   auto* memory = static_cast<char*>(const_cast<void*>(target.address()));
   if (strides == RowMajorStrides(shape)) return source.Cast(target.dtype()).CopyTo(memory);
   const size_t size = SizeOf(target.dtype());
@@ -75,14 +88,18 @@ void CopyInto(const Tensor& source, const DLTensor& destination) {
   });
 }
 
+DLDataType DlpackType(DType dtype) {
+  const auto* kind =
+      std::ranges::find_if(kKinds, [&](const auto& each) { return NameOf(dtype).starts_with(each.second); });
+  return kind == kKinds.end() ? DLDataType{} : DLDataType{kind->first, static_cast<uint8_t>(8 * SizeOf(dtype)), 1};
+}
+
 DLTensor Lend(const Tensor& tensor, Ints& strides) {
   strides = RowMajorStrides(tensor.shape());
-  const auto* kind =
-      std::ranges::find_if(kKinds, [&](const auto& each) { return NameOf(tensor.dtype()).starts_with(each.second); });
   return {.data = const_cast<void*>(tensor.address()),
           .device = {kDLCPU, 0},
           .ndim = static_cast<int32_t>(tensor.shape().size()),
-          .dtype = {kind->first, static_cast<uint8_t>(8 * SizeOf(tensor.dtype())), 1},
+          .dtype = DlpackType(tensor.dtype()),
           .shape = const_cast<int64_t*>(tensor.shape().data()),
           .strides = strides.data()};
 }

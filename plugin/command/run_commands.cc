@@ -1,5 +1,4 @@
 // check, lower, update, merge and import: the commands that take a run.
-#include "base/folder.h"
 #include "base/refusal.h"
 #include "converters/config/options.h"
 #include "converters/containers/archive.h"
@@ -19,6 +18,7 @@
 #include "onnx_ext/run/trained.h"
 #include "plugin/command/commands.h"
 #include "plugin/command/terminal.h"
+#include "plugin/outputs/lowered.h"
 #include "plugin/trainer/initialization.h"
 #include "plugin/trainer/made_up_data.h"
 
@@ -115,38 +115,14 @@ void Lower(const std::string& path, const std::string& output, std::optional<boo
   CheckDistinct(output, {path});
   Model model = LoadVerified(path);
   if (At(path, [&] { return InitializeIfNew(model); })) Note("the initialization graph has given the first weights");
-  LowerOptions options{.dropout = DropoutFor(model, dropout)};
+  const LowerOptions options{.dropout = DropoutFor(model, dropout)};
   if (model.training.empty()) {
     const Model lowered = At(path, [&] { return LowerInPlace(model, options); });
     return Say("wrote " + WriteModel(lowered, output));
   }
-  // An input keeps its default. Integers, such as shapes, must be known now.
-  const auto initializers = InitializersOf(model);
-  const std::set<std::string> assigned = StateNames(model);
-  options.fed = InputsWithDefaults(model);
-  std::erase_if(options.fed, [&](const std::string& name) {
-    return assigned.contains(name) || !IsFloat(initializers.at(name)->dtype());
-  });
-  TrainingStep step = At(path, [&] { return LowerStep(model, options); });
-  Model lowered = At(path, [&] { return StepModel(step); });
-  for (const std::string& name : options.fed) lowered.graph.initializers.push_back({name, *initializers.at(name)});
-  std::vector<NamedTensor> state;
-  state.reserve(step.state.size());
-  for (const TrainingStep::State& tensor : step.state) state.push_back({tensor.name, tensor.saved});
-
-  const std::filesystem::path state_path = std::filesystem::path(output).replace_extension(".state.safetensors");
-  if (!force) RequireSameKind(state_path, OutputKind::kState, kForce);
-  OutputFile state_file = OutputFile::Create(state_path);
-  WriteSafetensors(std::move(state), state_file);
-  state_file.Sync();
-  // Two names cannot change at once. Another run's step goes first, so that it is never found beside this state.
-  const auto replace_state = [&](const FolderLock& lock, std::string_view content) {
-    std::error_code ignored;
-    if (MapIfFile(output).view() != content && std::filesystem::remove(FollowLinks(output), ignored)) lock.Sync();
-    return state_file.Rename(lock, state_file.destination().filename());
-  };
-  const std::string written = WriteModel(lowered, output, {.before_rename = replace_state});
-  Say(absl::StrCat("wrote ", written, " and ", state_path.string()));
+  LoweredRun lowered = At(path, [&] { return LowerRun(model, options.dropout); });
+  if (!force) RequireSameKind(StatePathBeside(output), OutputKind::kState, kForce);
+  Say("wrote " + SaveLowered(std::move(lowered), output));
 }
 
 }  // namespace onnx_resume::command

@@ -6,7 +6,6 @@
 #include <array>
 
 #include "base/folder.h"
-#include "converters/containers/archive.h"
 #include "converters/containers/safetensors.h"
 #include "converters/torch/formats/formats.h"
 #include "onnx_ext/proto/model_file.h"
@@ -27,13 +26,12 @@ bool IsOwnModel(const Bytes& content, bool is_run) {
   return is_run ? outline->has_training : !outline->has_training && outline->producer == kOwnProducer;
 }
 
-bool HasKerasWeights(const Bytes& content) {
-  bool found = false;
-  const auto note = [&](std::string_view name, uint64_t /*size*/) {
-    found |= name == "model.weights.h5";
-    return MemberUse::kNot;
-  };
-  return LooksLikeZip(content.view()) && Attempt([&] { ReadZip(content, note); }).ok() && found;
+// The directory at the end of a zip archive names its members. The lite library has no reader of those.
+bool IsZipWith(std::string_view bytes, std::string_view member) {
+  constexpr size_t kSearched = 4096;
+  const std::string_view end = bytes.substr(bytes.size() - std::min(bytes.size(), kSearched));
+  return bytes.starts_with("PK\x03\x04") &&
+         (absl::StrContains(bytes.substr(0, kSearched), member) || absl::StrContains(end, member));
 }
 
 }  // namespace
@@ -46,10 +44,8 @@ bool IsOfKind(const Bytes& content, OutputKind kind) {
     case OutputKind::kState: return LooksLikeSafetensors(content.view());
     case OutputKind::kPage: return absl::StartsWithIgnoreCase(text, "<!doctype html");
     case OutputKind::kLog: return text.substr(0, text.find_first_of("\r\n")) == kLogHeader;
-    case OutputKind::kTorch:
-      return torch::IsOldFile({.bytes = content}) ||
-             Attempt([&] { return torch::IsZip({.bytes = content}); }).value_or(false);
-    case OutputKind::kKeras: return HasKerasWeights(content);
+    case OutputKind::kTorch: return torch::IsOldFile({.bytes = content}) || IsZipWith(content.view(), "/data.pkl");
+    case OutputKind::kKeras: return IsZipWith(content.view(), "model.weights.h5");
   }
   return false;
 }

@@ -11,5 +11,6 @@ find_package(Eigen3 CONFIG REQUIRED)
 add_library(qhm_plugin MODULE plugin.cc)
 target_link_libraries(qhm_plugin PRIVATE onnx_resume::onnx_resume)
 
+# Saving and restoring need neither ONNX Runtime nor HDF5.
 add_executable(eigen_trainer main.cc plugin.cc)
-target_link_libraries(eigen_trainer PRIVATE onnx_resume::onnx_resume Eigen3::Eigen)
+target_link_libraries(eigen_trainer PRIVATE onnx_resume::lite Eigen3::Eigen)

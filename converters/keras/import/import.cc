@@ -7,6 +7,7 @@
 #include "base/refusal.h"
 #include "converters/containers/hdf5_writer.h"
 #include "converters/containers/zip_writer.h"
+#include "converters/graph/batch_checks.h"
 #include "converters/keras/import/optimizer.h"
 #include "converters/keras/import/upgrade.h"
 #include "converters/keras/model/network.h"
@@ -59,10 +60,14 @@ std::vector<Use> ConfirmReaders(const Run& run, const Json& model, const Objecti
   std::string exact;
   for (const Dialect& reader : readers) {
     Run rebuilt = run;
+    rebuilt.checks.clear();
     Network network(run.parameters);
     uses = BuildNetwork(model, objective, reader, weights, rebuilt, network);
     if (VersionOf(reader) == VersionOf(SourceDialect(run))) continue;
-    const Model rebuilt_model = BuildRunModel(run, network);
+    Run with_own_checks = run;
+    CompleteBatchChecks(network, rebuilt);
+    with_own_checks.checks = rebuilt.checks;
+    const Model rebuilt_model = BuildRunModel(with_own_checks, network);
     const absl::Status status = Attempt([&] { confirm(rebuilt_model, "Keras " + VersionOf(reader)); });
     if (status.ok()) exact = VersionOf(reader);
     failure.Update(status);

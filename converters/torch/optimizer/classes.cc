@@ -153,6 +153,19 @@ Json CompleteOptions(const OptimizerClass& type, const Json& options) {
   return complete;
 }
 
+std::vector<std::string> OwnSettingsAmong(const OptimizerClass& type, const Json& options) {
+  std::vector<std::string> keys;
+  for (const auto& [key, value] : options.items()) {
+    if (!FindDeclared(type.fixed.kind, key) || type.FindArgument(key)) continue;
+    keys.push_back(key);
+    const auto argument = std::ranges::find(type.arguments, key, &Argument::ours);
+    const std::string_view theirs = argument == type.arguments.end() ? "" : argument->theirs;
+    if (const std::string option(theirs.substr(0, theirs.find('['))); options.contains(option))
+      Refuse(Invalid("'", key, "' and '", option, "' set the same. Give only one."));
+  }
+  return keys;
+}
+
 Group ReadGroup(const OptimizerClass& type, Config& options) {
   options.Ignore({"foreach", "fused", "capturable", "differentiable"});
   Spec rule = type.Read(options);

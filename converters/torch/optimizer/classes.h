@@ -32,6 +32,9 @@ const OptimizerClass& RecognizeOptimizer(const Json& groups, const std::set<std:
 // Every option that the class's load_state_dict needs, with `options` in place of the defaults.
 Json CompleteOptions(const OptimizerClass& type, const Json& options);
 
+// The keys that are no option of the class, but our name for a setting of its rule, such as `beta1`.
+std::vector<std::string> OwnSettingsAmong(const OptimizerClass& type, const Json& options);
+
 // The rule, rate and weight decay. What the class does not know stays unread in `options`.
 Group ReadGroup(const OptimizerClass& type, Config& options);
 

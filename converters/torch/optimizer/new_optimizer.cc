@@ -36,7 +36,8 @@ bool AddStockOptimizer(const std::vector<size_t>& decayed, const std::vector<siz
                        Checkpoint& checkpoint) {
   const Json given = AsCall(options.optimizer);
   const bool is_chain = TextMember(given, "dialect") == "torch";
-  if (!is_chain && !FindOptimizerClass(TextMember(given, "name"))) return false;
+  const OptimizerClass* named = FindOptimizerClass(TextMember(given, "name"));
+  if (!is_chain && (!named || !OwnSettingsAmong(*named, Member(given, "kwargs")).empty())) return false;
   std::vector<StoredOptimizer>& optimizers = checkpoint.optimizers;
   for (const Json& link : is_chain ? Member(given, "chain") : Json::array({given})) {
     const std::string name = TextMember(link, "name");

@@ -1,5 +1,6 @@
 """Stop training in one framework, and carry on in another on the same loss curve."""
 
+from onnx_resume._convert import convert
 from onnx_resume._export import export
 from onnx_resume._native import (
     CorruptError,
@@ -12,9 +13,10 @@ from onnx_resume._native import (
 )
 from onnx_resume._native import version as _version
 from onnx_resume._options import ExportOptions
-from onnx_resume._run import Run, Trainer, load, merge
+from onnx_resume._run import LoweredStep, Run, Trainer, load, merge
 from onnx_resume._verify import Verification, verify
 
-__all__ = ["ExportOptions", "Run", "Trainer", "Verification", "export", "load", "load_plugin", "merge", "verify"]
+__all__ = ["ExportOptions", "LoweredStep", "Run", "Trainer", "Verification"]
+__all__ += ["convert", "export", "load", "load_plugin", "merge", "verify"]
 __all__ += ["CorruptError", "Error", "InternalError", "InvalidError", "ResourceError", "UnsupportedError"]
 __version__ = _version()

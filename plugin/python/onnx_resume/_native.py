@@ -156,12 +156,16 @@ def ask(
 
 
 def read(answer: Handle) -> tuple[Any, list[tuple[str, Array]]]:
+    return json.loads(text_of(answer)), tensors_of(answer)
+
+
+def tensors_of(answer: Handle) -> list[tuple[str, Array]]:
     returned: list[tuple[str, Array]] = []
     for index in range(_library.onnx_resume_answer_tensor_count(answer)):
         if not (tensor := _library.onnx_resume_answer_tensor(answer, c_size_t(index))):
             raise _last_error(ResourceError)
         returned.append((tensor.contents.name.decode(errors="replace"), _view(tensor.contents, answer)))
-    return json.loads(text_of(answer)), returned
+    return returned
 
 
 def widened(array: Array) -> Array:

@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from onnx_resume import _native
 from onnx_resume._frameworks import module_of
@@ -25,6 +25,17 @@ def with_infinities(value: Any) -> Any:
     return json.loads(
         json.dumps(value), object_hook=lambda each: float(each["__float__"]) if "__float__" in each else each
     )
+
+
+def _dropout(wanted: bool | None) -> ctypes.c_int:
+    return ctypes.c_int(-1 if wanted is None else bool(wanted))
+
+
+class LoweredStep(NamedTuple):
+    """The bytes of an ONNX model, and read-only arrays for its inputs other than the data."""
+
+    model: bytes
+    state: dict[str, Array]
 
 
 class Run:
@@ -130,6 +141,22 @@ class Run:
             raise _native.InvalidError(f"the run takes the inputs {self.inputs}, but {len(inputs)} were given.")
         return [array for _, array in _native.ask(self._handle, "infer", None, dict(zip(self.inputs, inputs)))[1]]
 
+    @overload
+    def lower(self, path: None = None, *, dropout: bool | None = None) -> LoweredStep: ...
+    @overload
+    def lower(self, path: PathLike, *, dropout: bool | None = None, force: bool = False) -> None: ...
+    def lower(
+        self, path: PathLike | None = None, *, dropout: bool | None = None, force: bool = False
+    ) -> LoweredStep | None:
+        """One training step as an ordinary ONNX model, and the state that it starts from.
+
+        With a `path` it writes both, as the command `lower` does. Dropout stays off if the run was last trained so.
+        """
+        if path is not None:
+            return _native.call("run_save_lowered", self._handle, path, _dropout(dropout), ctypes.c_int(force))
+        answer = Handle("answer", "run_lower", self._handle, _dropout(dropout))
+        return LoweredStep(_native.text_of(answer), dict(_native.tensors_of(answer)))
+
     def trainer(self, *, threads: int = 0, dropout: bool | None = None, hold_rate: bool = False) -> Trainer:
         """Goes on with ONNX Runtime, as the command `train` does. Dropout stays off if it was last trained so."""
         if not hold_rate and self._ask("plateau") is not None:
@@ -137,7 +164,7 @@ class Run:
                 "the run is under ReduceLROnPlateau, which needs metrics that a trainer does not have. Pass "
                 'hold_rate=True, or export with schedule="hold", to keep the present learning rate; or use to_torch.'
             )
-        settings = ctypes.c_int(threads), ctypes.c_int(-1 if dropout is None else bool(dropout))
+        settings = ctypes.c_int(threads), _dropout(dropout)
         return Trainer(Handle("trainer", "trainer_create", self._handle, *settings, borrows=self._handle))
 
     def to_torch(

@@ -1,4 +1,4 @@
-#include "plugin/api/questions.h"
+#include "plugin/api/full/questions.h"
 
 #include <algorithm>
 
@@ -20,6 +20,7 @@
 #include "onnx_ext/run/state.h"
 #include "optimizers/schedules.h"
 #include "optimizers/update.h"
+#include "plugin/api/description.h"
 #include "plugin/api/parts.h"
 #include "plugin/outputs/replacing.h"
 #include "plugin/report/describe.h"
@@ -37,13 +38,6 @@ const Run& Described(Q q) {
   if (q.model.training.empty()) Refuse(Invalid("this question needs a run"));
   RequireRulesSayAll(q.model, q.run);
   return q.run;
-}
-
-std::vector<ValueInfo> DataInputs(const Model& model, const Graph& graph) {
-  const auto initializers = InitializersOf(model);
-  std::vector<ValueInfo> inputs = graph.inputs;
-  std::erase_if(inputs, [&](const ValueInfo& input) { return initializers.contains(input.name); });
-  return inputs;
 }
 
 Json Names(const std::vector<ValueInfo>& infos) {

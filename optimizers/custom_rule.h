@@ -1,0 +1,22 @@
+// What can be known of a rule that is ONNX functions without reading those: the tensors that it declares.
+#pragma once
+
+#include "optimizers/rules.h"
+
+namespace onnx_resume {
+
+inline constexpr const char* kCustomRule = "custom";
+// Settings of a rule with state of the whole optimizer. No function can have a hyperparameter with a dot in its name.
+inline constexpr const char* kSharedState = "shared.state";
+inline constexpr const char* kSharedMeasure = "shared.measure";
+inline constexpr const char* kSharedAdvance = "shared.advance";
+
+// As the setting `slots` holds them. Each is "name", or has more of "name: type[extents] = start".
+std::string JoinDeclarations(std::vector<std::string> declarations);
+// An extent is a number, "w0" and so on for an axis of the weight, or "?" for any.
+std::vector<SlotSpec> DeclaredTensors(std::string_view declarations, const Shape& weight);
+
+// The state of the whole optimizer that its rules declare.
+std::vector<SlotSpec> SharedStateOf(const Optimizer& optimizer);
+
+}  // namespace onnx_resume

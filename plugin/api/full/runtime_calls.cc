@@ -1,0 +1,153 @@
+// The calls that compute on ONNX Runtime.
+#include <tuple>
+
+#include "base/platform/system.h"
+#include "onnx_ext/run/run_file.h"
+#include "plugin/api/handles.h"
+#include "plugin/api/tensors.h"
+#include "plugin/report/comparison.h"
+#include "plugin/trainer/dataset.h"
+#include "plugin/trainer/probe.h"
+#include "plugin/trainer/trainer.h"
+#include "plugin/trainer/update_proof.h"
+
+using namespace onnx_resume;  // NOLINT(google-build-using-namespace)
+
+struct OnnxResumeTrainer {
+  std::unique_ptr<Trainer> trainer;
+  Trainer::Options options;
+  std::set<std::string> inputs_with_defaults = InputsWithDefaults(trainer->model());
+  int process = platform::ProcessId();
+  std::mutex mutex = {};
+
+  // A new one takes over if other defaults are overridden, and in a forked child, which has none of the old threads.
+  Trainer& Ready(const std::set<std::string>& fed) {
+    const bool is_forked = process != platform::ProcessId();
+    if (!is_forked && fed == options.fed) return *trainer;
+    Trainer::Options next = options;
+    next.fed = fed;
+    std::unique_ptr<Trainer> old = std::exchange(trainer, Trainer::Create(trainer->model(), next));
+    if (is_forked) std::ignore = old.release();
+    options = next;
+    process = platform::ProcessId();
+    return *trainer;
+  }
+};
+
+struct OnnxResumeProbe {
+  Probe probe;
+  int process = platform::ProcessId();
+};
+
+namespace {
+
+int ThreadsFor(int asked) { return asked > 0 ? asked : platform::CoreCount(); }
+
+}  // namespace
+
+extern "C" {
+
+void onnx_resume_interrupt_on_sigint() { platform::InterruptOnCtrlC(); }
+
+OnnxResumeStatus onnx_resume_builder_prove(OnnxResumeBuilder* builder, OnnxResumeUpdate update, void* context) {
+  return Guarded([&] {
+    HostRun& host = Required(builder).host;
+    const auto& call = Required(update);
+    host.RecordProof(ProveUpdate(host.Present(), [&](int64_t step, const std::vector<NamedTensor>& tensors) {
+      std::vector<Ints> strides(tensors.size());
+      std::vector<OnnxResumeTensor> lent;
+      for (const auto& [name, tensor] : tensors) lent.push_back({name.c_str(), Lend(tensor, strides[lent.size()])});
+      if (const int code = call(context, step, lent.data(), lent.size()); code != 0)
+        Refuse(Invalid("the host's update has returned ", code, " at step ", step, "."));
+    }));
+  });
+}
+
+OnnxResumeStatus onnx_resume_run_predict(const OnnxResumeRun* run, const OnnxResumeTensor* inputs, size_t count,
+                                         OnnxResumeAnswer** answer) {
+  return !run || count == 0 ? Guarded([] { Refuse(Invalid("a prediction needs a run and the model's inputs.")); })
+                            : onnx_resume_run_ask(run, "infer", nullptr, inputs, count, answer);
+}
+
+OnnxResumeStatus onnx_resume_run_diff(const OnnxResumeRun* a, const OnnxResumeRun* b, double tolerance,
+                                      OnnxResumeAnswer** answer) {
+  return Guarded([&] {
+    OnnxResumeAnswer*& result = Required(answer);
+    if (!(tolerance >= 0)) Refuse(Invalid("the tolerance must be 0 or more."));
+    const auto side = [](const OnnxResumeRun& run) { return DescribedRun{run.run, run.model}; };
+    result = new OnnxResumeAnswer{
+        DumpJson(report::ToJson(report::Compare(side(Required(a)), side(Required(b)), tolerance)))};
+  });
+}
+
+OnnxResumeStatus onnx_resume_trainer_create(const OnnxResumeRun* run, int threads, int dropout,
+                                            OnnxResumeTrainer** trainer) {
+  return Guarded([&] {
+    OnnxResumeTrainer*& result = Required(trainer);
+    const Model& model = Required(run).model;
+    const Trainer::Options options{WantsDropout(model, dropout), ThreadsFor(threads), /*takes_gradients=*/true};
+    result = new OnnxResumeTrainer{Trainer::Create(model, options), options};
+  });
+}
+
+void onnx_resume_trainer_free(OnnxResumeTrainer* trainer) { Free(trainer); }
+
+OnnxResumeStatus onnx_resume_trainer_step(OnnxResumeTrainer* trainer, const OnnxResumeTensor* batch, size_t count,
+                                          double* loss) {
+  return Guarded([&] {
+    const std::scoped_lock lock(Required(trainer).mutex);
+    const std::vector<NamedTensor> arrays = Borrow(batch, count);
+    std::set<std::string> fed;
+    for (const auto& [name, array] : arrays) {
+      if (trainer->inputs_with_defaults.contains(name)) fed.insert(name);
+    }
+    Trainer& stepper = trainer->Ready(fed);
+    for (const auto& [name, array] : arrays) RefuseUnusedWeights(name, array, stepper.data_inputs());
+    const Trainer::StepResult result =
+        stepper.Step(InOrder(arrays, stepper.data_inputs(), stepper.model_input_count()));
+    OrRefuse(result.refusal);
+    if (loss) *loss = result.loss;
+  });
+}
+
+OnnxResumeStatus onnx_resume_trainer_snapshot(const OnnxResumeTrainer* trainer, OnnxResumeRun** run) {
+  return Guarded([&] {
+    OnnxResumeRun*& result = Required(run);
+    auto& held = const_cast<OnnxResumeTrainer&>(Required(trainer));
+    std::unique_lock lock(held.mutex);
+    const bool is_in_doubt = held.trainer->may_have_diverged();
+    const auto divergence = !is_in_doubt ? std::nullopt
+                            : IsExiting()
+                                ? std::optional<std::string>("the run may have diverged: its last loss was far off.")
+                                : held.Ready(held.options.fed).Divergence();
+    Model model = WithOwnMemory(held.trainer->model());
+    lock.unlock();
+    // The graphs have been validated, and at exit ONNX's checker may be gone.
+    Run described = DescribeRun(model);
+    result = new OnnxResumeRun{std::move(model), std::move(described), divergence};
+  });
+}
+
+OnnxResumeStatus onnx_resume_probe_create(const OnnxResumeRun* run, const char* options, int threads,
+                                          OnnxResumeProbe** probe) {
+  return Guarded([&] {
+    OnnxResumeProbe*& result = Required(probe);
+    result = new OnnxResumeProbe{Probe(Required(run).model, run->run, JsonOrNull(options), ThreadsFor(threads))};
+  });
+}
+
+void onnx_resume_probe_free(OnnxResumeProbe* probe) { Free(probe); }
+
+OnnxResumeStatus onnx_resume_probe_step(OnnxResumeProbe* probe, const OnnxResumeTensor* tensors, size_t count,
+                                        OnnxResumeAnswer** answer) {
+  return Guarded([&] {
+    OnnxResumeAnswer*& result = Required(answer);
+    std::vector<NamedTensor> returned;
+    if (Required(probe).process != platform::ProcessId())
+      Refuse(Invalid("a probe does not survive a fork. Make a new one in the child."));
+    const Json json = probe->probe.Step(Borrow(tensors, count), returned);
+    result = new OnnxResumeAnswer{DumpJson(json), std::move(returned)};
+  });
+}
+
+}  // extern "C"

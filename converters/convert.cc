@@ -72,7 +72,7 @@ Recipe RecipeOfOption(const Json& given) {
   });
 }
 
-Conversion ConvertConfig(const Json& source, std::string_view target, bool approximate) {
+Conversion ConvertConfig(const Json& source, std::string_view target, bool approximate, std::string_view insist) {
   const ConfigDialect* dialect = FindEntry(ConfigDialects(), target);
   if (!dialect) Refuse(Invalid("'", target, "' is not one of ", EntryNames(ConfigDialects())));
   const std::string own = TextMember(source, "dialect");
@@ -88,7 +88,7 @@ Conversion ConvertConfig(const Json& source, std::string_view target, bool appro
   }
   if (!conversion.differences.empty() && !approximate) {
     Refuse(Unsupported("a stock ", target, " optimizer would train differently. ",
-                       absl::StrJoin(conversion.differences, "; "), ". Add --approximate to get the closest one."));
+                       absl::StrJoin(conversion.differences, "; "), ". ", insist, " to get the closest one."));
   }
   return conversion;
 }

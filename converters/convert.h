@@ -23,7 +23,8 @@ struct Conversion {
   std::vector<std::string> differences;
 };
 
-// A difference is a refusal, unless `approximate`.
-Conversion ConvertConfig(const Json& source, std::string_view target, bool approximate);
+// A difference is a refusal, unless `approximate`. `insist` is how the user asks for that.
+Conversion ConvertConfig(const Json& source, std::string_view target, bool approximate,
+                         std::string_view insist = "Add --approximate");
 
 }  // namespace onnx_resume

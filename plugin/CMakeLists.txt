@@ -8,7 +8,7 @@ function(onnx_resume_shared_library target export_name)
   add_library(onnx_resume::${export_name} ALIAS ${target})
   target_link_libraries(${target} PRIVATE onnx_resume_api)
   target_link_options(${target} PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exported.map
-    LINKER:--as-needed LINKER:--gc-sections $<$<NOT:$<BOOL:${ONNX_RESUME_SANITIZE}>>:LINKER:--no-undefined>)
+    LINKER:--as-needed LINKER:--gc-sections LINKER:--no-undefined)
   # It stays whole until the process is gone: its handlers for signals and forks cannot be taken back.
   target_link_options(${target} PRIVATE LINKER:-z,nodelete LINKER:--wrap=__cxa_atexit)
   target_include_directories(${target} INTERFACE

@@ -3,12 +3,34 @@
 #include <algorithm>
 
 #include "onnx_ext/expansion/importer.h"
+#include "onnx_ext/graph/ops.h"
 #include "onnx_ext/proto/onnx_tools.h"
 
 namespace onnx_resume {
 namespace {
 
-Shape FlattenedFrom(const GraphBuilder& builder, Value rows) {
+// Follows a feature map back to an operator that has its channels on axis 1.
+std::optional<bool> HasChannelsFirst(const GraphBuilder& builder, Value map) {
+  Ints origins = AxisRange(0, map.rank());
+  for (Value x = map; builder.ProducerOf(x) >= 0;) {
+    const BuiltNode& node = builder.node(builder.ProducerOf(x));
+    if (node.op.starts_with("Conv") || node.op.ends_with("Pool")) {
+      if (std::ranges::is_sorted(origins)) return true;
+      const bool is_last = origins.back() == 1 && std::is_sorted(origins.begin(), origins.end() - 1);
+      return is_last ? std::optional(false) : std::nullopt;
+    }
+    const Ints order = node.Get<Ints>("perm");
+    const auto input = std::ranges::find_if(node.in, [&](Value each) {
+      return each && (!order.empty() || builder.TypeOf(each).shape == builder.TypeOf(x).shape);
+    });
+    if (input == node.in.end() || (node.op == "Transpose" && order.empty())) break;
+    for (int64_t& axis : origins) axis = order.empty() ? axis : order.at(axis);
+    x = *input;
+  }
+  return std::nullopt;
+}
+
+void NoteFlatten(const GraphBuilder& builder, Value rows, GraphUse& use) {
   Value x = rows;
   while (builder.ProducerOf(x) >= 0 && builder.TypeOf(x).shape == builder.TypeOf(rows).shape) {
     const BuiltNode& producer = builder.node(builder.ProducerOf(x));
@@ -16,9 +38,11 @@ Shape FlattenedFrom(const GraphBuilder& builder, Value rows) {
     x = producer.in[0];
   }
   Shape map = builder.TypeOf(x).shape.value_or(Shape{});
-  if (map.size() < 3 || rows.rank() != 2) return {};
+  if (map.size() < 3 || rows.rank() != 2) return;
   map.erase(map.begin());
-  return IsStatic(map) && std::ranges::count_if(map, [](int64_t extent) { return extent > 1; }) > 1 ? map : Shape();
+  if (!IsStatic(map) || std::ranges::count_if(map, [](int64_t extent) { return extent > 1; }) < 2) return;
+  use.feature_map = map;
+  use.channels_first = HasChannelsFirst(builder, x);
 }
 
 // Follows an operand back to its weight, if only transposes lie between them.
@@ -71,9 +95,10 @@ std::optional<GraphUses> UsesInGraph(Model model) {
     if (node.op != "MatMul" && node.op != "Gemm") continue;
     NoteAxes(builder, node.in[0], node.Int("transA") != 0 ? "io" : "oi", uses);
     NoteAxes(builder, node.in[1], node.Int("transB") != 0 ? "oi" : "io", uses);
-    const Shape map = FlattenedFrom(builder, node.in[0]);
-    if (const Values weights = map.empty() ? Values() : builder.LeavesOf({node.in[1]}); weights.size() == 1)
-      uses[builder.NameOf(weights[0])].feature_map = map;
+    GraphUse flattened;
+    NoteFlatten(builder, node.in[0], flattened);
+    const Values weights = flattened.feature_map.empty() ? Values() : builder.LeavesOf({node.in[1]});
+    if (weights.size() == 1) NoteFlatten(builder, node.in[0], uses[builder.NameOf(weights[0])]);
   }
   return uses;
 }

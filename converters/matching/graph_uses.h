@@ -7,7 +7,8 @@ namespace onnx_resume {
 // What the nodes that read a weight say of it.
 struct GraphUse {
   Axes axes;
-  Shape feature_map;  // Its extents, if the weight multiplies a flattened one.
+  Shape feature_map;                   // Its extents, if the weight multiplies a flattened one.
+  std::optional<bool> channels_first;  // In that map, if the graph shows it.
   Role role = Role::kWeight;
 };
 

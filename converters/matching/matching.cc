@@ -56,8 +56,9 @@ class Matcher {
                        " have the same shapes, the names differ, and no output can be compared. Say which is which "
                        "with `mapping`."));
       }
-      RequireNoFlatten(named ? by_name : by_order);
-      return Json::array({Links(named ? by_name : by_order, {})});
+      const Pairing& pairing = named ? by_name : by_order;
+      if (!options.knows_channels) RequireNoFlatten(pairing);
+      return Json::array({Links(pairing, FeatureMaps(pairing))});
     }
     Json ways = Json::array();
     for (const Pairing& pairing : {by_name, by_order}) {

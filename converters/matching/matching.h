@@ -9,6 +9,7 @@ namespace onnx_resume {
 struct MatchOptions {
   Json mapping = Json::object();  // From the run's weights or layers to the model's.
   bool checked = true;            // Whether the caller can tell a right way from a wrong one.
+  bool knows_channels = false;    // Both sides say for certain where a flattened feature map has its channels.
 };
 
 // From the weights of a run, whose `graph` may be empty, to those of a model. Returns the ways worth checking, the

@@ -74,7 +74,9 @@ Json UpdateProgram(Run run, bool rates_are_given, std::vector<NamedTensor>& tens
     state[tensor.name] = builder.Leaf(tensor);
     program["state"].push_back(Entry(tensor));
   }
+  program["counters"] = {kStepName, kLossScaleName, kGoodStepsName};
   for (Optimizer& optimizer : run.optimizers) {
+    program["counters"].push_back(CountName(optimizer));
     program["counts"].push_back(CountName(optimizer));
     for (Group& group : optimizer.groups) {
       if (rates_are_given) group.rate = {group.rate.base};

@@ -6,6 +6,7 @@
 
 #include "base/refusal.h"
 #include "onnx_ext/expansion/importer.h"
+#include "onnx_ext/expansion/plain_forms.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "optimizers/custom_rule.h"
 #include "optimizers/update.h"
@@ -27,6 +28,7 @@ Values Instantiate(const Function& function, const Values& inputs) {
   const Graph body{.nodes = function.nodes};
   Importer importer(builder, body, [](float number) { return number; }, /*dropout=*/false);
   for (size_t i = 0; i < inputs.size(); ++i) importer.Define(function.signature.inputs.at(i), inputs[i]);
+  importer.Intercept(InPlainForm);
   importer.Run();
   Values outputs;
   for (const std::string& name : function.signature.outputs) outputs.push_back(importer.Find(name));

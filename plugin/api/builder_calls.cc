@@ -114,6 +114,10 @@ OnnxResumeStatus onnx_resume_builder_map(OnnxResumeBuilder* builder, const char*
   });
 }
 
+OnnxResumeStatus onnx_resume_builder_set_channels_first(OnnxResumeBuilder* builder, int channels_first) {
+  return Guarded([&] { Required(builder).host.SetChannelsFirst(channels_first != 0); });
+}
+
 OnnxResumeStatus onnx_resume_builder_restore(const OnnxResumeBuilder* builder, const OnnxResumeRun* run,
                                              int64_t* step) {
   return Guarded([&] {

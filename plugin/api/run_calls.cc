@@ -174,7 +174,10 @@ OnnxResumeStatus onnx_resume_convert(const char* config, const char* dialect, in
                                      OnnxResumeAnswer** answer) {
   return Guarded([&] {
     OnnxResumeAnswer*& result = Required(answer);
-    const Conversion conversion = ConvertConfig(NameOrJson(config), TextAt(dialect), approximate != 0);
+    std::error_code ignored;
+    const bool is_json = TextAt(config).find('{') != std::string::npos && !std::filesystem::exists(config, ignored);
+    const Conversion conversion = ConvertConfig(is_json ? JsonOrNull(config) : ReadJsonFile(config), TextAt(dialect),
+                                                approximate != 0, "Pass approximate=True");
     result = new OnnxResumeAnswer{DumpJson({{"config", conversion.config}, {"differences", conversion.differences}})};
   });
 }

@@ -67,8 +67,14 @@ Spec SpecOf(const std::vector<Entry>& table, std::string_view what, const OnnxRe
 Scheduled ScheduledOf(std::string_view what, const OnnxResumeScheduled& given) {
   if (!std::isfinite(given.base)) Refuse(Invalid(what, " is ", given.base, ", and must be finite."));
   Scheduled scheduled{given.base};
-  for (const OnnxResumeSpec& schedule : ListAt(given.schedules, given.schedule_count))
-    scheduled.schedules.push_back(SpecOf(Schedules(), "schedule", schedule));
+  for (const OnnxResumeSpec& listed : ListAt(given.schedules, given.schedule_count)) {
+    const Spec& schedule = scheduled.schedules.emplace_back(SpecOf(Schedules(), "schedule", listed));
+    if (schedule.Has("boundaries") && (schedule.Numbers("boundaries").size() != schedule.Numbers("values").size() ||
+                                       !std::ranges::is_sorted(schedule.Numbers("boundaries"))))
+      Refuse(Invalid(schedule.kind, " needs rising boundaries, and as many values."));
+    if (!std::isfinite(ValueAt(scheduled, schedule.Integer("start"))))
+      Refuse(Invalid(what, " is not finite where its ", schedule.kind, " starts. Check that no length is 0."));
+  }
   if (given.known_before > 0) scheduled.known_before = given.known_before;
   return scheduled;
 }

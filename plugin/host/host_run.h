@@ -14,6 +14,7 @@ class HostRun {
  public:
   void AddParameter(const std::string& name, const Tensor& value);
   void SetLayout(const std::string& parameter, const std::string& layout);
+  void SetChannelsFirst(bool channels_first) { channels_first_ = channels_first; }
   void SetConstraint(const std::string& parameter, const Spec& constraint);
   // `optimizer` is what --optimizer takes. Such groups share one optimizer.
   void AddGroup(const Json& optimizer, const Strings& parameters);
@@ -28,6 +29,8 @@ class HostRun {
   // Until the optimizers change.
   void RecordProof(const std::string& sentence) { run_.proved = {sentence}; }
 
+  // In the feature maps that the host flattens.
+  std::optional<bool> channels_first() const { return channels_first_; }
   bool has_graph() const { return !options_.graph.empty() || options_.graph_in_memory; }
   bool ListsCountOf(const Optimizer& optimizer) const { return counts_.contains(optimizer.name); }
   // Before the first update, the state that the host has left out is fresh.
@@ -42,6 +45,7 @@ class HostRun {
   std::map<std::string, size_t> index_of_;
   std::map<std::string, Tensor> counts_;  // By optimizer.
   ExportOptions options_;
+  std::optional<bool> channels_first_;
 };
 
 }  // namespace onnx_resume

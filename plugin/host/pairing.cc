@@ -20,6 +20,7 @@ DescribedWeights WeightsWithUses(const Run& run, const Model& model) {
     const bool is_from_host = run.source.framework == "host";
     if (run.parameters[i++].layout.empty() && (!use.axes.empty() || (is_from_host && weight.shape.size() > 1)))
       weight.usual.readings = {use.axes};
+    weight.usual.channels_first = use.channels_first.value_or(weight.usual.channels_first);
     if (is_from_host && use.role != Role::kWeight) weight.role = use.role;
   }
   return weights;
@@ -50,12 +51,24 @@ std::vector<Counterpart> PairByMeaning(const Model& model, const Run& run, const
     Refuse(Invalid("the run has other names or shapes than the host, and nothing says what the axes of ", weight.name,
                    " mean. Give its layout."));
   }
-  const Json links =
-      MatchWeights(described, model, WeightsWithUses(own, own_model), {mapping, /*checked=*/false}).at(0);
+  DescribedWeights own_described = WeightsWithUses(own, own_model);
+  for (DescribedWeight& weight : own_described)
+    weight.usual.channels_first = host.channels_first().value_or(weight.usual.channels_first);
+  GraphUses run_uses = UsesInGraph(model).value_or(GraphUses());
+  const bool knows_channels = !model.graph.outputs.empty() && std::ranges::all_of(run_uses, [](const auto& entry) {
+    return entry.second.feature_map.empty() || entry.second.channels_first.has_value();
+  });
+  const Json links = MatchWeights(described, model, own_described, {mapping, /*checked=*/false, knows_channels}).at(0);
   std::set<std::string> taken;
   for (const Json& link : links) {
     const std::string& name = own.parameters.at(link.at("target").get<size_t>()).name;
-    if (link.at("terms").size() != 1 || !taken.insert(link["terms"][0].at("parameter").get<std::string>()).second)
+    const std::string source = link.at("terms").empty() ? "" : link["terms"][0].at("parameter");
+    if (run_uses[source].channels_first && !host.channels_first() && !uses[name].channels_first) {
+      Refuse(Invalid(name,
+                     " follows a flattened feature map, and nothing says where the host has the channels in that. "
+                     "Say so with onnx_resume_builder_set_channels_first, or give the host's graph."));
+    }
+    if (link["terms"].size() != 1 || !taken.insert(source).second)
       Refuse(Unsupported("the run packs or splits what the host has in ", name, ". Give the host the run's weights."));
   }
   return CounterpartsByLinks(run, own, links);
@@ -66,7 +79,11 @@ std::vector<Counterpart> PairByMeaning(const Model& model, const Run& run, const
 std::vector<Counterpart> PairWithHost(const Model& model, const Run& run, const HostRun& host, const Run& own,
                                       const Json& mapping) {
   const DescribedWeights described = WeightsWithUses(run, model);
-  std::vector<Counterpart> pairs = mapping.empty() ? PairByName(run, described, own) : std::vector<Counterpart>();
+  const bool flattens_otherwise = std::ranges::any_of(UsesInGraph(model).value_or(GraphUses()), [&](const auto& entry) {
+    return entry.second.channels_first && host.channels_first() && entry.second.channels_first != host.channels_first();
+  });
+  std::vector<Counterpart> pairs;
+  if (mapping.empty() && !flattens_otherwise) pairs = PairByName(run, described, own);
   if (pairs.empty()) pairs = PairByMeaning(model, run, described, host, own, mapping);
 
   std::set<const Parameter*> paired;

@@ -225,6 +225,9 @@ OnnxResumeStatus onnx_resume_builder_finish(const OnnxResumeBuilder* builder, On
 OnnxResumeStatus onnx_resume_builder_restore(const OnnxResumeBuilder* builder, const OnnxResumeRun* run, int64_t* step);
 /* For a restore, if neither names nor shapes tell which weight or layer is which. */
 OnnxResumeStatus onnx_resume_builder_map(OnnxResumeBuilder* builder, const char* in_run, const char* in_host);
+/* For a restore into a host without a graph: whether the feature maps that it flattens for a dense layer have their
+ * channels first, or else last. */
+OnnxResumeStatus onnx_resume_builder_set_channels_first(OnnxResumeBuilder* builder, int channels_first);
 
 /* Getting a run in other ways. */
 
@@ -276,7 +279,8 @@ OnnxResumeStatus onnx_resume_run_lower(const OnnxResumeRun* run, int dropout, On
 /* The state goes beside the step. Without `force`, neither replaces a file of another kind. */
 OnnxResumeStatus onnx_resume_run_save_lowered(const OnnxResumeRun* run, const char* path, int dropout, int force);
 
-/* As the command `convert`, for a config's JSON. The answer's text is JSON with `config` and `differences`. */
+/* As the command `convert`, for a config's JSON or its file. The answer's text is JSON with `config` and `differences`.
+ */
 OnnxResumeStatus onnx_resume_convert(const char* config, const char* dialect, int approximate,
                                      OnnxResumeAnswer** answer);
 

@@ -12,7 +12,8 @@ import onnx_resume
 import torch
 from torch import nn
 
-PROGRAM = Path(__file__).resolve().parents[2] / "build/bin/two_layers"
+ROOT = Path(__file__).resolve().parents[2]
+PROGRAM = ROOT / "build/bin/two_layers"
 HAND_OVER, TAKE_BACK, END = 10, 20, 30
 # The values of the initializers do not matter, since the runtime has its own.
 MODEL = f"""
@@ -66,5 +67,6 @@ def main(folder: Path) -> int:
 
 
 if __name__ == "__main__":
+    subprocess.run([ROOT / "dev", "build", "--quiet", PROGRAM.name], check=True)
     with tempfile.TemporaryDirectory() as scratch:
         sys.exit(main(Path(scratch)))

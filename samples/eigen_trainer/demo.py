@@ -1,4 +1,4 @@
-"""Builds the Eigen trainer against the installed package, and continues its run in `train`."""
+"""Runs the Eigen trainer, and continues its run in `train`. The argument is the program, if it is not ./dev's."""
 
 import subprocess
 import sys
@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 import onnx.parser
 
-SAMPLE = Path(__file__).resolve().parent
-ROOT = SAMPLE.parents[1]
+ROOT = Path(__file__).resolve().parents[2]
+PROGRAM = ROOT / "build/bin/eigen_trainer"
 MODEL = """
 <ir_version: 8, opset_import: ["": 17]>
 linear (float[batch, 4] x) => (float[batch, 2] output) <float[4, 2] weights = {0, 0, 0, 0, 0, 0, 0, 0}> {
@@ -18,18 +18,9 @@ linear (float[batch, 4] x) => (float[batch, 2] output) <float[4, 2] weights = {0
 }"""
 
 
-def main(folder: Path) -> int:
+def main(folder: Path, program: Path = PROGRAM) -> int:
     def run(*command: str | Path) -> str:
         return subprocess.check_output(command, cwd=folder, text=True)
-
-    tools = Path(run(ROOT / "dev", "tools").strip())
-    cmake = tools / "bin/cmake"
-    run(cmake, "--install", ROOT / "build", "--prefix", folder / "installed")
-    compilers = (f"-DCMAKE_CXX_COMPILER={tools}/bin/g++", f"-DCMAKE_MAKE_PROGRAM={tools}/bin/ninja")
-    run(
-        cmake, "-S", SAMPLE, "-B", "build", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={folder}/installed;{tools}", *compilers
-    )
-    run(cmake, "--build", "build")
 
     random = np.random.default_rng(0)
     x = random.normal(size=(160, 4))
@@ -38,10 +29,10 @@ def main(folder: Path) -> int:
     np.savez(folder / "rest.npz", x=x[80:], y=y[80:])
     onnx.save(onnx.parser.parse_model(MODEL), folder / "model.onnx")
 
-    eigen = np.array(run("build/eigen_trainer", "data.txt", "model.onnx", "run.onnx").split(), float)
+    eigen = np.array(run(program.absolute(), "data.txt", "model.onnx", "run.onnx").split(), float)
     # The run holds the rule, so `train` needs no plugin.
     order = ("--data", "rest.npz", "--batch-size", "8", "--no-shuffle")
-    run("installed/bin/onnx-resume", "train", "run.onnx", *order, "--log", "log.csv", "-o", "next.onnx")
+    run("onnx-resume", "train", "run.onnx", *order, "--log", "log.csv", "-o", "next.onnx")
     resumed = np.loadtxt(folder / "log.csv", delimiter=",", skiprows=1)[:, 1]
     print("   Eigen     train")
     for row in zip(eigen, resumed, strict=True):
@@ -50,5 +41,7 @@ def main(folder: Path) -> int:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        subprocess.run([ROOT / "dev", "build", "--quiet", PROGRAM.name], check=True)
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(main(Path(scratch)))
+        sys.exit(main(Path(scratch), *map(Path, sys.argv[1:])))

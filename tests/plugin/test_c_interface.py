@@ -1,8 +1,6 @@
-"""The C interface, the sample that is built on it, and its plugin."""
+"""The C interface as Python and the command reach it, and the sample's plugin."""
 
 import ctypes
-import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -13,11 +11,6 @@ from support.command import ROOT, initializers, refusal, run, train
 from support.plain_runs import chain
 
 PLUGIN = ROOT / "build/samples/eigen_trainer/libqhm_plugin.so"
-
-
-def test_the_eigen_trainer_continues_in_train():
-    done = subprocess.run([sys.executable, ROOT / "samples/eigen_trainer/demo.py"], capture_output=True, text=True)
-    assert done.returncode == 0 and len(done.stdout.splitlines()) == 11, done.stdout + done.stderr
 
 
 def test_a_plugin_adds_a_rule_and_a_gradient(tmp_path):

@@ -184,3 +184,13 @@ def test_tensors_that_wait_in_a_file_are_the_same(monkeypatch):
     add = Tensors.add
     monkeypatch.setattr(Tensors, "add", lambda self, array, is_copy=False: add(self, array, is_copy=True))
     assert leave_torch(Setup())[0].to_bytes() == borrowed
+
+
+def test_a_table_of_rates_that_decays_to_nothing_is_not_taken_for_an_edit():
+    """Its last entries round to the float32 of the 0 in the Momentum node."""
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
+    run = onnx_resume.export(model, optimizer=optimizer, scheduler=scheduler, graph=False, plain_loop=True)
+    assert "update_edited" not in run.description and not run.description["source"].get("settings_edited")
+    assert type(run.to_torch(nn.Linear(2, 2)).optimizer) is torch.optim.SGD

@@ -27,6 +27,15 @@ def test_spark():
     assert steps == ("5", "29", "53", "77", "101") and int(shares[0]) < int(shares[1]) < int(shares[-1])
 
 
+def test_eigen_trainer():
+    assert len(demo("eigen_trainer").splitlines()) == 11
+
+
+def test_cpp_and_pytorch():
+    printed = demo("cpp_and_pytorch")
+    assert "The update is the host's own" in printed and "PyTorch went on with AdamW" in printed
+
+
 def test_digits_and_what_the_readme_does_with_it(tmp_path):
     assert "cold restart" in demo("digits", tmp_path / "out")
     for plot in (tmp_path / "out/curves.svg", ROOT / "docs/curves.svg"):

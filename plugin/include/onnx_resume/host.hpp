@@ -48,6 +48,11 @@ class Host {
     });
   }
 
+  // Or else last, in the feature maps that you flatten for a dense layer.
+  Host& ChannelsFirst(bool are_first) {
+    return Add([=](Builder builder) { return onnx_resume_builder_set_channels_first(builder, are_first); });
+  }
+
   // List its weights first.
   Host& Optimizer(onnx_resume::Optimizer optimizer) {
     if (optimizer.name.empty())

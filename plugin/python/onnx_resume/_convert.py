@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import ctypes
 import json
+import os
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from onnx_resume import _native
 from onnx_resume._live_state import to_json
+from onnx_resume._native import PathLike
 from onnx_resume._run import with_infinities
 
 
-def convert(config: Mapping[str, Any] | str, to: str, *, approximate: bool = False) -> dict[str, Any]:
-    """As the command `convert`, for a config or its JSON. `to` is keras3, keras2, keras2-legacy, torch or optax.
+def convert(config: Mapping[str, Any] | PathLike, to: str, *, approximate: bool = False) -> dict[str, Any]:
+    """As the command `convert`, for a config, its JSON or its file.
 
-    A config that would train differently is refused. With `approximate`, each difference is a warning.
+    `to` is keras3, keras2, keras2-legacy, torch or optax. A config that would train differently is refused.
+    With `approximate`, each difference is a warning.
     """
-    text = config if isinstance(config, str) else json.dumps(to_json(config, "config"))
+    text = config if isinstance(config, (str, os.PathLike)) else json.dumps(to_json(config, "config"))
     answer = _native.read(_native.Handle("answer", "convert", text, to, ctypes.c_int(approximate)))[0]
     for difference in answer["differences"]:
         warnings.warn(f"the converted optimizer differs in {difference}", stacklevel=2)

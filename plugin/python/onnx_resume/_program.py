@@ -94,9 +94,11 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Not": operator.invert,
 }
 _FUNCTIONS = {"Pow": "power", "Max": "maximum", "Min": "minimum"} | {
-    op: op.lower() for op in ("Abs", "Sign", "Sqrt", "Exp", "Log", "Cos", "Tanh", "Floor", "Ceil", "Equal", "Where")
+    op: op.lower()
+    for op in ["Abs", "Sign", "Sqrt", "Exp", "Log", "Cos", "Sin", "Tanh", "Floor", "Ceil", "Round", "Equal", "Where"]
 }
-_WITH_SETTINGS = {"Constant", "Div", "Cast", "ReduceSum", "Reshape", "Expand", "Transpose", "Gather", "SumRows"}
+_REDUCTIONS = {"ReduceSum": "sum", "ReduceMax": "amax", "ReduceMin": "amin"}
+_WITH_SETTINGS = {"Constant", "Div", "Cast", "Reshape", "Expand", "Transpose", "Gather", "SumRows", *_REDUCTIONS}
 
 
 class Update:
@@ -109,6 +111,7 @@ class Update:
         self.counts: list[str] = program["counts"]
         self.scale: str | None = program.get("scale")
         self.parameters = {parameter["name"]: parameter for group in self.groups for parameter in group["parameters"]}
+        self.counters: list[str] = program["counters"]
         self._next = dict(program["next"])
         self._check: list[str] = program.get("check", [])
         self._plan = needed(program["nodes"], [*self._next.values(), *self._check[:1]])
@@ -122,6 +125,15 @@ class Update:
                 f"the run's rule uses {', '.join(sorted(unknown))}, which only ONNX Runtime computes. Go on with "
                 "run.trainer()."
             )
+
+    def require_narrow_integers(self, target: str) -> None:
+        """For a framework that keeps integers in 32 bits."""
+        for entry in self.state:
+            if entry["dtype"] in ("int64", "uint32", "uint64") and entry["name"] not in self.counters:
+                raise UnsupportedError(
+                    f"the optimizer state '{entry['name']}' is {entry['dtype']}, which {target} would keep as int32. "
+                    "Declare it as int32 in the rule, or go on with to_torch() or run.trainer()."
+                )
 
     def __call__(
         self, library: Library, state: Mapping[str, Any], gradients: Mapping[str, Any], rates: Sequence[Any]
@@ -162,7 +174,10 @@ class Update:
         if op == "Constant":
             return library["asarray"](self._constants[node["outputs"][0]])
         if op == "Div":
-            return x[0] // x[1] if "int" in _type_name(x[0]) else x[0] / x[1]
+            if "int" not in _type_name(x[0]):
+                return x[0] / x[1]
+            # ONNX rounds toward zero.
+            return library["sign"](x[0]) * library["sign"](x[1]) * (library["abs"](x[0]) // library["abs"](x[1]))
         if op == "Cast":
             return library.cast(x[0], TYPE_NAMES[settings["to"]])
         if op == "Transpose":
@@ -172,8 +187,10 @@ class Update:
         if op == "SumRows":
             return library.sum_rows(x[0], x[1], settings["rows"])
         listed = tuple(self._constants[node["inputs"][1]].tolist()) if len(x) > 1 else tuple(range(len(x[0].shape)))
-        if op == "ReduceSum":
-            return library["sum"](x[0], axis=listed, keepdims=bool(settings.get("keepdims", 1)))
+        if op in _REDUCTIONS:
+            return library[_REDUCTIONS[op]](
+                x[0], axis=tuple(settings.get("axes", listed)), keepdims=bool(settings.get("keepdims", 1))
+            )
         return library["reshape" if op == "Reshape" else "broadcast_to"](x[0], listed)
 
 

@@ -10,6 +10,8 @@ _RENAMED = {
     "log": tf.math.log,
     "ceil": tf.math.ceil,
     "sum": tf.reduce_sum,
+    "amax": tf.reduce_max,
+    "amin": tf.reduce_min,
     "take": lambda x, at, axis: tf.gather(x, at, axis=axis),
 }
 LIBRARY = Library(tf, tf.cast, tf.math.unsorted_segment_sum, _RENAMED, require=lambda ok, text: tf.Assert(ok, [text]))

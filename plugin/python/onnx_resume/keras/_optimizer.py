@@ -26,6 +26,7 @@ class _Program:
     def __init__(self, outline: str, order: Sequence[int], links: str | None) -> None:
         self.config = {"outline": outline, "order": list(order), "links": links}
         self.update = Update(outline, rates_are_given=False)
+        self.update.require_narrow_integers("Keras")
         described = json.loads(outline)
         self.links = (
             Links(json.loads(links))
@@ -56,7 +57,7 @@ class ExactOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             return
         super().build(variables)
         for index, entry in enumerate(self._program.entries):
-            dtype = "int32" if "int" in entry["dtype"] else "float32"
+            dtype = "float32" if "float" in entry["dtype"] else "int32"
             self._program.state[entry["name"]] = self.add_variable(
                 tuple(entry["shape"]), dtype=dtype, name=f"state_{index}"
             )

@@ -82,6 +82,7 @@ def _stock(run: Run, plan: Mapping[str, Any], links: Links, params: Any) -> tupl
 
 def _exact(run: Run, links: Links) -> tuple[Transformation, Any]:
     update, saved = Update(run._ask("outline"), rates_are_given=False), run.state()
+    update.require_narrow_integers("JAX")
     start = {
         name: jnp.asarray(np.array(saved[name]))
         for name in (*(entry["name"] for entry in update.state), *links.shadows)

@@ -49,15 +49,16 @@ class ExactOptimizer(torch.optim.Optimizer):
         super().__init__([group | {"lr": own["base"]} for group, own in zip(groups, update.groups)], {})
         self._tensors = {target: tensors[target] for name in update.parameters for target in links.targets_of[name]}
         saved = run.state()
-        counters = {entry["name"] for entry in update.state}
+        rest = {entry["name"] for entry in update.state}
         for name, parameter in update.parameters.items():
             owner = self._owner(name)
             self.state[owner].update(
                 {slot: to_tensor(saved[slot]).to(owner.device) for slot in parameter["slots"].values()}
             )
-            counters -= set(parameter["slots"].values())
-        # load_state_dict would cast them to the weights' type if they were in `state`.
-        self.param_groups[0]["counters"] = {name: saved[name].item() for name in sorted(counters)}
+            rest -= set(parameter["slots"].values())
+        self.param_groups[0]["counters"] = {name: saved[name].item() for name in sorted(rest & {*update.counters})}
+        # The state of a whole optimizer belongs to no parameter.
+        self.param_groups[0]["shared"] = {name: to_tensor(saved[name]) for name in sorted(rest - {*update.counters})}
         described = [group for each in run.description["optimizers"] for group in each["groups"]]
         self._is_scheduled = any(group["learning_rate"]["schedules"] for group in described)
         # In a run from PyTorch, each weight counts only the updates in which it had a gradient.
@@ -68,6 +69,14 @@ class ExactOptimizer(torch.optim.Optimizer):
         return super().__getstate__() | {
             key: getattr(self, key) for key in ("_outline", "_links", "_update", "_tensors", "_is_scheduled")
         }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """PyTorch would cast each slot to the type of its weight."""
+        super().load_state_dict(state_dict)
+        for saved, group in zip(state_dict["param_groups"], self.param_groups):
+            for index, weight in zip(saved["params"], group["params"]):
+                slots = state_dict["state"].get(index, {})
+                self.state[weight].update({name: slot.to(weight.device, copy=True) for name, slot in slots.items()})
 
     def _owner(self, name: str) -> Tensor:
         return self._tensors[self._links.targets_of[name][0]]
@@ -80,6 +89,8 @@ class ExactOptimizer(torch.optim.Optimizer):
     def run_state(self) -> dict[str, Tensor]:
         """The slots and counters, in the run's names and layout."""
         slots = {name: value for own in self.state.values() for name, value in own.items()}
+        device = next(iter(self._tensors.values())).device
+        slots |= {name: value.to(device) for name, value in self.param_groups[0].get("shared", {}).items()}
         return slots | {name: torch.tensor(value) for name, value in self.param_groups[0]["counters"].items()}
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -137,6 +148,7 @@ class ExactOptimizer(torch.optim.Optimizer):
                 self._tensors[target].copy_(value)
                 own = self.state[self._tensors[target]]
                 own.update({slot: following[slot] for slot in own})
+        self.param_groups[0]["shared"] = {name: following[name] for name in self.param_groups[0].get("shared", ())}
         self.param_groups[0]["counters"] = {
             name: following.get(name, state[name]).item() for name in self.param_groups[0]["counters"]
         }

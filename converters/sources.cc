@@ -88,6 +88,7 @@ class OpenSource {
     options = OptionsFromJson(given);
     options.live = entry.is_live;
     options.as_keywords = as_keywords;
+    options.graph_in_memory = torch::CapturedGraph(input, options.graph);
     reader_ = entry.open(input, options);
   }
 
@@ -141,10 +142,16 @@ Exported ExportLive(const Json& state, const std::vector<NamedTensor>& tensors, 
   const Input input{.state = state, .tensors = tensors};
   const SourceEntry* entry = SourceOf(input);
   if (!entry) Refuse(Invalid("'", TextMember(state, "framework"), "' is no framework whose live state we read."));
-  Exported exported = Settled({*entry, input, options, /*as_keywords=*/true});
+  // A live module may give only the graph, for the weights and the optimizer of a checkpoint.
+  const std::string checkpoint = TextMember(state, "checkpoint");
+  OpenSource source = checkpoint.empty() ? OpenSource(*entry, input, options, /*as_keywords=*/true)
+                                         : OpenFile(checkpoint, options, /*as_keywords=*/true);
+  if (!checkpoint.empty()) source.options.graph_in_memory = torch::CapturedGraph(input, {});
+  Exported exported = Settled(std::move(source));
   for (const Json& assumption : Member(state, "assumptions")) exported.run.Assume(assumption.get<std::string>());
   for (const auto& [key, text] : Member(state, "source").items()) exported.run.source.SetText(key, text);
   exported.run.source.history = Member(state, "history");
+  exported.run.source.call = Member(state, "call");
   return exported;
 }
 

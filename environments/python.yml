@@ -24,6 +24,8 @@ dependencies:
       - tf2onnx==1.17.0
       - transformers==5.27.1
       - accelerate==1.16.0
+      - peft==0.22.0
+      - schedulefree==1.4.1
       - lightning==2.6.6
       - onnxscript==0.7.2
       - onnx-ir==1.2.0

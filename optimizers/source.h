@@ -26,6 +26,8 @@ struct Source {
   Json history;
   // Of its state dicts: each weight's names, and each optimizer's class, groups, schedulers and numbering.
   Json layout;
+  // How a live module was called, and the shapes of the example.
+  Json call;
   // The run's settings have changed since, so those in the layout are out of date.
   bool settings_edited = false;
 

@@ -1,6 +1,7 @@
 #include "converters/assemble/inference_graph.h"
 
 #include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
 #include <cmath>
@@ -51,8 +52,9 @@ class InferenceGraphRepairs : public GraphRepairs {
   std::string Remedy() const override { return kExportCall; }
 
   void Prepare(SourceGraph& graph) override {
-    if (!a_.is_graph_alone) FillInputs(graph, a_.weights);
-    is_complete_ = graph.model.metadata.erase("onnx_resume.mended") > 0;
+    is_complete_ = graph.is_captured();
+    if (is_complete_) FreezeUntrained(graph.model);
+    if (!a_.is_graph_alone && !is_complete_) FillInputs(graph, a_.weights);
     for (size_t i = 0; i < a_.weights.size(); ++i) {
       for (const std::string& name : a_.weights[i].names) index_of_[name] = i;
     }
@@ -70,25 +72,48 @@ class InferenceGraphRepairs : public GraphRepairs {
       if (!used_paddings_.contains(given))
         Refuse(Invalid("--padding-idx '", given, "' names no table that the graph looks up. Its form is NAME=ROW."));
     }
-    RequireBuffers();
+    if (!is_complete_) RequireBuffers();
     if (!hints_.dropout.empty() && !forward.has_dropout) {
       Refuse(Invalid("the model has dropout (", hints_.dropout, "), which the exporter has removed from the graph. ",
                      kExportCall));
     }
     AskOnNormModes();
+    if (is_complete_ && !a_.options.graph.empty()) {
+      a_.run.Ask(
+          {"Does the model have an autograd.Function or a hook that changes a gradient? A .pt2 file loses those. "
+           "Then export from Python, with the module as `model`.",
+           "",
+           {},
+           "The model has no derivative of its own."});
+    }
     if (is_complete_) return;
     const std::string lost = a_.graph->in_training_mode ? "dropout inside attention" : "dropout";
     a_.run.Ask(
         {"Does the model use detach(), " + lost +
-             ", or a buffer that its forward pass moves? A graph file loses those. Then load the checkpoint into "
-             "the module, and export that from Python.",
+             ", or a buffer that its forward pass moves? A graph file loses those. Then export from Python, "
+             "with the module as `model`.",
          "",
          {},
          "The model trains as its graph computes, with no detach(), " + lost + " or moving buffer that it lacks."});
   }
 
  private:
-  // The graph is the same for `table[ids]`, which takes negative ids. A trace of ours has its own checks.
+  // A checkpoint does not say which of its tensors are buffers, or are frozen.
+  void FreezeUntrained(Model& model) {
+    const std::set<std::string> untrained = absl::StrSplit(model.metadata[kUntrainedKey], '\n');
+    model.metadata.erase(kUntrainedKey);
+    if (a_.options.live) return;
+    Strings names;
+    for (const NamedTensor& initializer : model.graph.initializers) names.push_back(initializer.name);
+    const auto matches = MatchNames(names, a_.weights, [](size_t, size_t) { return true; });
+    for (size_t i = 0; i < names.size(); ++i) {
+      const std::optional<size_t> weight = matches[i];
+      if (weight && untrained.contains(names[i]) && MayBeParameter(a_.weights[*weight]))
+        a_.options.freeze.push_back(a_.weights[*weight].names[0]);
+    }
+  }
+
+  // The graph is the same for `table[ids]`, which takes negative ids. A capture has its own checks.
   bool IsEmbedding(size_t table) const {
     return !is_complete_ && a_.graph->from_torch() && table < a_.weights.size() &&
            a_.weights[table].names[0].ends_with("weight");
@@ -146,6 +171,12 @@ class InferenceGraphRepairs : public GraphRepairs {
     if (use.trains && !a_.options.live && !a_.unfrozen[running_mean]) {
       const auto seen = use.counter ? std::optional(a_.weights[*use.counter].value.ToInts()[0]) : std::nullopt;
       use.trains = SeemsToTrain(a_.weights[running_mean].names[0], seen);
+    }
+    // A capture counts the batches by itself, and marks momentum=None with a negative one.
+    if (is_complete_) {
+      use.cumulative = use.momentum > 1;
+      if (!use.cumulative) use.counter.reset();
+      return use;
     }
     // For momentum=None the exporter writes the share of the next batch.
     if (use.trains && use.counter && batches > 0 && std::abs((1 - use.momentum) * (batches + 1) - 1) < 1e-3) {
@@ -209,7 +240,7 @@ class InferenceGraphRepairs : public GraphRepairs {
 
   Assembly& a_;
   ModelHints hints_;
-  bool is_complete_ = false;  // The Python package exported the graph, with nothing lost.
+  bool is_complete_ = false;  // The graph is a capture, which has lost nothing.
   std::map<std::string, size_t> index_of_;
   std::set<std::string> used_paddings_;
   std::set<size_t> normalized_;  // Running means that a node reads.

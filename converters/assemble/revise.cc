@@ -38,6 +38,7 @@ void MoveOnto(const Run& other, Run& run) {
   run.proved = other.proved;
   run.source.model_config = run.source.loss_weights = nullptr;
   run.source.loss = other.source.loss;
+  run.source.call = other.source.call;
 }
 
 }  // namespace

@@ -35,14 +35,14 @@ Values ArraysOf(const Network& network) {
 }
 
 // Those whose values it depends on. If it is `direct`, not through the result of a search or a comparison.
-Strings ArraysBehind(Value value, const Network& network, bool direct) {
+Strings ArraysBehind(Value value, const Values& arrays, bool direct) {
   const std::set<int> behind = ValuesBehind(value, [&](Value each, const BuiltNode& node) {
     const bool is_found = IsOneOf(node, {"ArgMax", "ArgMin", "TopK", "NonZero"}) || each.dtype() == DType::kBool;
     return !IsOneOf(node, {"Shape", "Size"}) && !(direct && is_found);
   });
   Strings names;
-  for (const Value array : ArraysOf(network)) {
-    if (behind.contains(array.id())) names.push_back(network.builder.NameOf(array));
+  for (const Value array : arrays) {
+    if (behind.contains(array.id())) names.push_back(BuilderOf(array).NameOf(array));
   }
   return names;
 }
@@ -124,34 +124,47 @@ void AddBatchCheck(Value holds, std::string_view fault, Network& network, Run& r
   const GraphBuilder& builder = network.builder;
   const bool is_in_scan = builder.ProducerOf(holds) >= 0 && builder.node(builder.ProducerOf(holds)).depth > 0;
   if (is_in_scan || std::ranges::any_of(network.checks, [&](Value earlier) { return earlier.Is(holds); })) return;
-  const Strings arrays = ArraysBehind(holds, network, /*direct=*/false);
+  const Strings arrays = ArraysBehind(holds, ArraysOf(network), /*direct=*/false);
   network.checks.push_back(holds);
   run.checks.push_back({kBatchCheck, arrays.empty()
                                          ? absl::StrCat("the batch ", fault)
                                          : absl::StrCat("the array '", absl::StrJoin(arrays, "' or '"), "' ", fault)});
 }
 
-void RefuseBatchIf(Value is_bad, std::string_view fault, Network& network, Run& run) {
-  const Value count = Emit("ReduceSum", {ToFloat(is_bad)}, {{"keepdims", int64_t{0}}});
-  network.builder.SetType(count, {DType::kFloat32, Shape{}});
-  AddBatchCheck(Equal(count, 0), fault, network, run);
+Value NoneOf(Value flags) {
+  const Value count = Emit("ReduceSum", {ToFloat(flags)}, {{"keepdims", int64_t{0}}});
+  BuilderOf(flags).SetType(count, {DType::kFloat32, Shape{}});
+  return Equal(count, 0);
 }
 
-void RequireInRange(Value indices, const IndexRange& range, Network& network, Run& run) {
-  if (ArraysBehind(indices, network, /*direct=*/true).empty()) return;
+void RefuseBatchIf(Value is_bad, std::string_view fault, Network& network, Run& run) {
+  AddBatchCheck(NoneOf(is_bad), fault, network, run);
+}
+
+bool IsGivenDirectly(Value value, const Values& arrays) {
+  return !ArraysBehind(value, arrays, /*direct=*/true).empty();
+}
+
+Value IsOutOfRange(Value indices, const IndexRange& range) {
   const Value wide = Cast(indices, DType::kInt64);
-  const Value count = ScalarOf(network.builder, range.count, DType::kInt64);
-  Value is_bad = Or(Less(wide, range.counts_from_end ? Operand(0 - count) : Operand(0)), Not(Less(wide, count)));
-  if (range.ignored) is_bad = And(is_bad, Not(Equal(wide, static_cast<double>(*range.ignored))));
+  const Value count = ScalarOf(BuilderOf(indices), range.count, DType::kInt64);
+  const Value is_bad = Or(Less(wide, range.counts_from_end ? Operand(0 - count) : Operand(0)), Not(Less(wide, count)));
+  return range.ignored ? And(is_bad, Not(Equal(wide, static_cast<double>(*range.ignored)))) : is_bad;
+}
+
+std::string FaultOf(const IndexRange& range) {
   const int64_t known = range.count.number();
   const std::string bounds = range.count.known()
                                  ? absl::StrCat("outside ", range.counts_from_end ? -known : 0, " to ", known - 1)
                                  : "that is out of range";
-  RefuseBatchIf(is_bad,
-                absl::StrCat("holds ", range.noun, " ", bounds,
-                             range.ignored ? absl::StrCat(", other than the ignored ", *range.ignored) : "",
-                             ". Mend the data, or leave those rows out."),
-                network, run);
+  return absl::StrCat("holds ", range.noun, " ", bounds,
+                      range.ignored ? absl::StrCat(", other than the ignored ", *range.ignored) : "",
+                      ". Mend the data, or leave those rows out.");
+}
+
+void RequireInRange(Value indices, const IndexRange& range, Network& network, Run& run) {
+  if (IsGivenDirectly(indices, ArraysOf(network)))
+    RefuseBatchIf(IsOutOfRange(indices, range), FaultOf(range), network, run);
 }
 
 void CompleteBatchChecks(Network& network, Run& run) {

@@ -17,6 +17,12 @@ struct IndexRange {
   bool counts_from_end = false;
   std::optional<int64_t> ignored = {};
 };
+// A bool scalar.
+Value NoneOf(Value flags);
+// Whether it has an array's values, and not the result of a search or a comparison.
+bool IsGivenDirectly(Value value, const Values& arrays);
+Value IsOutOfRange(Value indices, const IndexRange& range);
+std::string FaultOf(const IndexRange& range);
 // Indices that no array gives directly, such as positions, get no check.
 void RequireInRange(Value indices, const IndexRange& range, Network& network, Run& run);
 

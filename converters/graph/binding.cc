@@ -3,6 +3,7 @@
 #include <absl/container/flat_hash_map.h>
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
@@ -35,6 +36,14 @@ std::map<std::string, size_t> CommonPrefixes(const Strings& names) {
   std::erase_if(counts, [&](const auto& entry) { return 4 * entry.second < dotted; });
   counts[""] = dotted;
   return counts;
+}
+
+// PEFT saves an adapter's weights without the adapter's name.
+std::string Comparable(const std::string& name) {
+  std::string plain = WithoutWrappers(name);
+  for (const char* holder : {".lora_A", ".lora_B", ".lora_embedding_A", ".lora_embedding_B", ".lora_magnitude_vector"})
+    absl::StrReplaceAll({{absl::StrCat(holder, ".default"), holder}}, &plain);
+  return absl::StrReplaceAll(plain, {{".modules_to_save.default.", "."}});
 }
 
 Shape Squeezed(Shape shape) {
@@ -258,11 +267,11 @@ std::vector<std::optional<size_t>> MatchNames(const Strings& names, const std::v
                                               absl::FunctionRef<bool(size_t, size_t)> agrees) {
   using Matches = std::vector<std::optional<size_t>>;
   Strings plain(names.size());
-  std::ranges::transform(names, plain.begin(), WithoutWrappers);
+  std::ranges::transform(names, plain.begin(), Comparable);
   Strings stored;
   absl::flat_hash_map<std::string, size_t> weight_of;
   for (size_t i = 0; i < weights.size(); ++i) {
-    for (const std::string& name : weights[i].names) weight_of[stored.emplace_back(WithoutWrappers(name))] = i;
+    for (const std::string& name : weights[i].names) weight_of[stored.emplace_back(Comparable(name))] = i;
   }
   const auto own_prefixes = CommonPrefixes(plain);
   const auto stored_prefixes = CommonPrefixes(stored);

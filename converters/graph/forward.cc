@@ -53,7 +53,9 @@ class Rewriter {
       if (node.attributes.contains("ignore_index")) classes.ignored = node.Int("ignore_index");
       RequireInRange(inputs.at(1), classes, network_, run_);
     }
-    if (!source_.from_torch() || inputs.size() < 2 || !inputs[0] || !builder_.TypeOf(inputs[0]).shape) return;
+    if (!source_.from_torch() || source_.is_captured() || inputs.size() < 2 || !inputs[0] ||
+        !builder_.TypeOf(inputs[0]).shape)
+      return;
     if (node.op == "GatherElements" || node.op == "ScatterElements")
       RequireInRange(inputs[1], {"an index", DimOf(inputs[0], node.Int("axis"))}, network_, run_);
     if (const Tensor* depth = node.op == "OneHot" ? builder_.ConstantOf(inputs[1]) : nullptr)
@@ -215,11 +217,14 @@ void KeepLargeConstants(const SourceGraph& source, Binding& binding, Run& run) {
   for (const auto& [name, tensor] : source.model.graph.initializers) {
     if (binding.places.contains(name)) continue;
     if (IsFloat(tensor.dtype()) && tensor.count() > 1 && !SignatureOf(tensor).uniform) constants.push_back(name);
-    if (tensor.count() <= kLargestConstant) continue;
+    // All of a capture's are in the state dict, as the base model of an adapter is.
+    if (tensor.count() <= kLargestConstant && !source.is_captured()) continue;
     binding.places[name] = {run.parameters.size(), AxisRange(0, std::ssize(tensor.shape()))};
-    run.parameters.push_back({free_name(name), tensor});
+    run.parameters.push_back({free_name(source.is_captured() ? WithoutWrappers(name) : name), tensor});
   }
   if (constants.empty()) return;
+  if (source.is_captured())
+    return run.Conclude("The checkpoint lacks these, so they are the model's: " + SomeOf(constants) + ".");
   run.Ask({"Has the exporter computed " + SomeOf(constants) +
                " from a weight? Then export the graph without constant folding.",
            "",
@@ -253,7 +258,7 @@ void AddCheck(const std::string& output, Value holds, Network& network, Run& run
   if (constant && constant->count() == 1 && constant->Item() != 0) return;
   holds = ReshapeTo(holds, {});
   const std::string name(absl::StripPrefix(output, kCheckPrefix));
-  if (name.starts_with(kBatchCheck))
+  if (name.starts_with(kBatchCheck) && !name.starts_with(kSizeCheck))
     return AddBatchCheck(holds, message.empty() ? "fails '" + output + "'." : message, network, run);
   if (std::ranges::any_of(network.checks, [&](Value earlier) { return earlier.Is(holds); })) return;
   network.checks.push_back(holds);
@@ -285,7 +290,15 @@ Forward BuildForward(const SourceGraph& source, Binding binding, const ForwardHo
   builder.Reserve(kLossName);
   builder.Reserve(kRateName);
   Strings served_names;
+  // A captured graph's outputs with a slash are checks, the next values of buffers, or outputs as they are in training.
+  const auto is_extra = [&](const std::string& name) {
+    return source.is_captured() && name.find('/') != std::string::npos;
+  };
   for (const ValueInfo& output : graph.outputs) {
+    if (is_extra(output.name)) {
+      served_names.emplace_back();
+      continue;
+    }
     served_names.push_back(builder.UniqueName(IsReserved(output.name) ? "model_" + output.name : output.name));
     if (served_names.back() != output.name && output.name != hooks.hidden_output)
       run.Conclude(absl::StrCat("The graph's output '", output.name, "' is called '", served_names.back(),
@@ -325,9 +338,16 @@ Forward BuildForward(const SourceGraph& source, Binding binding, const ForwardHo
     for (const auto& [name, value] : leaves) importer.Define(name, value);
     importer.Run();
     for (size_t i = 0; i < graph.outputs.size(); ++i) {
-      const Value output = importer.Find(renamed.outputs[i].name);
+      const std::string in_training = kPredictionPrefix + graph.outputs[i].name;
+      const bool has_two = source.is_captured() && std::ranges::count(graph.outputs, in_training, &ValueInfo::name) > 0;
+      const Value output = importer.Find(training && has_two ? in_training : renamed.outputs[i].name);
       if (graph.outputs[i].name.starts_with(kCheckPrefix)) {
         if (training) AddCheck(graph.outputs[i].name, output, network, run);
+        continue;
+      }
+      if (std::string_view name = graph.outputs[i].name; is_extra(graph.outputs[i].name)) {
+        if (training && absl::ConsumePrefix(&name, kNextPrefix))
+          network.statistics[binding.places.at(std::string(name)).weight] = output;
         continue;
       }
       const bool served = graph.outputs[i].name != hooks.hidden_output;

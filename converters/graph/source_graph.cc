@@ -104,6 +104,7 @@ bool HasTrainingNode(const Graph& graph) {
 }  // namespace
 
 SourceGraph SourceGraphOf(Model model, bool drops_training) {
+  if (model.producer == kCaptureProducer) return {.model = std::move(model), .in_training_mode = true};
   // The inference model of a run of ours has lost its dropout, and its batch normalization does not train.
   const bool is_foreign = !model.metadata.contains(kManifestKey);
   if (!model.training.empty() && !(drops_training && is_foreign)) {

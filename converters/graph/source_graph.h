@@ -7,6 +7,11 @@
 
 namespace onnx_resume {
 
+// Of a graph that we have translated from PyTorch's own. It has lost nothing, and has its own checks.
+inline constexpr const char* kCaptureProducer = "onnx-resume capture";
+// In its metadata, a line for each initializer that the model does not train.
+inline constexpr const char* kUntrainedKey = "onnx_resume.untrained";
+
 struct SourceGraph {
   // At kBaseOpset or later, without local functions, and computing in float32. Initializers keep their types.
   Model model;
@@ -14,7 +19,8 @@ struct SourceGraph {
   bool in_training_mode = false;
   bool was_float32 = true;
 
-  bool from_torch() const { return model.producer == "pytorch"; }
+  bool is_captured() const { return model.producer == kCaptureProducer; }
+  bool from_torch() const { return model.producer == "pytorch" || is_captured(); }
 };
 
 // A model with training_info is refused, unless its training is to be dropped.

@@ -15,6 +15,8 @@ Reader Open(const Input& input, const ExportOptions& options) {
 
 inline bool IsLive(const Input& input) { return Member(input.state, "framework") == "torch"; }
 Reader OpenLive(const Input& input, const ExportOptions& options);
+// The graph that comes with a live state, or that of `file` if it is a .pt2.
+std::optional<Model> CapturedGraph(const Input& input, const std::filesystem::path& file);
 
 // None yet, but --optimizer may name one of PyTorch's classes.
 std::unique_ptr<PendingOptimizers> NewOptimizers(Assembly& assembly);

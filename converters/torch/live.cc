@@ -1,4 +1,7 @@
 // What the Python package gathers of a module and its optimizers.
+#include "base/folder.h"
+#include "converters/containers/archive.h"
+#include "converters/torch/aten/saved_program.h"
 #include "converters/torch/export.h"
 
 namespace onnx_resume::torch {
@@ -22,6 +25,17 @@ Reader OpenLive(const Input& input, const ExportOptions& /*options*/) {
   checkpoint.is_known_new = Member(state, "is_new") == true;
   if (Member(state, "step").is_number()) checkpoint.batches = state["step"].get<int64_t>();
   return ReaderOf(std::move(checkpoint));
+}
+
+std::optional<Model> CapturedGraph(const Input& input, const std::filesystem::path& file) {
+  if (const Json& given = Member(input.state, "program"); !given.is_null()) {
+    AtenProgram program{given};
+    for (const auto& [name, index] : given.at("tensors").items()) program.tensors[name] = input.TensorAt(index);
+    return Translate(program);
+  }
+  const Bytes bytes = MapIfFile(file);
+  if (!LooksLikeZip(bytes.view())) return std::nullopt;
+  return At(file.string(), [&] { return Translate(ReadSavedProgram(bytes)); });
 }
 
 }  // namespace onnx_resume::torch

@@ -77,6 +77,12 @@ Values CeiledAveragePool(const Node& node, Value x) {
   return {mean_of(x, 0) / mean_of(ones, node.Int("count_include_pad") != 0 ? 1 : 0)};
 }
 
+// ONNX Runtime fuses a Transpose into the product, and then misreads a vector.
+Value ProductWithVector(Value a, Value b) {
+  const Value product = MatMul(Unsqueeze(a, Ints(a.rank() == 1, 0)), Unsqueeze(b, Ints(b.rank() == 1, 1)));
+  return Squeeze(Squeeze(product, Ints(a.rank() == 1, -2)), Ints(b.rank() == 1, -1));
+}
+
 }  // namespace
 
 Node WithPlainPads(Node node, Value x) {
@@ -112,6 +118,8 @@ Values Corrected(const Node& node, const Values& inputs) {
     if (const auto reduction = node.Get<std::string>("reduction", "none"); std::ranges::count(known, reduction) == 0)
       Refuse(Unsupported(node.Label(), " has the reduction '", reduction, "'. Use add, mul, max or min."));
   }
+  if (node.op == "MatMul" && HasRank(inputs.at(1)) && (inputs[0].rank() == 1 || inputs[1].rank() == 1))
+    return {ProductWithVector(inputs[0], inputs[1])};
   if (node.op == "AveragePool" && node.Int("ceil_mode") != 0) return CeiledAveragePool(node, inputs[0]);
   if (!NeedsExpansion(node, inputs)) return {};
   return At(node.Label(), [&] { return FindEntry(Expansions(), node.op)->expand(node, inputs); });

@@ -26,13 +26,21 @@ TensorType TypeFrom(onnx::TypeProto proto) {
 std::optional<size_t> CertainRank(const Node& node, const onnx::InferenceContext& context) {
   const auto shape_of = [&](size_t input) { return TypeFrom(*context.getInputType(input)).shape; };
   if (node.op == "Range") return 1;
-  if (node.op == "Slice" || node.op == "Pad" || node.op == "Tile" || node.op == "Conv" || node.op == "ConvTranspose") {
+  const bool keeps_axes = node.op == "ReduceSum" && node.Int("keepdims", 1) != 0;
+  if (keeps_axes || node.op == "Slice" || node.op == "Pad" || node.op == "Tile" || node.op == "Conv" ||
+      node.op == "ConvTranspose") {
     if (const auto shape = shape_of(0)) return shape->size();
   } else if (node.op == "Reshape" || node.op == "ConstantOfShape") {
     if (const auto list = shape_of(node.inputs.size() - 1); list && list->size() == 1 && IsStatic(*list))
       return (*list)[0];
   }
   return std::nullopt;
+}
+
+// The same for a Split whose sizes are computed.
+std::optional<Shape> ShapeOfPart(const Node& node, std::optional<Shape> whole) {
+  if (whole) whole->at(node.Int("axis") + (node.Int("axis") < 0 ? std::ssize(*whole) : 0)) = -1;
+  return whole;
 }
 
 }  // namespace
@@ -83,6 +91,9 @@ std::vector<TensorType> Schemas::Infer(const Node& node) {
     for (size_t i = 0; i < types.size(); ++i) types[i] = TypeFrom(*context.getOutputType(i));
     std::optional<Shape>& shape = types[0].shape;
     if (const auto rank = shape ? std::nullopt : CertainRank(node, context)) shape = Shape(*rank, -1);
+    for (size_t i = 0; node.op == "Split" && i < types.size(); ++i) {
+      if (!types[i].shape) types[i].shape = ShapeOfPart(node, TypeFrom(*context.getInputType(0)).shape);
+    }
     if (schema->has_data_propagation_function() && types[0].dtype == DType::kInt64) {
       onnx::shape_inference::DataPropagationContextImpl values(proto, state_->type_pointers, state_->constant_pointers,
                                                                state_->shape_values);

@@ -14,6 +14,8 @@ inline constexpr const char* kCheckPrefix = "check/";
 inline constexpr const char* kBatchCheck = "batch/";
 inline constexpr const char* kInputCheck = "batch/input_";
 inline constexpr const char* kTargetCheck = "batch/target_";
+// A condition on a batch's sizes. It was found in training, so it says nothing of inference.
+inline constexpr const char* kSizeCheck = "batch/size_";
 
 // The run file's content: the inference graph, one training step in training_info, and the manifest.
 // It adds nodes to the network's builder, so call it once.

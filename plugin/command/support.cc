@@ -60,7 +60,8 @@ void Support() {
   Table("Sources", "Written by", Sources(), &SourceEntry::written_by);
   Table("Rules", "Settings", Rules(), [](const RuleEntry& rule) { return SettingsText(rule.settings); });
   std::cout << "\nLeaving out an optional setting chooses another formula. `custom` also has a number for each "
-               "hyperparameter of [its function](c-interface.md#a-rule-of-your-own). A class with the rule `momentum` gives `sgd` if its "
+               "hyperparameter of [its function](c-interface.md#a-rule-of-your-own). A class with the rule `momentum` "
+               "gives `sgd` if its "
                "momentum is 0.\n";
   Table("Steps around a rule", "Effect", Steps(), WithSettings(&StepEntry::effect));
   Table("Weight decay", "Effect, before the rule", WeightDecays(), &WeightDecayEntry::effect);

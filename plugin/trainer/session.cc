@@ -66,6 +66,8 @@ std::unique_ptr<Session> Session::Create(const Model& model, int threads) {
     options.AddConfigEntry("session.force_spinning_stop", "1");
     // The pattern is a second block beside the arena that the first run has filled.
     options.DisableMemPattern();
+    // It fails on a Reshape with a computed shape that is followed by one with a constant shape.
+    options.AddConfigEntry("optimization.disable_specified_optimizers", "ReshapeFusion");
     runtime->session = Ort::Session(Environment(), bytes.data(), bytes.size(), options);
   } catch (const Ort::Exception& error) {
     Refuse(UnlessOutOfMemory(error, Unsupported("ONNX Runtime cannot run the step: ", error.what())));

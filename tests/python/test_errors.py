@@ -39,7 +39,7 @@ def exporting(function, **options):
 
 
 def test_each_status_of_the_c_header_has_a_class():
-    header = (ROOT / "plugin/include/onnx_resume.h").read_text()
+    header = (ROOT / "plugin/include/onnx_resume.h").read_text().split("} OnnxResumeStatus")[0]
     statuses = {int(code): name for name, code in re.findall(r"ONNX_RESUME_([A-Z]+) = ([1-9])", header)}
     kinds = {
         "INVALID": InvalidError,
@@ -57,7 +57,7 @@ FAILURES = {
     "an empty example": (InvalidError, exporting(torch.tanh, example=())),
     "a cut file": (CorruptError, lambda _: onnx_resume.Run.from_bytes(RUN.read_bytes()[:5000])),
     "a missing file": (ResourceError, lambda folder: onnx_resume.load(folder / "missing.onnx")),
-    "a step that no graph holds": (UnsupportedError, exporting(lambda h: h * h.detach().sum().item())),
+    "a step that no graph holds": (UnsupportedError, exporting(lambda h: h * float(h.detach().sum()))),
     "a model without memory": (ResourceError, exporting(raising(MemoryError()))),
     "a full accelerator": (ResourceError, exporting(raising(torch.OutOfMemoryError()))),
     "a bug of the user's": (UnsupportedError, exporting(raising(KeyError("mask")))),
@@ -116,7 +116,7 @@ def test_the_signature_has_the_commands_options_and_each_frameworks():
     for path in (ROOT / "plugin/python/onnx_resume").glob("*/_export.py"):
         functions = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.FunctionDef)]
         keywords |= {each.arg for node in functions for each in node.args.kwonlyargs}
-    assert {*inspect.signature(onnx_resume.export).parameters} == {"source", "path", *keywords}
+    assert {*inspect.signature(onnx_resume.export).parameters} == {"source", "path", "model", *keywords}
     manual = (ROOT / "docs/python.md").read_text()
     assert [name for name in keywords if f"`{name}`" not in manual] == []
 

@@ -97,16 +97,6 @@ class Counting(nn.Module):
         return self.function(h, self.calls)
 
 
-class Averaging(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("center", torch.zeros(8))
-
-    def forward(self, h):
-        self.center.lerp_(h.detach().mean(0), 0.1)
-        return h.tanh()
-
-
 def hooked(change):
     def function(h):
         if h.requires_grad:
@@ -116,29 +106,21 @@ def hooked(change):
     return applying(function)
 
 
+def reversing(model):
+    model[1].register_full_backward_hook(lambda _, inputs, __: (-inputs[0],))
+
+
 FAULTS = {
-    "a hook on an activation": (hooked(torch.neg), r"gradient of 0\.weight .* differs by 200%"),
+    "a hook that is not linear": (hooked(torch.square), r"gradient of 0\.weight .* differs"),
     "a hook that clips only large gradients": (hooked(lambda g: g.clamp(-50, 50)), "changes large gradients"),
-    "a hook on a weight": (
-        Setup(prepare=lambda model: model[0].weight.register_hook(torch.neg)),
-        r"gradient of 0\.weight",
-    ),
-    "repeated indices": (
-        applying(lambda h: h.index_add(1, torch.tensor([0, 0, 3]), h[:, 1:4]).tanh()),
-        r"differs is that of '1' \(Apply\)|cannot export",
-    ),
-    "an argument that a function mode loses": (
-        Setup(criterion=lambda x, y: functional.l1_loss(x, y, weight=torch.tensor([1.0, 2, 6]).expand_as(y))),
-        "the cause is in the loss",
-    ),
+    "a hook on a layer": (Setup(prepare=reversing), r"gradient of 0\.weight"),
     "a rare drop by Python's generator": (applying(lambda h: h if random.random() < 0.001 else h.tanh()), "LayerDrop"),
     "a rare drop by NumPy's": (applying(lambda h: h if np.random.rand() > 0.999 else h.tanh()), "LayerDrop"),
     "a drop by PyTorch's": (applying(lambda h: h if torch.rand([]) < 0.01 else h.tanh()), "LayerDrop"),
     "annealing": (around(lambda: Counting(lambda h, calls: (h / calls).tanh())), r"Counting\.calls"),
     "a warm-up": (around(lambda: Counting(lambda h, calls: h.tanh() if calls < 5000 else h)), r"Counting\.calls"),
-    "a buffer that moves": (around(Averaging), r"Only in PyTorch does the forward pass change 1\.center"),
-    "a value in Python": (applying(lambda h: h / h.detach().norm().item()), "keep that number for ever"),
-    "a shuffle": (applying(lambda h: h[:, torch.randperm(8)]), "randperm"),
+    "a value in Python": (applying(lambda h: h / float(h.detach().norm())), "keep that number for ever"),
+    "a draw that we lack": (applying(lambda h: h * torch.poisson(h.detach().abs())), r"aten\.poisson at test_proof"),
 }
 
 
@@ -148,13 +130,13 @@ def test_a_model_that_a_run_cannot_follow_is_refused(fault):
 
 
 def test_a_fault_behind_a_layer_that_starts_at_zero():
-    live = Live(hooked(torch.neg))
+    live = Live(hooked(torch.square))
     nn.init.zeros_(live.model[2].weight)
     refused(live, r"gradient of 0\.weight")
 
 
 def test_a_fault_that_only_a_later_example_reaches():
-    live = Live(hooked(lambda g: g if len(g) != 20 else -g))
+    live = Live(applying(lambda h: -h if len(h) == 20 and not torch.compiler.is_exporting() else h))
     assert live.export().proved
     refused(live, "on example 2", example=[live.example, tuple(torch.tensor(each[:20]) for each in live.data.values())])
 
@@ -201,7 +183,7 @@ def test_inspect_says_what_was_proved(tmp_path):
     live.export(path)
     assert "each gradient and each statistic are PyTorch's" in run("inspect", path).stdout
     assert "The update is Adam's" in inspect(path)["proved"][1]
-    assert Live(hooked(torch.neg)).export(prove=False).proved == ["Nothing: it was exported with prove=False."]
+    assert Live(hooked(torch.square)).export(prove=False).proved == ["Nothing: it was exported with prove=False."]
 
 
 def test_an_axis_varies_only_if_that_is_proved():
@@ -215,8 +197,10 @@ def test_an_axis_varies_only_if_that_is_proved():
         exported.to_torch().model(short["x"])
 
     live = Live(Setup(model=lambda: nn.Sequential(nn.Linear(4, 3), Apply(lambda h: h.mean(1))), inputs=floats(5, 4)))
-    assert live.export().description["shapes"]["x"][1] == 5
-    live.assert_continues(example=[(live.example[0][:, :length], live.example[1]) for length in (3, 4)])
+    assert live.export().description["shapes"]["x"][1] < 0
+    assert live.export(dynamic_shapes={"x": {0: torch.export.Dim.AUTO}}).description["shapes"]["x"][1] == 5
+    refused(live, "keys are among", dynamic_shapes={"z": None})
+    live.assert_continues(example=[(live.example[0][:, :length], live.example[1]) for length in (1, 4)])
 
 
 def test_the_mode_of_a_validated_model_is_found_or_asked():

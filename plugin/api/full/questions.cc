@@ -10,6 +10,7 @@
 #include "converters/keras/import/upgrade.h"
 #include "converters/match.h"
 #include "converters/optax/state.h"
+#include "converters/torch/aten/program.h"
 #include "converters/torch/hooked.h"
 #include "converters/torch/import.h"
 #include "onnx_ext/lower/host_programs.h"
@@ -231,6 +232,7 @@ Json Ask(std::string_view name, const Question& question) {
       {"keras_optimizer", KerasOptimizer},
       {"optax_optimizer", [](Q q) { return optax::StockPlan(Described(q)); }},
       {"torch_optimizer", [](Q q) { return torch::HookedPlan(Described(q)); }},
+      {"aten_operators", [](Q) { return Json(torch::AtenOperators()); }},
       {"plateau", [](Q q) { return torch::PlateauState(q.run); }},
       {"torch_hook",
        [](Q q) { return OfOptimizer(q, [&](const Run& run) { return torch::BeforeStep(run, q.arguments); }); }},

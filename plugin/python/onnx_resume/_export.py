@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from onnx_resume._failures import reporting
 from onnx_resume._frameworks import framework_of, module_of
 from onnx_resume._live_state import options_text
-from onnx_resume._native import Handle, PathLike
+from onnx_resume._native import Handle, InvalidError, PathLike
 from onnx_resume._options import ExportOptions, require_known
 from onnx_resume._run import Run
 
@@ -27,10 +27,12 @@ def export(
 
     Keras:      export(model, path, example=None, loss=None, graph=True)
     PyTorch:    export(module, path, optimizer=..., scheduler=None, loss=..., example=(x, y), scaler=None, graph=True,
-                       clip_global_norm=None, steps_per_epoch=None, step=None, forward=None, training=None)
+                       clip_global_norm=None, steps_per_epoch=None, step=None, forward=None, training=None,
+                       dynamic_shapes=None)
     Optax:      export(params, path, optimizer=transformation, state=..., recipe=..., graph=None, loss=None,
                        objective=None, example=None)
     Checkpoint: export("checkpoint.pt", path, **the command's options, with underscores)
+                export("checkpoint.pt", path, model=module, loss=..., example=(x, y)), which needs no graph file
 
     A live run is first compared with your own objects, and refused if it would train differently. `prove=False` skips
     that. `example` may be a list of batches.
@@ -39,7 +41,13 @@ def export(
     `force` replaces a file of another kind, or a run that a trainer has taken further.
     """
     require_known(options)
-    if isinstance(source, (str, os.PathLike)):
+    is_checkpoint = isinstance(source, (str, os.PathLike))
+    if (model := options.pop("model", None)) is not None:
+        if not is_checkpoint:
+            raise InvalidError("`model` goes with a PyTorch checkpoint. A live model is the source itself.")
+        with reporting("cannot export the model"):
+            run = module_of("torch", "_export").export_checkpoint(source, model, **options)
+    elif is_checkpoint:
         run = Run(Handle("run", "run_export", source, options_text(options)))
     else:
         with reporting("cannot export the model"):

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnx_resume._native import Array, InvalidError
 from onnx_resume._program import NUMPY, Library
-from onnx_resume._proof.batches import with_made_up_targets
+from onnx_resume._proof.made_up import completed, made_up
 from onnx_resume._run import Run
 
 
@@ -172,12 +172,9 @@ def fit(
     ]
     if predict is None:
         return Fit(ways[0])
-    if example is None:
-        arrays = [array for _, array in run._ask_with_tensors("infer")[1]]
-        inputs, expected = arrays[: len(run.inputs)], arrays[len(run.inputs) :]
-    else:
-        inputs = [np.asarray(each) for each in (example if isinstance(example, (list, tuple)) else [example])]
-        expected = run.predict(*inputs)
+    batch = made_up(run) if example is None else completed(run, example)
+    inputs = [batch[name] for name in run.inputs]
+    expected = run.predict(*inputs)
     adaptations = [
         Adaptation(),
         *(Adaptation(partial(_moved, axis), partial(_moved, -axis)) for axis in channels),
@@ -199,7 +196,6 @@ def fit(
             for ours, theirs in zip(outputs, expected)
         ]
         if len(outputs) == len(expected) and all(found):
-            batch = with_made_up_targets(run, inputs, expected)
             return Fit(links, tuple(each for each in found if each), adaptation, batch)
         failure = "its output differs"
     raise InvalidError(

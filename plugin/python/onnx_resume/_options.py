@@ -21,10 +21,13 @@ class ExportOptions(TypedDict, total=False):
     scheduler: Any
     scaler: Any
     forward: Callable[..., Any] | None
+    dynamic_shapes: Mapping[str, Any] | None
     training: bool | None
     state: Any
     recipe: Any
     objective: Callable[..., Any] | None
+    # Of a PyTorch checkpoint, in place of a graph.
+    model: Any
     # The command's options. With a live model, the first three also take its objects.
     optimizer: Any
     loss: Any

@@ -168,15 +168,21 @@ class Run:
         return Trainer(Handle("trainer", "trainer_create", self._handle, *settings, borrows=self._handle))
 
     def to_torch(
-        self, module: Any = None, *, mapping: Mapping[str, str] | None = None, example: Any = None, prove: bool = True
+        self,
+        module: Any = None,
+        *,
+        mapping: Mapping[str, str] | None = None,
+        example: Any = None,
+        forward: Callable[..., Any] | None = None,
+        prove: bool = True,
     ) -> TorchResumed:
         """Goes on in PyTorch, with a module that is built from the graph, or with yours.
 
-        `mapping` goes from the run's weights or layers to the module's. `example` is an input for the run's graph,
-        on which the two are compared; by default one is made up. With prove=False, only their outputs are compared,
-        and not how they train.
+        `mapping` goes from the run's weights or layers to the module's. `example` has the run's inputs, and perhaps
+        its targets. The two are compared on that, or else on made-up data. `forward` is as for `export`. With
+        prove=False, it does not compare how they train.
         """
-        return module_of("torch", "_resume").resume(self._adopted(), module, mapping, example, prove)  # type: ignore[no-any-return]
+        return module_of("torch", "_resume").resume(self._adopted(), module, mapping, example, forward, prove)  # type: ignore[no-any-return]
 
     def to_keras(
         self,

@@ -46,8 +46,8 @@ class SaveRun(TrainerCallback):  # type: ignore[misc]
                 first, *others = example if isinstance(example, list) else [example]
                 step = TrainerStep(self.trainer, inner_module(model), first)
                 example, forward = [step.example, *map(dict, others)], step.forward
-            trace = Trace(inner_module(model), example, given.get("loss"), forward)
-        return {"graph": trace, "loss": None, "forward": None}
+            trace = Trace(inner_module(model), example, given.get("loss"), forward, self.options.get("dynamic_shapes"))
+        return {"graph": trace, "loss": None, "forward": None, "dynamic_shapes": None}
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if not state.is_world_process_zero:

@@ -90,30 +90,3 @@ def with_other_values(batch: Batch) -> Batch:
         return np.asarray((1 - share) * array + share * np.roll(array, (1, 1), (0, -1)))
 
     return {name: other(array) for name, array in batch.items()}
-
-
-def with_made_up_targets(run: Run, inputs: Sequence[Array], outputs: Sequence[Array]) -> Batch:
-    """Targets that fit the `outputs`: floats between 0 and 1, and classes that are 0 or 1."""
-    batch, random = dict(zip(run.inputs, inputs)), np.random.default_rng(0)
-    by_name = dict(zip(run.outputs, outputs))
-    extents = {
-        axis: extent for name in run.inputs for axis, extent in zip(run.description["axes"][name], batch[name].shape)
-    }
-    for index, name in enumerate(run.targets):
-        like = by_name.get(name.removeprefix("y_"), outputs[min(index, len(outputs) - 1)]).shape
-        declared, dtype = run.description["shapes"][name], np.dtype(run.description["dtypes"][name])
-        guessed = (*like, *[1] * len(declared))
-        shape = [
-            extent if extent >= 0 else extents[axis] if axis and axis in extents else guess
-            for extent, axis, guess in zip(declared, run.description["axes"][name], guessed)
-        ]
-        values = random.uniform(0.05, 0.95, shape)
-        batch[name] = (values if dtype.kind == "f" else values.round()).astype(dtype)
-    return batch
-
-
-def made_up(run: Run, inputs: Sequence[Array] | None = None) -> Batch:
-    if inputs is not None:
-        return with_made_up_targets(run, inputs, run.predict(*inputs))
-    arrays = [array for _, array in run._ask_with_tensors("infer")[1]]
-    return with_made_up_targets(run, arrays[: len(run.inputs)], arrays[len(run.inputs) :])

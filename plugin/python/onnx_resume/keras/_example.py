@@ -10,7 +10,7 @@ import numpy as np
 from onnx_resume._batches import as_arrays
 from onnx_resume._failures import REFUSALS, reporting
 from onnx_resume._native import Array, InvalidError
-from onnx_resume._proof.batches import made_up
+from onnx_resume._proof.made_up import made_up
 from onnx_resume._proof.source import Batch
 from onnx_resume._run import Run
 from onnx_resume.keras._version import Keras

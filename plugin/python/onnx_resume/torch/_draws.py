@@ -15,6 +15,7 @@ from onnx_resume._backends.torch import flattened
 from onnx_resume._native import UnsupportedError
 from onnx_resume._proof.patches import in_this_thread
 from onnx_resume._proof.source import Draws
+from onnx_resume.torch._capture.backward import without_reentrant_checkpoints
 
 _COARSE = (torch.float16, torch.bfloat16)
 
@@ -59,9 +60,13 @@ def _kept(draws: Draws, shape: Any, given: dict[str, Any], device: torch.device)
 
 _DISTRIBUTIONS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("rand", "rand_like", "uniform_"), _uniform),
-    **dict.fromkeys(("randint", "randint_like"), lambda *given: _uniform(*given).floor()),
+    **dict.fromkeys(
+        ("randint", "randint_like"), lambda *given: _uniform(*given).floor().clamp(max=given[2]["high"] - 1)
+    ),
     **dict.fromkeys(("randn", "randn_like", "normal", "normal_"), _normal),
     "bernoulli_": _kept,
+    "exponential_": lambda *given: -torch.log(1 - _uniform(*given)) / given[2]["lambd"],
+    "randperm": lambda *given: _uniform(*given).argsort(stable=True),
 }
 
 
@@ -118,5 +123,11 @@ def _unfused_kernels() -> Iterator[None]:
 @contextlib.contextmanager
 def with_draws(draws: Draws, device: torch.device) -> Iterator[Operations]:
     kernels = contextlib.nullcontext() if device.type == "cpu" else _unfused_kernels()
-    with kernels, torch.enable_grad(), _bernoulli_from(draws), Operations(draws) as operations:
+    with (
+        kernels,
+        torch.enable_grad(),
+        without_reentrant_checkpoints(),
+        _bernoulli_from(draws),
+        Operations(draws) as operations,
+    ):
         yield operations

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.export import Dim
 
 from onnx_resume._backends.torch import flattened
 from onnx_resume._native import InvalidError
 
+# By the name of a tensor, some of its axes.
+Axes = Mapping[str, Sequence[int]]
 _CONSTANTS = (bool, int, float, str, torch.dtype, torch.device, type(None))
 
 
@@ -45,6 +49,15 @@ def batches_in(example: Any) -> list[Any]:
     return [example]
 
 
+def split_off_loss(output: Any) -> tuple[list[Tensor], Tensor]:
+    """For a model that returns its loss: its other outputs, and that."""
+    outputs = flattened(output)
+    total = output["loss"] if isinstance(output, Mapping) and "loss" in output else next(iter(outputs), None)
+    if total is None or total.numel() != 1:
+        raise InvalidError("the model does not return a loss. Pass one as `loss`, with example=(x, y).")
+    return [each for each in outputs if each is not total] or [total * 1], total
+
+
 class Example:
     """With a `loss`, it is the module's inputs and then the targets. Without one, it is the inputs alone."""
 
@@ -52,26 +65,51 @@ class Example:
         if loss is not None and not (isinstance(example, (list, tuple)) and example):
             raise InvalidError(f"with `loss`, an example is (x, y), and this {type(example).__name__} is not.")
         x, targets = (example, ()) if loss is None else (example[0], example[1:])
-        self._loss, self._forward, self._by_keyword = loss, forward, isinstance(x, Mapping)
+        self.loss, self.forward, self.by_keyword = loss, forward, isinstance(x, Mapping)
         x = x if isinstance(x, (Mapping, list, tuple)) else (x,)
-        self._arguments = dict(x) if self._by_keyword else {f"x{i}" if len(x) > 1 else "x": v for i, v in enumerate(x)}
+        self.arguments = dict(x) if self.by_keyword else {f"x{i}" if len(x) > 1 else "x": v for i, v in enumerate(x)}
         self.inputs: dict[str, Tensor] = {}
-        for name, value in self._arguments.items():
+        for name, value in self.arguments.items():
             _mapped(value, name, self.inputs.setdefault)
         listed = flattened(_mapped(targets, "", lambda _, tensor: tensor)) if callable(loss) else []
         is_sole = len(listed) == 1 and "y" not in self.inputs
         self.targets = {"y" if is_sole else f"y_{index}": each for index, each in enumerate(listed)}
         self.tensors = self.inputs | self.targets
+        self.demanded: dict[str, list[int]] = {name: [] for name in self.tensors}
+        self._listed: Mapping[str, Any] = {}
+
+    def with_two_rows(self) -> Example:
+        """`torch.export` takes an extent of 1 for a constant."""
+        doubled = copy.copy(self)
+        if all(len(each) == 1 for each in self.tensors.values() if each.ndim):
+            doubled.tensors = {
+                name: torch.cat([each] * 2) if each.ndim else each for name, each in self.tensors.items()
+            }
+        return doubled
+
+    def demand(self, others: Sequence[Example], dynamic_shapes: Mapping[str, Any] | None) -> None:
+        """An axis must vary if `dynamic_shapes` says so. For a tensor that it lacks, the `others` show that."""
+        self._listed = dynamic_shapes or {}
+        if not isinstance(self._listed, Mapping) or not set(self._listed) <= set(self.tensors):
+            raise InvalidError(f"`dynamic_shapes` must be a dict whose keys are among {list(self.tensors)}.")
+        for name, tensor in self.tensors.items():
+            extents = zip(*(each.tensors[name].shape for each in others))
+            given = self._listed.get(name, [len(set(each)) > 1 for each in extents])
+            by_axis = given if isinstance(given, Mapping) else dict(enumerate(given or ()))
+            if not set(by_axis) <= set(range(tensor.ndim)):
+                raise InvalidError(f"`dynamic_shapes` names an axis that {name} lacks. It has {tensor.ndim}.")
+            self.demanded[name] = [at for at, kind in by_axis.items() if kind not in (None, False, Dim.STATIC)]
+
+    def varying(self, name: str) -> list[int]:
+        """The axes that may vary."""
+        extents = enumerate(self.tensors[name].shape)
+        return [at for at, extent in extents if at in self.demanded[name] or (extent > 1 and name not in self._listed)]
 
     def call(self, module: nn.Module, tensors: Mapping[str, Tensor]) -> tuple[list[Tensor], Tensor | None]:
         """The outputs on other tensors of the same names, and the loss, unless that is only a name."""
-        call = functools.partial(self._forward, module) if self._forward else module
-        given = {key: _mapped(value, key, lambda name, _: tensors[name]) for key, value in self._arguments.items()}
-        output = call(**given) if self._by_keyword else call(*given.values())
-        outputs = flattened(output)
-        if self._loss is not None:
-            return outputs, self._loss(output, *map(tensors.get, self.targets)) if callable(self._loss) else None
-        total = output["loss"] if isinstance(output, Mapping) and "loss" in output else next(iter(outputs), None)
-        if total is None or total.numel() != 1:
-            raise InvalidError("the model does not return a loss. Pass one as `loss`, with example=(x, y).")
-        return [each for each in outputs if each is not total] or [total * 1], total
+        call = functools.partial(self.forward, module) if self.forward else module
+        given = {key: _mapped(value, key, lambda name, _: tensors[name]) for key, value in self.arguments.items()}
+        output = call(**given) if self.by_keyword else call(*given.values())
+        if self.loss is None:
+            return split_off_loss(output)
+        return flattened(output), self.loss(output, *map(tensors.get, self.targets)) if callable(self.loss) else None

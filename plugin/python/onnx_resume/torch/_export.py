@@ -13,16 +13,17 @@ from torch.optim import Optimizer
 from onnx_resume._backends.torch import to_tensor
 from onnx_resume._live_state import TABLE_STEPS, to_json
 from onnx_resume._native import InvalidError, PathLike
-from onnx_resume._proof.batches import made_up
+from onnx_resume._proof.made_up import made_up
 from onnx_resume._proof.record import SKIPPED, Record
 from onnx_resume._run import RESUMED_RUN, Run
 from onnx_resume.torch._example import Example, batches_in
 from onnx_resume.torch._hook import StepHook
-from onnx_resume.torch._live_state import as_list, run_from_state, unwrapped
+from onnx_resume.torch._live_state import as_list, run_from_checkpoint, run_from_state, unwrapped
 from onnx_resume.torch._modes import Modes, loop_modes, statistics_of
 from onnx_resume.torch._prove_step import prove_examples
 from onnx_resume.torch._prove_update import additions_to_step, prove_rule, require_idle_hooks
-from onnx_resume.torch._schedulers import Schedulers, require_readable
+from onnx_resume.torch._restore import distinct_tensors
+from onnx_resume.torch._schedulers import Schedulers, require_readable, with_counts
 from onnx_resume.torch._trace import Trace, inner_module
 
 # They may move in every step, and are proved with the schedule.
@@ -32,11 +33,17 @@ _SCHEDULED = ("params", "param_names", "lr", "betas", "momentum")
 class _Forward:
     """The model and the loss, as `export` was given them."""
 
-    def __init__(self, module: nn.Module, graph: Any, example: Any, loss: Any, forward: Any) -> None:
+    def __init__(
+        self, module: nn.Module, graph: Any, example: Any, loss: Any, forward: Any, dynamic_shapes: Any
+    ) -> None:
+        if dynamic_shapes is not None and graph is not True:
+            raise InvalidError(
+                "`dynamic_shapes` is for a graph that is captured now. Pass it to `trace`, or leave it out."
+            )
         if isinstance(graph, Trace) and (loss is not None or example is not None or forward is not None):
             raise InvalidError("a traced graph has its own example, loss and forward. Pass them to `trace` only.")
         self.module, self._example, self._loss, self._forward = module, example, loss, forward
-        self.graph = Trace(module, example, loss, forward) if graph is True else graph
+        self.graph = Trace(module, example, loss, forward, dynamic_shapes) if graph is True else graph
         self.trace = self.graph if isinstance(self.graph, Trace) else None
 
     def options(self, modes: Modes) -> dict[str, Any]:
@@ -98,6 +105,36 @@ def _run_of(
     return run_from_state(weights, optimizers, states, extras, options)
 
 
+def _graph_alone(forward: _Forward, modes: Modes, trained: set[int], freeze: Sequence[str]) -> Run:
+    stand_in = torch.optim.SGD([weight for weight in forward.module.parameters() if id(weight) in trained], 1)
+    return _run_of(forward, modes, [stand_in], [[]], {"is_new": True}, {"freeze": freeze})
+
+
+def export_checkpoint(
+    path: PathLike,
+    model: nn.Module,
+    *,
+    loss: Any = None,
+    example: Any = None,
+    forward: Callable[..., Any] | None = None,
+    dynamic_shapes: Mapping[str, Any] | None = None,
+    training: bool | None = None,
+    prove: bool = True,
+    **options: Any,
+) -> Run:
+    """The module gives the graph, and says what is frozen. It keeps its own weights, on which the graph is proved."""
+    if not isinstance(model, nn.Module) or "graph" in options or options.get("no_graph"):
+        raise InvalidError("`model` is a torch module that gives the graph. Pass it or `graph`, and not both.")
+    module = inner_module(model)
+    freeze = [given] if isinstance(given := options.get("freeze") or (), str) else sorted(given)
+    modes = loop_modes(module, training is not False, freeze=freeze)
+    captured = _Forward(module, True, example, loss, forward, dynamic_shapes)
+    trained = {id(weight) for weight in module.parameters() if weight.requires_grad}
+    record = captured.prove(_graph_alone(captured, modes, trained, []), modes, trained) if prove else SKIPPED
+    options |= {"freeze": freeze, **captured.options(modes)}
+    return record.applied_to(run_from_checkpoint(path, distinct_tensors(module), options))
+
+
 def _prove_updates(
     module: nn.Module, run: Run, scheduled: Sequence[Schedulers], trace: Trace | None, rates: bool
 ) -> Record:
@@ -123,6 +160,7 @@ def export(
     loss: Any = None,
     example: Any = None,
     forward: Callable[..., Any] | None = None,
+    dynamic_shapes: Mapping[str, Any] | None = None,
     graph: bool | PathLike | Trace = True,
     scaler: Any = None,
     step: int | None = None,
@@ -142,6 +180,7 @@ def export(
             )
     if scaler is not None and not hasattr(scaler, "get_scale"):
         raise InvalidError(f"`scaler` is a {type(scaler).__name__}. Give a torch.amp.GradScaler.")
+    schedulers = with_counts(schedulers, step, options.get("steps_per_epoch"))
     require_readable(schedulers, optimizers)
     freeze = options["freeze"] = [given] if isinstance(given := options.get("freeze") or (), str) else sorted(given)
     if training is None and isinstance(graph, Trace) and not module.training:
@@ -154,9 +193,8 @@ def export(
             raise InvalidError("an optimizer from to_torch continues a whole run. Pass it alone, as `optimizer`.")
         revised, traced = {"scaler": scaled, "step": step, **options}, None
         if graph is not False and resumed[0].needs_trace(module, graph, example, loss, forward):
-            given = _Forward(module, graph, example, loss, forward)
-            stand_in = torch.optim.SGD([weight for weight in module.parameters() if id(weight) in trained], 1)
-            traced = _run_of(given, modes, [stand_in], [[]], {"is_new": True}, {"freeze": freeze})
+            given = _Forward(module, graph, example, loss, forward, dynamic_shapes)
+            traced = _graph_alone(given, modes, trained, freeze)
             traced = (given.prove(traced, modes, trained) if prove else SKIPPED).applied_to(traced)
         elif graph is not False and prove:
             resumed[0].require_unchanged(module, example, loss, training)
@@ -169,7 +207,7 @@ def export(
             "the optimizer is a copy of one from to_torch, and has lost its run. Call to_torch again, load the copy's "
             "state_dict into that optimizer, and export that."
         )
-    given = _Forward(module, graph, example, loss, forward)
+    given = _Forward(module, graph, example, loss, forward, dynamic_shapes)
     scheduled = [Schedulers(each, schedulers, schedule_steps, may_be_named=len(optimizers) == 1) for each in optimizers]
     follows_schedulers = not options.get("schedule") and not options.get("fresh_optimizer")
     if scheduled[0].named and not options.get("schedule"):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch.optim import Optimizer
 
 from onnx_resume._backends.torch import to_array
 from onnx_resume._live_state import Tensors, to_json
-from onnx_resume._native import InvalidError, UnsupportedError
+from onnx_resume._native import InvalidError, PathLike, UnsupportedError
 from onnx_resume._run import Run
 
 
@@ -34,6 +36,25 @@ def stock_name(optimizer: Optimizer) -> str:
     )
 
 
+def _added(tensors: Tensors, value: Any) -> int:
+    if not isinstance(value, Tensor):
+        return tensors.add(value)
+    return tensors.add(to_array(value), is_copy=value.device.type != "cpu")
+
+
+def _gathered(
+    tensors: Tensors, state: Mapping[str, Any], weights: Mapping[str, int], options: Mapping[str, Any]
+) -> Run:
+    """A captured graph is among the `options`, and goes with the state."""
+    options = dict(options)
+    state = {**state, "call": options.pop("call", None)}
+    if program := options.pop("program", None):
+        indices = {key: weights[each["name"]] for key, each in program.graph["state"].items()}
+        indices |= {key: _added(tensors, each) for key, each in program.constants.items()}
+        state["program"] = program.graph | {"tensors": indices}
+    return tensors.run(state, options)
+
+
 def run_from_state(
     weights: Mapping[str, Tensor],
     optimizers: Sequence[Optimizer],
@@ -43,11 +64,7 @@ def run_from_state(
 ) -> Run:
     tensors = Tensors()
 
-    def add(value: Any) -> int:
-        if not isinstance(value, Tensor):
-            return tensors.add(value)
-        return tensors.add(to_array(value), is_copy=value.device.type != "cpu")
-
+    add = functools.partial(_added, tensors)
     entries: dict[int, dict[str, Any]] = {}
     for name, tensor in weights.items():
         if id(tensor) not in entries:
@@ -70,5 +87,17 @@ def run_from_state(
                 for weight in group["params"]
             ]
         described.append({"class": stock_name(optimizer), "groups": groups, "state": slots, "schedulers": states})
-    state = {"framework": "torch", "version": str(torch.__version__), "weights": list(entries.values())}
-    return tensors.run({**state, "optimizers": described, **extras}, options)
+    state: dict[str, Any] = {"framework": "torch", "version": str(torch.__version__), "weights": list(entries.values())}
+    return _gathered(
+        tensors,
+        state | {"optimizers": described, **extras},
+        {name: entries[id(each)]["tensor"] for name, each in weights.items()},
+        options,
+    )
+
+
+def run_from_checkpoint(path: PathLike, weights: Mapping[str, Tensor], options: Mapping[str, Any]) -> Run:
+    """The module's `weights` serve the graph in `options`, wherever the checkpoint lacks them."""
+    tensors = Tensors()
+    indices = {name: _added(tensors, each) for name, each in weights.items()}
+    return _gathered(tensors, {"framework": "torch", "checkpoint": os.fspath(path)}, indices, options)

@@ -267,6 +267,8 @@ def loss_for(
     checks: list[list[str]] = []
 
     def loss(output: Any, *targets: Any) -> Tensor:
+        if isinstance(output, Mapping) and "loss" in output and len(flattened(output)) > len(outputs):
+            return output["loss"]  # type: ignore[no-any-return]
         predictions = [
             each if axis is None else each.movedim(axis, -1) for each, (axis, _) in zip(flattened(output), outputs)
         ]

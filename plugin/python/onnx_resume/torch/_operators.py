@@ -143,6 +143,14 @@ def _argument(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return find
 
 
+def _top(a: Settings, x: Tensor, count: Tensor) -> list[Tensor]:
+    """Of equal elements, ONNX takes the first."""
+    axis = a.get("axis", -1)
+    return [
+        each.narrow(axis, 0, int(count)) for each in x.sort(dim=axis, descending=bool(a.get("largest", 1)), stable=True)
+    ]
+
+
 def _split(a: Settings, x: Tensor, sizes: Tensor | None = None) -> Any:
     return x.chunk(a["outputs"], a.get("axis", 0)) if sizes is None else x.split(sizes.tolist(), a.get("axis", 0))
 
@@ -151,6 +159,7 @@ _SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp F
     Relu Round Sigmoid Sign Sin Sinh Sqrt Sub Tan Tanh Where"""
 _TORCH_NAMES = {name: name.lower() for name in _SAME_NAME.split()}
 _TORCH_NAMES |= {name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor", "Not")}
+_TORCH_NAMES |= {f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor", "Not")}
 _TORCH_NAMES |= {"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"}
 
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -225,7 +234,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "StopGradient": _without_attributes(torch.detach),
     "Sum": _folded(torch.add),
     "Tile": lambda _, x, repeats: x.repeat(repeats.tolist()),
-    "TopK": lambda a, x, count: tuple(x.topk(int(count), a.get("axis", -1), bool(a.get("largest", 1)))),
+    "TopK": _top,
     "Transpose": lambda a, x: x.permute(a.get("perm", list(reversed(range(x.ndim))))),
     "Trilu": lambda a, x, offset=0: (torch.triu if a.get("upper", 1) else torch.tril)(x, int(offset)),
     "Unsqueeze": _unsqueeze,

@@ -15,8 +15,9 @@ from onnx_resume._proof.record import Record
 from onnx_resume._proof.source import Batch, Objective
 from onnx_resume._proof.step import Wording, prove_resume, prove_step
 from onnx_resume._run import Run
+from onnx_resume.torch._call import Call
+from onnx_resume.torch._capture.places import Site
 from onnx_resume.torch._example import Example
-from onnx_resume.torch._guards import Site
 from onnx_resume.torch._modes import Modes, loop_modes
 from onnx_resume.torch._module import ENDINGS
 from onnx_resume.torch._restore import distinct_tensors
@@ -65,6 +66,7 @@ def prove_resumed_module(
     run: Run,
     module: nn.Module,
     found: Fit,
+    call: Call,
     loss: Callable[..., Tensor],
     batch: Batch,
     which: str,
@@ -76,11 +78,14 @@ def prove_resumed_module(
     like = next(weight for weight in module.parameters() if weight.is_floating_point())
 
     def compute(batch: Batch, objective: Objective) -> tuple[Sequence[Tensor], Tensor | None]:
-        output = module(*(to_input(found.inputs.there(batch[name]), like) for name in run.inputs))
+        given = {name: found.inputs.there(array) if name in run.inputs else array for name, array in batch.items()}
+        output, own_loss = call(module, {name: to_input(array, like) for name, array in given.items()})
         pairs = list(zip(flattened(output), found.outputs))
         outputs = [ENDINGS[ending](each if axis is None else each.movedim(axis, -1)) for each, (axis, ending) in pairs]
         if objective != "loss":
             return outputs, None
+        if own_loss is not None:
+            return outputs, own_loss
         targets = [to_input(batch[name], like) for name in run.targets]
         for index, (own, (axis, _)) in enumerate(pairs if len(targets) == len(pairs) else ()):
             if axis is not None and targets[index].ndim == own.ndim:

@@ -9,11 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from onnx_resume._backends.torch import LIBRARY, flattened, to_input, to_numbers, to_tensor
+from onnx_resume._batches import as_arrays
 from onnx_resume._links import Fit, Links, fit
 from onnx_resume._native import Array, InvalidError
 from onnx_resume._program import NUMPY
+from onnx_resume._proof.made_up import completed, like_example, made_up
 from onnx_resume._proof.python_state import Reachable, restored
+from onnx_resume._proof.source import Batch
 from onnx_resume._run import RESUMED_RUN, Run, TorchResumed, with_infinities
+from onnx_resume.torch._call import Call, call_in_order, layers_digest, recorded_call
 from onnx_resume.torch._module import GraphModule, loss_for
 from onnx_resume.torch._optimizers import Exact, Schedule, Stock, track_lookup
 from onnx_resume.torch._prove_step import prove_resumed_module
@@ -21,19 +25,29 @@ from onnx_resume.torch._restore import distinct_tensors, is_module
 from onnx_resume.torch._resumed_run import ResumedRun
 
 
-def _fit(
-    run: Run, module: nn.Module, named: Mapping[str, Tensor], mapping: Mapping[str, str] | None, example: Any
-) -> Fit:
+class _Holder(nn.Module):
+    def __init__(self, module: nn.Module, call: Call) -> None:
+        super().__init__()
+        self.held, self.call = module, call
+
+    def forward(self, tensors: Mapping[str, Tensor]) -> Any:
+        return self.call(self.held, tensors)[0]
+
+
+def _fit(run: Run, module: nn.Module, mapping: Mapping[str, str] | None, batch: Batch | None, call: Call) -> Fit:
+    named = distinct_tensors(module)
     names, tensors = list(named), list(named.values())
 
     def predict(values: dict[int, Array], inputs: list[Array]) -> list[Array]:
-        module.eval()
-        trial = {name: buffer.clone() for name, buffer in module.named_buffers()}
-        trial |= {names[target]: to_tensor(value, tensors[target]) for target, value in values.items()}
+        holder = _Holder(module, call).eval()
+        trial = {name: buffer.clone() for name, buffer in holder.named_buffers()}
+        trial |= {f"held.{names[target]}": to_tensor(value, tensors[target]) for target, value in values.items()}
         like = next(tensor for tensor in tensors if tensor.is_floating_point())
-        given = tuple(to_input(each, like) for each in inputs)
+        given = {
+            name: to_input(each, like) for name, each in {**(batch or {}), **dict(zip(run.inputs, inputs))}.items()
+        }
         with torch.no_grad():
-            return [to_numbers(output) for output in flattened(torch.func.functional_call(module, trial, given))]
+            return [to_numbers(output) for output in flattened(torch.func.functional_call(holder, trial, (given,)))]
 
     classes = {id(each): type(layer).__name__ for layer in module.modules() for each in layer.parameters(False)}
     listed = [
@@ -42,7 +56,29 @@ def _fit(
         for name, tensor in named.items()
     ]
     with restored(Reachable([module], is_module, through_code=False)), torch.random.fork_rng([]):
-        return fit(run, "torch", listed, mapping, example, predict, channels=[1], may_leave_out=True)
+        return fit(run, "torch", listed, mapping, batch, predict, channels=[1], may_leave_out=True)
+
+
+def _entered(
+    run: Run, module: nn.Module, mapping: Mapping[str, str] | None, example: Any, forward: Callable[..., Any] | None
+) -> tuple[Fit, Call | None]:
+    """A module like the exported one needs no matching, and is compared only if it can be called."""
+    recorded = recorded_call(run, forward)
+    batch = None if example is None or not run.outputs else completed(run, as_arrays(example))
+    own = list(distinct_tensors(module))
+    names = [each["name"] for each in run.description["parameters"]][: len(own)]
+    is_alike = run.description["source"].get("call", {}).get("layers") == layers_digest(module)
+    if run.outputs and not mapping and is_alike and names == own:
+        batch = (batch or like_example(run)) if recorded else None
+        return Fit(Links.identity(names), ((None, ""),) * len(run.outputs), batch=batch), recorded
+    batch = batch or (made_up(run) if run.outputs else None)
+    refusals = []
+    for call in filter(None, (recorded, call_in_order(run, forward))):
+        try:
+            return _fit(run, module, mapping, batch, call), call
+        except InvalidError as error:
+            refusals.append(error)
+    raise refusals[0]
 
 
 def _track_lookups(layer: nn.Embedding, inputs: tuple[Tensor], rows: Tensor) -> None:
@@ -102,21 +138,27 @@ def _plateau(run: Run, optimizer: torch.optim.Optimizer) -> Any:
 
 
 def resume(
-    run: Run, own: nn.Module | None, mapping: Mapping[str, str] | None, example: Any, prove: bool
+    run: Run,
+    own: nn.Module | None,
+    mapping: Mapping[str, str] | None,
+    example: Any,
+    forward: Callable[..., Any] | None,
+    prove: bool,
 ) -> TorchResumed:
     trained, plan = set(run._trained), run._ask("torch_optimizer")
     module: nn.Module
     loss: Callable[..., Tensor]
+    call: Call | None = None
     if own is None:
-        if mapping or example is not None:
-            raise InvalidError("`mapping` and `example` go with a module of your own.")
+        if mapping or forward or example is not None:
+            raise InvalidError("`mapping`, `example` and `forward` go with a module of your own.")
         module = built = GraphModule(run, trained)
         named = {name: tensor for name, tensor in built.tensors().items() if name != "step"}
         found = Fit(Links.identity(list(named)), ((None, ""),) * len(run.outputs))
         tensors, links, loss = list(named.values()), found.links, built.loss
     else:
         module, named = own, distinct_tensors(own)
-        found = _fit(run, own, named, mapping, example)
+        found, call = _entered(run, own, mapping, example, forward)
         tensors, links = list(named.values()), found.links
         for name in sorted(trained):
             if not all(isinstance(tensors[target], nn.Parameter) for target in links.targets_of[name]):
@@ -126,9 +168,9 @@ def resume(
             if run.outputs
             else _no_loss
         )
-        if prove and found.batch:
+        if prove and call and found.batch:
             prove_resumed_module(
-                run, own, found, loss, found.batch, "made-up data" if example is None else "the example"
+                run, own, found, call, loss, found.batch, "made-up data" if example is None else "the example"
             )
 
     adapter = Stock(run, plan, links, tensors) if _stays_exact(run, plan, links) else Exact(run, links, tensors)
@@ -138,6 +180,8 @@ def resume(
         _fill(run, own, links, tensors, trained)
     plateau = _plateau(run, adapter.optimizer)
     setattr(
-        adapter.optimizer, RESUMED_RUN, ResumedRun(run, module, named, found, adapter, scheduler, loss, scaler, plateau)
+        adapter.optimizer,
+        RESUMED_RUN,
+        ResumedRun(run, module, named, found, call, adapter, scheduler, loss, scaler, plateau),
     )
     return TorchResumed(module, adapter.optimizer, scheduler, loss, scaler, plateau)

@@ -14,11 +14,12 @@ from onnx_resume._links import Fit
 from onnx_resume._live_state import TABLE_STEPS, options_text, to_json
 from onnx_resume._native import Array, InvalidError, UnsupportedError
 from onnx_resume._program import NUMPY
-from onnx_resume._proof.batches import made_up
 from onnx_resume._proof.gaps import TOLERANCE
+from onnx_resume._proof.made_up import made_up
 from onnx_resume._proof.source import Objective
 from onnx_resume._proof.step import Wording
 from onnx_resume._run import Run
+from onnx_resume.torch._call import Call
 from onnx_resume.torch._example import batches_in
 from onnx_resume.torch._modes import loop_modes
 from onnx_resume.torch._module import GraphModule
@@ -61,13 +62,14 @@ class ResumedRun:
         module: nn.Module,
         named: Mapping[str, Tensor],
         found: Fit,
+        call: Call | None,
         adapter: Stock | Exact,
         scheduler: Schedule,
         loss: Callable[..., Tensor],
         scaler: Any,
         plateau: Any,
     ) -> None:
-        self._plateau = plateau
+        self._plateau, self._call = plateau, call
         self._run, self._module, self._named, self._found = run, module, named, found
         self._adapter, self._scheduler, self._loss, self._scaler = adapter, scheduler, loss, scaler
         self._rates = [float(group["lr"]) for group in adapter.optimizer.param_groups]
@@ -120,7 +122,11 @@ class ResumedRun:
         which = "the example" if gives_loss else "made-up data"
         objectives: list[Objective] = ["loss"] if gives_loss else ["loss", "outputs"]
         loss = loss or self._loss
-        prove_resumed_module(run, module, found, loss, batch, which, _CHANGED, objectives, training)
+        if self._call is None:
+            raise InvalidError(
+                "the module has changed, and was exported through a `forward`. Pass that, with `example`."
+            )
+        prove_resumed_module(run, module, found, self._call, loss, batch, which, _CHANGED, objectives, training)
         self._settings = settings
 
     def _present_state(self) -> dict[str, Any]:

@@ -70,6 +70,42 @@ def _counting(scheduler: Any) -> Any:
     return _counting(scheduler._schedulers[0]) if getattr(scheduler, "_schedulers", None) else None
 
 
+class _Counted:
+    """One of timm's schedulers, which are told the count. Its `step` takes epochs, and `step_update` updates."""
+
+    def __init__(self, scheduler: Any, step: int | None, steps_per_epoch: int | None) -> None:
+        self._scheduler, self.optimizer = scheduler, scheduler.optimizer
+        if scheduler.t_in_epochs != (steps_per_epoch is not None):
+            raise InvalidError("pass `steps_per_epoch` if, and only if, the scheduler has t_in_epochs=True.")
+        counts = [int(state["step"]) for state in self.optimizer.state.values() if "step" in state]
+        self.last_epoch = (max(counts, default=0) if step is None else step) // (steps_per_epoch or 1)
+        trial = copy.deepcopy(self, {id(self.optimizer): small_copy(self.optimizer)})
+        trial._apply()
+        rates = [[float(group["lr"]) for group in each.optimizer.param_groups] for each in (self, trial)]
+        if not np.allclose(*rates, rtol=1e-9, atol=0):
+            raise InvalidError(
+                f"the learning rate is not that of {type(scheduler).__name__} at the count {self.last_epoch}. Export "
+                "after the scheduler's step, and pass the number of updates as `step`."
+            )
+
+    def _apply(self) -> None:
+        (self._scheduler.step if self._scheduler.t_in_epochs else self._scheduler.step_update)(self.last_epoch)
+
+    def step(self) -> None:
+        self.last_epoch += 1
+        self._apply()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+
+def with_counts(schedulers: Sequence[Any], step: int | None, steps_per_epoch: int | None) -> list[Any]:
+    def is_told(each: Any) -> bool:
+        return hasattr(each, "step_update") and hasattr(each, "t_in_epochs") and "Plateau" not in type(each).__name__
+
+    return [_Counted(each, step, steps_per_epoch) if is_told(each) else each for each in schedulers]
+
+
 def require_readable(schedulers: Sequence[Any], optimizers: Sequence[Optimizer]) -> None:
     for scheduler in schedulers:
         if not _counting(scheduler) or not all(hasattr(scheduler, key) for key in ("optimizer", "step", "state_dict")):

@@ -27,8 +27,9 @@ from onnx_resume._proof.source import (
     Pass,
     output_factors,
 )
+from onnx_resume.torch._capture.guards import AlteredReads
+from onnx_resume.torch._capture.places import Site, described
 from onnx_resume.torch._draws import with_draws
-from onnx_resume.torch._guards import AlteredReads, Site, described
 from onnx_resume.torch._modes import Modes
 from onnx_resume.torch._restore import WeightCopies, distinct_tensors, is_module, restored_afterwards
 

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import shutil
-import tempfile
-import weakref
-from collections.abc import Callable, Collection
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch import nn
@@ -18,9 +14,9 @@ from onnx_resume._native import InvalidError
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.source import Objective
 from onnx_resume._run import Run
+from onnx_resume.torch._call import described_call
+from onnx_resume.torch._capture.program import Program, capture
 from onnx_resume.torch._example import Example, batches_in
-from onnx_resume.torch._graph import export_graph
-from onnx_resume.torch._guards import Site
 from onnx_resume.torch._modes import Modes, loop_modes
 from onnx_resume.torch._prove_step import prove_examples
 
@@ -80,7 +76,14 @@ def _comparable(value: Any) -> Any:
 class Trace:
     """What `trace` returns. Pass it to `export` as `graph`."""
 
-    def __init__(self, module: nn.Module, example: Any, loss: Any, forward: Callable[..., Any] | None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        example: Any,
+        loss: Any,
+        forward: Callable[..., Any] | None,
+        dynamic_shapes: Mapping[str, Any] | None = None,
+    ) -> None:
         if example is None:
             raise InvalidError("tracing the model needs a batch. Pass example=(x, y) and `loss`; or graph=False.")
         if not (loss is None or isinstance(loss, str) or callable(loss)):
@@ -89,11 +92,9 @@ class Trace:
             )
         self._module, self._batches, self._loss, self._forward = module, batches_in(example), loss, forward
         self._examples = [Example(batch, loss, forward) for batch in self._batches]
-        self._folder = tempfile.mkdtemp()
-        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        self._dynamic_shapes = dynamic_shapes
         self._traced: list[Any] = []
         self._options: dict[str, Any] = {}
-        self._reads: set[Site] = set()
         # A module that was traced in training mode has been validated if it is in eval mode later.
         self.training = module.training or None
         # Each proof under a description of what it holds for.
@@ -105,19 +106,19 @@ class Trace:
             raise InvalidError("the graph was traced from another module. Trace this one.")
         with modes.applied(module):
             settings = [settings_of(module, with_state=False), settings_of(self._loss, with_state=True)]
-            path = Path(self._folder, "graph.onnx")
-            # An atexit handler may come after the one that has removed the folder.
-            if settings != self._traced or not path.exists():
-                path.parent.mkdir(mode=0o700, exist_ok=True)
-                loss = _name_of(self._loss, self._examples[0])
-                examples = [Example(batch, loss, self._forward) for batch in self._batches]
-                # A run may still map the earlier file.
-                path.unlink(missing_ok=True)
+            if settings != self._traced:
                 self._traced, self.proofs = [], {}
-                self._reads = export_graph(module, examples, [self._loss, self._forward], path)
+                loss = _name_of(self._loss, self._examples[0])
+                self._options = {"program": self._captured(loss), "loss": loss if isinstance(loss, str) else "loss"}
+                self._options["call"] = described_call(module, self._examples[0])
                 self._traced = settings
-                self._options = {"graph": path, "loss": loss if isinstance(loss, str) else "loss"}
         return self._options
+
+    def _captured(self, loss: Any) -> Program:
+        examples = [Example(batch, loss, self._forward) for batch in self._batches]
+        fullest = min(examples, key=lambda each: sum(tensor.shape.count(1) for tensor in each.tensors.values()))
+        fullest.demand(examples, self._dynamic_shapes)
+        return capture(self._module, fullest, [self._loss, self._forward])
 
     def prove(self, run: Run, modes: Modes, trained: Collection[int]) -> Record:
         """`run` has the graph from the last `options_for`."""
@@ -127,17 +128,32 @@ class Trace:
             objective: Objective = "outputs" if isinstance(self._loss, str) else "loss"
             others = [self._loss, self._forward]
             self.proofs[key] = prove_examples(
-                run, self._module, modes, self._examples, names, trained, objective, others, self._reads
+                run,
+                self._module,
+                modes,
+                self._examples,
+                names,
+                trained,
+                objective,
+                others,
+                self._options["program"].reads,
             )
         return self.proofs[key]
 
 
-def trace(module: nn.Module, *, example: Any, loss: Any = None, forward: Callable[..., Any] | None = None) -> Trace:
+def trace(
+    module: nn.Module,
+    *,
+    example: Any,
+    loss: Any = None,
+    forward: Callable[..., Any] | None = None,
+    dynamic_shapes: Mapping[str, Any] | None = None,
+) -> Trace:
     """Traces the module once, so that each `export(module, path, optimizer=..., graph=trace)` only writes tensors.
 
     The first of those exports proves it.
     """
     with reporting("cannot trace the model"):
-        traced = Trace(module := inner_module(module), example, loss, forward)
+        traced = Trace(module := inner_module(module), example, loss, forward, dynamic_shapes)
         traced.options_for(module, loop_modes(module, None))
         return traced

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from onnx_resume._native import UnsupportedError
 from onnx_resume._proof.source import Draws
 from onnx_resume._proof.step import ALL_KEPT
+from onnx_resume.torch._capture.guards import require
 from onnx_resume.torch._draws import with_draws
-from onnx_resume.torch._guards import require
 from onnx_resume.torch._restore import restored_afterwards
 
 Batch = Mapping[str, Any]

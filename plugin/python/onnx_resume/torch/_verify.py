@@ -114,7 +114,13 @@ def export_options(module: nn.Module, batch: Any, options: Mapping[str, Any]) ->
     warm = {"plain_loop": True, **options}
     if warm.get("graph", True) is True:
         example = warm.pop("example", _as_inputs(batch, next(module.parameters())))
-        warm["graph"] = Trace(inner_module(module), example, warm.pop("loss", None), warm.pop("forward", None))
+        warm["graph"] = Trace(
+            inner_module(module),
+            example,
+            warm.pop("loss", None),
+            warm.pop("forward", None),
+            warm.pop("dynamic_shapes", None),
+        )
     return warm, warm | {"fresh_optimizer": True, "prove": False}
 
 

@@ -1,0 +1,1 @@
+"""From a live module to its ATen graph, which the library translates."""

@@ -152,6 +152,7 @@ Exported ExportLive(const Json& state, const std::vector<NamedTensor>& tensors, 
   for (const auto& [key, text] : Member(state, "source").items()) exported.run.source.SetText(key, text);
   exported.run.source.history = Member(state, "history");
   exported.run.source.call = Member(state, "call");
+  if (const Json& loop = Member(state, "loop"); !loop.is_null()) exported.run.source.loop = loop;
   return exported;
 }
 

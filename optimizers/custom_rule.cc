@@ -63,6 +63,14 @@ std::vector<SlotSpec> DeclaredTensors(std::string_view declarations, const Shape
   return tensors;
 }
 
+std::vector<SlotSpec> TracedSlots(const Spec& rule, const Shape& weight) {
+  const std::string shape = ShapeText(weight);
+  for (std::string_view entry : absl::StrSplit(rule.Text("slots"), ';')) {
+    if (absl::ConsumePrefix(&entry, shape)) return DeclaredTensors(absl::StripAsciiWhitespace(entry), weight);
+  }
+  Refuse(Invalid(rule.Text("name"), " was traced without a weight of the shape ", shape, ". Export it again."));
+}
+
 std::vector<SlotSpec> SharedStateOf(const Optimizer& optimizer) {
   std::vector<SlotSpec> state;
   std::map<std::string, std::string> owners;

@@ -6,6 +6,8 @@
 namespace onnx_resume {
 
 inline constexpr const char* kCustomRule = "custom";
+// One function updates all the weights of the groups that have its `name`. Only the first of those holds it.
+inline constexpr const char* kTracedRule = "traced";
 // Settings of a rule with state of the whole optimizer. No function can have a hyperparameter with a dot in its name.
 inline constexpr const char* kSharedState = "shared.state";
 inline constexpr const char* kSharedMeasure = "shared.measure";
@@ -15,6 +17,9 @@ inline constexpr const char* kSharedAdvance = "shared.advance";
 std::string JoinDeclarations(std::vector<std::string> declarations);
 // An extent is a number, "w0" and so on for an axis of the weight, or "?" for any.
 std::vector<SlotSpec> DeclaredTensors(std::string_view declarations, const Shape& weight);
+
+// A traced rule's `slots` are such declarations for each shape of a weight, as in "[2, 3] m,v;[3] m".
+std::vector<SlotSpec> TracedSlots(const Spec& rule, const Shape& weight);
 
 // The state of the whole optimizer that its rules declare.
 std::vector<SlotSpec> SharedStateOf(const Optimizer& optimizer);

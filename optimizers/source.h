@@ -28,6 +28,8 @@ struct Source {
   Json layout;
   // How a live module was called, and the shapes of the example.
   Json call;
+  // Of a job: what `import` needs to write for its "trainer" or "lightning" again, and its "accumulation".
+  Json loop;
   // The run's settings have changed since, so those in the layout are out of date.
   bool settings_edited = false;
 

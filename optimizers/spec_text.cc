@@ -7,6 +7,7 @@
 #include <span>
 
 #include "base/limits.h"
+#include "optimizers/custom_rule.h"
 
 namespace onnx_resume {
 namespace {
@@ -44,7 +45,9 @@ std::string TextOf(const DeclaredSetting& declared) {
 
 std::string TextOf(const Spec& spec) {
   std::vector<std::string> settings;
-  for (const auto& [key, setting] : spec.settings) settings.push_back(key + "=" + TextOf(setting));
+  for (const auto& [key, setting] : spec.settings) {
+    if (spec.kind != kTracedRule || key == "name") settings.push_back(key + "=" + TextOf(setting));
+  }
   return settings.empty() ? spec.kind : absl::StrCat(spec.kind, "(", absl::StrJoin(settings, ", "), ")");
 }
 

@@ -134,18 +134,22 @@ class UpdateBuilder {
     for (const SlotSpec& state : SharedStateOf(optimizer))
       shared_[state.name] = Now(StateName(optimizer.name, state.name));
     std::map<std::string, std::vector<RuleCall>> calls_by_rule;
+    std::map<std::string, std::vector<const Parameter*>> weights_by_rule;
     auto moving = step.parameters.begin();
     for (const Group& group : optimizer.groups) {
       for (const size_t index : group.parameters) {
         if (const Moving& own = *moving++; group.rule.Has(kSharedState)) {
+          weights_by_rule[group.rule.Text("name")].push_back(&run_.parameters[index]);
           calls_by_rule[group.rule.Text("name")].push_back(
               CallFor(group, NumbersOf(group, step.count), run_.parameters[index], step, own));
         }
       }
     }
-    for (const auto& [rule, calls] : calls_by_rule) {
+    for (auto& [rule, calls] : calls_by_rule) {
       for (const auto& [key, next] : rules_.advance(calls))
         Assign(StateName(optimizer.name, key), IfApplied(step, shared_["next_" + key] = next, shared_.at(key)));
+      for (size_t i = 0; i < calls.size() && calls[i].settings->kind == kTracedRule; ++i)
+        carried_out_.emplace(weights_by_rule[rule][i], calls[i]);
     }
   }
 
@@ -186,7 +190,11 @@ class UpdateBuilder {
     const SparseRows rows = RowsOf(parameter, moving.gradient);
     RuleCall call = CallFor(group, now, parameter, step, moving);
     const Value decayed = call.weight;
-    rules_.apply(call);
+    if (carried_out_.contains(&parameter)) {
+      call = carried_out_.at(&parameter);
+    } else {
+      rules_.apply(call);
+    }
 
     moving.weight =
         IfApplied(step, InUsedRows(moving.gradient, rows.freeze_weights, call.weight, decayed), moving.weight);
@@ -201,6 +209,7 @@ class UpdateBuilder {
   std::map<std::string, Gradient> gradients_;
   const RuleRunner& rules_;
   std::map<std::string, Value> shared_;  // Of the present optimizer.
+  std::map<const Parameter*, RuleCall> carried_out_;
   Value finite_;
   Update update_;
 };

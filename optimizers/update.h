@@ -32,8 +32,9 @@ inline constexpr const char* kScheduleHasEnded =
 // Lets an algebra stand something else in for a rule's formulas. Only a graph can run a custom rule.
 struct RuleRunner {
   std::function<void(RuleCall&)> apply = ApplyRule;
-  // From all the calls of one rule in an optimizer, the next values of the state that they share.
-  std::function<std::map<std::string, Value>(const std::vector<RuleCall>&)> advance = {};
+  // From all the calls of one rule in an optimizer, the next values of the state that they share. A traced rule also
+  // carries those calls out.
+  std::function<std::map<std::string, Value>(std::vector<RuleCall>&)> advance = {};
 };
 
 // `state` has the parameters and OptimizerState(run) by name. `gradients` has those of the scaled loss, by parameter.

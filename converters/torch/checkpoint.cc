@@ -101,6 +101,8 @@ class Finder {
                            : progress["is_last_batch"].integer != 0 ? current
                                                                     : 0;
     if (total == updates && length > 0) checkpoint_.steps_per_epoch = length;
+    const int64_t accumulated = updates > 0 ? (total + updates - 1) / updates : 1;
+    checkpoint_.loop = {{"lightning", {{"batches_per_epoch", length}, {"accumulated", accumulated}}}};
   }
 
   // A number, a text, or a short row of those.
@@ -352,6 +354,8 @@ Checkpoint ReadCheckpoint(const std::filesystem::path& path, ReadObjects read, c
   if (IsFile(path / "trainer_state.json")) {
     const Json config = IsFile(path / "config.json") ? ReadTopOfJsonFile(path / "config.json") : Json();
     checkpoint.trainer = {ToJson(root["training_args"]), ReadJsonFile(path / "trainer_state.json"), config};
+    checkpoint.loop = {{"trainer", checkpoint.trainer->state}, {"accumulation", "unknown"}};
+    checkpoint.loop["trainer"].erase("log_history");
     checkpoint.written_by =
         absl::StripTrailingAsciiWhitespace("transformers " + TextMember(config, "transformers_version"));
   }

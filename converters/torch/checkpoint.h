@@ -13,12 +13,22 @@ namespace onnx_resume::torch {
 // One parameter's state. A plain number, such as an old `step`, is a scalar.
 using Slots = std::map<std::string, Tensor>;
 
+// What a live optimizer of a class that we do not know was seen to do.
+struct Traced {
+  std::string name;
+  std::string function;
+  StateTensors shared;
+  Strings scheduled;  // "beta1" or "momentum", if the function reads that as it reads the learning rate.
+  Json places;  // Where the object keeps each tensor. Only the Python package reads them.
+};
+
 struct StoredOptimizer {
   std::string key;
   std::string class_name = {};              // Only if the object itself was pickled.
   Json groups = Json::array();              // `params` lists numbers or names.
   std::map<std::string, Slots> state = {};  // By the text of those.
   std::vector<Json> schedulers = {};
+  std::optional<Traced> traced = {};
 };
 
 // The text of a number or a name in `params`.
@@ -43,6 +53,7 @@ struct Checkpoint {
   std::optional<int64_t> steps_per_epoch = {};
   std::optional<TrainerFiles> trainer = {};
   bool is_lightning = false;
+  Json loop = {};  // As Source::loop.
   // The key of its weights, if they are only an average of the trained ones.
   std::string only_average = {};
   // What only a live loop can show.

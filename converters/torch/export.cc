@@ -86,6 +86,7 @@ void Read(Checkpoint checkpoint, Assembly& assembly) {
   ExportOptions& options = assembly.options;
   Run& run = assembly.run;
   run.source = {.framework = "torch", .written_by = checkpoint.written_by};
+  run.source.loop = checkpoint.loop;
   if (!options.live) TieEqualCopies(checkpoint);
   assembly.TakeWeights(checkpoint.weights);
   run.evidence = checkpoint.evidence;

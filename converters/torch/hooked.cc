@@ -5,8 +5,8 @@
 
 #include "base/refusal.h"
 #include "converters/torch/config.h"
-#include "converters/torch/import.h"
 #include "converters/torch/optimizer/classes.h"
+#include "converters/torch/stock_layout.h"
 
 namespace onnx_resume::torch {
 namespace {
@@ -67,10 +67,6 @@ const OptimizerClass* CommonClass(const std::vector<Json>& calls) {
   return std::ranges::all_of(calls, fits) ? common : nullptr;
 }
 
-Json AsKept(const Json& optimizer) {
-  return {{"class", optimizer["class"]}, {"hooked", false}, {"param_groups", optimizer["param_groups"]}};
-}
-
 Json Derived(const Run& run) {
   if (run.loss_scale) return nullptr;
   std::vector<Json> calls;
@@ -84,9 +80,9 @@ Json Derived(const Run& run) {
   }
   const OptimizerClass* type = CommonClass(calls);
   if (!type) return nullptr;
-  Json plan = {{"class", type->FullName()}, {"hooked", hooked}};
-  for (const Json& call : calls) plan["param_groups"].push_back(CompleteOptions(*type, call["kwargs"]));
-  return plan;
+  Json optimizer = {{"class", type->FullName()}};
+  for (const Json& call : calls) optimizer["param_groups"].push_back(CompleteOptions(*type, call["kwargs"]));
+  return {{"hooked", hooked}, {"optimizers", Json::array({optimizer})}};
 }
 
 }  // namespace
@@ -96,23 +92,23 @@ Json HookedPlan(const Run& run) {
   if (run.optimizers.size() != 1 || std::ranges::any_of(run.parameters, is_special)) return nullptr;
   const Optimizer& optimizer = run.optimizers[0];
   const Json kept = KeptOptimizers(run);
-  Json plan = kept.size() == 1 ? AsKept(kept[0]) : Derived(run);
-  const OptimizerClass* type = FindOptimizerClass(TextMember(plan, "class"));
-  if (!type || type->module != "torch.optim") return nullptr;
-  plan.update({{"class", type->name},
-               {"slots", type->slots},
-               {"counts_steps", type->counts_steps()},
-               {"clips", Json::array()},
-               {"own_rule", kept.size() == 1},
-               {"elementwise", type->name != "Muon" && type->name != "Adafactor"}});
+  Json plan = kept.empty() ? Derived(run) : Json{{"hooked", false}, {"optimizers", kept}};
+  if (plan.is_null()) return nullptr;
+  plan.update({{"clips", Json::array()}, {"own_rule", !kept.empty()}, {"elementwise", true}});
   for (const Spec& step : optimizer.steps) {
     if (!step.kind.starts_with("clip")) return nullptr;
     plan["clips"].push_back(
         {{"kind", step.kind}, {"limit", step.Number("limit")}, {"epsilon", step.NumberOr("epsilon", 0)}});
   }
-  for (Json& options : plan["param_groups"]) {
-    for (const char* key : {"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
-      options.erase(key);
+  for (Json& part : plan["optimizers"]) {
+    const OptimizerClass* type = part.contains("places") ? nullptr : FindOptimizerClass(TextMember(part, "class"));
+    if (type) part.update({{"slots", type->slots}, {"counts_steps", type->counts_steps()}});
+    if (!type || type->name == "Muon" || type->name == "Adafactor") plan["elementwise"] = false;
+    part.erase("state");
+    for (Json& options : part["param_groups"]) {
+      for (const char* key : {"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
+        options.erase(key);
+    }
   }
   return plan;
 }

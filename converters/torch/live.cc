@@ -5,6 +5,22 @@
 #include "converters/torch/export.h"
 
 namespace onnx_resume::torch {
+namespace {
+
+AtenProgram ProgramIn(const Json& given, const Input& input) {
+  AtenProgram program{given};
+  for (const auto& [name, index] : given.at("tensors").items()) program.tensors[name] = input.TensorAt(index);
+  return program;
+}
+
+Traced TracedIn(const Json& given, const Input& input) {
+  Traced traced{.name = given.at("name"), .function = {}, .shared = {}, .scheduled = given.at("scheduled"), .places = given.at("places")};
+  traced.function = At(traced.name, [&] { return TranslateToFormula(ProgramIn(given.at("program"), input)); });
+  for (const auto& [name, index] : given.at("shared").items()) traced.shared[name] = input.TensorAt(index);
+  return traced;
+}
+
+}  // namespace
 
 Reader OpenLive(const Input& input, const ExportOptions& /*options*/) {
   const Json& state = input.state;
@@ -15,6 +31,7 @@ Reader OpenLive(const Input& input, const ExportOptions& /*options*/) {
     StoredOptimizer& optimizer =
         checkpoint.optimizers.emplace_back("optimizer", given.at("class").get<std::string>(), given.at("groups"));
     for (const Json& scheduler : given.at("schedulers")) optimizer.schedulers.push_back(scheduler);
+    if (given.contains("traced")) optimizer.traced = TracedIn(given["traced"], input);
     for (size_t number = 0; const Json& slots : given.at("state")) {
       Slots& own = optimizer.state[absl::StrCat(number++)];
       for (const auto& [name, index] : slots.items()) own[name] = input.TensorAt(index);
@@ -28,11 +45,7 @@ Reader OpenLive(const Input& input, const ExportOptions& /*options*/) {
 }
 
 std::optional<Model> CapturedGraph(const Input& input, const std::filesystem::path& file) {
-  if (const Json& given = Member(input.state, "program"); !given.is_null()) {
-    AtenProgram program{given};
-    for (const auto& [name, index] : given.at("tensors").items()) program.tensors[name] = input.TensorAt(index);
-    return Translate(program);
-  }
+  if (const Json& given = Member(input.state, "program"); !given.is_null()) return Translate(ProgramIn(given, input));
   const Bytes bytes = MapIfFile(file);
   if (!LooksLikeZip(bytes.view())) return std::nullopt;
   return At(file.string(), [&] { return Translate(ReadSavedProgram(bytes)); });

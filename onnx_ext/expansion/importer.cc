@@ -18,35 +18,6 @@ bool HasSubgraph(const Node& node) {
                              [](const auto& entry) { return std::holds_alternative<Subgraph>(entry.second); });
 }
 
-bool DrawsAtRandom(const Graph& graph) {
-  return std::ranges::any_of(graph.nodes, [](const Node& node) {
-    const auto inside = [](const auto& attribute) {
-      const auto* subgraph = std::get_if<Subgraph>(&attribute.second);
-      return subgraph && DrawsAtRandom(**subgraph);
-    };
-    return IsRandom(node) || std::ranges::any_of(node.attributes, inside);
-  });
-}
-
-// Replaces each name that the node's subgraphs mention.
-void RenameInSubgraphs(Node& node, const std::function<void(std::string&)>& rename) {
-  for (auto& [key, attribute] : node.attributes) {
-    const auto* subgraph = std::get_if<Subgraph>(&attribute);
-    if (!subgraph) continue;
-    Graph graph = **subgraph;
-    for (auto* infos : {&graph.inputs, &graph.outputs, &graph.value_info}) {
-      for (ValueInfo& info : *infos) rename(info.name);
-    }
-    for (NamedTensor& initializer : graph.initializers) rename(initializer.name);
-    for (Node& inner : graph.nodes) {
-      std::ranges::for_each(inner.inputs, rename);
-      std::ranges::for_each(inner.outputs, rename);
-      RenameInSubgraphs(inner, rename);
-    }
-    attribute = std::make_shared<const Graph>(std::move(graph));
-  }
-}
-
 Tensor ConstantValue(const Node& node) {
   const auto& [key, value] = *node.attributes.begin();
   if (key == "value") return std::get<Tensor>(value);
@@ -236,67 +207,10 @@ Values Importer::ImportGradient(const Node& node, const Values& inputs, const Sc
   builder_.SetPrefix("");
   for (size_t i = 0; i < count; ++i) {
     if (!gradients[i]) gradients[i] = FullLike(point[i], 0);
+    if (change_gradient_) gradients[i] = change_gradient_(gradients[i]);
   }
   gradients_.insert(gradients_.end(), gradients.begin(), gradients.end());
   return gradients;
-}
-
-Values Importer::ImportScan(const Node& node, const Values& inputs, const Scope& scope) {
-  const auto body = node.Get<Subgraph>("body");
-  const int64_t states = std::ssize(inputs) - node.Int("num_scan_inputs");
-  if (!body || states < 0 || body->inputs.size() != inputs.size())
-    Refuse(Invalid(node.Label(), " does not fit its body"));
-  const auto setting = [&](const char* key, size_t index) {
-    const auto list = node.Get<Ints>(key);
-    return index < list.size() ? list[index] : 0;
-  };
-  Values sequences(inputs.begin() + states, inputs.end());
-  for (size_t i = 0; i < sequences.size(); ++i) {
-    sequences[i] = MoveAxis(sequences[i], setting("scan_input_axes", i), 0);
-    if (setting("scan_input_directions", i) != 0) sequences[i] = Reverse(sequences[i], 0);
-  }
-  const Value outer_item = item_number_;
-  const bool counts_items = DrawsAtRandom(*body) && !sequences.empty();
-  if (counts_items) {
-    const Dim length = DimOf(sequences[0], 0);
-    const Value numbers = Iota(builder_, length);
-    sequences.push_back(outer_item ? outer_item * ScalarOf(builder_, length, DType::kInt64) + numbers : numbers);
-  }
-  Values outputs = builder_.Scan({inputs.begin(), inputs.begin() + states}, sequences, [&](const Values& items) {
-    Scope inner = scope;
-    if (counts_items) item_number_ = items.back();
-    for (size_t i = 0; i < body->inputs.size(); ++i) {
-      inner[body->inputs[i].name] = items[i];
-      if (!variables_.empty()) differentiated_.insert(items[i].id());
-    }
-    return ImportBody(*body, inner);
-  });
-  item_number_ = outer_item;
-  for (size_t i = 0; i + states < outputs.size(); ++i) {
-    Value& stacked = outputs[i + states];
-    if (setting("scan_output_directions", i) != 0) stacked = Reverse(stacked, 0);
-    stacked = MoveAxis(stacked, 0, setting("scan_output_axes", i));
-  }
-  return outputs;
-}
-
-// Loop, and an If that is decided at run time, are carried over as they are. They have no gradient.
-Values Importer::ImportControlFlow(Node node, const Values& inputs, const Scope& scope) {
-  Values captured;
-  std::map<std::string, std::string> local;
-  RenameInSubgraphs(node, [&](std::string& name) {
-    if (name.empty()) return;
-    if (scope.contains(name)) {
-      name = builder_.NameOf(captured.emplace_back(scope.at(name)));
-    } else {
-      if (!local.contains(name)) local[name] = builder_.UniqueName(name);
-      name = local[name];
-    }
-  });
-  std::vector<TensorType> types(node.outputs.size());
-  const auto branch = node.Get<Subgraph>("then_branch");
-  for (size_t i = 0; branch && i < types.size(); ++i) types[i].dtype = branch->outputs.at(i).type.dtype;
-  return builder_.Add(node, inputs, types, captured);
 }
 
 }  // namespace onnx_resume

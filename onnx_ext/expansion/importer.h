@@ -22,6 +22,9 @@ class Importer {
   using Interceptor = std::function<Values(const Node&, const Values& inputs)>;
   void Intercept(Interceptor interceptor) { interceptor_ = std::move(interceptor); }
 
+  // Whatever reads an output of a Gradient node reads `change` of it.
+  void ChangeGradients(std::function<Value(Value)> change) { change_gradient_ = std::move(change); }
+
   // By default, an operator is expanded only if it has no gradient rule and needs one.
   void ExpandAllBut(std::set<std::string> operators) { kept_ = std::move(operators); }
 
@@ -48,7 +51,16 @@ class Importer {
   Values Import(const Node& node, const Values& inputs, Scope& scope);
   Values ImportGradient(const Node& node, const Values& inputs, const Scope& scope);
   Values ImportScan(const Node& node, const Values& inputs, const Scope& scope);
-  Values ImportControlFlow(Node node, const Values& inputs, const Scope& scope);
+  Values ImportControlFlow(const Node& node, const Values& inputs, const Scope& scope);
+  // The same value, or the node's outer values, which pass no gradient on unless `is_open`: not even a NaN from a branch
+  // that is computed and not taken.
+  Value Gated(Value value, Value is_open);
+  Scope Gated(const Node& node, const Scope& scope, Value is_open);
+  // These two give nothing if the node cannot be rewritten.
+  Values ImportBothBranches(const Node& node, Value condition, const Scope& scope);
+  Values ImportLoopAsScan(const Node& node, const Values& inputs, const Scope& scope);
+  Values ImportAsItIs(Node node, const Values& inputs, const Scope& scope);
+  bool IsDifferentiated(Value value) const { return value && differentiated_.contains(value.id()); }
   Values ImportBody(const Graph& body, Scope& scope);
   Values ImportPlain(const Node& node, const Values& inputs);
   Values ImportFunction(const Function& function, const Node& node, const Values& inputs);
@@ -59,6 +71,7 @@ class Importer {
   std::function<double(float)> widen_;
   bool dropout_;
   Interceptor interceptor_;
+  std::function<Value(Value)> change_gradient_;
   std::optional<std::set<std::string>> kept_;
   ShapeTracker shapes_;
   Sequences sequences_;

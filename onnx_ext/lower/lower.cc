@@ -121,6 +121,7 @@ class StepBuilder {
           builder.ProducerOf(value) < 0 && IsOfModel(initializer.name))
         shared_[initializer.name] = value;
     }
+    if (options_.in_parts) AccumulateIn(importer, graph);
     importer.Run();
 
     for (const auto& [name, next] : training.update_binding) {
@@ -132,6 +133,27 @@ class StepBuilder {
     }
     std::ranges::copy(importer.gradients(), std::back_inserter(step_.gradients));
     if (is_first) TakeResults(graph, importer);
+  }
+
+  void AccumulateIn(Importer& importer, const Graph& graph) {
+    if (model_.training.size() > 1)
+      Refuse(Unsupported("the file's step has several stages, and takes no list of batches. Give it one batch."));
+    const auto input = [this](const char* name, TensorType type) {
+      return step_.data.emplace_back(
+          step_.builder->Leaf({absl::StrCat("accumulation/", name, step_.data.size()), std::move(type)}));
+    };
+    const Value number = input("number", {DType::kInt64, Shape{}});
+    const Value share = input("share", {DType::kFloat32, Shape{}});
+    // Each part needs dropout masks of its own.
+    constexpr double kSeedStride = 1000003;
+    if (std::ranges::count(graph.initializers, kSeedName, &NamedTensor::name) > 0)
+      importer.Define(kSeedName, importer.Find(kSeedName) + number * kSeedStride);
+    importer.ChangeGradients([=](Value gradient) {
+      if (!IsStatic(gradient.shape()))
+        Refuse(Unsupported("the run updates an embedding row by row, and takes no list of batches. Give it one."));
+      const Value sum = input("sum", {gradient.dtype(), gradient.shape()});
+      return Cast(ToFloat(sum) + ToFloat(gradient) * share, gradient.dtype());
+    });
   }
 
   bool IsOfModel(const std::string& name) const {

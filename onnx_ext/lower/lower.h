@@ -15,6 +15,9 @@ struct LowerOptions {
   bool obeys_checks = false;
   // Inputs with a default that will be fed all the same.
   std::set<std::string> fed = {};
+  // The batch is one of several for an update. After it, the data has its number, its share, and the sum so far of
+  // each gradient. The step goes on with the new sums.
+  bool in_parts = false;
   // Builds some nodes in another way, as for Importer::Intercept.
   std::function<Values(const Node&, const Values& inputs)> intercept = {};
 };

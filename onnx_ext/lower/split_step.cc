@@ -30,11 +30,12 @@ class Splitter {
  public:
   explicit Splitter(TrainingStep& step) : step_(step), builder_(*step.builder) {}
 
-  SplitStep Split() && {
+  SplitStep Split(const Values& also) && {
     split_.update = std::make_unique<Program>();
     AddOutput(ToFloat(step_.loss));
     AddOutput(step_.rate ? ToFloat(Sum(step_.rate)) : builder_.Constant(NAN, DType::kFloat32));
     for (const auto& [check, holds] : step_.checks) AddOutput(holds);
+    for (const Value value : also) AddOutput(value);
 
     Values roots;
     for (size_t i = 0; i < step_.state.size(); ++i) {
@@ -215,6 +216,6 @@ class Splitter {
 
 }  // namespace
 
-SplitStep Split(TrainingStep& step) { return Splitter(step).Split(); }
+SplitStep Split(TrainingStep& step, const Values& also) { return Splitter(step).Split(also); }
 
 }  // namespace onnx_resume

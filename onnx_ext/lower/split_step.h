@@ -29,7 +29,7 @@ struct SplitStep {
   std::vector<std::pair<size_t, size_t>> copies;
 };
 
-// The step must have a loss.
-SplitStep Split(TrainingStep& step);
+// The step must have a loss. The values of `also` are the outputs after the checks.
+SplitStep Split(TrainingStep& step, const Values& also = {});
 
 }  // namespace onnx_resume

@@ -1,12 +1,12 @@
 #include "onnx_ext/run/adopt.h"
 
-#include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
 #include <algorithm>
 #include <set>
 
 #include "onnx_ext/expansion/importer.h"
+#include "onnx_ext/graph/formula_text.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/build_model.h"
 #include "onnx_ext/run/foreign_run.h"
@@ -19,56 +19,6 @@ namespace {
   Refuse(Unsupported("no framework can take this file's step, since ", cause,
                      ". Continue it with `train`, `lower` or run.trainer()."));
 }
-
-// The nodes behind some values, in ONNX's text syntax. The same formula gives the same text.
-class FormulaWriter {
- public:
-  // `names` has the formula's inputs, by their ids.
-  FormulaWriter(const GraphBuilder& builder, std::map<int, std::string> names)
-      : builder_(builder), names_(std::move(names)) {}
-
-  std::string NameOf(Value root) {
-    for (const int index : builder_.Ancestors({root})) {
-      if (const BuiltNode& node = builder_.node(index); !names_.contains(node.out[0].id())) Write(node);
-    }
-    return names_.at(root.id());
-  }
-  const std::string& text() const { return text_; }
-
- private:
-  void Write(const BuiltNode& node) {
-    if (!node.domain.empty() || node.body || node.out.size() > 1) RefuseAdoption("its update has " + node.Label());
-    Strings attributes;
-    for (const auto& [key, value] : node.attributes) attributes.push_back(key + " = " + TextOf(node, value));
-    Strings inputs;
-    for (const Value input : node.in) inputs.push_back(input ? names_.at(input.id()) : "\"\"");
-    const std::string& name = names_[node.out[0].id()] = absl::StrCat("v", ++written_);
-    absl::StrAppend(&text_, "  ", name, " = ", node.op, attributes.empty() ? "" : " <", absl::StrJoin(attributes, ", "),
-                    attributes.empty() ? "" : ">", " (", absl::StrJoin(inputs, ", "), ")\n");
-  }
-
-  static std::string TextOf(const Node& node, const Attribute& attribute) {
-    const auto exactly = [](double number) { return absl::StrFormat("%.17e", number); };
-    if (const auto* whole = std::get_if<int64_t>(&attribute)) return absl::StrCat(*whole);
-    if (const auto* number = std::get_if<float>(&attribute)) return exactly(*number);
-    if (const auto* list = std::get_if<Ints>(&attribute)) return absl::StrCat("[", absl::StrJoin(*list, ", "), "]");
-    static const std::map<DType, std::string_view> types = {
-        {DType::kFloat32, "float"}, {DType::kFloat64, "double"}, {DType::kInt64, "int64"}, {DType::kBool, "bool"}};
-    const auto* tensor = std::get_if<Tensor>(&attribute);
-    if (!tensor || !types.contains(tensor->dtype()) || tensor->count() > 64)
-      RefuseAdoption("its update has " + node.Label());
-    Strings values;
-    for (const double value : tensor->ToDoubles()) values.push_back(exactly(value));
-    return absl::StrCat(types.at(tensor->dtype()), tensor->shape().empty() ? "" : ShapeText(tensor->shape()), " {",
-                        IsFloat(tensor->dtype()) ? absl::StrJoin(values, ", ") : absl::StrJoin(tensor->ToInts(), ", "),
-                        "}");
-  }
-
-  const GraphBuilder& builder_;
-  std::map<int, std::string> names_;
-  std::string text_;
-  int written_ = 0;
-};
 
 class Adopter {
  public:
@@ -214,14 +164,15 @@ class Adopter {
         results.push_back(importer.Find(next_of_[name]));
       }
     }
-    FormulaWriter formula(builder, names);
+    FormulaWriter formula(builder, names, [](const Node& node) { RefuseAdoption("its update has " + node.Label()); });
+    const Strings written = formula.NamesOf(results);
     std::string ending =
-        absl::StrCat("  move = Sub (", formula.NameOf(results[0]),
+        absl::StrCat("  move = Sub (", written[0],
                      ", weight)\n  scaled = Mul (learning_rate, move)\n  next_weight = Add (weight, scaled)\n");
     std::string inputs = "weight, gradient, learning_rate, count";
     std::string outputs = "next_weight";
     for (size_t i = 0; i < slots.size(); ++i) {
-      absl::StrAppend(&ending, "  next_", slots[i], " = Identity (", formula.NameOf(results[i + 1]), ")\n");
+      absl::StrAppend(&ending, "  next_", slots[i], " = Identity (", written[i + 1], ")\n");
       absl::StrAppend(&inputs, ", ", slots[i]);
       absl::StrAppend(&outputs, ", next_", slots[i]);
     }

@@ -1,6 +1,7 @@
 #include "onnx_ext/run/extensions.h"
 
 #include <absl/strings/str_join.h>
+#include <absl/strings/strip.h>
 
 #include <algorithm>
 
@@ -84,6 +85,43 @@ void TakeOutputs(const Function& function, const Values& outputs,
   }
 }
 
+// Its inputs are learning_rate_<i>, weight_<i>, gradient_<i>, <hyperparameter>_<i> and slot_<i>_<name> for call i,
+// and shared_<name>. An output is next_<input>.
+Named ApplyTraced(std::vector<RuleCall>& calls) {
+  const Spec& rule = *calls[0].settings.spec;
+  const Function function = rule.Has("function") ? Parse(rule.Text("function")) : Function();
+  const auto is_weight = [](const std::string& name) { return name.starts_with("weight_"); };
+  if (std::ranges::count_if(function.signature.inputs, is_weight) != std::ssize(calls)) {
+    Refuse(Unsupported(rule.Text("name"), " was traced with other weights than the run now trains. Export the live ",
+                       "optimizer again, with requires_grad=False on each weight that is not trained."));
+  }
+  Named shared;
+  for (const SlotSpec& state : DeclaredTensors(rule.Text(kSharedState), {}))
+    shared[state.name] = calls[0].shared.at(state.name);
+  std::map<std::string, Value*> values;
+  for (auto& [name, value] : shared) values["shared_" + name] = &value;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    RuleCall& call = calls[i];
+    values.insert({{absl::StrCat("learning_rate_", i), &call.rate},
+                   {absl::StrCat("weight_", i), &call.weight},
+                   {absl::StrCat("gradient_", i), &call.gradient}});
+    for (auto& [key, value] : call.settings.hyperparameters) values[absl::StrCat(key, "_", i)] = &value;
+    for (auto& [name, value] : call.slots) values[absl::StrCat("slot_", i, "_", name)] = &value;
+  }
+  Named known;
+  for (const auto& [name, value] : values) known[name] = *value;
+  std::vector<std::pair<std::string, Value*>> replaced;
+  for (const std::string& output : function.signature.outputs) {
+    const auto found = values.find(std::string(absl::StripPrefix(output, "next_")));
+    if (found == values.end()) Refuse(Invalid("the output '", output, "' of ", rule.Text("name"), " is no state."));
+    replaced.emplace_back(*found);
+  }
+  Values outputs = CallByName(function, known);
+  for (size_t i = 0; i < outputs.size(); ++i) outputs[i] = Cast(outputs[i], replaced[i].second->dtype());
+  TakeOutputs(function, outputs, replaced);
+  return shared;
+}
+
 // It finds a mistake now, and not in the middle of someone's export.
 void TryOnSmallWeight(const Spec& rule) {
   Run run{.parameters = {{"w", Tensor::Filled(DType::kFloat32, {2, 3}, 0)}},
@@ -145,8 +183,9 @@ void ApplyRuleInGraph(RuleCall& call) {
   TakeOutputs(function, CallByName(function, ValuesOf(call)), replaced);
 }
 
-std::map<std::string, Value> AdvanceInGraph(const std::vector<RuleCall>& calls) {
+std::map<std::string, Value> AdvanceInGraph(std::vector<RuleCall>& calls) {
   const RuleCall& first = calls.at(0);
+  if (first.settings->kind == kTracedRule) return ApplyTraced(calls);
   Named known = {{"learning_rate", first.rate}, {"count", first.count}};
   for (const Named* more : {&first.shared, &first.settings.hyperparameters}) known.insert(more->begin(), more->end());
   if (first.settings->Has(kSharedMeasure)) {

@@ -23,7 +23,7 @@ const Spec* FindRegisteredRule(std::string_view name);
 // ApplyRule, and also custom rules, whose values must be those of a GraphBuilder.
 void ApplyRuleInGraph(RuleCall& call);
 // For RuleRunner::advance, likewise.
-std::map<std::string, Value> AdvanceInGraph(const std::vector<RuleCall>& calls);
+std::map<std::string, Value> AdvanceInGraph(std::vector<RuleCall>& calls);
 
 void RegisterGradient(const std::string& domain, const std::string& op, const std::string& function);
 

@@ -224,20 +224,20 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
   merge.add_option("-o,--output", a.output, "Where to write the run; may be an input")->required();
 
   CLI::App& importing = add_writer("import", "Write a run as a framework's own checkpoint", [&] {
-    a.RequireReplaceable(a.importing.output, a.importing.target == "torch" ? OutputKind::kTorch : OutputKind::kKeras);
+    if (!a.force) RequireRoomForImport(a.importing.output, a.importing.target, kForce);
     Import(a.importing);
   });
   importing.add_option("run", a.importing.run, "The run file")->required();
-  importing.add_option("--to", a.importing.target, "The framework")
+  importing.add_option("--to", a.importing.target, "The framework, or the library that runs your job")
       ->required()
-      ->check(CLI::IsMember({"keras", "torch"}));
+      ->check(CLI::IsMember({"keras", "torch", "trainer", "lightning"}));
   importing.add_option("--keras-version", a.importing.keras_version, "The Keras that will load the file, such as 3.16");
   importing.add_flag("--loop-clips", a.importing.loop_clips, "Your PyTorch loop will clip gradients as the run does");
   importing
       .add_option("--steps-per-epoch", a.importing.steps_per_epoch,
-                  "It will step the scheduler once in so many updates")
+                  "It will step the scheduler once in so many updates; for Lightning, an epoch's updates")
       ->transform(WholeNumber(1));
-  importing.add_option("-o,--output", a.importing.output, "The .keras or .pt file to write")->required();
+  importing.add_option("-o,--output", a.importing.output, "The .keras, .pt or .ckpt file to write, or the Trainer's folder")->required();
 
   std::vector<std::string> dialects;
   for (const ConfigDialect& dialect : ConfigDialects()) dialects.emplace_back(dialect.name);

@@ -93,8 +93,8 @@ void MergeRuns(const std::vector<std::string>& paths, const std::vector<double>&
 void Import(const ImportArguments& arguments) {
   const auto& [path, target, output, keras_version, loop_clips, steps_per_epoch] = arguments;
   if (target != "keras" && !keras_version.empty()) Refuse(Invalid("--keras-version goes with --to keras."));
-  if (target != "torch" && (loop_clips || steps_per_epoch))
-    Refuse(Invalid("--loop-clips and --steps-per-epoch go with --to torch."));
+  if (target == "keras" && (loop_clips || steps_per_epoch))
+    Refuse(Invalid("--loop-clips and --steps-per-epoch do not go with --to keras."));
   CheckDistinct(output, {path});
   Model model = LoadLazily(path);
   if (!model.training.empty()) model = At(path, [&] { return Adopted(model); });
@@ -104,7 +104,7 @@ void Import(const ImportArguments& arguments) {
     return RequireSameLoss(model, rebuilt, name);
   };
   const Strings notes = At(path, [&] {
-    return target == "torch" ? torch::Import(run, output, {loop_clips, steps_per_epoch})
+    return target != "keras" ? torch::Import(run, target, output, {loop_clips, steps_per_epoch})
                              : keras::Import(run, output, {keras_version}, confirm);
   });
   for (const std::string& note : notes) Say(note);

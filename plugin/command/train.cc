@@ -2,7 +2,7 @@
 #include "base/platform/output_file.h"
 #include "base/platform/process.h"
 #include "base/refusal.h"
-#include "converters/torch/import.h"
+#include "converters/torch/stock_layout.h"
 #include "onnx_ext/graph/noise.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/run_file.h"

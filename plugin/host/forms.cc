@@ -7,7 +7,7 @@
 
 #include "base/refusal.h"
 #include "converters/assemble/revise.h"
-#include "converters/torch/import.h"
+#include "converters/torch/stock_layout.h"
 #include "onnx_ext/run/adopt.h"
 #include "onnx_ext/run/run_file.h"
 #include "optimizers/custom_rule.h"

@@ -183,7 +183,7 @@ class Restorer {
     const auto listed = [](const std::optional<Spec>& spec) { return spec ? std::vector{*spec} : std::vector<Spec>(); };
     Note(target.name, HowListsDiffer("constraint", listed(pair.original->constraint), listed(target.constraint)));
     const std::string& kind = a.group->rule.kind;
-    const bool reads_axes = kind == "adafactor" || kind == "muon" || kind == kCustomRule ||
+    const bool reads_axes = kind == "adafactor" || kind == "muon" || kind == kCustomRule || kind == kTracedRule ||
                             (target.constraint && target.constraint->Has("axes"));
     if (reads_axes && !pair.moved.value.IsSameView(pair.original->value))
       Note(target.name, {"the run has it in another layout, and its rule or constraint depends on that"});

@@ -366,6 +366,11 @@ void onnx_resume_trainer_free(OnnxResumeTrainer* trainer);
  * does not help, the call fails and also undoes the steps that were skipped in a row. */
 OnnxResumeStatus onnx_resume_trainer_step(OnnxResumeTrainer* trainer, const OnnxResumeTensor* batch, size_t count,
                                           double* loss);
+/* One update from several batches, as under gradient accumulation. `batches` has `count` tensors in all: those of one
+ * batch after the other's. Each loss is multiplied by its one of the `shares`. With NULL, those are the source's, if
+ * it was transformers' Trainer, and otherwise 1 / `parts`. */
+OnnxResumeStatus onnx_resume_trainer_step_in_parts(OnnxResumeTrainer* trainer, const OnnxResumeTensor* batches,
+                                                   size_t count, size_t parts, const double* shares, double* loss);
 /* A copy of the present state. */
 OnnxResumeStatus onnx_resume_trainer_snapshot(const OnnxResumeTrainer* trainer, OnnxResumeRun** run);
 /* If you handle SIGINT, it then also ends a step or a prediction on the main thread, after the present operator. */

@@ -41,6 +41,8 @@ class Trainer {
   // A check that fails leaves the state as it was. So does a loss or an update that is not finite, unless a dynamic
   // loss scale is there to skip the step. Skipping that leads nowhere is refused, and undone.
   StepResult Step(std::span<const Tensor> batch);
+  // One update on the sum of the batches' gradients, each times its share. So is the loss. Statistics move with each.
+  StepResult StepInParts(const std::vector<std::vector<Tensor>>& batches, const std::vector<double>& shares);
 
   int64_t skipped_in_a_row() const { return skipped_in_a_row_; }
   // Whether a lower loss scale could have helped the last of those.
@@ -63,18 +65,34 @@ class Trainer {
     size_t good_steps;
   };
 
+  struct Engine {
+    SplitStep split;
+    std::unique_ptr<Session> session;
+    std::unique_ptr<Kernel> kernel;
+  };
+  // After the checks, its outputs are the sums of the gradients, and then the next values of the `statistics`.
+  struct Accumulator {
+    Engine engine;
+    std::vector<ValueInfo> sums;
+    std::vector<size_t> statistics;
+  };
+
   Trainer() = default;
+  Engine EngineFor(TrainingStep& step, const Values& also) const;
+  Accumulator NewAccumulator() const;
   void FindWhatCanGoBad();
-  std::vector<Tensor> RunFront(std::span<const Tensor> batch);
+  std::vector<Tensor> RunFront(const Engine& engine, std::span<const Tensor> batch);
+  // Fills `outputs`, unless the result is a refusal. `batch` may have more than the data.
+  StepResult RunChecked(const Engine& engine, std::span<const Tensor> batch, std::vector<Tensor>& outputs);
+  StepResult Conclude(const Engine& engine, const std::vector<Tensor>& outputs, StepResult result);
   bool MayGoBad(const std::vector<Tensor>& outputs) const;
-  StepResult UpdateWithCare(const std::vector<Tensor>& outputs, StepResult result);
+  StepResult UpdateWithCare(const Engine& engine, const std::vector<Tensor>& outputs, StepResult result);
   StepResult Undo(absl::Status refusal);
-  void Update(const std::vector<Tensor>& outputs);
+  void Update(const Engine& engine, const std::vector<Tensor>& outputs);
 
   Model model_;
-  SplitStep split_;
-  std::unique_ptr<Session> session_;
-  std::unique_ptr<Kernel> kernel_;
+  Engine engine_;
+  std::optional<Accumulator> accumulator_;
   int threads_ = 1;
   std::vector<ValueInfo> data_inputs_;
   size_t model_input_count_ = 0;

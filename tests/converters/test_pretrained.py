@@ -1,5 +1,8 @@
 """Real pretrained models, fine-tuned in PyTorch for three steps and continued for ten. They are downloaded."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx_resume
 import pytest
@@ -119,3 +122,10 @@ def test_the_proof_raises_no_false_alarm(name, prepare):
     next(wrapped.parameters()).register_hook(lambda gradient: 1.3 * gradient)
     with pytest.raises(onnx_resume.Error, match="differs by"):
         onnx_resume.export(wrapped, **options)
+
+
+@pytest.mark.slow
+def test_lora_goes_from_the_trainer_through_train_and_back():
+    done = subprocess.run([sys.executable, ROOT / "samples/lora/demo.py"], capture_output=True, text=True)
+    print(done.stdout)
+    assert done.returncode == 0 and "largest relative gap" in done.stdout, done.stderr[-3000:]

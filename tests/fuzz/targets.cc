@@ -14,7 +14,7 @@
 #include "converters/optax/state.h"
 #include "converters/sources.h"
 #include "converters/torch/hooked.h"
-#include "converters/torch/import.h"
+#include "converters/torch/stock_layout.h"
 #include "onnx_ext/lower/host_programs.h"
 #include "onnx_ext/lower/lower.h"
 #include "onnx_ext/proto/model_file.h"

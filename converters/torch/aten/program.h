@@ -24,6 +24,9 @@ struct AtenProgram {
 // The model has an output next/<name> for each tensor of the state that the graph changes.
 Model Translate(const AtenProgram& program);
 
+// A graph of fixed shapes and without `state`, as a function in ONNX's text syntax. It rounds as the graph does.
+std::string TranslateToFormula(const AtenProgram& program);
+
 // Those that have a translation. PyTorch can decompose most others into these.
 Strings AtenOperators();
 

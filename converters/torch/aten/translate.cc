@@ -1,4 +1,5 @@
 // Walks an ATen graph. Here are the things that ONNX lacks: changes in place, views, no_grad and written derivatives.
+#include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
@@ -6,6 +7,7 @@
 #include "converters/torch/aten/call.h"
 #include "converters/torch/aten/program.h"
 #include "onnx_ext/gradient/differentiate.h"
+#include "onnx_ext/graph/formula_text.h"
 #include "onnx_ext/run/build_model.h"
 
 namespace onnx_resume::torch {
@@ -107,7 +109,9 @@ void CollectNames(const Json& argument, Strings& names) {
 
 class Translator {
  public:
-  Translator(GraphBuilder& builder, Checks& checks) : builder_(builder), checks_(checks) {}
+  // With `rounds`, each result of 16 bits is rounded to those. Otherwise it stays float32.
+  Translator(GraphBuilder& builder, Checks& checks, bool rounds = false)
+      : builder_(builder), checks_(checks), rounds_(rounds) {}
 
   Storage& Define(const std::string& name, Value value, Flow flow = Flow::kNone) {
     return *(entries_[name] = {std::make_shared<Storage>(value, flow), value}).storage;
@@ -165,7 +169,7 @@ class Translator {
   Value Typed(Value value, const Json& output) {
     const DType dtype = ComputedType(output.at("dtype"));
     if (const DType narrow = DTypeFromName(TextMember(output, "dtype"));
-        dtype == DType::kInt64 && narrow == DType::kUint8)
+        narrow == DType::kUint8 || (rounds_ && (narrow == DType::kBFloat16 || narrow == DType::kFloat16)))
       value = Cast(value, narrow);
     value = Cast(value, dtype);
     const Json& extents = output.at("shape");
@@ -255,7 +259,23 @@ class Translator {
     }
   }
 
-  // The same view of the elements' places tells where each belongs.
+  // The storage's value once a part of it has been written.
+  static Value WithPart(const Entry& target, Value part) {
+    const Value old = target.storage->value;
+    GraphBuilder& builder = BuilderOf(old);
+    const Value whole = builder.Distinct(old);
+    const Value viewed = target.view(whole);
+    const auto only_moves = [&](int index) {
+      const std::string& op = builder.node(index).op;
+      return op == "Transpose" || op == "Reshape" || op == "Constant";
+    };
+    // The gradient of a permutation is its inverse.
+    if (IsFloat(old.dtype()) && std::ranges::all_of(builder.Ancestors({viewed}, {whole}), only_moves))
+      return Differentiate({viewed}, {part}, {whole}, {}).at(0);
+    // The same view of the elements' places tells where each belongs.
+    return Placed(old, target.view(PlacesOf(old)), part);
+  }
+
   static void Write(Entry& target, Value value, Flow flow, bool stops) {
     Storage& storage = *target.storage;
     if (storage.is_trained) {
@@ -263,7 +283,7 @@ class Translator {
                          "parametrization from torch.nn.utils.parametrize, or export with graph=False."));
     }
     const Value old = storage.value;
-    Value next = !target.is_whole               ? Placed(old, target.view(PlacesOf(old)), value)
+    Value next = !target.is_whole               ? WithPart(target, value)
                  : value.shape() == old.shape() ? value
                                                 : ReshapeTo(value, DimsOf(old));
     // Autograd has not seen the change, so the gradient goes on as if there were none.
@@ -277,6 +297,7 @@ class Translator {
 
   GraphBuilder& builder_;
   Checks& checks_;
+  bool rounds_;
   std::map<std::string, Entry> entries_;
   std::map<std::string, int64_t> symbols_;
 };
@@ -375,6 +396,41 @@ class ModelWriter {
 }  // namespace aten
 
 Model Translate(const AtenProgram& program) { return aten::ModelWriter(program).Write(); }
+
+std::string TranslateToFormula(const AtenProgram& program) {
+  GraphBuilder builder;
+  aten::Checks unused;
+  aten::Translator translator(builder, unused, /*rounds=*/true);
+  std::map<int, std::string> names;
+  Strings inputs;
+  std::string casts;
+  for (const Json& input : program.graph.at("inputs")) {
+    const std::string& name = inputs.emplace_back(input.at("name"));
+    const DType dtype = aten::ComputedType(input.at("dtype"));
+    const Value leaf = builder.Leaf({name, {dtype, input.at("shape").get<Shape>()}});
+    translator.Define(name, leaf);
+    absl::StrAppend(&casts, "  ", names[leaf.id()] = "given_" + name, " = Cast <to = ", static_cast<int>(dtype), "> (",
+                    name, ")\n");
+  }
+  for (const auto& [name, tensor] : program.tensors)
+    translator.Define(name, builder.Constant(tensor.Cast(aten::ComputedType(std::string(NameOf(tensor.dtype()))))));
+  translator.Run(program.graph.at("nodes"));
+  Values results;
+  Strings outputs;
+  for (const auto& [name, value] : program.graph.at("outputs").items()) {
+    outputs.push_back(name);
+    results.push_back(translator.Read(value.at("value")));
+  }
+  FormulaWriter formula(builder, names, [](const Node& node) {
+    Refuse(Unsupported("it needs ", node.Label(), ", which an update cannot hold. Go on with another optimizer."));
+  });
+  std::string ending;
+  for (size_t i = 0; const std::string& result : formula.NamesOf(results))
+    absl::StrAppend(&ending, "  ", outputs[i++], " = Identity (", result, ")\n");
+  return absl::StrCat("<domain: \"traced\", opset_import: [\"\": ", builder.opset(), "]>\nUpdate (",
+                      absl::StrJoin(inputs, ", "), ") => (", absl::StrJoin(outputs, ", "), ") {\n", casts,
+                      formula.text(), ending, "}");
+}
 
 Strings AtenOperators() {
   Strings names;

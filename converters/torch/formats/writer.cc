@@ -40,6 +40,10 @@ void SaveWriter::Text(std::string_view text) {
   absl::StrAppend(&pickle_, "X", BytesOf(static_cast<uint32_t>(text.size())), text);
 }
 
+void SaveWriter::Entries(const Json& object) {
+  for (const auto& [key, value] : object.items()) Member(key, value);
+}
+
 void SaveWriter::Global(std::string_view name) {
   const size_t dot = name.rfind('.');
   absl::StrAppend(&pickle_, "c", name.substr(0, dot), "\n", name.substr(dot + 1), "\n");

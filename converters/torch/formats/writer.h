@@ -15,6 +15,8 @@ class SaveWriter {
   void List(absl::FunctionRef<void()> items);
   void Text(std::string_view text);
   void Value(const Json& value);
+  // The keys and values of an object, for the dict that is being written.
+  void Entries(const Json& object);
   void Value(const Tensor& tensor) { View(AddStorage(tensor)); }
 
   // Several views of one storage are a tied tensor.

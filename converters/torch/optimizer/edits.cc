@@ -1,6 +1,6 @@
 #include "converters/torch/optimizer/edits.h"
 
-#include "converters/torch/import.h"
+#include "converters/torch/stock_layout.h"
 #include "converters/torch/optimizer/classes.h"
 #include "converters/torch/optimizer/timing.h"
 

@@ -8,6 +8,7 @@
 #include "base/refusal.h"
 #include "converters/torch/evidence.h"
 #include "converters/torch/optimizer/timing.h"
+#include "converters/torch/optimizer/traced.h"
 #include "converters/torch/trainer.h"
 #include "converters/torch/weights.h"
 #include "optimizers/update.h"
@@ -85,8 +86,11 @@ StateReader::StateReader(Checkpoint& checkpoint, const ExportOptions& options, c
                    ", but its optimizer has no state, as when a new one was made for the save. Save the one that "
                    "trained; or start it afresh with --fresh-optimizer."));
   }
-  for (const OptimizerClass* type : classes_)
-    absl::StrAppend(&run.source.optimizer, run.source.optimizer.empty() ? "" : ", ", type->FullName());
+  for (size_t i = 0; i < classes_.size(); ++i) absl::StrAppend(&run.source.optimizer, i > 0 ? ", " : "", ClassName(i));
+}
+
+std::string StateReader::ClassName(size_t index) const {
+  return classes_[index] ? classes_[index]->FullName() : checkpoint_.optimizers[index].class_name;
 }
 
 std::optional<bool> StateReader::HasStepped() const {
@@ -146,8 +150,32 @@ const OptimizerClass& StateReader::ClassOf(const StoredOptimizer& stored) const 
   return **shown;
 }
 
+Group& StateReader::AddGroup(Group group) {
+  const size_t number = optimizer_.groups.size();
+  group.name = number == 0 ? optimizer_.name : absl::StrCat(optimizer_.name, "/group_", number);
+  return optimizer_.groups.emplace_back(std::move(group));
+}
+
+// Its counts are slots like any other. The one called `step` only tells a scheduler's pace.
+void StateReader::ReadTraced(size_t index, const Traced& traced) {
+  const StoredOptimizer& stored = checkpoint_.optimizers[index];
+  classes_.push_back(nullptr);
+  optimizer_.state.insert(traced.shared.begin(), traced.shared.end());
+  for (size_t number = 0; Group& group : TracedGroups(stored, traced, checkpoint_.weights)) {
+    AddGroup(std::move(group));
+    const Json& options = stored.groups[number++];
+    for (size_t i = 0; const Json& id : options["params"]) {
+      const Slots& slots = stored.state.at(IdText(id));
+      entries_.push_back({index, IdText(id), options["param_names"].at(i++), &slots});
+      entrants_.push_back({optimizer_.groups.size() - 1, std::nullopt, true});
+      if (const auto step = StepOf(slots)) updates_ = std::max(updates_.value_or(0), *step);
+    }
+  }
+}
+
 void StateReader::ReadOptimizer(size_t index) {
   StoredOptimizer& stored = checkpoint_.optimizers[index];
+  if (stored.traced) return ReadTraced(index, *stored.traced);
   const OptimizerClass& type = *classes_.emplace_back(&ClassOf(stored));
   // Adagrad makes its state at once, also for weights that never get a gradient.
   const auto was_updated = [](const Slots& slots) { return !slots.empty() && StepOf(slots) != 0; };
@@ -161,9 +189,7 @@ void StateReader::ReadOptimizer(size_t index) {
     for (const auto& [key, value] : options.items()) {
       if (value.is_string() || key.ends_with("names")) config.Ignore({key});  // Labels of the user's.
     }
-    Group& group = optimizer_.groups.emplace_back(At(type.name, [&] { return ReadGroup(type, config); }));
-    group.name = optimizer_.groups.size() == 1 ? optimizer_.name
-                                               : absl::StrCat(optimizer_.name, "/group_", optimizer_.groups.size() - 1);
+    const Group& group = AddGroup(At(type.name, [&] { return ReadGroup(type, config); }));
     // A number may be the loop's own note. A switch that is on belongs to another rule.
     for (const auto& [key, value] : options.items()) {
       if (value == true && !config.WasRead(key) && !options_.live) {
@@ -267,9 +293,13 @@ void StateReader::PlaceByNumber(const SourceGraph* graph, const Binding* binding
 }
 
 void StateReader::TakeSlots(const Entrant& entrant, const Entry& entry) {
-  const OptimizerClass& type = *classes_[entry.optimizer];
   Parameter& parameter = run_.parameters[entrant.weight.value_or(0)];
   if (!entry.slots) return;
+  if (!classes_[entry.optimizer]) {
+    parameter.slots = *entry.slots;
+    return;
+  }
+  const OptimizerClass& type = *classes_[entry.optimizer];
   Slots stored = *entry.slots;
   for (const SlotSpec& slot : SlotsOf(optimizer_, optimizer_.groups[entrant.group], parameter.value.shape())) {
     const auto taken = stored.extract(type.slots.at(slot.name));
@@ -350,10 +380,11 @@ Json StateReader::Finish(const std::vector<Use>& uses, const std::vector<bool>& 
     StoredOptimizer& stored = checkpoint_.optimizers[index];
     AddSchedules(stored, options_.schedule, checkpoint_, options_, progress,
                  std::span(optimizer_.groups).subspan(first, stored.groups.size()), run_);
-    layout.push_back({{"class", classes_[index]->FullName()},
+    layout.push_back({{"class", ClassName(index)},
                       {"param_groups", stored.groups},
                       {"schedulers", stored.schedulers},
                       {"state", Json::array()}});
+    if (stored.traced) layout.back()["places"] = stored.traced->places;
   }
   // Without a count of its own, an optimizer needs to know only whether it has begun.
   optimizer_.count = updates_.value_or(std::max<int64_t>(run_.step, stepped));
@@ -377,7 +408,7 @@ Json StateReader::Finish(const std::vector<Use>& uses, const std::vector<bool>& 
       unused.push_back(parameter.name);
       continue;
     }
-    if (classes_[entry.optimizer]->name == "SparseAdam") KeepSparseRows(weight, uses[weight]);
+    if (ClassName(entry.optimizer) == "torch.optim.SparseAdam") KeepSparseRows(weight, uses[weight]);
     Group& group = optimizer_.groups[entrants_[i].group];
     group.parameters.push_back(weight);
     if (group.rule.Is("epsilon_at", "floor") && group.rule.Number("epsilon1") == FLT_EPSILON &&

@@ -41,6 +41,9 @@ class StateReader {
   };
 
   void ReadOptimizer(size_t index);
+  void ReadTraced(size_t index, const Traced& traced);
+  Group& AddGroup(Group group);
+  std::string ClassName(size_t index) const;
   const OptimizerClass& ClassOf(const StoredOptimizer& stored) const;
   void PlaceByName(const Strings& listed);
   void PlaceByNumber(const SourceGraph* graph, const Binding* binding);
@@ -53,7 +56,7 @@ class StateReader {
   const std::vector<bool>& frozen_;
   Run& run_;
   Optimizer optimizer_{"optimizer"};
-  std::vector<const OptimizerClass*> classes_;
+  std::vector<const OptimizerClass*> classes_;  // Null for one that was traced.
   std::vector<Entrant> entrants_;
   std::vector<Entry> entries_;
   std::optional<int64_t> updates_;

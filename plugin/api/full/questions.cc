@@ -13,6 +13,7 @@
 #include "converters/torch/aten/program.h"
 #include "converters/torch/hooked.h"
 #include "converters/torch/import.h"
+#include "converters/torch/stock_layout.h"
 #include "onnx_ext/lower/host_programs.h"
 #include "onnx_ext/lower/lower.h"
 #include "onnx_ext/run/adopt.h"
@@ -96,6 +97,7 @@ Json Schedule(Q q) {
       const int64_t position = ScheduleCount(moment, counted, group);
       Json& values = groups.emplace_back(
           Json{{"lr", group.rate.schedules.empty() ? Json() : Json(ValueAt(group.rate, position))}});
+      values["clock"] = {{"position", position}, {"period", group.clock.period}, {"known_before", group.rate.known_before.value_or(INT64_MAX)}};
       if (position >= group.rate.known_before.value_or(INT64_MAX)) values["refusal"] = kScheduleHasEnded;
       for (const auto& [key, scheduled] : group.scheduled_settings) values[key] = ValueAt(scheduled, position);
     }
@@ -185,19 +187,18 @@ Json KerasOptimizer(Q q) {
 
 Json Import(Q q) {
   Config arguments(q.arguments);
-  const bool is_for_torch = arguments.Choice("to", {"", "torch", "keras"}) == "torch";
+  const std::string target = arguments.Choice("to", {"", "torch", "trainer", "lightning", "keras"});
   const std::string path = arguments.Text("path");
   if (!arguments.Has("to") || path.empty() || q.model.training.empty())
     Refuse(Invalid("it needs a run, `to` and `path`."));
-  if (!arguments.Flag("force"))
-    RequireSameKind(path, is_for_torch ? OutputKind::kTorch : OutputKind::kKeras, "add \"force\": true");
+  if (!arguments.Flag("force")) RequireRoomForImport(path, target, "add \"force\": true");
   const Model model = Adopted(q.model);
   const Run run = DescribeRun(model);
   RequireRulesSayAll(model, run);
-  if (is_for_torch) {
+  if (target != "keras") {
     torch::Loop loop{.clips = arguments.Flag("loop_clips")};
     if (arguments.Has("steps_per_epoch")) loop.steps_per_epoch = arguments.Count("steps_per_epoch");
-    return torch::Import(run, path, loop);
+    return torch::Import(run, target, path, loop);
   }
   const auto confirm = [&](const Model& rebuilt, std::string_view name) {
     return RequireSameLoss(model, rebuilt, name);

@@ -8,6 +8,7 @@
 #include "plugin/report/comparison.h"
 #include "plugin/trainer/dataset.h"
 #include "plugin/trainer/probe.h"
+#include "plugin/trainer/shares.h"
 #include "plugin/trainer/trainer.h"
 #include "plugin/trainer/update_proof.h"
 
@@ -19,6 +20,7 @@ struct OnnxResumeTrainer {
   std::set<std::string> inputs_with_defaults = InputsWithDefaults(trainer->model());
   int process = platform::ProcessId();
   std::mutex mutex = {};
+  std::optional<Source> source = {};  // Once a step has needed it.
 
   // A new one takes over if other defaults are overridden, and in a forked child, which has none of the old threads.
   Trainer& Ready(const std::set<std::string>& fed) {
@@ -42,6 +44,17 @@ struct OnnxResumeProbe {
 namespace {
 
 int ThreadsFor(int asked) { return asked > 0 ? asked : platform::CoreCount(); }
+
+// Makes the trainer ready for such a batch, and returns its arrays in the trainer's order.
+std::vector<Tensor> BatchFor(OnnxResumeTrainer& trainer, const std::vector<NamedTensor>& arrays) {
+  std::set<std::string> fed;
+  for (const auto& [name, array] : arrays) {
+    if (trainer.inputs_with_defaults.contains(name)) fed.insert(name);
+  }
+  const Trainer& stepper = trainer.Ready(fed);
+  for (const auto& [name, array] : arrays) RefuseUnusedWeights(name, array, stepper.data_inputs());
+  return InOrder(arrays, stepper.data_inputs(), stepper.model_input_count());
+}
 
 }  // namespace
 
@@ -96,15 +109,36 @@ OnnxResumeStatus onnx_resume_trainer_step(OnnxResumeTrainer* trainer, const Onnx
                                           double* loss) {
   return Guarded([&] {
     const std::scoped_lock lock(Required(trainer).mutex);
-    const std::vector<NamedTensor> arrays = Borrow(batch, count);
-    std::set<std::string> fed;
-    for (const auto& [name, array] : arrays) {
-      if (trainer->inputs_with_defaults.contains(name)) fed.insert(name);
+    const std::vector<Tensor> arrays = BatchFor(*trainer, Borrow(batch, count));
+    const Trainer::StepResult result = trainer->trainer->Step(arrays);
+    OrRefuse(result.refusal);
+    if (loss) *loss = result.loss;
+  });
+}
+
+OnnxResumeStatus onnx_resume_trainer_step_in_parts(OnnxResumeTrainer* trainer, const OnnxResumeTensor* batches,
+                                                   size_t count, size_t parts, const double* shares, double* loss) {
+  return Guarded([&] {
+    const std::scoped_lock lock(Required(trainer).mutex);
+    if (parts == 0 || count % parts != 0) Refuse(Invalid("an update needs one or more batches, with the same arrays and a share for each."));
+    std::vector<std::vector<Tensor>> given;
+    for (size_t part = 0; part < parts; ++part)
+      given.push_back(BatchFor(*trainer, Borrow(batches + part * (count / parts), count / parts)));
+    Trainer& stepper = *trainer->trainer;
+    if (std::ranges::any_of(given, [&](const auto& each) { return each.size() != stepper.data_inputs().size(); }))
+      Refuse(Invalid("the batches of an update must have the same arrays."));
+    if (!shares && !trainer->source) trainer->source = DescribeRun(stepper.model()).source;
+    std::vector<double> factors = shares ? std::vector<double>(shares, shares + parts)
+                                         : SharesOf(trainer->source.value_or(Source()), stepper.data_inputs(), given);
+    if (!std::ranges::all_of(factors, [](double share) { return share >= 0 && std::isfinite(share); }))
+      Refuse(Invalid("a batch's share must be a number of 0 or more."));
+    // The mean over no labels is NaN.
+    for (size_t part = parts; part-- > 0 && given.size() > 1;) {
+      if (factors[part] > 0) continue;
+      given.erase(given.begin() + static_cast<int64_t>(part));
+      factors.erase(factors.begin() + static_cast<int64_t>(part));
     }
-    Trainer& stepper = trainer->Ready(fed);
-    for (const auto& [name, array] : arrays) RefuseUnusedWeights(name, array, stepper.data_inputs());
-    const Trainer::StepResult result =
-        stepper.Step(InOrder(arrays, stepper.data_inputs(), stepper.model_input_count()));
+    const Trainer::StepResult result = stepper.StepInParts(given, factors);
     OrRefuse(result.refusal);
     if (loss) *loss = result.loss;
   });

@@ -165,6 +165,19 @@ class Trainer {
     const Status status = Status::Of(onnx_resume_trainer_step(handle_.get(), lent.data(), lent.size(), &loss));
     return status ? Result(loss) : status;
   }
+  // One update from several batches. `shares` has a factor for each one's loss, or is empty for the source's own.
+  Result<double> StepInParts(const std::vector<Tensors>& batches, const std::vector<double>& shares = {}) {
+    std::vector<OnnxResumeTensor> all;
+    for (const Tensors& batch : batches) {
+      const auto lent = detail::Lend(batch);
+      all.insert(all.end(), lent.begin(), lent.end());
+    }
+    double loss = 0;
+    const size_t parts = shares.empty() || shares.size() == batches.size() ? batches.size() : 0;
+    const Status status = Status::Of(onnx_resume_trainer_step_in_parts(
+        handle_.get(), all.data(), all.size(), parts, shares.empty() ? nullptr : shares.data(), &loss));
+    return status ? Result(loss) : status;
+  }
   Result<Run> Snapshot() const { return Run::From(onnx_resume_trainer_snapshot, handle_.get()); }
 
  private:

@@ -41,6 +41,11 @@ def export(
     `force` replaces a file of another kind, or a run that a trainer has taken further.
     """
     require_known(options)
+    return export_known(source, path, force, dict(options))
+
+
+def export_known(source: Any, path: PathLike | None, force: bool, options: dict[str, Any]) -> Run | None:
+    """A callback may add options that no user has."""
     is_checkpoint = isinstance(source, (str, os.PathLike))
     if (model := options.pop("model", None)) is not None:
         if not is_checkpoint:

@@ -104,11 +104,11 @@ class Handle:
         weakref.finalize(self, getattr(_library, f"onnx_resume_{kind}_free"), self._as_parameter_).atexit = False
 
 
-def lend(arrays: Mapping[str, Any]) -> tuple[Any, c_size_t]:
+def lend(arrays: Mapping[str, Any] | list[tuple[str, Any]]) -> tuple[Any, c_size_t]:
     """A list of views for the library, and its length. The list keeps the arrays alive."""
     tensors = (_Tensor * len(arrays))()
     kept = []
-    for tensor, (name, given) in zip(tensors, arrays.items()):
+    for tensor, (name, given) in zip(tensors, arrays if isinstance(arrays, list) else arrays.items()):
         array = np.asarray(given)
         if array.dtype.kind not in _KINDS or (array.dtype.kind == "V" and array.dtype.name != "bfloat16"):
             raise InvalidError(f"'{name}' is of the type {array.dtype}, and not of plain numbers.")

@@ -98,7 +98,7 @@ _FUNCTIONS = {"Pow": "power", "Max": "maximum", "Min": "minimum"} | {
     for op in ["Abs", "Sign", "Sqrt", "Exp", "Log", "Cos", "Sin", "Tanh", "Floor", "Ceil", "Round", "Equal", "Where"]
 }
 _REDUCTIONS = {"ReduceSum": "sum", "ReduceMax": "amax", "ReduceMin": "amin"}
-_WITH_SETTINGS = {"Constant", "Div", "Cast", "Reshape", "Expand", "Transpose", "Gather", "SumRows", *_REDUCTIONS}
+_WITH_SETTINGS = {"Constant", "Div", "Cast", "Reshape", "Expand", "Transpose", "Gather", "Concat", "SumRows", *_REDUCTIONS}
 
 
 class Update:
@@ -184,6 +184,8 @@ class Update:
             return library["transpose"](x[0], settings["perm"])
         if op == "Gather":
             return library["take"](x[0], x[1], 0)
+        if op == "Concat":
+            return library["concatenate"](x, settings["axis"])
         if op == "SumRows":
             return library.sum_rows(x[0], x[1], settings["rows"])
         listed = tuple(self._constants[node["inputs"][1]].tolist()) if len(x) > 1 else tuple(range(len(x[0].shape)))

@@ -174,15 +174,19 @@ class Run:
         mapping: Mapping[str, str] | None = None,
         example: Any = None,
         forward: Callable[..., Any] | None = None,
+        optimizer: Any = None,
+        scheduler: Any = None,
         prove: bool = True,
     ) -> TorchResumed:
         """Goes on in PyTorch, with a module that is built from the graph, or with yours.
 
         `mapping` goes from the run's weights or layers to the module's. `example` has the run's inputs, and perhaps
         its targets. The two are compared on that, or else on made-up data. `forward` is as for `export`. With
-        prove=False, it does not compare how they train.
+        prove=False, it does not compare how they train. A new `optimizer` and `scheduler` of yours, or lists of them,
+        are filled in place of ours.
         """
-        return module_of("torch", "_resume").resume(self._adopted(), module, mapping, example, forward, prove)  # type: ignore[no-any-return]
+        resume = module_of("torch", "_resume").resume
+        return resume(self._adopted(), module, mapping, example, forward, prove, optimizer, scheduler)  # type: ignore[no-any-return]
 
     def to_keras(
         self,
@@ -219,6 +223,7 @@ class TorchResumed:
     """Clipping is inside `optimizer.step()`. `scaler` is there if the source had a GradScaler, and need not be used.
 
     `plateau` is the source's ReduceLROnPlateau, if it had one. Step it with your metric, as before.
+    `optimizers` has each of the source's as an object of its own, and `optimizer` steps them all.
     """
 
     model: torch.nn.Module
@@ -227,6 +232,7 @@ class TorchResumed:
     loss: Callable[..., torch.Tensor]
     scaler: Any = None
     plateau: Any = None
+    optimizers: Sequence[torch.optim.Optimizer] = ()
 
     def to_run(self) -> Run:
         """The run as it is now, with the graph and the source that it had."""
@@ -245,13 +251,28 @@ class Trainer:
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
 
-    def step(self, batch: Mapping[str, Any]) -> float:
+    def step(
+        self, batch: Mapping[str, Any] | Sequence[Mapping[str, Any]], shares: Sequence[float] | None = None
+    ) -> float:
         """Takes the inputs and targets by name, and returns the loss before the update.
 
+        A list of batches is one update, as under gradient accumulation. Each one's loss is multiplied by its share:
+        as in the source if that was transformers' Trainer, and otherwise 1 / len(batch).
         A run without a graph takes "gradient/<weight>" for each weight, and returns 0.
         """
         loss = ctypes.c_double()
-        _native.call("trainer_step", self._handle, *_native.lend(batch), ctypes.byref(loss))
+        if isinstance(batch, Mapping) and shares is None:
+            _native.call("trainer_step", self._handle, *_native.lend(batch), ctypes.byref(loss))
+            return loss.value
+        parts = [batch] if isinstance(batch, Mapping) else list(batch)
+        if not all(isinstance(each, Mapping) and each.keys() == parts[0].keys() for each in parts):
+            raise _native.InvalidError("a batch is a dict of arrays, and those of one update have the same keys.")
+        if shares is not None and len(shares) != len(parts):
+            raise _native.InvalidError(f"there are {len(parts)} batches and {len(shares)} shares. Give one for each.")
+        lent = _native.lend([entry for each in parts for entry in each.items()])
+        factors = None if shares is None else (ctypes.c_double * len(parts))(*shares)
+        count = ctypes.c_size_t(len(parts))
+        _native.call("trainer_step_in_parts", self._handle, *lent, count, factors, ctypes.byref(loss))
         return loss.value
 
     def to_run(self) -> Run:

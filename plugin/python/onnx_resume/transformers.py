@@ -8,8 +8,9 @@ from typing import Any
 from transformers import TrainerCallback
 from typing_extensions import Unpack
 
-from onnx_resume._export import export
+from onnx_resume._export import export_known
 from onnx_resume._failures import reporting
+from onnx_resume._live_state import to_json
 from onnx_resume._native import UnsupportedError
 from onnx_resume._options import ExportOptions, require_known
 from onnx_resume.torch._trace import Trace, inner_module
@@ -32,6 +33,7 @@ class SaveRun(TrainerCallback):  # type: ignore[misc]
         self.trainer, self.example, self.options = trainer, example, dict[str, Any](options)
         self.force = force
         self._graph: dict[str, Any] = {}
+        self._accumulation = "unknown"
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._graph = {}
@@ -46,6 +48,7 @@ class SaveRun(TrainerCallback):  # type: ignore[misc]
                 first, *others = example if isinstance(example, list) else [example]
                 step = TrainerStep(self.trainer, inner_module(model), first)
                 example, forward = [step.example, *map(dict, others)], step.forward
+                self._accumulation = step.accumulation
             trace = Trace(inner_module(model), example, given.get("loss"), forward, self.options.get("dynamic_shapes"))
         return {"graph": trace, "loss": None, "forward": None, "dynamic_shapes": None}
 
@@ -61,9 +64,7 @@ class SaveRun(TrainerCallback):  # type: ignore[misc]
             "step": state.global_step,
             "schedule_steps": state.max_steps,
         }
-        export(
-            parts["model"],
-            Path(args.output_dir, f"checkpoint-{state.global_step}", "run.onnx"),
-            force=self.force,
-            **settings | self.options | self._graph,
-        )
+        kept = {key: value for key, value in vars(state).items() if key != "log_history"}
+        loop = {"trainer": to_json(kept), "accumulation": self._accumulation}
+        path = Path(args.output_dir, f"checkpoint-{state.global_step}", "run.onnx")
+        export_known(parts["model"], path, self.force, settings | self.options | self._graph | {"loop": loop})

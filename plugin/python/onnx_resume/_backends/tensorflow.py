@@ -6,6 +6,7 @@ from onnx_resume._program import Library
 
 _RENAMED = {
     "asarray": tf.constant,
+    "concatenate": tf.concat,
     "power": tf.pow,
     "log": tf.math.log,
     "ceil": tf.math.ceil,

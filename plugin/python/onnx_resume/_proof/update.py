@@ -68,9 +68,12 @@ def counts_to_compare(settings: Any, now: int) -> list[int]:
     return sorted(each for each in ahead if 0 < each < 2**24)
 
 
-def prove_update(updater: Updater, later: Sequence[int], tolerance: float = 1e-3) -> str | None:
-    """Returns how the two differ, if they do."""
-    run, random, trials = updater.run, np.random.default_rng(0), list(_trials(later))
+def prove_update(
+    updater: Updater, later: Sequence[int], tolerance: float = 1e-3, rounding: float = 4e-7, *, is_brief: bool = False
+) -> str | None:
+    """Returns how the two differ, if they do. `rounding` is that of a weight. Large weights get a brief proof."""
+    trials = [_Trial("in the next 2 updates", 0, None, [None] * 2)] if is_brief else list(_trials(later))
+    run, random = updater.run, np.random.default_rng(0)
     state, names = run.state(), [parameter["name"] for parameter in run.description["parameters"]]
     counters = ["step", *(f"{optimizer['name']}/count" for optimizer in run.description["optimizers"])]
 
@@ -107,7 +110,7 @@ def prove_update(updater: Updater, later: Sequence[int], tolerance: float = 1e-3
         largest = max(
             (each for each, trial in zip(moved, trials) if trial.later and trial.weight_size == 1e-3), default=0
         )
-        allowed = tolerance * moved + 1e-5 * largest + 4e-7 * size * np.sqrt(lengths["steps"])
+        allowed = tolerance * moved + 1e-5 * largest + rounding * size * np.sqrt(lengths["steps"])
         for at in np.flatnonzero(~(apart <= allowed))[:1]:
             if worst is None or at < worst[0]:
                 worst = (at, apart[at] / max(moved[at], apart[at]), name)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from onnx_resume._backends.torch import to_tensor
 from onnx_resume._live_state import TABLE_STEPS, to_json
-from onnx_resume._native import InvalidError, PathLike
+from onnx_resume._native import InvalidError, PathLike, UnsupportedError
 from onnx_resume._proof.made_up import made_up
 from onnx_resume._proof.record import SKIPPED, Record
 from onnx_resume._run import RESUMED_RUN, Run
@@ -21,10 +21,11 @@ from onnx_resume.torch._hook import StepHook
 from onnx_resume.torch._live_state import as_list, run_from_checkpoint, run_from_state, unwrapped
 from onnx_resume.torch._modes import Modes, loop_modes, statistics_of
 from onnx_resume.torch._prove_step import prove_examples
-from onnx_resume.torch._prove_update import additions_to_step, prove_rule, require_idle_hooks
+from onnx_resume.torch._prove_update import additions_to_step, has_known_rule, prove_rule, prove_traced, require_idle_hooks
 from onnx_resume.torch._restore import distinct_tensors
 from onnx_resume.torch._schedulers import Schedulers, require_readable, with_counts
 from onnx_resume.torch._trace import Trace, inner_module
+from onnx_resume.torch._traced.optimizer import TracedOptimizer
 
 # They may move in every step, and are proved with the schedule.
 _SCHEDULED = ("params", "param_names", "lr", "betas", "momentum")
@@ -91,7 +92,7 @@ def _signs_of_loop(optimizers: Sequence[Optimizer]) -> dict[str, bool]:
 def _run_of(
     forward: _Forward,
     modes: Modes,
-    optimizers: Sequence[Optimizer],
+    optimizers: Sequence[Optimizer | TracedOptimizer],
     states: Sequence[Any],
     extras: Mapping[str, Any],
     options: Mapping[str, Any],
@@ -135,19 +136,54 @@ def export_checkpoint(
     return record.applied_to(run_from_checkpoint(path, distinct_tensors(module), options))
 
 
+def _with_rules(
+    scheduled: Sequence[Schedulers], trained: set[int], used: Callable[[], set[int]], options: Mapping[str, Any]
+) -> list[Optimizer | TracedOptimizer]:
+    """Each optimizer that we do not know is traced. `used` gives the ids of the weights that the loss depends on."""
+    found: list[Optimizer | TracedOptimizer] = []
+    for number, each in enumerate(scheduled):
+        weights = [own for group in each.optimizer.param_groups for own in group["params"] if id(own) in trained]
+        if has_known_rule(each.optimizer):
+            found.append(each.optimizer)
+            continue
+        if not all(each.optimizer.state.get(weight) for weight in weights):
+            reached = used()
+            weights = [weight for weight in weights if id(weight) in reached or each.optimizer.state.get(weight)]
+        if not weights:
+            raise InvalidError(f"{type(each.optimizer).__name__} trains no weight. Leave it out.")
+        traced = TracedOptimizer(each.optimizer, weights, [] if options.get("schedule") else each.moved_settings(), number)
+        if traced.step.sets_rate and (each.schedulers or options.get("schedule") not in (None, "hold")):
+            raise UnsupportedError(f"{traced.name} sets its own learning rate, so it takes no schedule. Leave that out.")
+        found.append(traced.restarted() if options.get("fresh_optimizer") else traced)
+    return found
+
+
+def _used_weights(forward: _Forward, modes: Modes, trained: set[int], freeze: Sequence[str]) -> set[int]:
+    if not forward.graph:
+        return trained
+    tensors = forward.module.state_dict(keep_vars=True)
+    return {id(tensors[name]) for name in _graph_alone(forward, modes, trained, freeze)._trained}
+
+
 def _prove_updates(
-    module: nn.Module, run: Run, scheduled: Sequence[Schedulers], trace: Trace | None, rates: bool
+    module: nn.Module,
+    run: Run,
+    scheduled: Sequence[Schedulers],
+    rules: Sequence[Optimizer | TracedOptimizer],
+    trace: Trace | None,
+    rates: bool,
 ) -> Record:
     record, first_group = Record(), 0
-    for each in scheduled:
+    for each, rule in zip(scheduled, rules):
         groups = each.optimizer.param_groups
         settings = [{key: value for key, value in group.items() if key not in _SCHEDULED} for group in groups]
         objects = [each.optimizer, *each.schedulers, *additions_to_step(each.optimizer)]
-        key = ("update", *map(id, objects), repr(to_json(settings)), rates, bool(each.optimizer.state))
-        proofs = trace.proofs if trace else {}
+        state = rule.step if isinstance(rule, TracedOptimizer) else (repr(to_json(settings)), bool(rule.state))
+        proofs, key = trace.proofs if trace else {}, ("update", *map(id, objects), state, rates)
         if key not in proofs:
             require_idle_hooks(module, each.optimizer)
-            proofs[key] = prove_rule(each.optimizer) + (each.prove(run, first_group) if rates else Record())
+            proved = prove_traced(rule) if isinstance(rule, TracedOptimizer) else prove_rule(rule)
+            proofs[key] = proved + (each.prove(run, first_group) if rates else Record())
         record, first_group = record + proofs[key], first_group + len(groups)
     return record
 
@@ -167,8 +203,10 @@ def export(
     schedule_steps: int = TABLE_STEPS,
     training: bool | None = None,
     prove: bool = True,
+    loop: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Run:
+    """`loop` is from a callback: what optimizers/source.h says of a job."""
     module, optimizers = inner_module(module), [unwrapped(each, "optimizer") for each in as_list(optimizer)]
     schedulers = [unwrapped(each, "scheduler") for each in as_list(scheduler)]
     if not optimizers:
@@ -181,6 +219,8 @@ def export(
     if scaler is not None and not hasattr(scaler, "get_scale"):
         raise InvalidError(f"`scaler` is a {type(scaler).__name__}. Give a torch.amp.GradScaler.")
     schedulers = with_counts(schedulers, step, options.get("steps_per_epoch"))
+    resumed = next((getattr(each, RESUMED_RUN) for each in optimizers if hasattr(each, RESUMED_RUN)), None)
+    optimizers = resumed.optimizers_for(optimizers) if resumed else optimizers
     require_readable(schedulers, optimizers)
     freeze = options["freeze"] = [given] if isinstance(given := options.get("freeze") or (), str) else sorted(given)
     if training is None and isinstance(graph, Trace) and not module.training:
@@ -188,34 +228,39 @@ def export(
     modes, trained = loop_modes(module, training, optimizers, freeze), _trained(module, optimizers, freeze)
     scaled = scaler.state_dict() or None if scaler else None
 
-    if resumed := [getattr(each, RESUMED_RUN) for each in optimizers if hasattr(each, RESUMED_RUN)]:
-        if len(optimizers) > 1:
-            raise InvalidError("an optimizer from to_torch continues a whole run. Pass it alone, as `optimizer`.")
+    if resumed:
         revised, traced = {"scaler": scaled, "step": step, **options}, None
-        if graph is not False and resumed[0].needs_trace(module, graph, example, loss, forward):
+        if graph is not False and resumed.needs_trace(module, graph, example, loss, forward):
             given = _Forward(module, graph, example, loss, forward, dynamic_shapes)
             traced = _graph_alone(given, modes, trained, freeze)
             traced = (given.prove(traced, modes, trained) if prove else SKIPPED).applied_to(traced)
         elif graph is not False and prove:
-            resumed[0].require_unchanged(module, example, loss, training)
+            resumed.require_unchanged(module, example, loss, training)
         if prove:
-            require_idle_hooks(module, optimizers[0])
-        return resumed[0].revised(schedulers, schedule_steps, traced, no_graph=graph is False, **revised)  # type: ignore[no-any-return]
+            for each in optimizers:
+                require_idle_hooks(module, each)
+        return resumed.revised(schedulers, schedule_steps, traced, no_graph=graph is False, **revised)  # type: ignore[no-any-return]
 
     if any(isinstance(hook, StepHook) for each in optimizers for hook in each._optimizer_step_pre_hooks.values()):
         raise InvalidError(
             "the optimizer is a copy of one from to_torch, and has lost its run. Call to_torch again, load the copy's "
             "state_dict into that optimizer, and export that."
         )
+    held = set(map(id, distinct_tensors(module).values()))
+    if any(id(weight) not in held for each in optimizers for group in each.param_groups for weight in group["params"]):
+        raise InvalidError("the optimizer has a parameter that the module lacks. Export a module that holds them all.")
     given = _Forward(module, graph, example, loss, forward, dynamic_shapes)
     scheduled = [Schedulers(each, schedulers, schedule_steps, may_be_named=len(optimizers) == 1) for each in optimizers]
     follows_schedulers = not options.get("schedule") and not options.get("fresh_optimizer")
     if scheduled[0].named and not options.get("schedule"):
         options["schedule"] = scheduled[0].named
     states = [each.states() for each in scheduled]
+    rules = _with_rules(scheduled, trained, lambda: _used_weights(given, modes, trained, freeze), options)
+    if step is None and isinstance(rules[0], TracedOptimizer):
+        step = rules[0].count()
     extras = {"scaler": scaled, "step": step, **_signs_of_loop(optimizers)}
-    run = _run_of(given, modes, optimizers, states, extras, options)
+    run = _run_of(given, modes, rules, states, extras, options | {"loop": loop})
     if not prove:
         return SKIPPED.applied_to(run)
-    updates = _prove_updates(module, run, scheduled, given.trace, follows_schedulers)
+    updates = _prove_updates(module, run, scheduled, rules, given.trace, follows_schedulers)
     return (given.prove(run, modes, trained) + updates).applied_to(run)

@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 from onnx_resume import _native
 from onnx_resume._run import Run
 
+_CLIPPED = "onnx_resume_clipped"
+
 
 def _clip(gradients: Sequence[Tensor], clip: Mapping[str, Any]) -> None:
     limit = clip["limit"]
@@ -28,8 +30,9 @@ def _clip(gradients: Sequence[Tensor], clip: Mapping[str, Any]) -> None:
 
 
 class StepHook:
-    def __init__(self, run: Run, plan: Mapping[str, Any]) -> None:
-        self._plan = plan
+    def __init__(self, run: Run, plan: Mapping[str, Any], weights: Sequence[Tensor]) -> None:
+        """The `weights` are those of all the run's optimizers."""
+        self._plan, self._weights = plan, weights
         self._run: Run | None = run
         self._outline: str | None = None
 
@@ -48,7 +51,7 @@ class StepHook:
             return {"forms": {}}
         moment = {
             "group": index,
-            "updates": int(optimizer.state[group["params"][0]].get("step", 0)) if group["params"] else 0,
+            "updates": int(next((own["step"] for own in map(optimizer.state.get, group["params"]) if own and "step" in own), 0)),
             "lr": float(group["lr"]),
             "previous_lr": float(group.get("previous_lr", group["lr"])),
             "outline": self._outline,
@@ -61,11 +64,8 @@ class StepHook:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         with torch.enable_grad():
             loss = closure() if closure else None
-        gradients = [
-            weight.grad for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None
-        ]
-        for clip in self._plan["clips"] if gradients else ():
-            _clip(gradients, clip)
+        if self._plan["clips"]:
+            self._clip_once(optimizer)
         for index, group in enumerate(optimizer.param_groups if self._plan["hooked"] else ()):
             actions = self.actions(optimizer, index)
             group.update(actions["options"])
@@ -74,11 +74,22 @@ class StepHook:
                 self._edit(weight, optimizer.state[weight], actions)
         return ((args[0], lambda: loss), {}) if closure else None
 
+    def _clip_once(self, optimizer: Optimizer) -> None:
+        """Of several optimizers, the first to step clips for all."""
+        own = [weight.grad for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+        if all(vars(each).pop(_CLIPPED, None) == each._version for each in own):
+            return
+        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
+        for clip in self._plan["clips"]:
+            _clip(gradients, clip)
+        for each in set(gradients) - set(own):
+            vars(each)[_CLIPPED] = each._version
+
     def _edit(self, weight: Tensor, slots: Mapping[str, Tensor], actions: Mapping[str, Any]) -> None:
         if weight.grad is not None and actions["weight"] != 1:
             weight.mul_(actions["weight"])
         for slot, (factor, addend) in actions["slots"].items():
-            stored = slots.get(self._plan["slots"][slot])
+            stored = slots.get(self._plan["optimizers"][0]["slots"][slot])
             if stored is not None and (factor, addend) != (1, 0):
                 stored.mul_(factor).add_(addend if weight.grad is not None else 0)
 

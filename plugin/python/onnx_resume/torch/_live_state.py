@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from torch.optim import Optimizer
 
 from onnx_resume._backends.torch import to_array
 from onnx_resume._live_state import Tensors, to_json
-from onnx_resume._native import InvalidError, PathLike, UnsupportedError
+from onnx_resume._native import InvalidError, PathLike
 from onnx_resume._run import Run
+from onnx_resume.torch._traced.optimizer import TracedOptimizer
 
 
 def as_list(given: Any) -> list[Any]:
@@ -27,13 +29,12 @@ def unwrapped(wrapped: Any, key: str) -> Any:
     return unwrapped(getattr(wrapped, key), key) if is_wrapper and hasattr(wrapped, key) else wrapped
 
 
-def stock_name(optimizer: Optimizer) -> str:
+def stock_name(optimizer: Optimizer) -> str | None:
+    """Of the class that we know and that it has or is derived from."""
     for kind in type(optimizer).__mro__:
         if kind is not Optimizer and kind.__module__.startswith(("torch.optim", "transformers.optimization")):
             return f"{kind.__module__}.{kind.__name__}"
-    raise UnsupportedError(
-        f"{type(optimizer).__name__} is none of torch's optimizers. Register its rule through the C interface."
-    )
+    return None
 
 
 def _added(tensors: Tensors, value: Any) -> int:
@@ -47,7 +48,7 @@ def _gathered(
 ) -> Run:
     """A captured graph is among the `options`, and goes with the state."""
     options = dict(options)
-    state = {**state, "call": options.pop("call", None)}
+    state = {**state, "call": options.pop("call", None), "loop": options.pop("loop", None)}
     if program := options.pop("program", None):
         indices = {key: weights[each["name"]] for key, each in program.graph["state"].items()}
         indices |= {key: _added(tensors, each) for key, each in program.constants.items()}
@@ -55,9 +56,24 @@ def _gathered(
     return tensors.run(state, options)
 
 
+def _described(given: Optimizer | TracedOptimizer, names: Mapping[int, str], add: Callable[[Any], int]) -> dict[str, Any]:
+    optimizer = given.optimizer if isinstance(given, TracedOptimizer) else given
+    everyone = [weight for group in optimizer.param_groups for weight in group["params"]]
+    listed = set(map(id, given.weights if isinstance(given, TracedOptimizer) else everyone))
+    groups, numbers = [], itertools.count()
+    for group in optimizer.param_groups:
+        own = [names[id(weight)] for weight in group["params"] if id(weight) in listed]
+        groups.append(to_json({**group, "params": [next(numbers) for _ in own], "param_names": own}))
+    if isinstance(given, TracedOptimizer):
+        return given.described(add) | {"groups": groups}
+    states = [optimizer.state.get(weight, {}) for weight in everyone]
+    slots = [{key: add(value) for key, value in state.items() if value is not None} for state in states]
+    return {"class": stock_name(optimizer), "groups": groups, "state": slots}
+
+
 def run_from_state(
     weights: Mapping[str, Tensor],
-    optimizers: Sequence[Optimizer],
+    optimizers: Sequence[Optimizer | TracedOptimizer],
     schedulers: Sequence[Any],
     extras: Mapping[str, Any],
     options: Mapping[str, Any],
@@ -70,23 +86,8 @@ def run_from_state(
         if id(tensor) not in entries:
             entries[id(tensor)] = {"names": [], "tensor": add(tensor)}
         entries[id(tensor)]["names"].append(name)
-    described = []
-    for optimizer, states in zip(optimizers, schedulers):
-        groups: list[Any] = []
-        slots: list[dict[str, int]] = []
-        for group in optimizer.param_groups:
-            if any(id(weight) not in entries for weight in group["params"]):
-                raise InvalidError(
-                    "the optimizer has a parameter that the module lacks. Export a module that holds them all."
-                )
-            numbers = list(range(len(slots), len(slots) + len(group["params"])))
-            names = [entries[id(weight)]["names"][0] for weight in group["params"]]
-            groups.append(to_json({**group, "params": numbers, "param_names": names}))
-            slots += [
-                {key: add(value) for key, value in optimizer.state.get(weight, {}).items() if value is not None}
-                for weight in group["params"]
-            ]
-        described.append({"class": stock_name(optimizer), "groups": groups, "state": slots, "schedulers": states})
+    names = {key: entry["names"][0] for key, entry in entries.items()}
+    described = [_described(each, names, add) | {"schedulers": own} for each, own in zip(optimizers, schedulers)]
     state: dict[str, Any] = {"framework": "torch", "version": str(torch.__version__), "weights": list(entries.values())}
     return _gathered(
         tensors,

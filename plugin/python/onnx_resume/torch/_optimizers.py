@@ -1,4 +1,4 @@
-"""Optimizers that continue a run: a stock one with a hook, or ours; and the scheduler for both."""
+"""Our own optimizer and scheduler, which continue any run."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from onnx_resume._run import Run
 from onnx_resume.torch._hook import StepHook
 
 _LOOKUPS = "onnx_resume_lookups"
-_IMPLEMENTATION = {"foreach", "fused", "capturable", "differentiable"}
 
 
 def track_lookup(table: Tensor, ids: Tensor, rows: Tensor) -> None:
@@ -28,7 +27,7 @@ def track_lookup(table: Tensor, ids: Tensor, rows: Tensor) -> None:
         )
 
 
-def _groups(run_groups: Sequence[Sequence[str]], links: Links, tensors: Sequence[Tensor]) -> list[dict[str, Any]]:
+def groups_of(run_groups: Sequence[Sequence[str]], links: Links, tensors: Sequence[Tensor]) -> list[dict[str, Any]]:
     """A weight that packs several of the run's is listed once."""
     unlisted = dict(enumerate(tensors))
     return [
@@ -43,7 +42,7 @@ class ExactOptimizer(torch.optim.Optimizer):
     def __init__(self, run: Run, links: Links, tensors: Sequence[Tensor]) -> None:
         self._outline, self._links = run._ask("outline"), links
         self._update = update = Update(self._outline, rates_are_given=True)
-        groups = _groups(
+        groups = groups_of(
             [[parameter["name"] for parameter in group["parameters"]] for group in update.groups], links, tensors
         )
         super().__init__([group | {"lr": own["base"]} for group, own in zip(groups, update.groups)], {})
@@ -160,6 +159,7 @@ class Exact:
 
     def __init__(self, run: Run, links: Links, tensors: Sequence[Tensor]) -> None:
         self.optimizer = ExactOptimizer(run, links, tensors)
+        self.parts = [self.optimizer]
 
     def counters(self, _batches: int) -> tuple[int, list[int]]:
         return self.optimizer.counters()
@@ -176,107 +176,6 @@ class Exact:
         return [{} for _ in self.optimizer.param_groups]
 
 
-class Stock:
-    """Fills one of torch's own optimizers, hooks it where its rule differs, and reads its state back."""
-
-    def __init__(self, run: Run, plan: Mapping[str, Any], links: Links, tensors: Sequence[Tensor]) -> None:
-        self._run, self._plan, self._links, self._tensors = run, plan, links, tensors
-        self._described, self._hook = run.description["optimizers"][0], StepHook(run, plan)
-        self._parameters = {parameter["name"]: parameter for parameter in run.description["parameters"]}
-        self._members = [group["parameters"] for group in self._described["groups"]]
-        self.optimizer: torch.optim.Optimizer = getattr(torch.optim, plan["class"])(
-            _groups(self._members, links, tensors), lr=1.0
-        )
-        saved = run.state()
-        self._shapes = {name: value.shape for name, value in saved.items()}
-        for index, (group, options) in enumerate(zip(self.optimizer.param_groups, plan["param_groups"])):
-            group.update({key: tuple(value) if isinstance(value, list) else value for key, value in options.items()})
-            if plan["hooked"]:
-                group["previous_lr"] = group["lr"]
-            self._fill(index, saved)
-        self._settings = [self._fixed_settings(index) for index in range(len(self._members))]
-        if plan["hooked"] or plan["clips"]:
-            self._hook.attach(self.optimizer)
-
-    def _fixed_settings(self, index: int) -> dict[str, Any]:
-        """Those of the rule that neither the scheduler nor the hook writes."""
-        group = self.optimizer.param_groups[index]
-        scheduled = self._described["groups"][index].get("scheduled_settings", {})
-        written = {"lr", *scheduled, *self._actions(index).get("options", ())}
-        settings = {key: to_json(group[key]) for key in self.optimizer.defaults.keys() - written - _IMPLEMENTATION}
-        return settings | ({"betas": settings["betas"][1:]} if "beta1" in scheduled else {})
-
-    def edited_groups(self) -> list[dict[str, Any]]:
-        """For each group whose settings the user has changed, the class and its present options."""
-        edits: list[dict[str, Any]] = []
-        for index, (group, before) in enumerate(zip(self.optimizer.param_groups, self._settings)):
-            changed = sorted(key for key, value in self._fixed_settings(index).items() if value != before[key])
-            if changed and not self._plan["own_rule"]:
-                raise UnsupportedError(
-                    f"`{changed[0]}` has changed since to_torch, in an optimizer that stands in for another "
-                    "framework's. Only its learning rate can change. Set it back."
-                )
-            options = {key: to_json(group[key]) for key in self.optimizer.defaults.keys() - _IMPLEMENTATION}
-            edits.append({"class": self._plan["class"], "options": options} if changed else {})
-        return edits
-
-    def missed_updates(self, batches: int) -> dict[str, int]:
-        _, (count,) = self.counters(batches)
-        names = [name for members in self._members for name in members] if self._plan["own_rule"] else []
-        states = {name: self.optimizer.state[self._tensors[self._links.targets_of[name][0]]] for name in names}
-        return {
-            name: count - int(state["step"]) - self._parameters[name].get("missed_updates", 0)
-            for name, state in states.items()
-            if "step" in state
-        }
-
-    def _actions(self, index: int) -> Any:
-        return self._hook.actions(self.optimizer, index)
-
-    def _fill(self, index: int, saved: Mapping[str, Array]) -> None:
-        forms = self._actions(index)["forms"]
-        for name in self._members[index]:
-            parameter = self._parameters[name]
-            steps = self._described["count"] - parameter.get("missed_updates", 0)
-            # SGD does not dampen its first step, which it tells by the absence of a buffer.
-            if steps == 0 and self.optimizer.param_groups[index].get("dampening"):
-                continue
-            for slot, stored in parameter["slots"].items():
-                factor, addend = forms.get(slot, (1, 0))
-                for target, value in self._links.slot_there(
-                    name, saved[stored] * factor + addend, parameter["shape"]
-                ).items():
-                    weight, key = self._tensors[target], self._plan["slots"][slot]
-                    tensor = to_tensor(value, weight if value.ndim else None)
-                    if value.ndim and key in self.optimizer.state[weight]:  # Another part of a packed weight.
-                        tensor = tensor + self.optimizer.state[weight][key]
-                    self.optimizer.state[weight][key] = (
-                        tensor.unsqueeze(-1 if key == "row_var" else -2) if key.endswith("_var") else tensor
-                    )
-                    if self._plan["counts_steps"]:
-                        self.optimizer.state[weight]["step"] = torch.tensor(float(steps))
-
-    def counters(self, batches: int) -> tuple[int, list[int]]:
-        """Only the scheduler counts `batches`, and only some optimizers count their updates."""
-        counts = [int(own["step"]) for own in self.optimizer.state.values() if "step" in own]
-        count = max(counts, default=self._described["count"] + batches - self._run.step)
-        return max(batches, self._run.step + count - self._described["count"]), [count]
-
-    def run_state(self, batches: int) -> dict[str, Any]:
-        step, (count,) = self.counters(batches)
-        state: dict[str, Any] = {"step": step, f"{self._described['name']}/count": count}
-        for index, names in enumerate(self._members):
-            forms = self._actions(index)["forms"]
-            for name in names:
-                own = {target: self.optimizer.state[self._tensors[target]] for target in self._links.targets_of[name]}
-                for slot, stored in self._parameters[name]["slots"].items() if all(own.values()) else ():
-                    parts = {target: to_numbers(slots[self._plan["slots"][slot]]) for target, slots in own.items()}
-                    value = self._links.slot_back(name, parts, self._shapes[stored] == self._shapes[name])
-                    factor, addend = forms.get(slot, (1, 0))
-                    state[stored] = (value.reshape(self._shapes[stored]) - addend) / factor
-        return state
-
-
 class Schedule(torch.optim.lr_scheduler.LRScheduler):
     """Sets the rates, and any momentum that follows a schedule. Step it after every batch, whatever the source did."""
 
@@ -291,6 +190,10 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
         if self._refusal:
             raise InvalidError(self._refusal)
 
+    def count_update(self, *_: Any) -> None:
+        """A hook for an optimizer whose learning rate the user's own scheduler sets."""
+        self.last_epoch += 1
+
     def state_dict(self) -> dict[str, Any]:
         return {"last_epoch": self.last_epoch}
 
@@ -300,6 +203,7 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
         settings = self._run._ask("schedule", step=step, counts=counts)
         self._refusal = next((each["refusal"] for each in settings if "refusal" in each), None)
         for group, values in zip(self.optimizer.param_groups, settings):
+            del values["clock"]
             if "beta1" in values and "betas" in group:
                 values["betas"] = (values.pop("beta1"), group["betas"][1])
             group.update({key: value for key, value in values.items() if value is not None and key in group})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,12 +13,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim import optimizer as registry
 
-from onnx_resume._backends.torch import to_array
+from onnx_resume._backends.torch import to_array, to_numbers
+from onnx_resume._failures import REFUSALS
 from onnx_resume._native import Array, UnsupportedError
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.update import LATER, PROOF_RATE, prove_update
 from onnx_resume.torch._live_state import run_from_state, stock_name
 from onnx_resume.torch._restore import restored_afterwards
+from onnx_resume.torch._traced.contents import Place, copied
+from onnx_resume.torch._traced.layout import place_of
+from onnx_resume.torch._traced.optimizer import TracedOptimizer, full_name
+
+_ALONE = {"no_graph": True, "schedule": "hold", "plain_loop": True}
+# Elements of all the weights.
+_MOST_IN_FULL = 500_000
 
 
 def _first_elements(value: Any) -> Any:
@@ -29,19 +38,19 @@ def _first_elements(value: Any) -> Any:
 
 def small_copy(optimizer: Optimizer) -> Optimizer:
     """The same optimizer on the first elements of a few weights of each group, without hooks."""
-    copied = object.__new__(type(optimizer))
+    small = object.__new__(type(optimizer))
     own = {key: value for key, value in vars(optimizer).items() if key != "step"}
-    vars(copied).update({key: type(value)() if key.endswith("_hooks") else value for key, value in own.items()})
-    copied.state, copied.param_groups = collections.defaultdict(dict), []
+    vars(small).update({key: type(value)() if key.endswith("_hooks") else value for key, value in own.items()})
+    small.state, small.param_groups = collections.defaultdict(dict), []
     for group in optimizer.param_groups:
         options = {key: copy.deepcopy(value) for key, value in group.items() if key not in ("params", "param_names")}
         options |= {key: False for key in ("fused", "capturable") if key in group}
-        copied.param_groups.append(options | {"params": []})
+        small.param_groups.append(options | {"params": []})
         for weight in {weight.ndim: weight for weight in group["params"] if weight.requires_grad}.values():
             tiny = nn.Parameter(_first_elements(weight))
-            copied.param_groups[-1]["params"].append(tiny)
-            copied.state[tiny] = {key: _first_elements(value) for key, value in optimizer.state.get(weight, {}).items()}
-    return copied
+            small.param_groups[-1]["params"].append(tiny)
+            small.state[tiny] = {key: _first_elements(value) for key, value in optimizer.state.get(weight, {}).items()}
+    return small
 
 
 class _Updater:
@@ -56,9 +65,7 @@ class _Updater:
             for weight in group["params"]
         }
         if self.names:
-            self.run = run_from_state(
-                self.names, [self._start], [[]], {}, {"no_graph": True, "schedule": "hold", "plain_loop": True}
-            )
+            self.run = run_from_state(self.names, [self._start], [[]], {}, _ALONE)
 
     def _weights(self) -> list[Tensor]:
         return [weight for group in self._copy.param_groups for weight in group["params"]]
@@ -82,22 +89,99 @@ class _Updater:
         return all("step" in state for state in self._start.state.values())
 
 
-def prove_rule(optimizer: Optimizer) -> Record:
+class _TracedUpdater:
+    """On the whole weights, since the step was traced for their shapes."""
+
+    def __init__(self, traced: TracedOptimizer) -> None:
+        self._traced, self._weights = traced, list(traced.weights)
+        self._copy = self._copied(0)
+        start = copy.copy(traced)
+        start.optimizer = self._copy
+        self._names = [f"weight {index} {list(each.shape)}" for index, each in enumerate(traced.weights)]
+        self.run = run_from_state(dict(zip(self._names, traced.weights)), [start], [[]], {}, _ALONE)
+
+    def _copied(self, later: int) -> Optimizer:
+        stages = self._traced.layout.stages
+        variables = {place_of(entry) for stage in stages for entry in stage if "name" in entry}
+
+        def changed(place: Place, value: Any) -> Any:
+            if place.path[0] == "param_groups" and place.path[2:] == ("lr",) and place not in variables:
+                return value if value is None else PROOF_RATE
+            if place in variables and (type(value) is int or place.path[-1] == "step"):
+                return value + later
+            return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+        return copied(self._traced.optimizer, self._traced.weights, self._weights, changed)  # type: ignore[no-any-return]
+
+    def restart(self, weights: Sequence[Array], later: int) -> Mapping[str, Any]:
+        self._weights = [nn.Parameter(torch.tensor(new).to(old.dtype)) for new, old in zip(weights, self._weights)]
+        self._copy = self._copied(later)
+        slots = {each["name"]: each["slots"] for each in self.run.description["parameters"]}
+        values = self._traced.layout.read(self._copy, self._weights) or {}
+        return {
+            f"optimizer/state/{name}" if owner is None else slots[self._names[owner]][name]: to_numbers(each).copy()
+            for (owner, name), each in values.items()
+            if each.ndim == 0
+        }
+
+    def step(self, gradients: Sequence[Array]) -> Sequence[Array]:
+        for weight, gradient in zip(self._weights, gradients):
+            weight.grad = torch.tensor(gradient).to(weight.dtype)
+        self._copy.step()
+        return [to_numbers(weight) for weight in self._weights]
+
+
+def prove_traced(traced: TracedOptimizer) -> Record:
+    rounding, is_brief = traced.step.rounding, sum(map(torch.numel, traced.weights)) > _MOST_IN_FULL
+    is_narrow = any(weight.element_size() == 2 for weight in traced.weights)
+    # In 16 bits, the order of a sum shows.
+    tolerance = 1e-3 if rounding < 1e-6 else 0.1
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        difference = prove_update(
+            _TracedUpdater(traced), LATER, tolerance, rounding if is_narrow else 4e-7, is_brief=is_brief
+        )
+    if difference:
+        raise UnsupportedError(
+            f"the trace of {traced.name} does not update weights as that does: {difference}. Its step may depend on "
+            "something outside the optimizer object, such as a global. Keep that in its state."
+        )
+    return Record([f"The update is {traced.name}'s own, traced along each of its branches."])
+
+
+def rule_difference(optimizer: Optimizer) -> tuple[str | None, Record]:
+    """How it differs from the stock class that it has or is derived from, if it does."""
     name = type(optimizer).__name__
     # Its rule needs a graph that looks rows up.
     if type(optimizer) is torch.optim.SparseAdam or not (updater := _Updater(optimizer)).names:
-        return Record()
+        return None, Record()
     later = LATER if updater.counts() else ()
     with torch.random.fork_rng([]):
         # Muon rounds to bfloat16, where the order of a sum shows.
-        difference = prove_update(updater, later, 0.1 if stock_name(optimizer).endswith("Muon") else 1e-3)
+        difference = prove_update(updater, later, 0.1 if str(stock_name(optimizer)).endswith("Muon") else 1e-3)
+    proved = f"The update is {name}'s, with small and large gradients{', and at later counts' * bool(later)}."
+    return difference, Record([proved])
+
+
+def has_known_rule(optimizer: Optimizer) -> bool:
+    """A subclass keeps its parent's rule if it only adds something like logging."""
+    name = stock_name(optimizer)
+    if name is None or name == full_name(optimizer):
+        return name is not None
+    try:
+        return rule_difference(optimizer)[0] is None
+    except REFUSALS:
+        return False
+
+
+def prove_rule(optimizer: Optimizer) -> Record:
+    difference, record = rule_difference(optimizer)
     if difference:
         raise UnsupportedError(
-            f"{name} does not update weights as {stock_name(optimizer).rpartition('.')[2]} does with its settings: "
-            f"{difference}. It probably overrides the update. Use the stock class, or register the rule through the C "
-            "interface."
+            f"{type(optimizer).__name__} does not update weights as our rule of that name does with its settings: "
+            f"{difference}. If nothing has patched the class, please report it."
         )
-    return Record([f"The update is {name}'s, with small and large gradients{', and at later counts' * bool(later)}."])
+    return record
 
 
 def _hook_tables(optimizer: Optimizer) -> list[dict[int, Any]]:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from onnx_resume._backends.torch import LIBRARY, flattened, to_input, to_numbers, to_tensor
 from onnx_resume._batches import as_arrays
 from onnx_resume._links import Fit, Links, fit
-from onnx_resume._native import Array, InvalidError
+from onnx_resume._live_state import TABLE_STEPS
+from onnx_resume._native import Array, InvalidError, UnsupportedError
 from onnx_resume._program import NUMPY
 from onnx_resume._proof.made_up import completed, like_example, made_up
 from onnx_resume._proof.python_state import Reachable, restored
@@ -19,10 +23,13 @@ from onnx_resume._proof.source import Batch
 from onnx_resume._run import RESUMED_RUN, Run, TorchResumed, with_infinities
 from onnx_resume.torch._call import Call, call_in_order, layers_digest, recorded_call
 from onnx_resume.torch._module import GraphModule, loss_for
-from onnx_resume.torch._optimizers import Exact, Schedule, Stock, track_lookup
+from onnx_resume.torch._optimizers import Exact, Schedule, track_lookup
 from onnx_resume.torch._prove_step import prove_resumed_module
 from onnx_resume.torch._restore import distinct_tensors, is_module
 from onnx_resume.torch._resumed_run import ResumedRun
+from onnx_resume.torch._live_state import as_list, unwrapped
+from onnx_resume.torch._schedulers import Schedulers, catch_up, require_readable, with_counts
+from onnx_resume.torch._stock import Stock, is_of_torch
 
 
 class _Holder(nn.Module):
@@ -105,7 +112,7 @@ def _fill(run: Run, module: nn.Module, links: Links, tensors: Sequence[Tensor], 
 
 def _stays_exact(run: Run, plan: Mapping[str, Any] | None, links: Links) -> bool:
     """Whether a stock optimizer is still exact on weights that were moved, split or packed."""
-    if plan is None or not hasattr(torch.optim, plan["class"]):
+    if plan is None:
         return False
     missed = {each["name"]: each.get("missed_updates", 0) for each in run.description["parameters"]}
     groups = run.description["optimizers"][0]["groups"]
@@ -129,12 +136,49 @@ def _scaler(run: Run, device: torch.device) -> Any:
     return scaler
 
 
-def _plateau(run: Run, optimizer: torch.optim.Optimizer) -> Any:
+def _plateau(run: Run, parts: Sequence[Optimizer], plan: Mapping[str, Any] | None, own: Sequence[Any]) -> Any:
     if (state := run._ask("plateau")) is None:
         return None
-    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+    kept = [part.get("schedulers", ()) for part in plan["optimizers"]] if plan and len(parts) > 1 else []
+    optimizer = next((each for each, states in zip(parts, kept) if "patience" in str(states)), parts[0])
+    plateau = next((each for each in own if hasattr(each, "patience")), None) or ReduceLROnPlateau(optimizer)
     plateau.load_state_dict(with_infinities(state))
     return plateau
+
+
+def _adapter(
+    run: Run, plan: Mapping[str, Any] | None, links: Links, tensors: Sequence[Tensor], own: Sequence[Optimizer]
+) -> Stock | Exact:
+    if plan and _stays_exact(run, plan, links) and (own or all(map(is_of_torch, plan["optimizers"]))):
+        return Stock(run, plan, links, tensors, own)
+    if own:
+        raise UnsupportedError(
+            "no optimizer of yours can continue this run exactly on this module. Leave `optimizer` out, and use the "
+            "one that to_torch returns."
+        )
+    return Exact(run, links, tensors)
+
+
+def _filled(run: Run, adapter: Stock, schedulers: Sequence[Any]) -> None:
+    """The user's own schedulers must then go on as the run does."""
+    counts = [each["count"] for each in run.description["optimizers"]]
+    clocks = [group["clock"] for group in run._ask("schedule", step=run.step, counts=counts)]
+    firsts = list(itertools.accumulate((len(each.param_groups) for each in adapter.parts), initial=0))
+    own = [[each for each in schedulers if unwrapped(each.optimizer, "optimizer") is part] for part in adapter.parts]
+    for first, its in zip(firsts, own):
+        for scheduler in its:
+            catch_up(scheduler, clocks[first]["position"])
+    adapter.fill()
+    for first, part, its in zip(firsts, adapter.parts, own) if schedulers else ():
+        position, period = clocks[first]["position"], clocks[first]["period"]
+        counted = with_counts(its, position * period, period if any(vars(each).get("t_in_epochs") for each in its) else None)
+        require_readable(counted, [part])
+        described = run.description["optimizers"][0]["groups"][first : first + len(part.param_groups)]
+        if not its and any(group["learning_rate"]["schedules"] for group in described):
+            raise InvalidError(f"the run has a schedule for {type(part).__name__} too. Pass all schedulers, or none.")
+        remedy = "Make the scheduler and the optimizer as the source did; or leave `scheduler` out, and use ours."
+        steps = min(TABLE_STEPS, clocks[first]["known_before"] - position - 1)
+        Schedulers(part, counted, steps, may_be_named=False).prove(run, first, remedy)
 
 
 def resume(
@@ -144,7 +188,15 @@ def resume(
     example: Any,
     forward: Callable[..., Any] | None,
     prove: bool,
+    optimizer: Any = None,
+    scheduler: Any = None,
 ) -> TorchResumed:
+    optimizers = [unwrapped(each, "optimizer") for each in as_list(optimizer)]
+    schedulers = [unwrapped(each, "scheduler") for each in as_list(scheduler)]
+    if (optimizers and own is None) or not all(isinstance(each, Optimizer) for each in optimizers):
+        raise InvalidError("`optimizer` is a torch.optim.Optimizer, or a list of them, and goes with its module.")
+    if not all(unwrapped(getattr(each, "optimizer", None), "optimizer") in optimizers for each in schedulers):
+        raise InvalidError("`scheduler` goes with the `optimizer` that it was made for.")
     trained, plan = set(run._trained), run._ask("torch_optimizer")
     module: nn.Module
     loss: Callable[..., Tensor]
@@ -173,15 +225,19 @@ def resume(
                 run, own, found, call, loss, found.batch, "made-up data" if example is None else "the example"
             )
 
-    adapter = Stock(run, plan, links, tensors) if _stays_exact(run, plan, links) else Exact(run, links, tensors)
-    scheduler = Schedule(run, adapter.optimizer, adapter.counters)
+    adapter = _adapter(run, plan, links, tensors, optimizers)
+    if isinstance(adapter, Stock):
+        _filled(run, adapter, schedulers)
+    schedule = Schedule(run, adapter.optimizer, adapter.counters)
     scaler = _scaler(run, tensors[0].device) if isinstance(adapter, Stock) else None
     if own is not None:
         _fill(run, own, links, tensors, trained)
-    plateau = _plateau(run, adapter.optimizer)
-    setattr(
-        adapter.optimizer,
-        RESUMED_RUN,
-        ResumedRun(run, module, named, found, call, adapter, scheduler, loss, scaler, plateau),
+    plateau = _plateau(run, adapter.parts, plan, schedulers)
+    if schedulers:
+        optimizers[0].register_step_post_hook(schedule.count_update)
+    resumed = ResumedRun(run, module, named, found, call, adapter, [schedule, *schedulers], loss, scaler, plateau)
+    for each in (adapter.optimizer, *adapter.parts):
+        setattr(each, RESUMED_RUN, resumed)
+    return TorchResumed(
+        module, adapter.optimizer, scheduler if schedulers else schedule, loss, scaler, plateau, list(adapter.parts)
     )
-    return TorchResumed(module, adapter.optimizer, scheduler, loss, scaler, plateau)

@@ -23,10 +23,11 @@ from onnx_resume.torch._call import Call
 from onnx_resume.torch._example import batches_in
 from onnx_resume.torch._modes import loop_modes
 from onnx_resume.torch._module import GraphModule
-from onnx_resume.torch._optimizers import Exact, Schedule, Stock
+from onnx_resume.torch._optimizers import Exact
 from onnx_resume.torch._prove_step import prove_resumed_module
 from onnx_resume.torch._restore import restored_afterwards
 from onnx_resume.torch._schedulers import Schedulers
+from onnx_resume.torch._stock import Stock
 from onnx_resume.torch._trace import inner_module, settings_of
 
 _CHANGED = Wording(
@@ -64,11 +65,13 @@ class ResumedRun:
         found: Fit,
         call: Call | None,
         adapter: Stock | Exact,
-        scheduler: Schedule,
+        schedulers: Sequence[Any],
         loss: Callable[..., Tensor],
         scaler: Any,
         plateau: Any,
     ) -> None:
+        """The `schedulers` are ours, and then any of the user's that stand in for it."""
+        scheduler, *self._own_schedulers = schedulers
         self._plateau, self._call = plateau, call
         self._run, self._module, self._named, self._found = run, module, named, found
         self._adapter, self._scheduler, self._loss, self._scaler = adapter, scheduler, loss, scaler
@@ -84,6 +87,15 @@ class ResumedRun:
             return []
         with loop_modes(self._module, training).applied(self._module):
             return settings_of(self._module, with_state=False)
+
+    def optimizers_for(self, given: Sequence[Any]) -> list[Any]:
+        """Every object that stands for the run's optimizers, if those that are `given` are all of them."""
+        whole, parts = self._adapter.optimizer, self._adapter.parts
+        if set(given) not in ({whole}, set(parts)):
+            raise InvalidError(
+                "what to_torch has returned continues a whole run. Pass its `optimizer` alone, or all its `optimizers`."
+            )
+        return list(dict.fromkeys([whole, *parts]))
 
     def needs_trace(self, module: nn.Module, graph: Any, example: Any, loss: Any, forward: Any) -> bool:
         """Whether the arguments of `export` ask for another graph. If none would fit, the run's own must do."""
@@ -146,8 +158,15 @@ class ResumedRun:
             self._run._ask("schedule", step=max(step - lag, 0), counts=[max(count - lag, 0) for count in counts])
             for lag in (0, 1)
         )
+
+        def is_at(group: Mapping[str, Any], rate: float) -> bool:
+            if not self._own_schedulers:
+                return math.isclose(group["lr"], rate, abs_tol=1e-19)
+            # The run computes its rate in float32.
+            return math.isclose(group["lr"], rate, rel_tol=1e-4, abs_tol=1e-6 * group.get("initial_lr", 0))
+
         return [
-            all(each["lr"] is not None and not math.isclose(group["lr"], each["lr"], abs_tol=1e-19) for each in pair)
+            all(each["lr"] is not None and not is_at(group, each["lr"]) for each in pair)
             for group, *pair in zip(self._adapter.optimizer.param_groups, now, before)
         ]
 
@@ -171,6 +190,9 @@ class ResumedRun:
         if schedule not in (None, "hold"):
             raise InvalidError('after to_torch, `schedule` can only be "hold". Pass a scheduler as `scheduler`.')
         schedulers = [each for each in schedulers if each is not self._plateau]
+        schedulers = [self._scheduler if each in self._own_schedulers else each for each in schedulers]
+        if any(each.optimizer in self._adapter.parts and each.optimizer is not optimizer for each in schedulers):
+            raise InvalidError("the run has several optimizers. Make a new scheduler for to_torch's whole `optimizer`.")
         state, edits = self._present_state(), self._adapter.edited_groups()
         if step not in (None, state["step"]):
             raise InvalidError(f"`step` is {step}, but the resumed run is at step {state['step']}. Leave it out.")

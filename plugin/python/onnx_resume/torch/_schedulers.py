@@ -22,6 +22,8 @@ from onnx_resume.torch._prove_update import small_copy
 # Stepping a scheduler takes time for each group, so with many groups a formula is followed less far.
 _MOST_COMPARED = 40_000
 
+_AS_A_TABLE = 'Write the learning rate as a LambdaLR, which becomes a table; or keep it with schedule="hold".'
+
 _TRANSFORMERS = {
     "_get_constant_lambda": "constant",
     "_get_constant_schedule_with_warmup_lr_lambda": "constant_with_warmup",
@@ -163,6 +165,11 @@ class Schedulers:
             future.append({key: [row[key] for row in numbers] for key in numbers[0]})
         return future
 
+    def moved_settings(self) -> list[str]:
+        """Those that it moves besides the learning rate, and that a run can."""
+        moving = {key for own in self._future for key in own if len(set(own[key])) > 1} if self._has_future else ()
+        return [key for key in ("beta1", "momentum") if key in moving]
+
     def _table(self) -> dict[str, Any]:
         table: dict[str, Any] = {"_rates": [without_repeated_end(list(own["lr"])) for own in self._future]}
         if len(self._future[0]["lr"]) > self._steps:  # Otherwise the scheduler has come to its own end.
@@ -182,7 +189,7 @@ class Schedulers:
         opaque = {} if len(schedulers) == 1 and _is_stock(schedulers[0]) else {"_opaque": True}
         return [state | {"last_epoch": _counting(schedulers[0]).last_epoch} | opaque | self._table()]
 
-    def prove(self, run: Run, first_group: int) -> Record:
+    def prove(self, run: Run, first_group: int, remedy: str = _AS_A_TABLE) -> Record:
         # A loop that steps with fractions of an epoch has no next step that we could take for it.
         if not self._has_future or isinstance(getattr(self.schedulers[0], "T_cur", 0), float):
             return Record()
@@ -192,6 +199,17 @@ class Schedulers:
             for index, own in enumerate(self._future)
             for key, values in own.items()
         }
-        remedy = 'Write the learning rate as a LambdaLR, which becomes a table; or keep it with schedule="hold".'
         prove_rates(run, _counting(self.schedulers[0]).last_epoch + np.arange(count), expected, remedy)
         return Record([f"The learning rate is the scheduler's for its next {count - 1} steps."])
+
+
+def catch_up(scheduler: Any, position: int) -> None:
+    """Steps a new scheduler to that position, as its loop would have."""
+    if not (counting := _counting(scheduler)) or hasattr(scheduler, "patience"):
+        return
+    if counting.last_epoch > position:
+        raise InvalidError(f"`scheduler` is at its step {counting.last_epoch}, past the run's {position}. Pass a new one.")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for _ in range(position - counting.last_epoch):
+            scheduler.step()

@@ -59,10 +59,24 @@ class TrainerStep:
         self._parts = trainer.args.gradient_accumulation_steps * self._devices
         self.forward: Callable[..., Any] = self._whole
         self.example = dict(example)
+        # How the losses of an update's batches add up. See plugin/trainer/shares.h.
+        self.accumulation = self._counted_labels(example)
         if self._parts > 1:
             with restored_afterwards(model, [self]) as copies:
                 chosen = self._chosen(model, copies.load)
             self.forward, self.example = chosen
+
+    def _counted_labels(self, batch: Batch) -> str:
+        alone = copy.copy(self._trainer)
+        alone.args = copy.copy(alone.args)
+        alone.args.average_tokens_across_devices = False
+        _, count = alone.get_batch_samples(iter([batch]), 1, alone.args.device)
+        if count is None or not isinstance(labels := batch.get("labels"), Tensor):
+            return ""
+        # A row that begins with a label tells the two apart.
+        full = {**batch, "labels": torch.zeros_like(labels)}
+        count = int(alone.get_batch_samples(iter([full]), 1, alone.args.device)[1])
+        return {labels.numel(): "labels", labels[..., 1:].numel(): "shifted_labels"}.get(count, "unknown")
 
     def _stepped(self, model: nn.Module, parts: Sequence[Batch]) -> dict[str, Any]:
         """What the Trainer's own `training_step` would differentiate, with the model's outputs."""
@@ -150,5 +164,6 @@ class TrainerStep:
             unit, found = self._size * self._devices, ratio(_repeated(self.example, parts * self._size))
             factors: list[Callable[[Any], Any]] = [lambda count: count, lambda _: self._devices]
             for factor in (each for each in factors if is_near(found, each(parts))):
+                self.accumulation = "sum" if factor is factors[0] else ""
                 return self._multiplied(factor), _repeated(self.example, unit)
         return self._in_parts, _repeated(self.example, self._parts * self._size)

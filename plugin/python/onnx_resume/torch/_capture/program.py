@@ -88,7 +88,7 @@ class _Step:
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """PyTorch logs each guard that it settles with the example, and prints the graph so far when it gives up."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
@@ -157,7 +157,7 @@ def _exported(module: nn.Module, example: Example, others: Sequence[Any], keeps_
         # Operators then keep no guard for a shortcut that depends on strides or on a size of 1.
         shape_config.patch(backed_size_oblivious=True),
         torch.compiler.set_stance("force_eager"),
-        _quietly(),
+        quietly(),
     ):
         state = [each.detach().requires_grad_(each.requires_grad) for each in copies.load({})]
         batch = [each.detach().to(device, copy=True).contiguous() for each in example.tensors.values()]

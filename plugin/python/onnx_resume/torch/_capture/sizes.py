@@ -91,7 +91,7 @@ class Sizes:
         self._known = {symbol: known.xreplace(fixed) for symbol, known in self._known.items()}
 
     def _guards(self) -> list[Any]:
-        return [guard.expr.xreplace(self._known) for guard in self._environment.guards]
+        return [guard.expr.xreplace(self._known) for guard in getattr(self._environment, "guards", ())]
 
     def of(self, size: Any) -> Any:
         """A number, or a SymPy expression."""

@@ -5,6 +5,7 @@
 
 #include "base/limits.h"
 #include "base/registry.h"
+#include "optimizers/formula.h"
 #include "optimizers/program.h"
 
 namespace onnx_resume {
@@ -183,6 +184,12 @@ const std::vector<ScheduleEntry>& Schedules() {
        "`L * values[n]`, and the last of them from there on",
        {InRange(Required<List>("values"), 1, limits::kCount)},
        Table},
+      {"formula",
+       "`L` times a function of `n` that was traced from code, in [`terms`](../optimizers/formula.h)",
+       {Required<std::string>("terms")},
+       [](const BoundSpec& s, Value rate, Value count) {
+         return rate * ToFloat(EvaluateFormula(s->Text("terms"), count));
+       }},
       {"inverse_sqrt",
        "`L / sqrt(1 + n/steps)`",
        {Required("steps")},

@@ -46,7 +46,8 @@ std::string TextOf(const DeclaredSetting& declared) {
 std::string TextOf(const Spec& spec) {
   std::vector<std::string> settings;
   for (const auto& [key, setting] : spec.settings) {
-    if (spec.kind != kTracedRule || key == "name") settings.push_back(key + "=" + TextOf(setting));
+    const bool is_program = key == "terms" || (spec.kind == kTracedRule && key != "name");
+    if (!is_program) settings.push_back(key + "=" + TextOf(setting));
   }
   return settings.empty() ? spec.kind : absl::StrCat(spec.kind, "(", absl::StrJoin(settings, ", "), ")");
 }

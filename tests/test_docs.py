@@ -46,7 +46,7 @@ def test_the_examples_of_extending_are_in_the_source():
         for path in (ROOT / name).rglob("*.cc")
     )
     examples = blocks(ROOT / "docs/extending.md")
-    assert len(examples) == 5 and all(code in source for _, code in examples)
+    assert len(examples) == 6 and all(code in source for _, code in examples)
 
 
 @pytest.mark.parametrize("guide", ["old-keras", "keras-to-pytorch", "pytorch-to-onnx-runtime", "your-runtime"])

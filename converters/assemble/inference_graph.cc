@@ -80,11 +80,12 @@ class InferenceGraphRepairs : public GraphRepairs {
     AskOnNormModes();
     if (is_complete_ && !a_.options.graph.empty()) {
       a_.run.Ask(
-          {"Does the model have an autograd.Function or a hook that changes a gradient? A .pt2 file loses those. "
+          {"Does the model have an autograd.Function or a hook that changes a gradient, or does its forward pass "
+           "assign a new tensor to a buffer? A .pt2 file loses those. "
            "Then export from Python, with the module as `model`.",
            "",
            {},
-           "The model has no derivative of its own."});
+           "The model has no derivative of its own, and changes buffers only in place."});
     }
     if (is_complete_) return;
     const std::string lost = a_.graph->in_training_mode ? "dropout inside attention" : "dropout";

@@ -19,7 +19,7 @@ struct Traced {
   std::string function;
   StateTensors shared;
   Strings scheduled;  // "beta1" or "momentum", if the function reads that as it reads the learning rate.
-  Json places;  // Where the object keeps each tensor. Only the Python package reads them.
+  Json places;        // Where the object keeps each tensor. Only the Python package reads them.
 };
 
 struct StoredOptimizer {

@@ -96,7 +96,8 @@ Strings Import(const Run& run, std::string_view target, const std::filesystem::p
       Refuse(Unsupported("the run steps its scheduler once in an epoch, and the Trainer does so after each update."));
     WriteTrainerFolder(run, layout, path);
     if (!goes_back) {
-      notes.emplace_back("trainer       needs the same optimizer and schedule, and max_grad_norm=0 unless the run clips");
+      notes.emplace_back(
+          "trainer       needs the same optimizer and schedule, and max_grad_norm=0 unless the run clips");
     }
   } else if (target == "lightning") {
     WriteLightningCheckpoint(run, layout, epoch_length, PeriodOf(run), path);

@@ -66,13 +66,14 @@ Json LightningProgress(int64_t updates, int64_t batches_per_epoch, int64_t accum
   const Json epochs = Counts(epoch + (within > 0), epoch);
   const Json steps = {{"total", {{"ready", updates}, {"completed", updates}}},
                       {"current", {{"ready", within}, {"completed", within}}}};
-  return {{"epoch_progress", {{"total", epochs}, {"current", epochs}}},
-          {"epoch_loop.state_dict", {{"_batches_that_stepped", updates}}},
-          {"epoch_loop.batch_progress",
-           {{"total", Counts(batches, batches)},
-            {"current", Counts(within * accumulated, within * accumulated)},
-            {"is_last_batch", false}}},
-          {"epoch_loop.automatic_optimization.optim_progress", {{"optimizer", {{"step", steps}, {"zero_grad", steps}}}}}};
+  return {
+      {"epoch_progress", {{"total", epochs}, {"current", epochs}}},
+      {"epoch_loop.state_dict", {{"_batches_that_stepped", updates}}},
+      {"epoch_loop.batch_progress",
+       {{"total", Counts(batches, batches)},
+        {"current", Counts(within * accumulated, within * accumulated)},
+        {"is_last_batch", false}}},
+      {"epoch_loop.automatic_optimization.optim_progress", {{"optimizer", {{"step", steps}, {"zero_grad", steps}}}}}};
 }
 
 }  // namespace
@@ -80,8 +81,8 @@ Json LightningProgress(int64_t updates, int64_t batches_per_epoch, int64_t accum
 void WriteTrainerFolder(const Run& run, const Json& layout, const fs::path& folder) {
   const Json schedulers = SchedulerStates(layout);
   if (layout.at("optimizers").size() != 1 || schedulers.size() != 1) {
-    Refuse(Unsupported("the Trainer loads one optimizer and one scheduler, and the run has ", layout["optimizers"].size(),
-                       " and ", schedulers.size(), ".", kOwnObjects));
+    Refuse(Unsupported("the Trainer loads one optimizer and one scheduler, and the run has ",
+                       layout["optimizers"].size(), " and ", schedulers.size(), ".", kOwnObjects));
   }
   const Json adapter = AdapterNames(run, layout.at("names"));
   Json state = Member(run.source.loop, "trainer");
@@ -105,8 +106,8 @@ void WriteLightningCheckpoint(const Run& run, const Json& layout, std::optional<
     return Member(kept, key).is_number_integer() && kept[key] > 0 ? kept[key].get<int64_t>() : fallback;
   };
   const int64_t accumulated = count("accumulated", 1);
-  const int64_t batches =
-      steps_per_epoch ? *steps_per_epoch * accumulated : count("batches_per_epoch", period > 1 ? period * accumulated : 0);
+  const int64_t batches = steps_per_epoch ? *steps_per_epoch * accumulated
+                                          : count("batches_per_epoch", period > 1 ? period * accumulated : 0);
   if (batches <= 0) {
     Refuse(Invalid("Lightning counts epochs, and the run does not know their length. Give the updates in one with ",
                    "--steps-per-epoch."));

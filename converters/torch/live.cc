@@ -14,7 +14,11 @@ AtenProgram ProgramIn(const Json& given, const Input& input) {
 }
 
 Traced TracedIn(const Json& given, const Input& input) {
-  Traced traced{.name = given.at("name"), .function = {}, .shared = {}, .scheduled = given.at("scheduled"), .places = given.at("places")};
+  Traced traced{.name = given.at("name"),
+                .function = {},
+                .shared = {},
+                .scheduled = given.at("scheduled"),
+                .places = given.at("places")};
   traced.function = At(traced.name, [&] { return TranslateToFormula(ProgramIn(given.at("program"), input)); });
   for (const auto& [name, index] : given.at("shared").items()) traced.shared[name] = input.TensorAt(index);
   return traced;

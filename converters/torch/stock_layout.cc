@@ -178,7 +178,8 @@ Json StockLayout(Run& run) {
   Json layout = run.source.layout.is_null() ? DerivedLayout(run) : KeptLayout(run);
   for (const Json& optimizer : layout["optimizers"]) {
     if (!optimizer.contains("places")) continue;
-    Refuse(Unsupported("the run has the rule of ", TextMember(optimizer, "class"), ", whose state dict only that class ",
+    Refuse(Unsupported("the run has the rule of ", TextMember(optimizer, "class"),
+                       ", whose state dict only that class ",
                        "can write. Fill one with onnx_resume.load(path).to_torch(module, optimizer=yours)."));
   }
   if (DumpJson(layout["optimizers"]).find("\"_opaque\"") != std::string::npos)

@@ -226,8 +226,8 @@ std::vector<std::string_view> DifferentiableOperators() {
       // ONNX's functions.
       "CastLike", "Celu", "CenterCropPad", "Gelu", "GroupNormalization", "HardSwish", "Mish",
       "NegativeLogLikelihoodLoss", "RMSNormalization", "RotaryEmbedding", "SoftmaxCrossEntropyLoss", "Swish",
-      // What lowering resolves, if the conditions and positions are constant.
-      "ConcatFromSequence", "If", "SequenceAt", "SequenceConstruct", "SequenceInsert", "SplitToSequence"};
+      // What lowering rewrites.
+      "ConcatFromSequence", "If", "Loop", "SequenceAt", "SequenceConstruct", "SequenceInsert", "SplitToSequence"};
   for (const GradientRule& rule : GradientRules()) names.push_back(rule.name);
   for (const Expansion& expansion : Expansions()) names.push_back(expansion.name);
   std::ranges::sort(names);

@@ -52,8 +52,8 @@ class Importer {
   Values ImportGradient(const Node& node, const Values& inputs, const Scope& scope);
   Values ImportScan(const Node& node, const Values& inputs, const Scope& scope);
   Values ImportControlFlow(const Node& node, const Values& inputs, const Scope& scope);
-  // The same value, or the node's outer values, which pass no gradient on unless `is_open`: not even a NaN from a branch
-  // that is computed and not taken.
+  // The same value, or the node's outer values, which pass no gradient on unless `is_open`: not even a NaN from a
+  // branch that is computed and not taken.
   Value Gated(Value value, Value is_open);
   Scope Gated(const Node& node, const Scope& scope, Value is_open);
   // These two give nothing if the node cannot be rewritten.

@@ -34,7 +34,8 @@ Value PlainForm(const Node& node, const Values& inputs) {
   if (op == "Reciprocal") return 1 / x;
   if (const Tensor* shape = op == "ConstantOfShape" ? BuilderOf(x).ConstantOf(x) : nullptr) {
     const auto given = node.attributes.find("value");
-    const Tensor fill = given == node.attributes.end() ? Tensor::Scalar(DType::kFloat32, 0) : std::get<Tensor>(given->second);
+    const Tensor fill =
+        given == node.attributes.end() ? Tensor::Scalar(DType::kFloat32, 0) : std::get<Tensor>(given->second);
     return Emit("Expand", {BuilderOf(x).Constant(fill.Reshaped({})), BuilderOf(x).Constant(*shape)});
   }
   if (op == "IsNaN") return Not(Equal(x, x));

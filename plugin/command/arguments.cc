@@ -99,7 +99,7 @@ void AddSourceOptions(CLI::App& app, Json& options) {
         ->allow_extra_args(false);
   };
   text("--model-config", "FILE.json", "The architecture, from model.to_json()");
-  text("--graph", "FILE.onnx", "The model's exported graph");
+  text("--graph", "FILE.onnx", "The model's exported graph; for PyTorch, also a .pt2 file");
   text("--loss", "NAME|FILE.json", "The loss, or the graph's output that is the loss");
   text("--optimizer", "NAME|FILE.json", "The optimizer, where the file lacks it; such as adamw:lr=1e-4");
   text("--param-names", "FILE", "The trained weights in the optimizer's order, one a line");
@@ -237,7 +237,9 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
       .add_option("--steps-per-epoch", a.importing.steps_per_epoch,
                   "It will step the scheduler once in so many updates; for Lightning, an epoch's updates")
       ->transform(WholeNumber(1));
-  importing.add_option("-o,--output", a.importing.output, "The .keras, .pt or .ckpt file to write, or the Trainer's folder")->required();
+  importing
+      .add_option("-o,--output", a.importing.output, "The .keras, .pt or .ckpt file to write, or the Trainer's folder")
+      ->required();
 
   std::vector<std::string> dialects;
   for (const ConfigDialect& dialect : ConfigDialects()) dialects.emplace_back(dialect.name);

@@ -86,10 +86,11 @@ void Support() {
   Table("Optax transformations", "Rule or step", optax::Transformations(), KindOf);
   Table("Optax schedules", "Schedule", optax::ScheduleClasses(), KindOf);
   const std::vector<std::string_view> operators = DifferentiableOperators();
-  std::cout
-      << "\n## Operators with a gradient\n\n"
-      << operators.size() << " operators: " << absl::StrJoin(operators, ", ")
-      << ".\n\nThe condition of an `If`, and positions in a sequence, must follow from constants and fixed extents.\n";
+  std::cout << "\n## Operators with a gradient\n\n"
+            << operators.size() << " operators: " << absl::StrJoin(operators, ", ")
+            << ".\n\nAn `If` on data computes both branches, whose results must have one shape. What a `Loop` carries "
+               "must keep "
+               "its shape. Positions in a sequence must follow from constants and fixed extents.\n";
 }
 
 }  // namespace onnx_resume::command

@@ -62,7 +62,8 @@ void RequireSameKind(const std::filesystem::path& path, OutputKind kind, std::st
 }
 
 void RequireRoomForImport(const std::filesystem::path& path, std::string_view target, std::string_view force) {
-  if (target != "trainer") return RequireSameKind(path, target == "keras" ? OutputKind::kKeras : OutputKind::kTorch, force);
+  if (target != "trainer")
+    return RequireSameKind(path, target == "keras" ? OutputKind::kKeras : OutputKind::kTorch, force);
   if (std::filesystem::exists(path) && !std::filesystem::is_empty(path))
     Refuse(Invalid(path.string(), " is not an empty folder. Choose another name, or ", force, "."));
 }

@@ -45,6 +45,11 @@ double SpanOf(const Spec& schedule) {
   if (schedule.Has("boundaries") && !schedule.Numbers("boundaries").empty())
     span = 1.1 * std::ranges::max(schedule.Numbers("boundaries"));
   if (schedule.kind == "table") span = static_cast<double>(schedule.Numbers("values").size());
+  // It is over once it is flat, as far as a few counts show.
+  for (int64_t count = 1; schedule.kind == "formula" && count < 1'000'000; count += 1 + count / 4) {
+    if (ValueAt({1, {schedule}}, count) != ValueAt({1, {schedule}}, count + 1 + count / 4))
+      span = 1.25 * static_cast<double>(count);
+  }
   return schedule.Has("stop") ? static_cast<double>(schedule.Integer("stop"))
                               : static_cast<double>(schedule.Integer("start")) + span;
 }

@@ -13,7 +13,8 @@ double LabelsIn(const Tensor& labels, bool is_shifted) {
   constexpr int64_t kIgnored = -100;
   const int64_t length = labels.shape().empty() ? 1 : labels.shape().back();
   double count = 0;
-  for (int64_t at = 0; const int64_t label : labels.ToInts()) count += (at++ % length > 0 || !is_shifted) && label != kIgnored;
+  for (int64_t at = 0; const int64_t label : labels.ToInts())
+    count += (at++ % length > 0 || !is_shifted) && label != kIgnored;
   return count;
 }
 

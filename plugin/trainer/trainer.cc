@@ -154,7 +154,8 @@ Trainer::Accumulator Trainer::NewAccumulator() const {
   for (const size_t index : TrainedParameters(run)) trained.insert(run.parameters[index].name);
   for (size_t i = 0; i < step.state.size(); ++i) {
     const TrainingStep::State& state = step.state[i];
-    if (trained.contains(state.name) || std::ranges::count(model_.graph.initializers, state.name, &NamedTensor::name) == 0)
+    if (trained.contains(state.name) ||
+        std::ranges::count(model_.graph.initializers, state.name, &NamedTensor::name) == 0)
       continue;
     made.statistics.push_back(i);
     also.push_back(state.next);
@@ -168,7 +169,8 @@ Trainer::StepResult Trainer::StepInParts(const std::vector<std::vector<Tensor>>&
   if (!accumulator_) accumulator_ = NewAccumulator();
   const auto& [engine, sum_types, statistics] = *accumulator_;
   std::vector<Tensor> sums;
-  for (const ValueInfo& sum : sum_types) sums.push_back(Tensor::Filled(sum.type.dtype, sum.type.shape.value_or(Shape{}), 0));
+  for (const ValueInfo& sum : sum_types)
+    sums.push_back(Tensor::Filled(sum.type.dtype, sum.type.shape.value_or(Shape{}), 0));
   std::vector<Tensor> before;
   for (const size_t index : statistics) before.push_back(tensors_[index].Owned());
   const auto set_statistics = [&](std::span<const Tensor> values) {

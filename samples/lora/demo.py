@@ -44,7 +44,9 @@ def new_trainer(name: str, tokens: torch.Tensor, folder: Path) -> Any:
         use_cpu=True,
         report_to=[],
     )
-    trainer = transformers.Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in tokens])
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in tokens]
+    )
     trainer.remove_callback(transformers.ProgressCallback)
     return trainer
 

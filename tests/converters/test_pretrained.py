@@ -129,3 +129,26 @@ def test_lora_goes_from_the_trainer_through_train_and_back():
     done = subprocess.run([sys.executable, ROOT / "samples/lora/demo.py"], capture_output=True, text=True)
     print(done.stdout)
     assert done.returncode == 0 and "largest relative gap" in done.stdout, done.stderr[-3000:]
+
+
+@pytest.mark.slow
+def test_bfloat16_weights_stay_within_their_rounding():
+    def losses_of(model, optimizer, data):
+        losses = []
+        for batch in data:
+            optimizer.zero_grad()
+            (loss := cross_entropy(model(batch["x"]).float(), batch["y"])).backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return np.array(losses)
+
+    model, x, y, _ = language_model("distilbert/distilgpt2")
+    model, data = Logits(model.bfloat16()).train(), batches({"x": x, "y": y}, ROWS)
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-4)
+    losses_of(model, optimizer, data[:BEFORE])
+    options = {"optimizer": optimizer, "loss": "cross_entropy", "example": (x[:2], y[:2])}
+    trainers = [onnx_resume.export(model, fresh_optimizer=fresh, **options).trainer() for fresh in (False, True)]
+    expected = losses_of(model, optimizer, data[BEFORE:])
+    gap, cold_gap = (np.abs(list(map(each.step, data[BEFORE:])) / expected - 1).max() for each in trainers)
+    print(f"bfloat16: largest relative gap {gap:.1e}, and {cold_gap:.1e} with a fresh optimizer")
+    assert gap < 2 * torch.finfo(torch.bfloat16).eps < cold_gap

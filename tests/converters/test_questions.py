@@ -244,8 +244,12 @@ def test_a_live_loop_is_asked_about_clipping_unless_its_gradients_tell():
     assert onnx_resume.export(new.model, optimizer=new.optimizer, graph=False).step == 0
 
 
+# Each rate follows from the one before, so no formula of the count gives it.
+TABULATED = Setup(scheduler=lambda optimizer: lr_scheduler.MultiplicativeLR(optimizer, lambda step: step / (1 + step)))
+
+
 def test_a_table_of_rates_ends_in_a_refusal():
-    live = Live(Setup(scheduler=lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))))
+    live = Live(TABULATED)
     exported, bare = (live.export(schedule_steps=3, graph=graph) for graph in (True, False))
     trainer, expected = exported.trainer(), live.loop.train(live.data)
     np.testing.assert_allclose(in_runtime(exported, rows(live.data, 0, 4), trainer), expected[:4], **CURVE)
@@ -264,7 +268,7 @@ def test_a_table_of_rates_ends_in_a_refusal():
 
 @pytest.mark.parametrize("backend", sampled(["keras3", "jax", "torch"], lambda _: [0], repr))
 def test_it_ends_in_keras_too(recorder, tmp_path, backend):
-    live = Live(Setup(scheduler=lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))))
+    live = Live(TABULATED)
     live.export(path := tmp_path / "run.onnx", schedule_steps=3)
     np.savez(data := tmp_path / "data.npz", **live.data)
     losses = recorder.call(backend, "keras_loops.resume", path=path, data=data, last=4)["losses"]

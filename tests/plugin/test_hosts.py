@@ -70,7 +70,8 @@ def test_a_host_refuses_a_run_that_it_would_train_differently(tmp_path, settings
 
 
 UPDATE = """<domain: "test", opset_import: ["": 17]>
-    Update(weight, gradient, learning_rate, rows, codes, was_large, next_norm) => (next_weight, next_rows, next_codes, large) {
+    Update(weight, gradient, learning_rate, rows, codes, was_large, next_norm)
+    => (next_weight, next_rows, next_codes, large) {
       squares = Mul(gradient, gradient)
       means = ReduceMean<axes = [1], keepdims = 0>(squares)
       next_rows = Add(rows, means)

@@ -14,7 +14,10 @@ from torch import nn
 def test_it_follows_a_loop_that_accumulates(shares):
     live = Live(around(lambda: nn.BatchNorm1d(8)))
     warm, cold = (live.export(clip_global_norm=0.5, fresh_optimizer=fresh).trainer() for fresh in (False, True))
-    parts = [{name: array[first:last] for name, array in live.data.items()} for first, last in [(0, 5), (5, 9), (9, 20), (20, 23)]]
+    parts = [
+        {name: array[first:last] for name, array in live.data.items()}
+        for first, last in [(0, 5), (5, 9), (9, 20), (20, 23)]
+    ]
     expected = []
     for _ in range(5):
         live.optimizer.zero_grad()

@@ -19,14 +19,16 @@ from torch.utils.checkpoint import checkpoint
 class Centering(nn.Module):
     """It changes one buffer in place, and assigns the other."""
 
-    def __init__(self):
+    def __init__(self, assigns=True):
         super().__init__()
+        self.assigns = assigns
         self.register_buffer("center", torch.zeros(8))
         self.register_buffer("scale", torch.ones(()))
 
     def forward(self, h):
         if self.training:
             self.center.lerp_(h.detach().mean(0), 0.3)
+        if self.training and self.assigns:
             self.scale = 0.9 * self.scale + 0.1 * h.detach().std()
         return ((h - self.center) / self.scale).tanh()
 
@@ -172,7 +174,7 @@ def test_a_module_that_was_exported_through_a_function_returns():
 class Gated(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.last = nn.BatchNorm1d(8), Centering()
+        self.norm, self.last = nn.BatchNorm1d(8), Centering(assigns=False)
         self.register_buffer("offset", torch.arange(8.0).flip(0) / 8, persistent=False)
 
     def forward(self, h):
@@ -214,7 +216,7 @@ def test_a_checkpoint_with_a_saved_program(stopped, tmp_path):
     live, path = stopped
     graph = saved_program(live.loop.setup.model(), live.example[0], tmp_path / "model.pt2")
     arguments = ("export", path, "--graph", graph, "--loss", "mse", "-o", tmp_path / "run.onnx")
-    assert "autograd.Function" in run(*arguments, status=1).stderr
+    assert "assign a new tensor to a buffer" in run(*arguments, status=1, plain_loop=False).stderr
     run(*arguments, "--plain-loop")
     exported = onnx_resume.load(tmp_path / "run.onnx")
     with pytest.raises(onnx_resume.Error, match=r"for batches with .* % 2\) == 0"):

@@ -55,7 +55,9 @@ def test_the_trainer(tmp_path, adapter, by_callback):
     if by_callback:
         warm = onnx_resume.load(folder / "run.onnx")
     else:
-        warm = onnx_resume.export(folder, model=trainer_for(tmp_path, adapter).model, example=batches[0], plain_loop=True)
+        warm = onnx_resume.export(
+            folder, model=trainer_for(tmp_path, adapter).model, example=batches[0], plain_loop=True
+        )
         with pytest.raises(onnx_resume.InvalidError, match="each one's share"):
             warm.trainer().step(updates[0])
         counts = [torch.stack([(each["labels"][:, 1:] > 0).sum() for each in update]) for update in updates]
@@ -95,7 +97,9 @@ class Regressor(lightning.LightningModule):
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), 0.05, eps=1e-3)
-        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8), "interval": self.interval}]
+        return [optimizer], [
+            {"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8), "interval": self.interval}
+        ]
 
 
 X, Y = torch.linspace(-2, 2, 32).view(8, 4).sin(), torch.linspace(0, 9, 24).view(8, 3).cos()

@@ -11,6 +11,7 @@ import onnx
 import onnx_resume
 import pytest
 import torch
+from onnx_resume.torch._prove_update import rule_difference
 from support.command import ROOT, inspect, run
 from support.live import Apply, Live, applying, around
 from support.resuming import in_runtime
@@ -80,11 +81,9 @@ class Clipping(torch.optim.Adam):
 
 @pytest.mark.parametrize(("kind", "when"), [(Late, "10000 updates from now"), (Clipping, "after a large gradient")])
 def test_an_update_that_differs_only_sometimes_is_caught(kind, when):
-    refused(
-        Live(Setup(optimizer=lambda model: kind(model.parameters(), 0.02))),
-        f"{kind.__name__} does not .* {when}",
-        plain_loop=True,
-    )
+    live = Live(Setup(optimizer=lambda model: kind(model.parameters(), 0.02)))
+    assert when in rule_difference(live.optimizer)[0]
+    assert live.export(plain_loop=True).description["optimizers"][0]["groups"][0]["rule"]["kind"] == "traced"
 
 
 class Counting(nn.Module):
@@ -111,7 +110,7 @@ def reversing(model):
 
 
 FAULTS = {
-    "a hook that is not linear": (hooked(torch.square), r"gradient of 0\.weight .* differs"),
+    "a hook that is not linear": (hooked(torch.square), "a hook or a backward function"),
     "a hook that clips only large gradients": (hooked(lambda g: g.clamp(-50, 50)), "changes large gradients"),
     "a hook on a layer": (Setup(prepare=reversing), r"gradient of 0\.weight"),
     "a rare drop by Python's generator": (applying(lambda h: h if random.random() < 0.001 else h.tanh()), "LayerDrop"),
@@ -120,7 +119,7 @@ FAULTS = {
     "annealing": (around(lambda: Counting(lambda h, calls: (h / calls).tanh())), r"Counting\.calls"),
     "a warm-up": (around(lambda: Counting(lambda h, calls: h.tanh() if calls < 5000 else h)), r"Counting\.calls"),
     "a value in Python": (applying(lambda h: h / float(h.detach().norm())), "keep that number for ever"),
-    "a draw that we lack": (applying(lambda h: h * torch.poisson(h.detach().abs())), r"aten\.poisson at test_proof"),
+    "a draw that we lack": (applying(lambda h: h * torch.poisson(h.detach().abs())), r"aten\.poisson at live\.py:\d+"),
 }
 
 
@@ -138,7 +137,11 @@ def test_a_fault_behind_a_layer_that_starts_at_zero():
 def test_a_fault_that_only_a_later_example_reaches():
     live = Live(applying(lambda h: -h if len(h) == 20 and not torch.compiler.is_exporting() else h))
     assert live.export().proved
-    refused(live, "on example 2", example=[live.example, tuple(torch.tensor(each[:20]) for each in live.data.values())])
+    refused(
+        live,
+        "cannot take example 2",
+        example=[live.example, tuple(torch.tensor(each[:20]) for each in live.data.values())],
+    )
 
 
 HARMLESS = {
@@ -187,7 +190,7 @@ def test_inspect_says_what_was_proved(tmp_path):
 
 
 def test_an_axis_varies_only_if_that_is_proved():
-    live = Live(applying(lambda h: h / len(h)))
+    live = Live(applying(lambda h: h / int(h.shape[0])))
     exported = live.export()
     assert exported.description["shapes"]["x"] == [6, 4]
     short = {name: array[:4] for name, array in live.data.items()}

@@ -107,14 +107,14 @@ def test_export_leaves_the_model_as_it_was():
     assert not any(part.training for part in model.modules()) and torch.equal(random, torch.get_rng_state())
 
 
-def test_an_overridden_update_is_refused():
+def test_an_overridden_update_is_traced():
     class Doubled(torch.optim.Adam):
         def step(self, closure=None):
             super().step()
             super().step()
 
-    with pytest.raises(onnx_resume.Error, match="Doubled does not update weights"):
-        leave_torch(Setup(optimizer=lambda model: Doubled(model.parameters())))
+    warm, cold, data, expected = leave_torch(Setup(optimizer=lambda model: Doubled(model.parameters(), 0.01, eps=1e-3)))
+    assert_only_warm_continues(in_runtime(warm, data), in_runtime(cold, data), expected)
 
 
 @pytest.mark.parametrize(

@@ -184,7 +184,9 @@ def test_bfloat16_is_rounded_after_each_operation():
 
     model = nn.Linear(1, 1, bias=False).bfloat16()
     nn.init.ones_(model.weight)
-    trainer = onnx_resume.export(model, optimizer=Compensated(model.parameters(), 1e-3), graph=False, plain_loop=True).trainer()
+    trainer = onnx_resume.export(
+        model, optimizer=Compensated(model.parameters(), 1e-3), graph=False, plain_loop=True
+    ).trainer()
     for _ in range(100):
         trainer.step({"gradient/weight": np.ones((1, 1), "float32")})
     assert trainer.to_run().state()["weight"].item() == pytest.approx(0.9, abs=5e-3)
@@ -226,3 +228,39 @@ def by_count_of_large(self, group, weights):
 def test_what_a_trace_cannot_hold_is_refused(update, cause):
     with pytest.raises(onnx_resume.UnsupportedError, match=cause):
         Live(of(type("Odd", (Stepper,), {"update": update}))).export()
+
+
+class Noam(lr_scheduler.LRScheduler):
+    def get_lr(self):
+        return [base * min(self._step_count**-0.5, self._step_count * 7**-1.5) for base in self.base_lrs]
+
+
+class Told:
+    """As timm's schedulers are."""
+
+    t_in_epochs = False
+
+    def __init__(self, optimizer):
+        self.optimizer, self.count = optimizer, iter(range(1, 100))
+
+    def step_update(self, count):
+        for group in self.optimizer.param_groups:
+            group["lr"] = 0.01 * 0.5 ** (count // 6) * (1 + math.cos(math.pi * (count % 6) / 6))
+
+    def step(self):
+        self.step_update(next(self.count))
+
+
+def warm_cosine(step):
+    if step < 8:
+        return float(step + 1) / max(1, 8)
+    return 0.5 * (1 + np.cos(np.pi * (step - 8) / 10)) if step < 13 else 0.1
+
+
+@pytest.mark.parametrize("scheduler", [Noam, Told, lambda each: lr_scheduler.LambdaLR(each, warm_cosine)])
+def test_a_scheduler_that_is_code_goes_on_without_end(scheduler):
+    live = Live(Setup(scheduler=scheduler))
+    warm, cold = (live.export(schedule_steps=2, fresh_optimizer=fresh) for fresh in (False, True))
+    expected = live.loop.train(live.data)
+    assert_only_warm_continues(in_runtime(warm, live.data), in_runtime(cold, live.data), expected)
+    np.testing.assert_allclose(in_torch(warm, warm.to_torch(), live.data), expected, **CURVE)

@@ -2,8 +2,9 @@
 //
 // It is JSON, in which {"value": NAME} refers to an input, a tensor of the state, a constant or a node's output.
 //   inputs    Each has a `name`, a `dtype` and a `shape`. A text in a shape is an extent that varies.
-//   state     From such a NAME to the `name` in the state dict, and whether the tensor `is_trained`.
-//   nodes     Each has an `op` such as "aten.add_" or "python.floordiv", the `arguments` that are not at their default,
+//   state     From such a NAME to the `name` in the state dict, and whether the tensor `is_trained`. In the model's
+//   order. nodes     Each has an `op` such as "aten.add_" or "python.floordiv", the `arguments` that are not at their
+//   default,
 //             and `outputs` like the inputs. The types "int", "float" and "bool" are Python's. It may have a `place`
 //             in the source code, `has_gradients`, and `is_view` if it is known whether the outputs share the first
 //             argument's memory.

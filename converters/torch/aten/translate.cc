@@ -325,7 +325,11 @@ class ModelWriter {
       graph_.inputs.push_back(InfoOfInput(input));
       leaves_[input["name"]] = Computed(checks_.arrays.emplace_back(builder_.Leaf(graph_.inputs.back())));
     }
-    for (const auto& [name, tensor] : program_.tensors) DeclareTensor(name, tensor);
+    // An optimizer numbers its weights in the model's order, which only the initializers may show.
+    for (const auto& [name, state] : json_.at("state").items()) DeclareTensor(name, program_.tensors.at(name));
+    for (const auto& [name, tensor] : program_.tensors) {
+      if (!leaves_.contains(name)) DeclareTensor(name, tensor);
+    }
     for (const auto& [name, value] : json_.at("outputs").items()) builder_.Reserve(name);
 
     Checks unused;

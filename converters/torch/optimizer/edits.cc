@@ -1,8 +1,8 @@
 #include "converters/torch/optimizer/edits.h"
 
-#include "converters/torch/stock_layout.h"
 #include "converters/torch/optimizer/classes.h"
 #include "converters/torch/optimizer/timing.h"
+#include "converters/torch/stock_layout.h"
 
 namespace onnx_resume::torch {
 namespace {

@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "base/refusal.h"
+#include "optimizers/schedules.h"
 
 namespace onnx_resume::torch {
 
@@ -165,6 +166,22 @@ Curve WeightAveraging(C c) {
   return {kSets, {1, {Ramp(start, end, steps, linear ? "line" : "cosine")}}};
 }
 
+// Nothing unless it gives what the scheduler did, from `first` on.
+std::optional<Scheduled> AsFormula(const std::string& terms, const Scheduled& table, int64_t first) {
+  const auto count = std::ranges::count(terms, ';');
+  const std::string scaled = absl::StrFormat("%s;number %.17g;div %d %d", terms, table.base, count, count + 1);
+  const Scheduled formula{table.base, {{"formula", {{"terms", scaled}}}}};
+  const auto follows = [&] {
+    const std::vector<double> values = table.schedules[0].Numbers("values");
+    for (int64_t ahead = 0; first + ahead < table.known_before; ahead += 1 + ahead / 16) {
+      const double expected = table.base * values[std::min(ahead, std::ssize(values) - 1)];
+      if (!(std::abs(ValueAt(formula, first + ahead) - expected) <= 1e-6 * table.base)) return false;
+    }
+    return true;
+  };
+  return table.base > 0 && Attempt(follows).value_or(false) ? std::optional(formula) : std::nullopt;
+}
+
 // What a live scheduler gave when a copy of it was stepped on from here.
 Curve Tabulated(C c) {
   const auto table = [&](const Json& all) {
@@ -176,6 +193,8 @@ Curve Tabulated(C c) {
   };
   Scheduled rate = table(c.state.at("_rates"));
   if (c.state.contains("_known_steps")) rate.known_before = c.Int("last_epoch") + c.Int("_known_steps");
+  if (c.state.contains("_formulas"))
+    rate = AsFormula(c.state["_formulas"].at(c.index), rate, c.Int("last_epoch")).value_or(rate);
   return {kSets, rate, c.state.contains("_momenta") ? std::optional(table(c.state["_momenta"])) : std::nullopt};
 }
 

@@ -62,9 +62,7 @@ class Scheduling {
       run_.Conclude("ReduceLROnPlateau goes on only in PyTorch, since it needs your metrics.");
     }
     for (Json& state : stored_.schedulers) {
-      state.erase("_rates");
-      state.erase("_momenta");
-      state.erase("_known_steps");
+      for (const char* key : {"_rates", "_momenta", "_known_steps", "_formulas"}) state.erase(key);
     }
     if (curves[0].kind == kHolds) return;
     const Clock clock =

@@ -97,7 +97,9 @@ Json Schedule(Q q) {
       const int64_t position = ScheduleCount(moment, counted, group);
       Json& values = groups.emplace_back(
           Json{{"lr", group.rate.schedules.empty() ? Json() : Json(ValueAt(group.rate, position))}});
-      values["clock"] = {{"position", position}, {"period", group.clock.period}, {"known_before", group.rate.known_before.value_or(INT64_MAX)}};
+      values["clock"] = {{"position", position},
+                         {"period", group.clock.period},
+                         {"known_before", group.rate.known_before.value_or(INT64_MAX)}};
       if (position >= group.rate.known_before.value_or(INT64_MAX)) values["refusal"] = kScheduleHasEnded;
       for (const auto& [key, scheduled] : group.scheduled_settings) values[key] = ValueAt(scheduled, position);
     }

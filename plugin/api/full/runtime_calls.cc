@@ -120,7 +120,8 @@ OnnxResumeStatus onnx_resume_trainer_step_in_parts(OnnxResumeTrainer* trainer, c
                                                    size_t count, size_t parts, const double* shares, double* loss) {
   return Guarded([&] {
     const std::scoped_lock lock(Required(trainer).mutex);
-    if (parts == 0 || count % parts != 0) Refuse(Invalid("an update needs one or more batches, with the same arrays and a share for each."));
+    if (parts == 0 || count % parts != 0)
+      Refuse(Invalid("an update needs one or more batches, with the same arrays and a share for each."));
     std::vector<std::vector<Tensor>> given;
     for (size_t part = 0; part < parts; ++part)
       given.push_back(BatchFor(*trainer, Borrow(batches + part * (count / parts), count / parts)));

@@ -46,6 +46,7 @@ def export(
 
 def export_known(source: Any, path: PathLike | None, force: bool, options: dict[str, Any]) -> Run | None:
     """A callback may add options that no user has."""
+    run: Run
     is_checkpoint = isinstance(source, (str, os.PathLike))
     if (model := options.pop("model", None)) is not None:
         if not is_checkpoint:

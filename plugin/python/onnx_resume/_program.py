@@ -98,7 +98,18 @@ _FUNCTIONS = {"Pow": "power", "Max": "maximum", "Min": "minimum"} | {
     for op in ["Abs", "Sign", "Sqrt", "Exp", "Log", "Cos", "Sin", "Tanh", "Floor", "Ceil", "Round", "Equal", "Where"]
 }
 _REDUCTIONS = {"ReduceSum": "sum", "ReduceMax": "amax", "ReduceMin": "amin"}
-_WITH_SETTINGS = {"Constant", "Div", "Cast", "Reshape", "Expand", "Transpose", "Gather", "Concat", "SumRows", *_REDUCTIONS}
+_WITH_SETTINGS = {
+    "Constant",
+    "Div",
+    "Cast",
+    "Reshape",
+    "Expand",
+    "Transpose",
+    "Gather",
+    "Concat",
+    "SumRows",
+    *_REDUCTIONS,
+}
 
 
 class Update:

@@ -153,7 +153,8 @@ class Run:
         With a `path` it writes both, as the command `lower` does. Dropout stays off if the run was last trained so.
         """
         if path is not None:
-            return _native.call("run_save_lowered", self._handle, path, _dropout(dropout), ctypes.c_int(force))
+            _native.call("run_save_lowered", self._handle, path, _dropout(dropout), ctypes.c_int(force))
+            return None
         answer = Handle("answer", "run_lower", self._handle, _dropout(dropout))
         return LoweredStep(_native.text_of(answer), dict(_native.tensors_of(answer)))
 

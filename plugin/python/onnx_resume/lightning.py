@@ -106,7 +106,7 @@ class SaveRun(Callback):
         (interval, frequency), *others = paces
         if others or interval == "step" or math.isinf(trainer.num_training_batches):
             raise UnsupportedError(
-                "a run steps its schedulers together: after each update, or after epochs of a known length. Set them so."
+                "a run steps all schedulers after each update, or all after epochs of a known length. Set them so."
             )
         return int(math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches) * frequency)
 
@@ -122,10 +122,16 @@ class SaveRun(Callback):
             trace = Trace(module, example, loss, forward, self.options.get("dynamic_shapes"))
         return {"graph": trace} | dict.fromkeys(("example", "loss", "forward", "dynamic_shapes"))
 
-    def on_train_batch_end(self, trainer: Any, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         before, step = self._seen_step, trainer.global_step
         self._seen_step = step
-        is_due = step // self.every > before // self.every if self.every else trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+        is_due = (
+            step // self.every > before // self.every
+            if self.every
+            else trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+        )
         if not is_due or not trainer.is_global_zero:
             return
         self._graph = self._graph or self._graph_options(trainer, pl_module, batch)

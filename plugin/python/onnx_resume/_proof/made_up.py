@@ -46,7 +46,7 @@ def _arrays(run: Run, shapes: Mapping[str, Sequence[int]], most_rows: float, sha
     for name in (name for name in run.inputs + run.targets if name in shapes):
         axes = zip(shapes[name], run.description["axes"][name], run.description["shapes"][name])
         shape = [min(extent, most_rows) if axis == "batch" and fixed < 0 else extent for extent, axis, fixed in axes]
-        dtype, values = np.dtype(run.description["dtypes"][name]), np.asarray(random.random(shape))
+        dtype, values = np.dtype(run.description["dtypes"][name]), np.asarray(random.random([*map(int, shape)]))
         arrays[name] = (values if dtype.kind == "f" else values < shares[dtype.kind == "b"]).astype(dtype)
     return arrays
 

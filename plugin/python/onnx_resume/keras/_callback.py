@@ -26,7 +26,7 @@ class SaveRun(keras.callbacks.Callback):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         require_known(options)
-        self.path, self.every, self.force, self.options = os.fspath(path), every, force, options
+        self.path, self.every, self.force, self.options = os.fspath(path), every, force, dict[str, Any](options)
         self._history: dict[str, list[Any]] = {}
         self._epoch = self._batches = 0
         self._exporter: Exporter | None = None

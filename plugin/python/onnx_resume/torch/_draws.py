@@ -16,6 +16,7 @@ from onnx_resume._native import UnsupportedError
 from onnx_resume._proof.patches import in_this_thread
 from onnx_resume._proof.source import Draws
 from onnx_resume.torch._capture.backward import without_reentrant_checkpoints
+from onnx_resume.torch._capture.cond import both_branches
 
 _COARSE = (torch.float16, torch.bfloat16)
 
@@ -127,6 +128,8 @@ def with_draws(draws: Draws, device: torch.device) -> Iterator[Operations]:
         kernels,
         torch.enable_grad(),
         without_reentrant_checkpoints(),
+        # The real one compiles its branches, and gives the weights of the other a gradient of 0 too.
+        in_this_thread(torch, {"cond": both_branches}),
         _bernoulli_from(draws),
         Operations(draws) as operations,
     ):

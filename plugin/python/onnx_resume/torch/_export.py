@@ -21,7 +21,13 @@ from onnx_resume.torch._hook import StepHook
 from onnx_resume.torch._live_state import as_list, run_from_checkpoint, run_from_state, unwrapped
 from onnx_resume.torch._modes import Modes, loop_modes, statistics_of
 from onnx_resume.torch._prove_step import prove_examples
-from onnx_resume.torch._prove_update import additions_to_step, has_known_rule, prove_rule, prove_traced, require_idle_hooks
+from onnx_resume.torch._prove_update import (
+    additions_to_step,
+    has_known_rule,
+    prove_rule,
+    prove_traced,
+    require_idle_hooks,
+)
 from onnx_resume.torch._restore import distinct_tensors
 from onnx_resume.torch._schedulers import Schedulers, require_readable, with_counts
 from onnx_resume.torch._trace import Trace, inner_module
@@ -151,9 +157,13 @@ def _with_rules(
             weights = [weight for weight in weights if id(weight) in reached or each.optimizer.state.get(weight)]
         if not weights:
             raise InvalidError(f"{type(each.optimizer).__name__} trains no weight. Leave it out.")
-        traced = TracedOptimizer(each.optimizer, weights, [] if options.get("schedule") else each.moved_settings(), number)
+        traced = TracedOptimizer(
+            each.optimizer, weights, [] if options.get("schedule") else each.moved_settings(), number
+        )
         if traced.step.sets_rate and (each.schedulers or options.get("schedule") not in (None, "hold")):
-            raise UnsupportedError(f"{traced.name} sets its own learning rate, so it takes no schedule. Leave that out.")
+            raise UnsupportedError(
+                f"{traced.name} sets its own learning rate, so it takes no schedule. Leave that out."
+            )
         found.append(traced.restarted() if options.get("fresh_optimizer") else traced)
     return found
 
@@ -203,10 +213,10 @@ def export(
     schedule_steps: int = TABLE_STEPS,
     training: bool | None = None,
     prove: bool = True,
-    loop: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Run:
-    """`loop` is from a callback: what optimizers/source.h says of a job."""
+    # From a callback: what optimizers/source.h says of a job.
+    loop = options.pop("loop", None)
     module, optimizers = inner_module(module), [unwrapped(each, "optimizer") for each in as_list(optimizer)]
     schedulers = [unwrapped(each, "scheduler") for each in as_list(scheduler)]
     if not optimizers:

@@ -51,7 +51,9 @@ class StepHook:
             return {"forms": {}}
         moment = {
             "group": index,
-            "updates": int(next((own["step"] for own in map(optimizer.state.get, group["params"]) if own and "step" in own), 0)),
+            "updates": int(
+                next((own["step"] for own in map(optimizer.state.get, group["params"]) if own and "step" in own), 0)
+            ),
             "lr": float(group["lr"]),
             "previous_lr": float(group.get("previous_lr", group["lr"])),
             "outline": self._outline,

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from onnx_resume._backends.torch import to_array
 from onnx_resume._live_state import Tensors, to_json
-from onnx_resume._native import InvalidError, PathLike
+from onnx_resume._native import PathLike
 from onnx_resume._run import Run
 from onnx_resume.torch._traced.optimizer import TracedOptimizer
 
@@ -56,7 +56,9 @@ def _gathered(
     return tensors.run(state, options)
 
 
-def _described(given: Optimizer | TracedOptimizer, names: Mapping[int, str], add: Callable[[Any], int]) -> dict[str, Any]:
+def _described(
+    given: Optimizer | TracedOptimizer, names: Mapping[int, str], add: Callable[[Any], int]
+) -> dict[str, Any]:
     optimizer = given.optimizer if isinstance(given, TracedOptimizer) else given
     everyone = [weight for group in optimizer.param_groups for weight in group["params"]]
     listed = set(map(id, given.weights if isinstance(given, TracedOptimizer) else everyone))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +10,9 @@ from torch import Tensor
 
 from onnx_resume._backends.torch import LIBRARY, to_numbers, to_tensor
 from onnx_resume._links import Links
-from onnx_resume._live_state import to_json
-from onnx_resume._native import Array, InvalidError, UnsupportedError
+from onnx_resume._native import InvalidError, UnsupportedError
 from onnx_resume._program import Update
 from onnx_resume._run import Run
-from onnx_resume.torch._hook import StepHook
 
 _LOOKUPS = "onnx_resume_lookups"
 

@@ -22,12 +22,12 @@ from onnx_resume._proof.python_state import Reachable, restored
 from onnx_resume._proof.source import Batch
 from onnx_resume._run import RESUMED_RUN, Run, TorchResumed, with_infinities
 from onnx_resume.torch._call import Call, call_in_order, layers_digest, recorded_call
+from onnx_resume.torch._live_state import as_list, unwrapped
 from onnx_resume.torch._module import GraphModule, loss_for
 from onnx_resume.torch._optimizers import Exact, Schedule, track_lookup
 from onnx_resume.torch._prove_step import prove_resumed_module
 from onnx_resume.torch._restore import distinct_tensors, is_module
 from onnx_resume.torch._resumed_run import ResumedRun
-from onnx_resume.torch._live_state import as_list, unwrapped
 from onnx_resume.torch._schedulers import Schedulers, catch_up, require_readable, with_counts
 from onnx_resume.torch._stock import Stock, is_of_torch
 
@@ -171,7 +171,9 @@ def _filled(run: Run, adapter: Stock, schedulers: Sequence[Any]) -> None:
     adapter.fill()
     for first, part, its in zip(firsts, adapter.parts, own) if schedulers else ():
         position, period = clocks[first]["position"], clocks[first]["period"]
-        counted = with_counts(its, position * period, period if any(vars(each).get("t_in_epochs") for each in its) else None)
+        counted = with_counts(
+            its, position * period, period if any(vars(each).get("t_in_epochs") for each in its) else None
+        )
         require_readable(counted, [part])
         described = run.description["optimizers"][0]["groups"][first : first + len(part.param_groups)]
         if not its and any(group["learning_rate"]["schedules"] for group in described):

@@ -1,4 +1,4 @@
-"""A live scheduler as its state, as the name of one of transformers' schedules, or as a table."""
+"""A live scheduler as its state, as the name of one of transformers' schedules, or as a formula or a table."""
 
 from __future__ import annotations
 
@@ -18,11 +18,12 @@ from onnx_resume._proof.update import prove_rates
 from onnx_resume._run import Run
 from onnx_resume.torch._live_state import unwrapped
 from onnx_resume.torch._prove_update import small_copy
+from onnx_resume.torch._traced.schedule import formulas_of
 
 # Stepping a scheduler takes time for each group, so with many groups a formula is followed less far.
 _MOST_COMPARED = 40_000
 
-_AS_A_TABLE = 'Write the learning rate as a LambdaLR, which becomes a table; or keep it with schedule="hold".'
+_AS_A_LAMBDA = 'Write the learning rate as a LambdaLR; or keep it with schedule="hold".'
 
 _TRANSFORMERS = {
     "_get_constant_lambda": "constant",
@@ -76,7 +77,7 @@ class _Counted:
     """One of timm's schedulers, which are told the count. Its `step` takes epochs, and `step_update` updates."""
 
     def __init__(self, scheduler: Any, step: int | None, steps_per_epoch: int | None) -> None:
-        self._scheduler, self.optimizer = scheduler, scheduler.optimizer
+        self.told, self.optimizer = scheduler, scheduler.optimizer
         if scheduler.t_in_epochs != (steps_per_epoch is not None):
             raise InvalidError("pass `steps_per_epoch` if, and only if, the scheduler has t_in_epochs=True.")
         counts = [int(state["step"]) for state in self.optimizer.state.values() if "step" in state]
@@ -84,14 +85,14 @@ class _Counted:
         trial = copy.deepcopy(self, {id(self.optimizer): small_copy(self.optimizer)})
         trial._apply()
         rates = [[float(group["lr"]) for group in each.optimizer.param_groups] for each in (self, trial)]
-        if not np.allclose(*rates, rtol=1e-9, atol=0):
+        if not np.allclose(rates[0], rates[1], rtol=1e-9, atol=0):
             raise InvalidError(
                 f"the learning rate is not that of {type(scheduler).__name__} at the count {self.last_epoch}. Export "
                 "after the scheduler's step, and pass the number of updates as `step`."
             )
 
     def _apply(self) -> None:
-        (self._scheduler.step if self._scheduler.t_in_epochs else self._scheduler.step_update)(self.last_epoch)
+        (self.told.step if self.told.t_in_epochs else self.told.step_update)(self.last_epoch)
 
     def step(self) -> None:
         self.last_epoch += 1
@@ -136,12 +137,15 @@ class Schedulers:
         self._has_future = bool(own) and not any(hasattr(each, "patience") for each in own)
         self._is_code = self._has_future and not self.named and not (len(own) == 1 and _is_in_its_state(own[0]))
 
+    def _copies(self) -> tuple[Optimizer, list[Any]]:
+        small = small_copy(self.optimizer)
+        stand_ins = {id(each.optimizer): small for each in self.schedulers} | {id(self.optimizer): small}
+        return small, copy.deepcopy(self.schedulers, stand_ins)
+
     @functools.cached_property
     def _future(self) -> list[dict[str, list[float]]]:
         """For each group, the rate and whichever other setting moves, from now on."""
-        copied = small_copy(self.optimizer)
-        stand_ins = {id(each.optimizer): copied for each in self.schedulers} | {id(self.optimizer): copied}
-        copies = copy.deepcopy(self.schedulers, stand_ins)
+        copied, copies = self._copies()
         rows = [[group.copy()] for group in copied.param_groups]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -174,6 +178,9 @@ class Schedulers:
         table: dict[str, Any] = {"_rates": [without_repeated_end(list(own["lr"])) for own in self._future]}
         if len(self._future[0]["lr"]) > self._steps:  # Otherwise the scheduler has come to its own end.
             table["_known_steps"] = self._steps + 1
+            is_plain = len(self.schedulers) == 1 and hasattr(self.schedulers[0], "last_epoch")
+            if formulas := is_plain and formulas_of(self._copies()[1][0]):
+                table["_formulas"] = formulas
         momenta = []
         for own, group in zip(self._future, self.optimizer.param_groups):
             key = "beta1" if "betas" in group else "momentum"
@@ -189,7 +196,7 @@ class Schedulers:
         opaque = {} if len(schedulers) == 1 and _is_stock(schedulers[0]) else {"_opaque": True}
         return [state | {"last_epoch": _counting(schedulers[0]).last_epoch} | opaque | self._table()]
 
-    def prove(self, run: Run, first_group: int, remedy: str = _AS_A_TABLE) -> Record:
+    def prove(self, run: Run, first_group: int, remedy: str = _AS_A_LAMBDA) -> Record:
         # A loop that steps with fractions of an epoch has no next step that we could take for it.
         if not self._has_future or isinstance(getattr(self.schedulers[0], "T_cur", 0), float):
             return Record()
@@ -208,7 +215,9 @@ def catch_up(scheduler: Any, position: int) -> None:
     if not (counting := _counting(scheduler)) or hasattr(scheduler, "patience"):
         return
     if counting.last_epoch > position:
-        raise InvalidError(f"`scheduler` is at its step {counting.last_epoch}, past the run's {position}. Pass a new one.")
+        raise InvalidError(
+            f"`scheduler` is at its step {counting.last_epoch}, past the run's {position}. Pass a new one."
+        )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for _ in range(position - counting.last_epoch):

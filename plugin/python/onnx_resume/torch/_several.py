@@ -40,5 +40,7 @@ class Several(Optimizer):
         groups = iter(state_dict["param_groups"])
         for each in self.optimizers:
             own = [next(groups) for _ in each.param_groups]
-            state = {at: state_dict["state"][at] for group in own for at in group["params"] if at in state_dict["state"]}
+            state = {
+                at: state_dict["state"][at] for group in own for at in group["params"] if at in state_dict["state"]
+            }
             each.load_state_dict({"state": state, "param_groups": own})

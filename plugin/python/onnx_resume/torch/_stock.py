@@ -41,7 +41,9 @@ def _require_class(optimizer: Optimizer, part: Mapping[str, Any]) -> None:
         decays = any(group["weight_decay"] for group in part["param_groups"] if "weight_decay" in group)
         fits = (own == part["class"] or ({own, part["class"]} == _ADAMS and not decays)) and has_known_rule(optimizer)
     if not fits:
-        raise InvalidError(f"the run's optimizer is a {part['class']}, and yours a {full_name(optimizer)}. Pass such a one.")
+        raise InvalidError(
+            f"the run's optimizer is a {part['class']}, and yours a {full_name(optimizer)}. Pass such a one."
+        )
     if hasattr(optimizer, RESUMED_RUN):
         raise InvalidError("`optimizer` continues a run already. Pass a new one.")
 
@@ -76,7 +78,9 @@ class Stock:
         trained = {id(weight) for groups in by_part for group in groups for weight in group["params"]}
         for optimizer, part, groups in zip(own, self._plan["optimizers"], by_part):
             _require_class(optimizer, part)
-            wanted, given = ([{*map(id, group["params"])} & trained for group in each] for each in (groups, optimizer.param_groups))
+            wanted, given = (
+                [{*map(id, group["params"])} & trained for group in each] for each in (groups, optimizer.param_groups)
+            )
             if wanted != given:
                 listed = "; ".join(", ".join(names[:3]) + ", ..." * (len(names) > 3) for names in self._members)
                 raise InvalidError(
@@ -91,7 +95,9 @@ class Stock:
         for optimizer in self.parts:
             optimizer.state.clear()
         for index, (group, options) in enumerate(zip(self.optimizer.param_groups, settings)):
-            given = {key: each for key, each in options.items() if each is not None or "places" not in self._part(index)}
+            given = {
+                key: each for key, each in options.items() if each is not None or "places" not in self._part(index)
+            }
             group.update({key: tuple(value) if isinstance(value, list) else value for key, value in given.items()})
             if self._plan["hooked"]:
                 group["previous_lr"] = group["lr"]
@@ -132,7 +138,11 @@ class Stock:
     def _options(self, index: int) -> dict[str, Any]:
         """A traced optimizer's are among its contents."""
         group, defaults = self.optimizer.param_groups[index], self.parts[self._part_of[index]].defaults
-        return {} if "places" in self._part(index) else {key: to_json(group[key]) for key in defaults.keys() - _IMPLEMENTATION}
+        return (
+            {}
+            if "places" in self._part(index)
+            else {key: to_json(group[key]) for key in defaults.keys() - _IMPLEMENTATION}
+        )
 
     def _fixed_settings(self, index: int) -> dict[str, Any]:
         """Those of the rule that neither the scheduler nor the hook writes."""
@@ -214,7 +224,9 @@ class Stock:
             for name in names if "places" not in self._part(index) else ():
                 own = {target: self._state(index)[self._tensors[target]] for target in self._links.targets_of[name]}
                 for slot, stored in self._parameters[name]["slots"].items() if all(own.values()) else ():
-                    parts = {target: to_numbers(slots[self._part(index)["slots"][slot]]) for target, slots in own.items()}
+                    parts = {
+                        target: to_numbers(slots[self._part(index)["slots"][slot]]) for target, slots in own.items()
+                    }
                     value = self._links.slot_back(name, parts, self._shapes[stored] == self._shapes[name])
                     factor, addend = forms.get(slot, (1, 0))
                     state[stored] = (value.reshape(self._shapes[stored]) - addend) / factor

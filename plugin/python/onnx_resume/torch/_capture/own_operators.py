@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
-_library = torch.library.Library("onnx_resume", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("onnx_resume", "FRAGMENT")
 ops = torch.ops.onnx_resume
 # How the names of PyTorch's random functions begin, apart from dropout.
 RANDOM = ("rand", "bernoulli", "normal", "uniform", "exponential")
@@ -21,8 +21,8 @@ RANDOM = ("rand", "bernoulli", "normal", "uniform", "exponential")
 
 def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any] | None = None) -> None:
     name = schema.partition("(")[0]
-    _library.define(schema)  # type: ignore[no-untyped-call]
-    _library.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _library.define(schema)
+    _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"onnx_resume::{name}", fake or real, lib=_library)
 
 

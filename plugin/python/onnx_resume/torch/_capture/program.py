@@ -64,11 +64,8 @@ class _Step:
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
         batch, state = dict(zip(self._example.tensors, tensors)), tensors[len(self._example.tensors) :]
         norms = [each for each in self._module.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
-        recorder = Recorder(
-            self.guards,
-            Simplifier(batch, self._example.demanded),
-            [each.num_batches_tracked for each in norms if each.momentum is None],
-        )  # type: ignore[misc]
+        counters: list[Any] = [each.num_batches_tracked for each in norms if each.momentum is None]
+        recorder = Recorder(self.guards, Simplifier(batch, self._example.demanded), counters)
         self.guards.follow([*batch.values(), *(each for each in state if each.requires_grad)])
         own = self._copies.present()
         hooks = [list((tensor._backward_hooks or {}).values()) for tensor in own]
@@ -155,7 +152,7 @@ def _exported(module: nn.Module, example: Example, others: Sequence[Any], keeps_
         restored_afterwards(module, others, through_code=True) as copies,
         torch.enable_grad(),
         # Operators then keep no guard for a shortcut that depends on strides or on a size of 1.
-        shape_config.patch(backed_size_oblivious=True),
+        shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         torch.compiler.set_stance("force_eager"),
         quietly(),
     ):

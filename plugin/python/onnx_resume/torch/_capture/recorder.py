@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -16,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from onnx_resume._backends.torch import flattened
 from onnx_resume._proof.patches import in_this_thread
 from onnx_resume.torch._capture.backward import hooked, recording_functions, without_reentrant_checkpoints
+from onnx_resume.torch._capture.cond import both_branches
 from onnx_resume.torch._capture.guards import Guards, function_name
 from onnx_resume.torch._capture.own_operators import RANDOM, STAND_INS
 from onnx_resume.torch._capture.python_builtins import with_symbolic_builtins
@@ -53,6 +55,7 @@ class Recorder(TorchFunctionMode):
             in_this_thread(nn.RNNBase, {"check_hidden_size": lambda *_: None}),
             in_this_thread(nn.RNNBase, {"get_expected_hidden_size": lambda *_: None}),
             in_this_thread(nn.LSTM, {"get_expected_cell_size": lambda *_: None}),
+            in_this_thread(torch, {"cond": both_branches}),
             without_reentrant_checkpoints(),
             with_symbolic_builtins(),
             recording_functions(),

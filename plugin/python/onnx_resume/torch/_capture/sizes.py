@@ -39,6 +39,11 @@ def _terms_in(expression: Any) -> int:
     return 1 + sum(map(_terms_in, expression.args))
 
 
+def _extents(tensor: Tensor) -> list[Any]:
+    """PyTorch declares them as numbers."""
+    return list(tensor.shape)
+
+
 class Simplifier:
     """Fixes an axis of the batch at the example's extent, where PyTorch cannot follow it well."""
 
@@ -46,12 +51,12 @@ class Simplifier:
         self._extents = {
             extent.node.expr: extent
             for name, tensor in inputs.items()
-            for axis, extent in enumerate(tensor.shape)
+            for axis, extent in enumerate(_extents(tensor))
             if isinstance(extent, SymInt) and axis not in (0, *demanded[name])
         }
 
-    def _fix(self, tensors: Iterable[Tensor], is_awkward: Callable[[SymInt], bool]) -> None:
-        for extent in (each for tensor in tensors for each in tensor.shape if isinstance(each, SymInt)):
+    def _fix(self, tensors: Iterable[Tensor], is_awkward: Callable[[SymInt], Any]) -> None:
+        for extent in (each for tensor in tensors for each in _extents(tensor) if isinstance(each, SymInt)):
             for symbol in extent.node.expr.free_symbols & self._extents.keys() if is_awkward(extent) else ():
                 int(self._extents[symbol])
 
@@ -73,7 +78,7 @@ class Sizes:
         self._known: dict[Any, Any] = {}
         hints = {}
         for name, tensor in inputs.items():
-            for axis, extent in enumerate(tensor.shape):
+            for axis, extent in enumerate(_extents(tensor)):
                 if not isinstance(extent, SymInt):
                     continue
                 symbol, solved = extent.node._expr, extent.node.expr

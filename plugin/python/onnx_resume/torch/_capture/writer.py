@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map
@@ -56,7 +57,7 @@ def _values(arguments: Any) -> Any:
 
 @functools.cache
 def _decompositions() -> Mapping[Any, Any]:
-    return {**torch._decomp.decomposition_table, **torch._decomp.core_aten_decompositions()}  # type: ignore[attr-defined]
+    return {**torch._decomp.decomposition_table, **torch._decomp.core_aten_decompositions()}
 
 
 def _decomposed(target: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -71,7 +72,7 @@ def _decomposed(target: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 class Writer:
     def __init__(self, sizes: Sizes, known: Collection[str], prefix: str) -> None:
-        """The library translates the `known` operators, and PyTorch decomposes the others. Names begin with `prefix`."""
+        """The library translates the `known` operators. PyTorch decomposes the rest. Names begin with `prefix`."""
         self._sizes, self._known, self._prefix = sizes, known, prefix
         self.draws_noise = False
         self.nodes: list[dict[str, Any]] = []
@@ -145,8 +146,6 @@ class Writer:
             return self.graph(args[1], args[2:], Scope(args[0]))
         if name == "wrap_with_autocast":  # A run computes in float32.
             return self.graph(args[4], args[5:], Scope(scope.has_gradients))
-        if name == "cond":
-            return self._both_branches(node, args, scope)
         if isinstance(value, (int, float, *_SCALARS)) and isinstance(number := self._sizes.of(value), (int, float)):
             return number
         if isinstance(value, torch.SymInt) and self._sizes.of(value) in self._sizes.axes:
@@ -160,30 +159,6 @@ class Writer:
         if name in ("_enter_autocast", "_exit_autocast"):
             return None
         raise _unknown(name, scope)
-
-    def _both_branches(self, node: fx.Node, args: Sequence[Any], scope: Scope) -> list[Any]:
-        """Each sees its operands detached unless it is taken, so not even a NaN of the other's gradient gets out."""
-        holds, first, second, operands = args
-        if isinstance(holds, bool):
-            return list(self.graph(first if holds else second, operands, scope))
-        details: dict[str, Any] = {"place": scope.place, "has_gradients": scope.has_gradients}
-        holds = self._add("aten.reshape", {"self": holds, "shape": []}, [{"dtype": "bool", "shape": []}])[0]
-
-        def chosen(yes: Any, no: Any, like: Any) -> Any:
-            return self._add("aten.where", {"condition": holds, "self": yes, "other": no}, [self._type(like)], **details)[0]
-
-        def gated(operand: Any, like: Any, is_first: bool) -> Any:
-            if not (isinstance(like, Tensor) and like.is_floating_point()):
-                return operand
-            detached = self._add("aten.detach", {"self": operand}, [self._type(like)])[0]
-            return chosen(operand, detached, like) if is_first else chosen(detached, operand, like)
-
-        likes = _values(node.args[3])
-        results = [
-            self.graph(branch, [gated(*each, branch is first) for each in zip(operands, likes)], scope)
-            for branch in (first, second)
-        ]
-        return list(map(chosen, *results, node.meta["val"]))
 
     def _is_needed(self, condition: Any) -> bool:
         if not hasattr(condition, "node"):
@@ -227,7 +202,8 @@ class Writer:
             return result
 
         values = _values(sources)
-        with torch._guards.detect_fake_mode([values, _values(node)]), torch._dispatch.python.enable_python_dispatcher():
+        mode: Any = torch._guards.detect_fake_mode([values, _values(node)])
+        with mode, enable_python_dispatcher():
             graph = make_fx(call, pre_dispatch=True)(*values)
         inner = scope._replace(within=(*scope.within, target))
         return self.graph(graph, [written[each] for each in sources], inner)

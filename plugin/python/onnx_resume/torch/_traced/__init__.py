@@ -1,1 +1,1 @@
-"""Traces the step of an optimizer that we do not know into one function of its weights, gradients and state."""
+"""Traces the step of an optimizer that we do not know into one function, and a scheduler into a formula."""

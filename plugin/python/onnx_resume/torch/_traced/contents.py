@@ -29,7 +29,8 @@ def copied(
     """A copy without hooks, with the `new` weights for the `old`, and with each other leaf changed."""
     numbers = {id(weight): number for number, weight in enumerate(old)}
     idle = {id(weight) for group in optimizer.param_groups for weight in group["params"]} - numbers.keys()
-    package, seen = type(optimizer).__module__.partition(".")[0], {id(each): new[at] for at, each in enumerate(old)}
+    package = type(optimizer).__module__.partition(".")[0]
+    seen: dict[int, Any] = {id(each): new[at] for at, each in enumerate(old)}
 
     def is_holder(item: Any, owner: int | None) -> bool:
         is_own = owner is not None or type(item).__module__.partition(".")[0] == package
@@ -46,6 +47,7 @@ def copied(
     def visit(item: Any, owner: int | None, path: tuple[Any, ...]) -> Any:
         if id(item) in seen or id(item) in idle:
             return seen.get(id(item), item)
+        result: Any
         if isinstance(item, (dict, list, collections.deque)):
             result = seen[id(item)] = copy.copy(item)
             if isinstance(result, dict):
@@ -59,7 +61,9 @@ def copied(
             # The groups come first, so that they have this path whatever else refers to them.
             own = sorted(vars(item).items(), key=lambda entry: entry[0] != "param_groups")
             if isinstance(item, Optimizer):
-                own = [(key, type(each)() if key.endswith("_hooks") else each) for key, each in own if key not in _ADDED]
+                own = [
+                    (key, type(each)() if key.endswith("_hooks") else each) for key, each in own if key not in _ADDED
+                ]
             fill(vars(result), own, owner, path)
         else:
             result = change(Place(owner, path), item)

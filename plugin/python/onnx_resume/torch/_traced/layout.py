@@ -33,8 +33,9 @@ def kind_of(value: Any) -> Any:
 
 def zeros_of(kind: Any) -> Tensor:
     """It takes no memory."""
-    dtype, *shape = [dtype_name(NUMBER_TYPES[kind])] if isinstance(kind, str) else kind
-    return torch.zeros((), dtype=getattr(torch, dtype)).expand(shape)
+    if isinstance(kind, str):
+        return torch.zeros((), dtype=NUMBER_TYPES[kind])
+    return torch.zeros((), dtype=getattr(torch, kind[0])).expand(kind[1:])
 
 
 def place_of(entry: Entry) -> Place:

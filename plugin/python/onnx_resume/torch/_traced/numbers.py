@@ -52,7 +52,7 @@ def _arithmetic(function: Any, *, is_reflected: bool = False) -> Any:
             return NotImplemented
         # Code that catches it has a path on which the divisor is 0.
         is_caught = "ZeroDivisionError" in sys._getframe(1).f_code.co_names
-        if function is operator.truediv and is_caught and type(b) is Number and b == 0:
+        if function is operator.truediv and is_caught and type(b) is Number and not b:
             raise ZeroDivisionError
         is_whole_power = function is operator.pow and type(b) is int and b >= 0
         in_floats = function is operator.truediv or (function is operator.pow and not is_whole_power)
@@ -74,13 +74,13 @@ class Number:
     """To compare one is to branch."""
 
     __slots__ = ("tensor",)
-    __float__ = __int__ = __index__ = __hash__ = refuse_to_read  # type: ignore[assignment]
+    __float__ = __int__ = __index__ = __hash__ = refuse_to_read
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """For the optimizer's own `isinstance`."""
         return float if self.tensor.is_floating_point() else int
 
@@ -88,6 +88,11 @@ class Number:
     def __torch_function__(cls, *_: Any) -> NoReturn:
         """With this, PyTorch's functions accept it, and hand it to the recorder."""
         refuse_to_read()
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any) -> Any:
+        plain = [each if type(each) is Number else each.item() if hasattr(each, "item") else each for each in operands]
+        function = _MATH.get(ufunc.__name__) or _UFUNCS.get(ufunc.__name__, refuse_to_read)
+        return function(*plain)
 
     def __bool__(self) -> bool:
         return bool(self.tensor != 0)
@@ -113,7 +118,7 @@ _MATH: dict[str, Callable[..., Any]] = {
     for name in ("sqrt", "exp", "log2", "log10", "log1p", "expm1", "cos", "sin", "tanh", "pow")
 }
 _MATH |= {
-    "log": lambda x, base=None: _computed(torch.log, x, in_floats=True) / (1 if base is None else math.log(base)),
+    "log": lambda x, base=math.e: _computed(lambda each: each.log() / math.log(base), x, in_floats=True),
     "fabs": functools.partial(_computed, torch.abs, in_floats=True),
     "floor": functools.partial(_computed, lambda x: x.floor().long(), in_floats=True),
     "ceil": functools.partial(_computed, lambda x: x.ceil().long(), in_floats=True),
@@ -121,6 +126,8 @@ _MATH |= {
     "isinf": lambda x: bool(as_tensor(x).isinf()),
     "isfinite": lambda x: bool(as_tensor(x).isfinite()),
 }
+_UFUNCS: dict[str, Callable[..., Any]] = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
+_UFUNCS |= {"divide": operator.truediv, "power": operator.pow}
 
 
 def _either(real: Any, traced: Callable[..., Any]) -> Callable[..., Any]:

@@ -81,4 +81,8 @@ class TracedOptimizer:
             (shared if owner is None else slots[owner])[name] = add(value)
         program = self.step.graph | {"tensors": {name: add(each) for name, each in self.step.constants.items()}}
         traced = {"name": self.name, "program": program, "shared": shared, "scheduled": self._moved}
-        return {"class": full_name(self.optimizer), "state": slots, "traced": traced | {"places": self.layout.described}}
+        return {
+            "class": full_name(self.optimizer),
+            "state": slots,
+            "traced": traced | {"places": self.layout.described},
+        }

@@ -47,16 +47,21 @@ class Recorder(TorchFunctionMode):
         self._assertions = assertions
         self._digests: dict[str, int] = {}
         self._origins: dict[int, tuple[_Origin, Tensor]] = {}
-        self._weights: set[int] = set()
+        # The ids of the tensors that stand for parameters.
+        self.weights: set[int] = set()
         self._forced: Mapping[int, bool] = {}
         self.conditions: dict[int, Condition] = {}
-        self.decisions: dict[int, bool] = {}
+        self._decisions: dict[int, bool] = {}
         # Of the latest: the code and the instruction, and the outcome.
         self.last_decision: tuple[Any, bool] | None = None
 
-    def begin(self, forced: Mapping[int, bool], weights: Sequence[Tensor]) -> None:
+    def begin(self, forced: Mapping[int, bool]) -> None:
         """Any other condition is taken to be false."""
-        self._forced, self._weights, self.decisions, self.last_decision = forced, set(map(id, weights)), {}, None
+        self._forced, self._decisions, self.last_decision = forced, {}, None
+
+    def decisions_of(self, owner: int | None) -> dict[int, bool]:
+        """Those of this step that bear on that weight."""
+        return {key: each for key, each in self._decisions.items() if self.conditions[key].owner in (None, owner)}
 
     def declare(self, tensor: Tensor, name: str, owner: int | None) -> None:
         self._set(tensor, _Origin(self._digest(name), 0 if owner is None else 1 << owner, owner))
@@ -85,8 +90,8 @@ class Recorder(TorchFunctionMode):
         key, owner = self.digest_of(tensor), self._origin(tensor).owner
         if key not in self.conditions:
             self.conditions[key] = Condition(tensor.reshape(()).to(torch.bool, copy=True), owner, site)
-        outcome = self.decisions.setdefault(key, self._forced.get(key, False))
-        if sum(self.conditions[each].owner == owner for each in self.decisions) > _MOST_DECISIONS:
+        outcome = self._decisions.setdefault(key, self._forced.get(key, False))
+        if sum(self.conditions[each].owner == owner for each in self._decisions) > _MOST_DECISIONS:
             raise too_many_paths(site)
         self.last_decision = (position, outcome)
         return outcome
@@ -152,7 +157,7 @@ class Recorder(TorchFunctionMode):
         if name == "item":
             with self:
                 return bool(args[0]) if args[0].dtype == torch.bool else number_in(args[0])
-        if name == "requires_grad" and id(args[0]) in self._weights:
+        if name == "requires_grad" and id(args[0]) in self.weights:
             return True
         if name == "data":
             return args[0].detach()

@@ -1,4 +1,4 @@
-"""Takes an optimizer's step along each of its paths, and joins those into one graph."""
+"""Finds an optimizer's state, and writes its step as one graph."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,15 +17,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim import Optimizer
 
 from onnx_resume._native import UnsupportedError, ask
-from onnx_resume.torch._capture.places import described
 from onnx_resume.torch._capture.sizes import Sizes
 from onnx_resume.torch._capture.writer import Scope, Writer
 from onnx_resume.torch._traced.contents import Place, contents, copied
 from onnx_resume.torch._traced.layout import CONSTANT_TYPES, Entry, Layout, Variable, kind_of, place_of, zeros_of
 from onnx_resume.torch._traced.numbers import Number, as_tensor, taking_numbers
-from onnx_resume.torch._traced.recorder import Recorder, too_many_paths
+from onnx_resume.torch._traced.paths import Results, along_all_paths
+from onnx_resume.torch._traced.recorder import Recorder
 
-_MOST_PATHS = 100
 _MOST_STAGES = 8
 # Where a group keeps each setting that a run can schedule.
 _SCHEDULED = {"learning_rate": ("lr",), "beta1": ("betas", 0), "momentum": ("momentum",)}
@@ -49,13 +48,8 @@ class TracedStep:
         return 2.0**-7 if "bfloat16" in names else 2.0**-10 if "float16" in names else 4e-7
 
 
-class _Learned(Exception):  # noqa: N818 (it is no error)
+class _Learned(Exception):
     """The step has shown more of its state, so the trace begins anew."""
-
-
-class _Path(NamedTuple):
-    decisions: Mapping[int, bool]
-    results: Mapping[str, Tensor]
 
 
 class _FormulaWriter(Writer):
@@ -76,7 +70,9 @@ def _is_raised_in(error: Exception, code: Any) -> bool:
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
-    return last is not None and last.tb_frame.f_code is code and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return (
+        last is not None and last.tb_frame.f_code is code and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    )
 
 
 class _Tracer:
@@ -96,7 +92,9 @@ class _Tracer:
             place: f"{key}_{first or 0}"
             for index, first in enumerate(firsts)
             for key in ("learning_rate", *moved)
-            if isinstance(found.get(place := Place(None, ("param_groups", index, *_SCHEDULED[key]))), (int, float, Tensor))
+            if isinstance(
+                found.get(place := Place(None, ("param_groups", index, *_SCHEDULED[key]))), (int, float, Tensor)
+            )
         }
         for place, value in found.items():
             if isinstance(value, _UNFOLLOWED):
@@ -146,11 +144,11 @@ class _Tracer:
             self._changing |= moved
             raise _Learned
 
-    def _take_step(self, forced: Mapping[int, bool]) -> dict[int | None, _Path]:
-        """For each weight, and for the state of all, the decisions that bear on it and its next values."""
+    def _take_step(self) -> Results:
+        """The next values of each weight with its state, and of the state of all."""
         recorder, layout, inputs = self._recorder, self._layout, self._inputs
         weights = [inputs[f"weight_{at}"].clone() for at in range(len(self._weights))]
-        recorder.begin(forced, weights)
+        recorder.weights = set(map(id, weights))
         for at, weight in enumerate(weights):
             weight.grad = inputs[f"gradient_{at}"].clone()
         stages = range(len(layout.stages) - 1)
@@ -184,18 +182,14 @@ class _Tracer:
         if not alike:
             self._add_stage(optimizer, weights)
 
-        results: dict[int | None, dict[str, Tensor]] = {at: {f"weight_{at}": each} for at, each in enumerate(weights)}
+        results: Results = {at: {f"weight_{at}": each} for at, each in enumerate(weights)}
         results[None] = {}
         present = {(each["owner"], each["name"]): after[place_of(each)] for each in entries if "name" in each}
         present[layout.stage] = alike[0]
         for variable in layout.kinds:
             value = present.get(variable, inputs[name := _input_name(variable)])
             results[variable[0]][name] = value if isinstance(value, Tensor) else as_tensor(value)
-        return {owner: _Path(self._decisions_of(owner), own) for owner, own in results.items()}
-
-    def _decisions_of(self, owner: int | None) -> dict[int, bool]:
-        conditions = self._recorder.conditions
-        return {key: each for key, each in self._recorder.decisions.items() if conditions[key].owner in (None, owner)}
+        return results
 
     def _add_stage(self, optimizer: Optimizer, weights: Sequence[Tensor]) -> None:
         if len(self._objects) == _MOST_STAGES:
@@ -209,50 +203,6 @@ class _Tracer:
         self._objects.append(copied(optimizer, weights, self._weights, plain))
         raise _Learned
 
-    def _missing(self, paths: Sequence[_Path], fixed: Mapping[int, bool]) -> Mapping[int, bool] | None:
-        """Decisions that lead to none of the paths, if there are such."""
-        if not (paths := _compatible(paths, fixed)):
-            return fixed
-        if (key := _next_condition(paths, fixed)) is None:
-            return None
-        found = (self._missing(paths, {**fixed, key: outcome}) for outcome in (False, True))
-        return next((each for each in found if each is not None), None)
-
-    def _joined(self, paths: Sequence[_Path], fixed: Mapping[int, bool]) -> Mapping[str, Tensor]:
-        paths, digest_of = _compatible(paths, fixed), self._recorder.digest_of
-        if (key := _next_condition(paths, fixed)) is None:
-            if len({tuple(map(digest_of, path.results.values())) for path in paths}) > 1:
-                sites = [each.site for each in self._recorder.conditions.values() if each.owner is not None]
-                raise UnsupportedError(
-                    f"in {self._name}, a branch on one weight changes more than that weight"
-                    f"{f', as at {described(sites[0])}' if sites else ''}. Write it with torch.where."
-                )
-            return paths[0].results
-        no, yes = (self._joined(paths, {**fixed, key: outcome}) for outcome in (False, True))
-        holds = self._recorder.conditions[key].holds
-        return {
-            name: value if digest_of(value) == digest_of(no[name]) else torch.where(holds, value, no[name])
-            for name, value in yes.items()
-        }
-
-    def _all_paths(self, inputs: dict[str, Tensor], owners: Mapping[str, int | None]) -> dict[str, Tensor]:
-        """The weights take their own branches side by side, so the number of steps does not grow with theirs."""
-        self._inputs, self._recorder = inputs, Recorder(self._assertions)
-        for name, tensor in inputs.items():
-            self._recorder.declare(tensor, name, owners[name])
-        paths: dict[int | None, list[_Path]] = {owner: [] for owner in (None, *range(len(self._weights)))}
-        with self._recorder:
-            for _ in range(_MOST_PATHS):
-                wanted = [each for own in paths.values() if (each := self._missing(own, {})) is not None]
-                if not wanted:
-                    return {name: each for own in paths.values() for name, each in self._joined(own, {}).items()}
-                forced: dict[int, bool] = {}
-                for decisions in wanted:
-                    forced |= decisions if _agree(decisions, forced) else {}
-                for owner, path in self._take_step(forced).items():
-                    paths[owner].append(path)
-        raise too_many_paths([*self._recorder.conditions.values()][-1].site)
-
     def _attempt(self) -> TracedStep:
         stages = [self._entries(contents(each, self._weights)) for each in self._objects]
         self._layout = layout = Layout({"stages": stages, "stage": f"{self._prefix}stage"})
@@ -265,8 +215,13 @@ class _Tracer:
         names: list[str] = []
 
         def flat(*tensors: Tensor) -> list[Tensor]:
-            dense = {name: each.clone(memory_format=torch.contiguous_format) for name, each in zip(examples, tensors)}
-            results = self._all_paths(dense, {name: owner for name, (owner, _) in kinds.items()})
+            self._inputs = {
+                name: each.clone(memory_format=torch.contiguous_format) for name, each in zip(examples, tensors)
+            }
+            self._recorder = Recorder(self._assertions)
+            for name, tensor in self._inputs.items():
+                self._recorder.declare(tensor, name, kinds[name][0])
+            results = along_all_paths(self._recorder, self._take_step)
             names.extend(results)
             return list(results.values())
 
@@ -293,21 +248,6 @@ class _Tracer:
                     return self._attempt()
                 except _Learned:
                     continue
-
-
-def _agree(some: Mapping[int, bool], others: Mapping[int, bool]) -> bool:
-    return all(others.get(key, outcome) == outcome for key, outcome in some.items())
-
-
-def _compatible(paths: Sequence[_Path], fixed: Mapping[int, bool]) -> list[_Path]:
-    return [path for path in paths if _agree(path.decisions, fixed)]
-
-
-def _next_condition(paths: Sequence[_Path], fixed: Mapping[int, bool]) -> int | None:
-    """None if the fixed decisions are all that one of the paths needs."""
-    if any(path.decisions.keys() <= fixed.keys() for path in paths):
-        return None
-    return next(key for key in paths[0].decisions if key not in fixed)
 
 
 def trace_step(optimizer: Optimizer, weights: Sequence[Tensor], moved: Sequence[str], prefix: str) -> TracedStep:

@@ -111,9 +111,32 @@ def test_a_trained_weight_that_forward_changes_is_refused():
         Live(around(lambda: Constrained(8, 8))).export()
 
 
+def test_a_loop_over_what_a_batch_selects_is_refused():
+    with pytest.raises(onnx_resume.UnsupportedError, match="number of results depends on the batch's values"):
+        Live(applying(lambda h: sum((h * at for at in (h[0] > 0).nonzero()), h))).export()
+
+
+def test_a_parameter_of_integers_under_sgd(tmp_path):
+    class Shuffle(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.order = nn.Parameter(torch.randperm(8), requires_grad=False)
+
+        def forward(self, h):
+            return h[:, self.order].tanh()
+
+    live = Live(around(Shuffle, optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1)))
+    torch.save(live.loop.state(), path := tmp_path / "checkpoint.pt")
+    exported = onnx_resume.export(path, model=live.model, example=live.example, loss="mse", plain_loop=True)
+    np.testing.assert_allclose(in_runtime(exported, live.data), live.loop.train(live.data), **CURVE)
+
+
 TEXT = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 FAMILIES = {
-    "mixtral": (transformers.AutoModelForCausalLM, TEXT | {"num_key_value_heads": 1, "num_local_experts": 8}),
+    "mixtral": (
+        transformers.AutoModelForCausalLM,
+        TEXT | {"num_key_value_heads": 1, "num_local_experts": 8, "output_router_logits": True, "pad_token_id": 0},
+    ),
     "t5": (
         transformers.AutoModelForSeq2SeqLM,
         {"vocab_size": 20, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}

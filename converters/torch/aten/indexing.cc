@@ -139,6 +139,7 @@ Results EmbeddingBag(C c) {
   const Value offsets = c.Tensor("offsets");
   const Dim count = DimOf(ids, 0);
   c.RequireInRange(offsets, {"an offset", count + 1});
+  c.RejectIf(offsets, Not(Equal(Slice(offsets, 0, 0, 1), 0)), "has a first offset that is not 0.");
   // What is in no bag goes to a spare one.
   const Dim bags = DimOf(offsets, 0) - c.Int("include_last_offset");
   const Value starts = ScatterAdd(FullLike(offsets, 1), 0, offsets, count + 1);

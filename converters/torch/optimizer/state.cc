@@ -280,6 +280,18 @@ void StateReader::PlaceByNumber(const SourceGraph* graph, const Binding* binding
     candidates.may_belong = nullptr;
     by_order = attempt();
   }
+  // A parameter of integers is in the optimizer too, although it never gets a gradient.
+  if (const std::vector<size_t> floats = candidates.order; !by_order.ok() && !candidates.from_graph) {
+    for (size_t i = 0; i < weights.size(); ++i) {
+      if (!IsFloat(weights[i].value.dtype()) && !weights[i].names[0].ends_with("num_batches_tracked"))
+        candidates.order.insert(std::ranges::upper_bound(candidates.order, i), i);
+    }
+    if (const absl::StatusOr<bool> with_integers = attempt(); with_integers.ok()) {
+      by_order = with_integers;
+    } else {
+      candidates.order = floats;
+    }
+  }
   // Frozen weights may or may not have been given to the optimizer.
   if (!by_order.ok() && std::erase_if(candidates.order, [&](size_t weight) { return frozen_[weight]; }) > 0)
     by_order = attempt();
@@ -330,7 +342,8 @@ std::vector<size_t> StateReader::Place(const SourceGraph* graph, const Binding* 
   std::vector<size_t> trained;
   for (size_t i = 0; i < entrants_.size(); ++i) {
     Entrant& entrant = entrants_[i];
-    entrant.trained = entrant.trained && entrant.weight && !frozen_[*entrant.weight];
+    entrant.trained = entrant.trained && entrant.weight && !frozen_[*entrant.weight] &&
+                      IsFloat(checkpoint_.weights[*entrant.weight].value.dtype());
     if (!entrant.trained) continue;
     trained.push_back(entrant.weight.value_or(0));
     TakeSlots(entrant, entries_[i]);

@@ -18,7 +18,8 @@ from onnx_resume._run import Run
 
 _FEW_ROWS = 3
 # The share of ones among the whole numbers, and among the bools. A length must not be 0, nor a mask hide a whole row.
-_SHARES_OF_ONES = ((0.75, 0.75), (1, 0), (0, 0))
+# The third number is added to ids, since 0 and 1 may be padding, whose rows of zeros tie in a choice of experts.
+_SHARES_OF_ONES = ((0.75, 0.75, 2), (0.75, 0.75, 0), (1, 0, 0), (0, 0, 0))
 
 
 def with_made_up_targets(run: Run, inputs: Sequence[Array], outputs: Sequence[Array]) -> Batch:
@@ -41,13 +42,15 @@ def with_made_up_targets(run: Run, inputs: Sequence[Array], outputs: Sequence[Ar
     return batch
 
 
-def _arrays(run: Run, shapes: Mapping[str, Sequence[int]], most_rows: float, shares: tuple[float, float]) -> Batch:
+def _arrays(run: Run, shapes: Mapping[str, Sequence[int]], most_rows: float, shares: Sequence[float]) -> Batch:
     random, arrays = np.random.default_rng(0), {}
     for name in (name for name in run.inputs + run.targets if name in shapes):
         axes = zip(shapes[name], run.description["axes"][name], run.description["shapes"][name])
         shape = [min(extent, most_rows) if axis == "batch" and fixed < 0 else extent for extent, axis, fixed in axes]
         dtype, values = np.dtype(run.description["dtypes"][name]), np.asarray(random.random([*map(int, shape)]))
         arrays[name] = (values if dtype.kind == "f" else values < shares[dtype.kind == "b"]).astype(dtype)
+        if dtype.kind == "i" and name.endswith("input_ids"):
+            arrays[name] = arrays[name] + np.asarray(shares[2], dtype)
     return arrays
 
 

@@ -12,6 +12,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils._python_dispatch import _disable_current_modes
 
+from onnx_resume._native import UnsupportedError
+from onnx_resume.torch._capture.places import caller, described
+
 # They switch what the capture under way relies on.
 _SKIPPED = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast", "_record_function")
 
@@ -32,7 +35,12 @@ class Replay:
     def value_of(self, symbolic: Any) -> Any:
         if isinstance(symbolic, Tensor) and not isinstance(symbolic, FakeTensor):
             return symbolic
-        tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+        if (mode := get_proxy_mode()) is None:  # An operator itself is asking.
+            raise UnsupportedError(
+                f"at {described(caller())}, the number of results depends on the batch's values, as in a loop over the "
+                'experts that a batch uses. In transformers, leave out experts_implementation="eager".'
+            )
+        tracer: Any = mode.tracer
         slot = get_proxy_slot(symbolic, tracer)
         wanted = (slot.proxy if isinstance(symbolic, Tensor) else slot.force()).node
         interpreter = fx.Interpreter(tracer.root, garbage_collect_values=False, graph=tracer.graph)

@@ -12,7 +12,7 @@ if(NOT ONNX_RESUME_LITE_ONLY)
   set(command ${CMAKE_INSTALL_BINDIR}/onnx-resume)
 endif()
 install(TARGETS ${libraries} EXPORT package INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(DIRECTORY plugin/include/ ${PROJECT_BINARY_DIR}/plugin/include/ TYPE INCLUDE)
+install(DIRECTORY plugin/include/ ${PROJECT_BINARY_DIR}/include/ TYPE INCLUDE)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/onnx_resume)
 install(EXPORT package FILE onnx_resumeConfig.cmake NAMESPACE onnx_resume:: DESTINATION ${package_folder})

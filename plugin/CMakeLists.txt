@@ -1,5 +1,5 @@
 # A host sees DLPack's header, and not the rest of the folder that it lies in.
-configure_file(${DLPACK_HEADERS}/dlpack/dlpack.h include/dlpack/dlpack.h COPYONLY)
+configure_file(${DLPACK_HEADERS}/dlpack/dlpack.h ${PROJECT_BINARY_DIR}/include/dlpack/dlpack.h COPYONLY)
 math(EXPR abi_version "${PROJECT_VERSION_MAJOR} + 1")
 
 # Only the C interface is visible, so a host's own protobuf or Abseil stays apart from ours.
@@ -12,7 +12,7 @@ function(onnx_resume_shared_library target export_name)
   # It stays whole until the process is gone: its handlers for signals and forks cannot be taken back.
   target_link_options(${target} PRIVATE LINKER:-z,nodelete LINKER:--wrap=__cxa_atexit)
   target_include_directories(${target} INTERFACE
-    $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}/include>)
+    $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
   set_target_properties(${target} PROPERTIES
     EXPORT_NAME ${export_name} SOVERSION ${abi_version} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 endfunction()

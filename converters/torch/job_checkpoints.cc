@@ -27,7 +27,7 @@ Json AdapterNames(const Run& run, const Json& names) {
     for (const std::string name : names[i]) {
       if (!std::ranges::binary_search(trained, i) && !absl::StrContains(name, ".default.")) continue;
       const std::string key = absl::StrReplaceAll(name, {{".modules_to_save.default", ""}, {".default", ""}});
-      const Strings parts = absl::StrSplit(key, '.');
+      const std::vector<std::string> parts = absl::StrSplit(key, '.');
       const auto own = std::ranges::find_if(parts, [](const std::string& part) { return part.starts_with("lora_"); });
       if (parts.end() - own > 2 || absl::StrContains(key, "modules_to_save") || parts[0] != "base_model")
         Refuse(Unsupported("the Trainer's file of PEFT's default adapter cannot hold ", name, ".", kOwnObjects));

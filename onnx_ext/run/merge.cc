@@ -9,6 +9,7 @@
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/run_file.h"
 #include "onnx_ext/run/state.h"
+#include "optimizers/custom_rule.h"
 #include "optimizers/update.h"
 
 namespace onnx_resume {
@@ -35,10 +36,15 @@ std::set<std::string> TiedToCounters(const std::vector<Run>& runs, const Run& le
     const bool in_step =
         std::ranges::all_of(runs, [&](const Run& run) { return run.optimizers.at(i).count == optimizer.count; });
     for (const Group& group : optimizer.groups) {
+      // Of a traced rule, any number may be a count.
+      const bool is_traced = group.rule.kind == kTracedRule;
+      for (const SlotSpec& state : DeclaredTensors(is_traced ? group.rule.Text(kSharedState) : "", {})) {
+        if (state.shape.empty()) names.insert(StateName(optimizer.name, state.name));
+      }
       for (const size_t index : group.parameters) {
         const Parameter& weight = leader.parameters[index];
         // All the slots of a scalar weight would look like counters.
-        const Shape shape = weight.value.shape().empty() ? Shape{2} : weight.value.shape();
+        const Shape shape = weight.value.shape().empty() && !is_traced ? Shape{2} : weight.value.shape();
         for (const SlotSpec& slot : SlotsOf(optimizer, group, shape)) {
           if (slot.shape.empty() || (!in_step && slot.name == "gradient_sum"))
             names.insert(SlotName(weight, slot.name));

@@ -1,6 +1,7 @@
 // One update can be written in several forms, and a host has only some of them.
 #pragma once
 
+#include <array>
 #include <set>
 
 #include "onnx_ext/model.h"
@@ -38,7 +39,8 @@ struct Capability {
 };
 // In place of a kind. The host asks for the learning rate before each update; it also asks for a scheduled weight decay
 // or hyperparameter; it can maximize.
-inline const Strings kOtherCapabilities = {"any_schedule", "scheduled_settings", "maximize"};
+inline constexpr std::array<std::string_view, 3> kOtherCapabilities = {"any_schedule", "scheduled_settings",
+                                                                       "maximize"};
 
 // The same run in forms that the host has.
 Model InFormsOfHost(const Model& file, const std::vector<Capability>& capabilities);

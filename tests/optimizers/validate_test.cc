@@ -1,5 +1,6 @@
 #include "optimizers/validate.h"
 
+#include "optimizers/schedules.h"
 #include "optimizers/spec_json.h"
 #include "tests/support/kernel_run.h"
 #include "tests/support/tensors.h"
@@ -9,6 +10,15 @@ namespace {
 
 Run SgdRun(const std::vector<Spec>& steps = {}) {
   return FreshRun({Tensor::Filled(DType::kFloat32, {3}, 1)}, {"g", {"sgd"}, {0.1}}, steps);
+}
+
+TEST_CASE("A schedule's formula is computed in double precision, and a malformed one is refused") {
+  const auto at = [](const char* terms, int64_t count) {
+    return ValueAt({2, {{"formula", {{"terms", terms}}}}}, count);
+  };
+  CHECK(at("count;number 10;remainder 0 1", (int64_t{1} << 40) + 1) == 14);
+  for (const char* terms : {"", "count;add 0", "count;add 0 1", "count;neg 0 x", "count;lgamma 0", "number x"})
+    CHECK_FALSE(Attempt([&] { return at(terms, 0); }).ok());
 }
 
 void CheckRefused(const Run& run, std::string_view cause) {

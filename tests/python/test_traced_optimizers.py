@@ -174,6 +174,23 @@ def test_a_file_of_it(tmp_path):
     np.testing.assert_allclose(in_runtime(opened, live.data), live.loop.train(live.data), **CURVE)
 
 
+def test_a_merge_takes_the_counts_of_the_run_that_is_further():
+    live = Live(of(schedule_free))
+    first = live.export(plain_loop=True)
+    in_runtime(first, live.data, trainer := first.trainer())
+    merged, further = onnx_resume.merge([first, trainer.to_run()]).state(), trainer.to_run().state()
+    assert all(merged[name] == further[name] for name in further if "/state/" in name)
+
+
+def test_turns_need_your_own_optimizers():
+    live = Live(SETUPS["beside a stock one"])
+    resumed = exported(live, graph=False).to_torch(live.model)
+    resumed.optimizer.zero_grad()
+    live.model[0](live.example[0]).sum().backward()
+    with pytest.raises(onnx_resume.UnsupportedError, match="no weight of OldStyle 2 has a gradient"):
+        resumed.optimizer.step()
+
+
 def test_bfloat16_is_rounded_after_each_operation():
     class Compensated(Stepper):
         def update(self, group, weights):

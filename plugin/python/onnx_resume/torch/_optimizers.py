@@ -58,13 +58,16 @@ class ExactOptimizer(torch.optim.Optimizer):
         self.param_groups[0]["shared"] = {name: to_tensor(saved[name]) for name in sorted(rest - {*update.counters})}
         described = [group for each in run.description["optimizers"] for group in each["groups"]]
         self._is_scheduled = any(group["learning_rate"]["schedules"] for group in described)
+        self._traced: dict[str, set[str]] = {}
+        for group in (each for each in described if each["rule"]["kind"] == "traced"):
+            self._traced.setdefault(group["rule"]["name"], set()).update(group["parameters"])
         # In a run from PyTorch, each weight counts only the updates in which it had a gradient.
         if run.description["source"].get("framework") == "torch":
             self.param_groups[0]["missed_updates"] = dict.fromkeys(update.parameters, 0)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {
-            key: getattr(self, key) for key in ("_outline", "_links", "_update", "_tensors", "_is_scheduled")
+            key: getattr(self, key) for key in ("_outline", "_links", "_update", "_tensors", "_is_scheduled", "_traced")
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -104,6 +107,11 @@ class ExactOptimizer(torch.optim.Optimizer):
             raise UnsupportedError(
                 "a whole parameter group has no gradient, as when two optimizers take turns, and the run's schedule "
                 'would count each turn as a batch. Export it with schedule="hold", and set the learning rates yourself.'
+            )
+        for name in (name for name, weights in self._traced.items() if weights.isdisjoint(stepped)):
+            raise UnsupportedError(
+                f"no weight of {name} has a gradient, as when optimizers take turns, and this step would count for it "
+                "too. Pass your own optimizers to to_torch, as a list."
             )
         following: dict[str, Any] = {}
         for lag in {missed.get(name, 0) for name in stepped}:

@@ -39,6 +39,7 @@ Value PlainForm(const Node& node, const Values& inputs) {
     return Emit("Expand", {BuilderOf(x).Constant(fill.Reshaped({})), BuilderOf(x).Constant(*shape)});
   }
   if (op == "IsNaN") return Not(Equal(x, x));
+  if (op == "Sigmoid") return 1 / (1 + Exp(-x));
   if (op == "Relu") return Max(x, 0);
   if (op == "GreaterOrEqual") return LessOrEqual(inputs.at(1), x);
   if (op == "Clip" && node.attributes.empty()) {
@@ -60,6 +61,15 @@ Value PlainForm(const Node& node, const Values& inputs) {
 }  // namespace
 
 Values InPlainForm(const Node& node, const Values& inputs) {
+  const bool has_sizes = node.Is("", "Split") && inputs.size() > 1 && inputs[1];
+  if (const Tensor* sizes = has_sizes ? BuilderOf(inputs[1]).ConstantOf(inputs[1]) : nullptr) {
+    Values parts;
+    for (int64_t end = 0; const int64_t size : sizes->ToInts()) {
+      end += size;
+      parts.push_back(Slice(inputs[0], node.Int("axis"), end - size, end));
+    }
+    return parts;
+  }
   const Value plain = node.domain.empty() && !inputs.empty() && inputs[0] ? PlainForm(node, inputs) : Value();
   return plain ? Values{plain} : Values();
 }

@@ -15,14 +15,21 @@ Strings FormulaWriter::NamesOf(const Values& roots) {
 }
 
 void FormulaWriter::Write(const BuiltNode& node) {
-  if (!node.domain.empty() || node.body || node.out.size() > 1 || IsRandom(node)) reject_(node);
+  // No gradient is taken of a formula.
+  if (node.Is(kOwnDomain, "StopGradient")) {
+    names_[node.out[0].id()] = names_.at(node.in[0].id());
+    return;
+  }
+  if (!node.domain.empty() || node.body || IsRandom(node)) reject_(node);
   Strings attributes;
   for (const auto& [key, value] : node.attributes) attributes.push_back(key + " = " + TextOf(node, value));
   Strings inputs;
   for (const Value input : node.in) inputs.push_back(input ? names_.at(input.id()) : "\"\"");
-  const std::string& name = names_[node.out[0].id()] = absl::StrCat("v", ++written_);
-  absl::StrAppend(&text_, "  ", name, " = ", node.op, attributes.empty() ? "" : " <", absl::StrJoin(attributes, ", "),
-                  attributes.empty() ? "" : ">", " (", absl::StrJoin(inputs, ", "), ")\n");
+  Strings outputs;
+  for (const Value output : node.out) outputs.push_back(names_[output.id()] = absl::StrCat("v", ++written_));
+  absl::StrAppend(&text_, "  ", absl::StrJoin(outputs, ", "), " = ", node.op, attributes.empty() ? "" : " <",
+                  absl::StrJoin(attributes, ", "), attributes.empty() ? "" : ">", " (", absl::StrJoin(inputs, ", "),
+                  ")\n");
 }
 
 std::string FormulaWriter::TextOf(const Node& node, const Attribute& attribute) const {

@@ -206,6 +206,16 @@ const std::vector<Case>& Cases() {
        {{2, 3}, {2, 3}}},
       {List("k", "3") + R"(n = Shape <start = 1> (a) is = Equal (n, k)
           y = If <then_branch = yes () => (float[?, ?] p) { p = Sin (a) }, else_branch = no () => (float[?, ?] q) { q = Cos (a) }> (is))"},
+      {R"(sum = ReduceSum <keepdims = 0> (a) zero = Constant <value_float = 0.0> () is = Less (sum, zero)
+          y = If <then_branch = yes () => (float[?, ?] p) { m = Neg (sum) r = Sqrt (m) p = Mul (a, r) },
+                  else_branch = no () => (float[?, ?] q) { s = Sqrt (sum) q = Add (a, s) }> (is))"},
+      {R"(n = Constant <value_int = 3> ()
+          last, all = Loop <body = turn (int64 i, bool on, float[?, ?] h) => (bool go, float[?, ?] next, float[?, ?] item) {
+            go = Identity (on) m = Mul (h, a) next = Sin (m) item = Cos (h) }> (n, , a)
+          y = Add (all, last))"},
+      {R"(first = Constant <value = bool {1}> () two = Constant <value_int = 2> ()
+          y = Loop <body = turn (int64 i, bool on, float[?, ?] h) => (bool go, float[?, ?] next) {
+            go = Less (i, two) m = Mul (h, a) next = Sin (m) }> (, first, a))"},
       // Operators that ONNX defines as functions.
       {"p = Celu (a) q = HardSwish (a) r = Mish (a) s = Shrink <lambd = 0.25> (a) t = ThresholdedRelu <alpha = 0.25> "
        "(a) y = Sum (p, q, r, s, t)",

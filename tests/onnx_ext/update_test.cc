@@ -50,6 +50,7 @@ class Dice {
     spec.settings.insert({{"epsilon_at", Pick(places)},
                           {"amsgrad_of", Pick(Strings{"raw", "corrected"})},
                           {"x_from", Pick(Strings{"old_z", "new_z"})},
+                          {"terms", "count;number 3;remainder 0 1;cos 2;lt 0 1;abs 3;where 4 1 5"},
                           {"initial_accumulator", 0.1},
                           {"initial_rate", 0.05},
                           {"lambda", 0.1},
@@ -143,7 +144,7 @@ void CompareForms(const Run& run, Dice& dice) {
 
 TEST_CASE("ONNX nodes and the Eigen kernel compute the same update") {
   for (unsigned seed = 0; const RuleEntry& rule : Rules()) {
-    for (int trial = 0; trial < 12 && rule.name != "custom"; ++trial) {
+    for (int trial = 0; trial < 12 && rule.name != "custom" && rule.name != "traced"; ++trial) {
       CAPTURE(rule.name, seed);
       Dice dice(seed++);
       CompareForms(AnyRun(rule.name, dice), dice);

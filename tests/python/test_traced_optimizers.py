@@ -8,6 +8,7 @@ import onnx_resume
 import pytest
 import schedulefree
 import torch
+import transformers
 from support.command import CURVE, refusal, run
 from support.live import Live
 from support.resuming import assert_only_warm_continues, in_runtime, in_torch
@@ -69,6 +70,17 @@ class Factored(Stepper):
         torch._foreach_add_(weights, moments, alpha=-group["lr"])
 
 
+class Adapting(Stepper):
+    """It estimates a step size from sums over all weights, and keeps that beside their states."""
+
+    def update(self, group, weights):
+        norms = torch.stack([each.norm() for each in weights]).sigmoid().unbind()
+        agreement = sum(torch.dot(each.grad.flatten(), self.moment(each).flatten()).item() for each in weights)
+        self.state["size"] = max(0.9 * self.state.get("size", 1.0), math.log1p(abs(agreement)))
+        for weight, norm in zip(weights, norms, strict=True):
+            weight.sub_(self.state[weight]["m"] * norm, alpha=10 * group["lr"] * self.state["size"])
+
+
 class Lookahead(torch.optim.Optimizer):
     """It wraps another, counts in an attribute, and gets more state after the export."""
 
@@ -109,6 +121,8 @@ SETUPS = {
     "a global norm and a branch for each weight": of(Trusting),
     "numbers in Python": of(OldStyle, scheduler=lambda each: lr_scheduler.ExponentialLR(each, 0.9), clip=0.5),
     "state by shape": of(Factored),
+    "a step size from all weights": of(Adapting),
+    "Adafactor with its own rate": of(transformers.Adafactor),
     "schedule-free": of(schedule_free),
     "a subclass with another rule": of(lambda weights: Centered(weights, 0.02, eps=1e-3)),
     "a cycling momentum": Setup(optimizer=two_groups, scheduler=lambda each: lr_scheduler.OneCycleLR(each, 0.05, 30)),

@@ -98,18 +98,8 @@ _FUNCTIONS = {"Pow": "power", "Max": "maximum", "Min": "minimum"} | {
     for op in ["Abs", "Sign", "Sqrt", "Exp", "Log", "Cos", "Sin", "Tanh", "Floor", "Ceil", "Round", "Equal", "Where"]
 }
 _REDUCTIONS = {"ReduceSum": "sum", "ReduceMax": "amax", "ReduceMin": "amin"}
-_WITH_SETTINGS = {
-    "Constant",
-    "Div",
-    "Cast",
-    "Reshape",
-    "Expand",
-    "Transpose",
-    "Gather",
-    "Concat",
-    "SumRows",
-    *_REDUCTIONS,
-}
+_WITH_SETTINGS = {"Constant", "Div", "Cast", "Reshape", "Expand", "Transpose", "Gather", "SumRows", *_REDUCTIONS}
+_WITH_SETTINGS |= {"Concat", "Slice", "Squeeze", "Unsqueeze"}
 
 
 class Update:
@@ -199,12 +189,21 @@ class Update:
             return library["concatenate"](x, settings["axis"])
         if op == "SumRows":
             return library.sum_rows(x[0], x[1], settings["rows"])
+        if op == "Slice":
+            starts, ends, *rest = (self._constants[name].tolist() for name in node["inputs"][1:])
+            axes = rest[0] if rest else range(len(starts))
+            steps = rest[1] if len(rest) > 1 else [1] * len(starts)
+            parts = {axis % len(x[0].shape): slice(*bounds) for axis, *bounds in zip(axes, starts, ends, steps)}
+            return x[0][tuple(parts.get(axis, slice(None)) for axis in range(len(x[0].shape)))]
         listed = tuple(self._constants[node["inputs"][1]].tolist()) if len(x) > 1 else tuple(range(len(x[0].shape)))
         if op in _REDUCTIONS:
             return library[_REDUCTIONS[op]](
                 x[0], axis=tuple(settings.get("axes", listed)), keepdims=bool(settings.get("keepdims", 1))
             )
-        return library["reshape" if op == "Reshape" else "broadcast_to"](x[0], listed)
+        if op in ("Squeeze", "Unsqueeze"):
+            like = np.broadcast_to(0, x[0].shape)
+            listed = (like.squeeze(listed) if op == "Squeeze" else np.expand_dims(like, listed)).shape
+        return library["broadcast_to" if op == "Expand" else "reshape"](x[0], listed)
 
 
 def _type_name(tensor: Any) -> str:

@@ -6,9 +6,19 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
+
+
+def weight_states(optimizers: Sequence[Optimizer]) -> list[dict[str, Any]]:
+    """Some optimizers keep other things beside those."""
+    return [own for each in optimizers for key, own in each.state.items() if isinstance(key, Tensor)]
+
+
+def update_counts(optimizers: Sequence[Optimizer]) -> list[int]:
+    return [int(state["step"]) for state in weight_states(optimizers) if "step" in state]
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,7 @@ class Modes:
 
 def _has_stepped(optimizers: Sequence[Optimizer]) -> bool | None:
     """None for plain SGD, which keeps nothing."""
-    states = [state for each in optimizers for state in each.state.values()]
+    states = weight_states(optimizers)
     groups = [(each, group) for each in optimizers for group in each.param_groups]
     if any(state and state.get("step", 1) != 0 for state in states):
         return True
@@ -57,7 +67,7 @@ def _find_modes(module: nn.Module, optimizers: Sequence[Optimizer]) -> bool:
     module.train()
     if stepped is False:
         return False
-    updates = max((int(state.get("step", 0)) for each in optimizers for state in each.state.values()), default=0)
+    updates = max(update_counts(optimizers), default=0)
     counters = {layer: getattr(layer, "num_batches_tracked", None) for layer in module.modules() if layer.training}
     norms = {layer: counter for layer, counter in counters.items() if isinstance(counter, Tensor)}
     trains = any(_counted_this_loop(counter, updates) for counter in norms.values())

@@ -19,6 +19,7 @@ from onnx_resume._native import Array, UnsupportedError
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.update import LATER, PROOF_RATE, prove_update
 from onnx_resume.torch._live_state import run_from_state, stock_name
+from onnx_resume.torch._modes import weight_states
 from onnx_resume.torch._restore import restored_afterwards
 from onnx_resume.torch._traced.contents import Place, copied
 from onnx_resume.torch._traced.layout import place_of
@@ -164,9 +165,10 @@ def rule_difference(optimizer: Optimizer) -> tuple[str | None, Record]:
 
 
 def has_known_rule(optimizer: Optimizer) -> bool:
-    """A subclass keeps its parent's rule if it only adds something like logging."""
+    """A subclass keeps its parent's rule if it only adds something like logging. We have only some forms of
+    transformers' Adafactor."""
     name = stock_name(optimizer)
-    if name is None or name == full_name(optimizer):
+    if name is None or (name == full_name(optimizer) and name.startswith("torch.")):
         return name is not None
     try:
         return rule_difference(optimizer)[0] is None
@@ -219,7 +221,9 @@ def require_idle_hooks(module: nn.Module, optimizer: Optimizer) -> None:
             settings = [
                 {key: str(value) for key, value in group.items() if key != "params"} for group in optimizer.param_groups
             ]
-            slots = [value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
+            slots = [
+                value for state in weight_states([optimizer]) for value in state.values() if torch.is_tensor(value)
+            ]
             tensors = [*module.state_dict().values(), *slots]
             return [settings, [float(each.double().abs().sum()) for each in tensors if torch.is_tensor(each)]]
 

@@ -75,7 +75,7 @@ class ResumedRun:
         self._plateau, self._call = plateau, call
         self._run, self._module, self._named, self._found = run, module, named, found
         self._adapter, self._scheduler, self._loss, self._scaler = adapter, scheduler, loss, scaler
-        self._rates = [float(group["lr"]) for group in adapter.optimizer.param_groups]
+        self._rates = [float(group["lr"] or 0) for group in adapter.optimizer.param_groups]
         self._members = self._present_members()
         self._settings = self._present_settings(None)
 
@@ -213,7 +213,7 @@ class ResumedRun:
                 )
             if new.schedulers or (described[index]["learning_rate"]["schedules"] and (has_left or schedule)):
                 edits[index]["lr"] = float(group["lr"])
-            elif not described[index]["learning_rate"]["schedules"] and group["lr"] != self._rates[index]:
+            elif not described[index]["learning_rate"]["schedules"] and (group["lr"] or 0) != self._rates[index]:
                 state[f"{described[index]['name']}/learning_rate"] = float(group["lr"])
 
         tensors = list(self._named.values())

@@ -17,6 +17,7 @@ from onnx_resume._proof.record import Record
 from onnx_resume._proof.update import prove_rates
 from onnx_resume._run import Run
 from onnx_resume.torch._live_state import unwrapped
+from onnx_resume.torch._modes import update_counts
 from onnx_resume.torch._prove_update import small_copy
 from onnx_resume.torch._traced.schedule import formulas_of
 
@@ -80,7 +81,7 @@ class _Counted:
         self.told, self.optimizer = scheduler, scheduler.optimizer
         if scheduler.t_in_epochs != (steps_per_epoch is not None):
             raise InvalidError("pass `steps_per_epoch` if, and only if, the scheduler has t_in_epochs=True.")
-        counts = [int(state["step"]) for state in self.optimizer.state.values() if "step" in state]
+        counts = update_counts([self.optimizer])
         self.last_epoch = (max(counts, default=0) if step is None else step) // (steps_per_epoch or 1)
         trial = copy.deepcopy(self, {id(self.optimizer): small_copy(self.optimizer)})
         trial._apply()

@@ -17,6 +17,7 @@ from onnx_resume._native import Array, InvalidError, UnsupportedError
 from onnx_resume._run import RESUMED_RUN, Run, with_infinities
 from onnx_resume.torch._hook import StepHook
 from onnx_resume.torch._live_state import stock_name
+from onnx_resume.torch._modes import update_counts
 from onnx_resume.torch._optimizers import groups_of
 from onnx_resume.torch._prove_update import has_known_rule
 from onnx_resume.torch._several import Several
@@ -205,7 +206,7 @@ class Stock:
 
     def counters(self, batches: int) -> tuple[int, list[int]]:
         """Only the scheduler counts `batches`, and only some optimizers count their updates."""
-        counts = [int(own["step"]) for own in self.optimizer.state.values() if "step" in own]
+        counts = update_counts(self.parts)
         count = max(counts, default=self._described["count"] + batches - self._run.step)
         return max(batches, self._run.step + count - self._described["count"]), [count]
 

@@ -17,7 +17,7 @@ from onnx_resume._native import InvalidError, UnsupportedError
 from onnx_resume._run import RESUMED_RUN, Run
 from onnx_resume._verify import Target
 from onnx_resume.torch._live_state import as_list, unwrapped
-from onnx_resume.torch._modes import Modes, loop_modes
+from onnx_resume.torch._modes import Modes, loop_modes, update_counts
 from onnx_resume.torch._trace import NAMED_LOSSES, Trace, inner_module
 
 # Where each function takes its probability.
@@ -131,8 +131,7 @@ def train_source(module: nn.Module, batches: Sequence[Any], options: Mapping[str
     modes = loop_modes(inner_module(module), options.get("training"), given, options.get("freeze") or ())
     model, optimizers, (schedulers, scaler, loss) = _copied(inner_module(module), given, others)
     scaler = scaler or torch.amp.grad_scaler.GradScaler("cpu", enabled=False)
-    counts = [int(state["step"]) for each in optimizers for state in each.state.values() if "step" in state]
-    step = options.get("step") or max(counts, default=0)
+    step = options.get("step") or max(update_counts(optimizers), default=0)
 
     def update(value: Tensor) -> None:
         nonlocal step

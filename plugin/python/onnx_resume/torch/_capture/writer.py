@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -71,6 +72,8 @@ def _decomposed(target: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 class Writer:
+    subject, way_out = "the model", "export with graph=False"
+
     def __init__(self, sizes: Sizes, known: Collection[str], prefix: str) -> None:
         """The library translates the `known` operators. PyTorch decomposes the rest. Names begin with `prefix`."""
         self._sizes, self._known, self._prefix = sizes, known, prefix
@@ -158,7 +161,7 @@ class Writer:
             return self._arithmetic(*(("add", args[0]) if name == "sym_sum" else (name, args)), self._type(value))
         if name in ("_enter_autocast", "_exit_autocast"):
             return None
-        raise _unknown(name, scope)
+        raise self._unknown(name, scope)
 
     def _is_needed(self, condition: Any) -> bool:
         if not hasattr(condition, "node"):
@@ -198,20 +201,19 @@ class Writer:
         def call(*values: Any) -> Any:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), dict(zip(sources, values)).__getitem__)
             if target in scope.within or (result := _decomposed(target, *args, **kwargs)) is NotImplemented:
-                raise _unknown(str(target.overloadpacket), scope)
+                raise self._unknown(str(target.overloadpacket), scope)
             return result
 
         values = _values(sources)
         mode: Any = torch._guards.detect_fake_mode([values, _values(node)])
-        with mode, enable_python_dispatcher():
+        with mode or contextlib.nullcontext(), enable_python_dispatcher():
             graph = make_fx(call, pre_dispatch=True)(*values)
         inner = scope._replace(within=(*scope.within, target))
         return self.graph(graph, [written[each] for each in sources], inner)
 
-
-def _unknown(name: str, scope: Scope) -> UnsupportedError:
-    used = f"{scope.within[0].overloadpacket}, and with it {name}" if scope.within else name
-    return UnsupportedError(
-        f"the model uses {used}{scope.place and ' at '}{scope.place}, which we cannot express in ONNX. Write that in "
-        "other operations, or export with graph=False."
-    )
+    def _unknown(self, name: str, scope: Scope) -> UnsupportedError:
+        used = f"{scope.within[0].overloadpacket}, and with it {name}" if scope.within else name
+        return UnsupportedError(
+            f"{self.subject} uses {used}{scope.place and ' at '}{scope.place}, which we cannot express in ONNX. Write "
+            f"that in other operations, or {self.way_out}."
+        )

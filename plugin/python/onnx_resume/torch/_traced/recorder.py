@@ -154,6 +154,9 @@ class Recorder(TorchFunctionMode):
             return self._decide(args[0])
         if name in ("__float__", "__int__", "__index__", "numpy", "tolist"):
             refuse_to_read()
+        if name in ("allclose", "equal"):
+            with self:
+                return bool((torch.isclose if name == "allclose" else torch.eq)(*args, **kwargs or {}).all())
         if name == "item":
             with self:
                 return bool(args[0]) if args[0].dtype == torch.bool else number_in(args[0])

@@ -53,6 +53,8 @@ class _Learned(Exception):
 
 
 class _FormulaWriter(Writer):
+    subject, way_out = "the optimizer's step", "go on with another optimizer"
+
     def _type(self, value: Any) -> dict[str, Any]:
         is_number = isinstance(value, Tensor) and value.dtype == torch.float64 and value.ndim == 0
         return {"dtype": "float", "shape": []} if is_number else super()._type(value)

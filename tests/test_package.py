@@ -129,6 +129,7 @@ def test_fetch_content_builds_and_installs_the_lite_library_alone(tmp_path):
         FetchContent_MakeAvailable(onnx_resume)
         find_package(Eigen3 CONFIG REQUIRED)
         add_executable(host {SAMPLE}/main.cc {SAMPLE}/plugin.cc)
+        target_compile_features(host PRIVATE cxx_std_20)
         target_link_libraries(host PRIVATE onnx_resume::lite Eigen3::Eigen)""")
     absent = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("HDF5", "onnxruntime")]
     options = ["-GNinja", f"-DCMAKE_PREFIX_PATH={TOOLS}", f"-DCMAKE_INSTALL_LIBDIR={LIBRARIES}", *absent]

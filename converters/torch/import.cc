@@ -98,6 +98,7 @@ Strings Import(const Run& run, std::string_view target, const std::filesystem::p
     if (!goes_back) {
       notes.emplace_back(
           "trainer       needs the same optimizer and schedule, and max_grad_norm=0 unless the run clips");
+      notes.emplace_back("intervals     are 500 steps, unless trainer_state.json gets logging_steps or save_steps");
     }
   } else if (target == "lightning") {
     WriteLightningCheckpoint(run, layout, epoch_length, PeriodOf(run), path);

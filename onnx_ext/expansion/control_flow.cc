@@ -189,13 +189,14 @@ Values Importer::ImportControlFlow(const Node& node, const Values& inputs, const
   const auto is_outer_variable = [&](const std::string& name) {
     return scope.contains(name) && IsDifferentiated(scope.at(name));
   };
-  if (std::ranges::any_of(NamesInSubgraphs(node), is_outer_variable) ||
-      std::ranges::any_of(node.inputs, is_outer_variable)) {
-    Values rewritten = node.Is("", "If")     ? ImportBothBranches(node, inputs.at(0), scope)
-                       : node.Is("", "Loop") ? ImportLoopAsScan(node, inputs, scope)
-                                             : Values();
-    if (std::ranges::any_of(rewritten, [](Value each) { return IsFloat(each.dtype()); })) return rewritten;
-  }
+  const bool needs_gradient = !variables_.empty() && (std::ranges::any_of(NamesInSubgraphs(node), is_outer_variable) ||
+                                                      std::ranges::any_of(node.inputs, is_outer_variable));
+  Values rewritten;
+  if (needs_gradient && node.Is("", "Loop")) rewritten = ImportLoopAsScan(node, inputs, scope);
+  // A branch may be invalid for the shapes with which it is not taken.
+  if (needs_gradient && node.Is("", "If"))
+    rewritten = Attempt([&] { return ImportBothBranches(node, inputs.at(0), scope); }).value_or(Values());
+  if (std::ranges::any_of(rewritten, [](Value each) { return IsFloat(each.dtype()); })) return rewritten;
   return ImportAsItIs(node, inputs, scope);
 }
 

@@ -118,8 +118,8 @@ def test_the_proof_raises_no_false_alarm(name, prepare):
     exported = onnx_resume.export(wrapped, **options)
     assert "each gradient" in exported.proved[0] and not any("is fixed" in each for each in exported.proved)
 
-    # The allowance for rounding must not hide a fault of 30% at the far end.
-    next(wrapped.parameters()).register_hook(lambda gradient: 1.3 * gradient)
+    # The allowance for rounding must not hide a fault of 30% at the far end, which the capture does not see.
+    next(wrapped.parameters()).register_hook(lambda gradient: None if torch.compiler.is_exporting() else 1.3 * gradient)
     with pytest.raises(onnx_resume.Error, match="differs by"):
         onnx_resume.export(wrapped, **options)
 

@@ -78,6 +78,23 @@ def test_the_trainer(tmp_path, adapter, by_callback):
     assert not list(folder.glob("*.safetensors"))
 
 
+def test_a_run_that_no_callback_has_saved_enters_the_trainer(tmp_path):
+    class Leave(transformers.TrainerCallback):
+        def on_save(self, args, state, control, model, optimizer, lr_scheduler, **_):
+            options = {"optimizer": optimizer, "scheduler": lr_scheduler, "clip_global_norm": 0.3, "graph": False}
+            onnx_resume.export(model, tmp_path / f"{state.global_step}.onnx", **options)
+
+    first, last = trainer_for(tmp_path / "first", False), trainer_for(tmp_path / "last", False)
+    first.add_callback(Leave())
+    first.train()
+    arguments, folder = ("import", tmp_path / f"{LEFT}.onnx", "--to", "trainer"), tmp_path / "back"
+    assert "--loop-clips" in refusal(*arguments, output=folder)
+    run(*arguments, "--loop-clips", "-o", folder)
+    last.train(resume_from_checkpoint=folder)
+    torch.testing.assert_close(last.model.state_dict(), first.model.state_dict())
+    assert (tmp_path / f"last/checkpoint-{END}").exists()
+
+
 class Regressor(lightning.LightningModule):
     def __init__(self, interval="epoch"):
         super().__init__()

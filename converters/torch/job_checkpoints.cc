@@ -87,6 +87,8 @@ void WriteTrainerFolder(const Run& run, const Json& layout, const fs::path& fold
   const Json adapter = AdapterNames(run, layout.at("names"));
   Json state = Member(run.source.loop, "trainer");
   state["global_step"] = run.step;
+  // It must be a number. A Trainer that would take a guess for its batch size fails on this one.
+  state.emplace("train_batch_size", 0);
   // The Trainer's next save expects it. The source's may say that training is to stop.
   state["stateful_callbacks"]["TrainerControl"] = {{"args", Json::object()}, {"attributes", Json::object()}};
   // The Trainer refuses a folder without weights, so a write that is cut short leaves nothing to resume wrongly.

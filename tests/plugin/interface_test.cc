@@ -73,7 +73,9 @@ TEST_CASE("a graph from memory reads the host's weights in their own layout") {
   const Eigen::MatrixXf expected = x.lazyProduct(w).rowwise() + dense.b.transpose();
   CHECK(Ok(Ok(run.Predict({{"x", x}})).at("output").Matrix<const float>()).isApprox(expected));
   CHECK(std::abs(Ok(Ok(Trainer::Create(run)).Step({{"x", x}, {"y", y}})) - (expected - y).squaredNorm() / 12) < 1e-5);
-  const double in_parts = Ok(Ok(Trainer::Create(run)).StepInParts({{{"x", x}, {"y", y}}, {{"x", x}, {"y", expected}}}));
+  // One thread, since ThreadSanitizer cannot see how ONNX Runtime's pool synchronizes.
+  const double in_parts =
+      Ok(Ok(Trainer::Create(run, 1)).StepInParts({{{"x", x}, {"y", y}}, {{"x", x}, {"y", expected}}}));
   CHECK(std::abs(in_parts - (expected - y).squaredNorm() / 24) < 1e-5);
   RequireRefusal(run.Predict({}).status(), ONNX_RESUME_INVALID, "inputs");
 }

@@ -295,3 +295,40 @@ def test_a_scheduler_that_is_code_goes_on_without_end(scheduler):
     expected = live.loop.train(live.data)
     assert_only_warm_continues(in_runtime(warm, live.data), in_runtime(cold, live.data), expected)
     np.testing.assert_allclose(in_torch(warm, warm.to_torch(), live.data), expected, **CURVE)
+
+
+def test_a_subclass_that_differs_at_one_count_is_traced():
+    class ShrinksOnce(torch.optim.Adam):
+        def step(self, closure=None):
+            first = self.param_groups[0]["params"][0]
+            if self.state[first].get("step", 0) == 40:
+                first.data.mul_(0.5)
+            return super().step()
+
+    live = Live(of(lambda weights: ShrinksOnce(weights, 0.02, eps=1e-3)))
+    data = {name: np.concatenate([array] * 5) for name, array in live.data.items()}
+    np.testing.assert_allclose(in_runtime(exported(live), data), live.loop.train(data), **CURVE)
+
+
+def test_a_rate_that_comes_from_a_frozen_group_is_refused():
+    class Fastest(Stepper):
+        def update(self, group, weights):
+            for weight in weights:
+                weight.sub_(self.moment(weight), alpha=max(each["lr"] for each in self.param_groups))
+
+    def optimizer(model):
+        return Fastest([{"params": model[0].parameters(), "lr": 0.05}, {"params": model[2:].parameters()}])
+
+    with pytest.raises(onnx_resume.UnsupportedError, match="group without a trained weight"):
+        exported(Live(Setup(optimizer=optimizer, prepare=lambda model: model[0].requires_grad_(False))))
+
+
+def test_a_lambda_that_counts_elsewhere_is_refused():
+    def scheduler(optimizer):
+        first = optimizer.param_groups[0]["params"][0]
+        return lr_scheduler.LambdaLR(optimizer, lambda _: 1 / (1 + float(optimizer.state[first].get("step", 0))))
+
+    live = Live(Setup(scheduler=scheduler))
+    with pytest.raises(onnx_resume.UnsupportedError, match="ignores its argument"):
+        live.export()
+    assert live.export(schedule="hold").step == live.loop.steps

@@ -29,7 +29,7 @@ from onnx_resume.torch._prove_update import (
     require_idle_hooks,
 )
 from onnx_resume.torch._restore import distinct_tensors
-from onnx_resume.torch._schedulers import Schedulers, require_readable, with_counts
+from onnx_resume.torch._schedulers import Schedulers, require_counted, require_readable, with_counts
 from onnx_resume.torch._trace import Trace, inner_module
 from onnx_resume.torch._traced.optimizer import TracedOptimizer
 
@@ -232,6 +232,8 @@ def export(
     resumed = next((getattr(each, RESUMED_RUN) for each in optimizers if hasattr(each, RESUMED_RUN)), None)
     optimizers = resumed.optimizers_for(optimizers) if resumed else optimizers
     require_readable(schedulers, optimizers)
+    if not options.get("schedule"):
+        require_counted(schedulers)
     freeze = options["freeze"] = [given] if isinstance(given := options.get("freeze") or (), str) else sorted(given)
     if training is None and isinstance(graph, Trace) and not module.training:
         training = graph.training

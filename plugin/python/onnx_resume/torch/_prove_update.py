@@ -104,10 +104,17 @@ class _TracedUpdater:
     def _copied(self, later: int) -> Optimizer:
         stages = self._traced.layout.stages
         variables = {place_of(entry) for stage in stages for entry in stage if "name" in entry}
+        groups, trained = self._traced.optimizer.param_groups, set(map(id, self._traced.weights))
+        busy = [index for index, group in enumerate(groups) if trained & set(map(id, group["params"]))]
+
+        def rate_of(index: int) -> float:
+            """The trace gives a group without trained weights the first weight's rate. This shows if that matters."""
+            first = groups[busy[0]]["lr"]
+            return PROOF_RATE * (float(groups[index]["lr"] / first) if first and index not in busy else 1)
 
         def changed(place: Place, value: Any) -> Any:
             if place.path[0] == "param_groups" and place.path[2:] == ("lr",) and place not in variables:
-                return value if value is None else PROOF_RATE
+                return value if value is None else rate_of(place.path[1])
             if place in variables and (type(value) is int or place.path[-1] == "step"):
                 return value + later
             return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
@@ -145,7 +152,8 @@ def prove_traced(traced: TracedOptimizer) -> Record:
     if difference:
         raise UnsupportedError(
             f"the trace of {traced.name} does not update weights as that does: {difference}. Its step may depend on "
-            "something outside the optimizer object, such as a global. Keep that in its state."
+            "something outside the optimizer object, such as a global. Keep that in its state, and remove any "
+            "group without a trained weight."
         )
     return Record([f"The update is {traced.name}'s own, traced along each of its branches."])
 
@@ -164,6 +172,25 @@ def rule_difference(optimizer: Optimizer) -> tuple[str | None, Record]:
     return difference, Record([proved])
 
 
+def _adds_branches(optimizer: Optimizer) -> bool:
+    """A subclass may differ from its parent only at counts that no proof tries."""
+    own, parents = small_copy(optimizer), small_copy(optimizer)
+    parents.__class__ = next(
+        kind for kind in type(optimizer).__mro__ if f"{kind.__module__}.{kind.__name__}" == stock_name(optimizer)
+    )
+    if type(own).step is type(parents).step:
+        return False
+
+    def choices(each: Optimizer) -> int:
+        weights = [weight for group in each.param_groups for weight in group["params"]]
+        return TracedOptimizer(each, weights, [], 0).step.choices
+
+    try:
+        return choices(own) != choices(parents)
+    except REFUSALS:  # As when it prints a number. The proof is then all that we have.
+        return False
+
+
 def has_known_rule(optimizer: Optimizer) -> bool:
     """A subclass keeps its parent's rule if it only adds something like logging. We have only some forms of
     transformers' Adafactor."""
@@ -171,7 +198,7 @@ def has_known_rule(optimizer: Optimizer) -> bool:
     if name is None or (name == full_name(optimizer) and name.startswith("torch.")):
         return name is not None
     try:
-        return rule_difference(optimizer)[0] is None
+        return rule_difference(optimizer)[0] is None and not _adds_branches(optimizer)
     except REFUSALS:
         return False
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import dis
 import functools
+import inspect
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +14,7 @@ import numpy as np
 from torch.optim import Optimizer, lr_scheduler
 
 from onnx_resume._live_state import to_json, without_repeated_end
-from onnx_resume._native import InvalidError
+from onnx_resume._native import InvalidError, UnsupportedError
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.update import prove_rates
 from onnx_resume._run import Run
@@ -119,6 +121,22 @@ def require_readable(schedulers: Sequence[Any], optimizers: Sequence[Optimizer])
             )
         if not any(unwrapped(scheduler.optimizer, "optimizer") is each for each in optimizers):
             raise InvalidError("a scheduler belongs to another optimizer than those that were passed.")
+
+
+def require_counted(schedulers: Sequence[Any]) -> None:
+    """A lambda that ignores its count and reads something else, such as `self.global_step`, would look constant."""
+    for scheduler in schedulers:
+        require_counted(getattr(scheduler, "_schedulers", ()))
+        for function in scheduler.lr_lambdas if isinstance(scheduler, lr_scheduler.LambdaLR) else ():
+            code, at = getattr(function, "__code__", None), int(inspect.ismethod(function))
+            if code is None or code.co_argcount <= at or not (code.co_names or code.co_freevars):
+                continue
+            operands = [each.argval for each in dis.get_instructions(code)]
+            if not any(code.co_varnames[at] in (each if isinstance(each, tuple) else (each,)) for each in operands):
+                raise UnsupportedError(
+                    "the LambdaLR's function ignores its argument, and reads something that a run cannot follow. "
+                    'Compute the factor from that argument; or keep the present rate with schedule="hold".'
+                )
 
 
 def _numbers_of(group: dict[str, Any]) -> dict[str, float]:

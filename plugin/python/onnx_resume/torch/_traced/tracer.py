@@ -42,6 +42,17 @@ class TracedStep:
     sets_rate: bool
 
     @property
+    def choices(self) -> int:
+        """How many of its branches bear on a weight or on that weight's state."""
+        nodes = {node["outputs"][0]["name"]: node for node in self.graph["nodes"] if node["op"] == "aten.where"}
+
+        def behind(value: Any) -> int:
+            node = nodes.get(value["value"]) if isinstance(value, dict) and "value" in value else None
+            return 1 + sum(behind(node["arguments"][side]) for side in ("self", "other")) if node else 0
+
+        return sum(behind(each) for name, each in self.graph["outputs"].items() if not name.startswith("next_shared_"))
+
+    @property
     def rounding(self) -> float:
         """Of the narrowest floats that it computes in."""
         names = {output["dtype"] for node in self.graph["nodes"] for output in node["outputs"]}

@@ -332,3 +332,83 @@ def test_a_lambda_that_counts_elsewhere_is_refused():
     with pytest.raises(onnx_resume.UnsupportedError, match="ignores its argument"):
         live.export()
     assert live.export(schedule="hold").step == live.loop.steps
+
+
+class Progress:
+    current_epoch = 0
+
+
+class ByEpoch(lr_scheduler.LRScheduler):
+    def get_lr(self):
+        return [base * 0.99**self.last_epoch / (1 + Progress.current_epoch) for base in self.base_lrs]
+
+
+class Factor:
+    def __call__(self, count):
+        return 0.99**count / (1 + Progress.current_epoch)
+
+
+@pytest.mark.parametrize("scheduler", [ByEpoch, lambda each: lr_scheduler.LambdaLR(each, Factor())])
+def test_a_scheduler_that_also_reads_a_count_of_the_loop_is_refused(scheduler):
+    with pytest.raises(onnx_resume.UnsupportedError, match="reads `current_epoch`"):
+        Live(Setup(scheduler=scheduler)).export()
+
+
+def test_a_scheduler_may_advance_a_count_of_its_own():
+    class Counting(lr_scheduler.LRScheduler):
+        current_step = 0
+
+        def get_lr(self):
+            self.current_step += 1
+            return [base / self.current_step for base in self.base_lrs]
+
+    Live(Setup(scheduler=Counting)).assert_continues()
+
+
+def test_a_frozen_group_whose_rate_differs_only_later():
+    class Fastest(Stepper):
+        def update(self, group, weights):
+            for weight in weights:
+                weight.sub_(self.moment(weight), alpha=max(each["lr"] for each in self.param_groups))
+
+    def live(*factors):
+        return Live(
+            Setup(
+                optimizer=lambda model: Fastest([{"params": part.parameters()} for part in (model[0], model[2:])]),
+                scheduler=lambda each: lr_scheduler.LambdaLR(each, list(factors)),
+                prepare=lambda model: model[0].requires_grad_(False),
+            )
+        )
+
+    def falling(count):
+        return 1 if count < 10 else 0.1
+
+    live(falling, falling).assert_continues()
+    with pytest.raises(onnx_resume.UnsupportedError, match="group without a trained weight"):
+        exported(live(lambda count: 1, falling))
+
+
+def test_a_subclass_that_prints_or_keeps_a_history():
+    class Printing(torch.optim.Adam):
+        def step(self, closure=None):
+            first = self.param_groups[0]["params"][0]
+            print(f"{first.grad.norm().item():.3f}")
+            if self.state[first].get("step", 0) == 9:
+                first.data.mul_(0.5)
+            return super().step()
+
+    class Recording(torch.optim.Adam):
+        def step(self, closure=None):
+            self.norms = [*getattr(self, "norms", ()), self.param_groups[0]["params"][0].norm().item()]
+            return super().step()
+
+    class RecordingAndShrinking(Recording):
+        def step(self, closure=None):
+            if len(getattr(self, "norms", ())) == 40:
+                self.param_groups[0]["params"][0].data.mul_(0.5)
+            return super().step()
+
+    Live(of(lambda weights: Printing(weights, 0.02, eps=1e-3))).assert_continues()
+    assert type(Live(of(Recording)).export().to_torch().optimizer) is torch.optim.Adam
+    with pytest.raises(onnx_resume.UnsupportedError, match="keeps adding to its state"):
+        Live(of(RecordingAndShrinking)).export()

@@ -29,7 +29,7 @@ from onnx_resume.torch._prove_update import (
     require_idle_hooks,
 )
 from onnx_resume.torch._restore import distinct_tensors
-from onnx_resume.torch._schedulers import Schedulers, require_counted, require_readable, with_counts
+from onnx_resume.torch._schedulers import Schedulers, require_readable, with_counts
 from onnx_resume.torch._trace import Trace, inner_module
 from onnx_resume.torch._traced.optimizer import TracedOptimizer
 
@@ -192,7 +192,11 @@ def _prove_updates(
         proofs, key = trace.proofs if trace else {}, ("update", *map(id, objects), state, rates)
         if key not in proofs:
             require_idle_hooks(module, each.optimizer)
-            proved = prove_traced(rule) if isinstance(rule, TracedOptimizer) else prove_rule(rule)
+            proved = (
+                prove_traced(rule, each.rates(scheduled=rates))
+                if isinstance(rule, TracedOptimizer)
+                else prove_rule(rule)
+            )
             proofs[key] = proved + (each.prove(run, first_group) if rates else Record())
         record, first_group = record + proofs[key], first_group + len(groups)
     return record
@@ -232,8 +236,8 @@ def export(
     resumed = next((getattr(each, RESUMED_RUN) for each in optimizers if hasattr(each, RESUMED_RUN)), None)
     optimizers = resumed.optimizers_for(optimizers) if resumed else optimizers
     require_readable(schedulers, optimizers)
-    if not options.get("schedule"):
-        require_counted(schedulers)
+    for each in () if options.get("schedule") else optimizers:
+        Schedulers(each, schedulers, 0, may_be_named=True).require_counted()
     freeze = options["freeze"] = [given] if isinstance(given := options.get("freeze") or (), str) else sorted(given)
     if training is None and isinstance(graph, Trace) and not module.training:
         training = graph.training

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -24,6 +25,7 @@ from onnx_resume.torch._restore import restored_afterwards
 from onnx_resume.torch._traced.contents import Place, copied
 from onnx_resume.torch._traced.layout import place_of
 from onnx_resume.torch._traced.optimizer import TracedOptimizer, full_name
+from onnx_resume.torch._user_code import code_run_by, has_branch
 
 _ALONE = {"no_graph": True, "schedule": "hold", "plain_loop": True}
 # Elements of all the weights.
@@ -93,8 +95,8 @@ class _Updater:
 class _TracedUpdater:
     """On the whole weights, since the step was traced for their shapes."""
 
-    def __init__(self, traced: TracedOptimizer) -> None:
-        self._traced, self._weights = traced, list(traced.weights)
+    def __init__(self, traced: TracedOptimizer, shares: Sequence[float]) -> None:
+        self._traced, self._weights, self._shares = traced, list(traced.weights), shares
         self._copy = self._copied(0)
         start = copy.copy(traced)
         start.optimizer = self._copy
@@ -104,17 +106,10 @@ class _TracedUpdater:
     def _copied(self, later: int) -> Optimizer:
         stages = self._traced.layout.stages
         variables = {place_of(entry) for stage in stages for entry in stage if "name" in entry}
-        groups, trained = self._traced.optimizer.param_groups, set(map(id, self._traced.weights))
-        busy = [index for index, group in enumerate(groups) if trained & set(map(id, group["params"]))]
-
-        def rate_of(index: int) -> float:
-            """The trace gives a group without trained weights the first weight's rate. This shows if that matters."""
-            first = groups[busy[0]]["lr"]
-            return PROOF_RATE * (float(groups[index]["lr"] / first) if first and index not in busy else 1)
 
         def changed(place: Place, value: Any) -> Any:
             if place.path[0] == "param_groups" and place.path[2:] == ("lr",) and place not in variables:
-                return value if value is None else rate_of(place.path[1])
+                return value if value is None else PROOF_RATE * self._shares[place.path[1]]
             if place in variables and (type(value) is int or place.path[-1] == "step"):
                 return value + later
             return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
@@ -139,16 +134,30 @@ class _TracedUpdater:
         return [to_numbers(weight) for weight in self._weights]
 
 
-def prove_traced(traced: TracedOptimizer) -> Record:
+def _shares_to_try(traced: TracedOptimizer, rates: Array) -> set[tuple[float, ...]]:
+    """The trace gives a group without trained weights the first weight's learning rate. Whether that matters shows
+    where the two are furthest apart."""
+    trained = set(map(id, traced.weights))
+    is_busy = np.array([bool(trained & set(map(id, group["params"]))) for group in traced.optimizer.param_groups])
+    first = rates[is_busy.argmax()]
+    shares = np.where(is_busy[:, None] | (rates == first), 1, rates / np.maximum(first, 1e-12)).clip(0, 1e3).round(6)
+    return {tuple(shares.min(1).tolist()), tuple(shares.max(1).tolist())}
+
+
+def prove_traced(traced: TracedOptimizer, rates: Array) -> Record:
+    """`rates` has a row for each group: its learning rate now and at the next steps."""
     rounding, is_brief = traced.step.rounding, sum(map(torch.numel, traced.weights)) > _MOST_IN_FULL
     is_narrow = any(weight.element_size() == 2 for weight in traced.weights)
     # In 16 bits, the order of a sum shows.
     tolerance = 1e-3 if rounding < 1e-6 else 0.1
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        difference = prove_update(
-            _TracedUpdater(traced), LATER, tolerance, rounding if is_narrow else 4e-7, is_brief=is_brief
+        updaters = (_TracedUpdater(traced, shares) for shares in sorted(_shares_to_try(traced, rates)))
+        found = (
+            prove_update(each, LATER, tolerance, rounding if is_narrow else 4e-7, is_brief=is_brief)
+            for each in updaters
         )
+        difference = next(filter(None, found), None)
     if difference:
         raise UnsupportedError(
             f"the trace of {traced.name} does not update weights as that does: {difference}. Its step may depend on "
@@ -187,8 +196,10 @@ def _adds_branches(optimizer: Optimizer) -> bool:
 
     try:
         return choices(own) != choices(parents)
-    except REFUSALS:  # As when it prints a number. The proof is then all that we have.
-        return False
+    except REFUSALS:  # As when it keeps a history.
+        for weight in (each for group in own.param_groups for each in group["params"]):
+            weight.grad = torch.ones_like(weight)
+        return any(map(has_branch, code_run_by(own.step)))
 
 
 def has_known_rule(optimizer: Optimizer) -> bool:

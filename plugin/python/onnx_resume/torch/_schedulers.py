@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dis
 import functools
 import inspect
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +16,7 @@ import numpy as np
 from torch.optim import Optimizer, lr_scheduler
 
 from onnx_resume._live_state import to_json, without_repeated_end
-from onnx_resume._native import InvalidError, UnsupportedError
+from onnx_resume._native import Array, InvalidError, UnsupportedError
 from onnx_resume._proof.record import Record
 from onnx_resume._proof.update import prove_rates
 from onnx_resume._run import Run
@@ -22,9 +24,12 @@ from onnx_resume.torch._live_state import unwrapped
 from onnx_resume.torch._modes import update_counts
 from onnx_resume.torch._prove_update import small_copy
 from onnx_resume.torch._traced.schedule import formulas_of
+from onnx_resume.torch._user_code import code_run_by, names_only_read
 
 # Stepping a scheduler takes time for each group, so with many groups a formula is followed less far.
 _MOST_COMPARED = 40_000
+
+_COUNT_OF_LOOP = re.compile(r"_?(global_|curr?_|current_)?(step|epoch|iter|iteration)|it|(epoch|batch|step)_idx")
 
 _AS_A_LAMBDA = 'Write the learning rate as a LambdaLR; or keep it with schedule="hold".'
 
@@ -123,20 +128,20 @@ def require_readable(schedulers: Sequence[Any], optimizers: Sequence[Optimizer])
             raise InvalidError("a scheduler belongs to another optimizer than those that were passed.")
 
 
-def require_counted(schedulers: Sequence[Any]) -> None:
-    """A lambda that ignores its count and reads something else, such as `self.global_step`, would look constant."""
-    for scheduler in schedulers:
-        require_counted(getattr(scheduler, "_schedulers", ()))
-        for function in scheduler.lr_lambdas if isinstance(scheduler, lr_scheduler.LambdaLR) else ():
-            code, at = getattr(function, "__code__", None), int(inspect.ismethod(function))
-            if code is None or code.co_argcount <= at or not (code.co_names or code.co_freevars):
-                continue
-            operands = [each.argval for each in dis.get_instructions(code)]
-            if not any(code.co_varnames[at] in (each if isinstance(each, tuple) else (each,)) for each in operands):
-                raise UnsupportedError(
-                    "the LambdaLR's function ignores its argument, and reads something that a run cannot follow. "
-                    'Compute the factor from that argument; or keep the present rate with schedule="hold".'
-                )
+def _ignores_count(function: Any) -> bool:
+    """And reads something else, so that it only looks constant."""
+    if not inspect.isroutine(function) and not isinstance(function, functools.partial):
+        function = function.__call__
+    code, at = getattr(function, "__code__", None), int(inspect.ismethod(function))
+    if code is None or code.co_argcount <= at or not (code.co_names or code.co_freevars):
+        return False
+    operands = [each.argval for each in dis.get_instructions(code)]
+    return not any(code.co_varnames[at] in (each if isinstance(each, tuple) else (each,)) for each in operands)
+
+
+def _lambdas(schedulers: Sequence[Any]) -> list[Any]:
+    own = [function for each in schedulers if isinstance(each, lr_scheduler.LambdaLR) for function in each.lr_lambdas]
+    return own + [function for each in schedulers for function in _lambdas(getattr(each, "_schedulers", ()))]
 
 
 def _numbers_of(group: dict[str, Any]) -> dict[str, float]:
@@ -160,6 +165,37 @@ class Schedulers:
         small = small_copy(self.optimizer)
         stand_ins = {id(each.optimizer): small for each in self.schedulers} | {id(self.optimizer): small}
         return small, copy.deepcopy(self.schedulers, stand_ins)
+
+    def require_counted(self) -> None:
+        """A copy is stepped while the loop stands still, so a count that the loop keeps would look constant."""
+        if not self._is_code or any(
+            type(each).__module__.startswith("onnx_resume.") and not hasattr(each, "told") for each in self.schedulers
+        ):
+            return
+        remedy = 'Compute the learning rate from its own count; or keep the present one with schedule="hold".'
+        if any(map(_ignores_count, _lambdas(self.schedulers))):
+            raise UnsupportedError(
+                f"the LambdaLR's function ignores its argument, and reads something that a run cannot follow. {remedy}"
+            )
+        copies = self._copies()[1]
+
+        def take_step() -> None:
+            with warnings.catch_warnings(), contextlib.suppress(ValueError, IndexError):
+                warnings.simplefilter("ignore")
+                for each in copies:
+                    each.step()
+
+        if counts := sorted(filter(_COUNT_OF_LOOP.fullmatch, names_only_read(code_run_by(take_step)))):
+            raise UnsupportedError(
+                f"the scheduler reads `{counts[0]}`, a count that something else advances, and a run cannot follow "
+                f"that. {remedy}"
+            )
+
+    def rates(self, *, scheduled: bool) -> Array:
+        """A row for each group: its learning rate now and, if it is `scheduled`, at the next steps."""
+        if scheduled and self._has_future:
+            return np.array([own["lr"] for own in self._future])
+        return np.array([[float(group.get("lr") or 0)] for group in self.optimizer.param_groups])
 
     @functools.cached_property
     def _future(self) -> list[dict[str, list[float]]]:

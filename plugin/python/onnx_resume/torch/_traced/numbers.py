@@ -94,6 +94,10 @@ class Number:
         function = _MATH.get(ufunc.__name__) or _UFUNCS.get(ufunc.__name__, refuse_to_read)
         return function(*plain)
 
+    def __format__(self, _: str) -> str:
+        """For a step that prints it."""
+        return "?"
+
     def __bool__(self) -> bool:
         return bool(self.tensor != 0)
 

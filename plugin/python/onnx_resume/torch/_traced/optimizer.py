@@ -39,7 +39,7 @@ class TracedOptimizer:
             reporting(
                 f"cannot trace the step of {self.name}",
                 UnsupportedError,
-                "It must work on dense gradients, without a closure.",
+                "It must work on dense gradients, without a closure, and hand no number to a logger.",
                 calls_model=True,
             ),
             quietly(),

@@ -47,6 +47,8 @@ class Bytes {
   void ForEachChunk(ChunkSink sink) const;
   // Lets go of the pages of a file in a part of view() that has been read.
   void Release(std::string_view part) const;
+  // The same for all of it, and without waiting for more.
+  void ReleaseNow() const;
 
  private:
   static constexpr size_t kChunkBytes = size_t{2} << 20;

@@ -10,6 +10,7 @@
 #include "converters/keras/losses/losses.h"
 #include "converters/onnx/model.h"
 #include "converters/optax/live.h"
+#include "converters/reschedule.h"
 #include "converters/torch/export.h"
 #include "converters/torch/optimizer/schedulers.h"
 
@@ -82,8 +83,10 @@ class OpenSource {
     for (const auto& [key, value] : given.items()) {
       const bool is_given = value.is_string() ? !value.get<std::string>().empty() : !value.empty() && value != false;
       if (!is_given || key == "plain_loop" || std::ranges::count(entry.options.keys, key) > 0) continue;
-      Refuse(Invalid(as_keywords ? "`" + key + "`" : "--" + absl::StrReplaceAll(key, {{"_", "-"}}),
-                     " does not apply to this source (", entry.name, "). ", entry.options.instead));
+      Refuse(Invalid(
+          as_keywords ? "`" + key + "`" : "--" + absl::StrReplaceAll(key, {{"_", "-"}}),
+          " does not apply to this source (", entry.name, "). ",
+          key == "learning_rate" ? "Export first, and then export that run file with it." : entry.options.instead));
     }
     options = OptionsFromJson(given);
     options.live = entry.is_live;
@@ -134,6 +137,7 @@ bool IsOnnxFile(const std::filesystem::path& path) {
 }
 
 Exported ExportCheckpoint(const std::filesystem::path& path, const Json& options, bool as_keywords) {
+  if (AsksToReschedule(path, options)) return Rescheduled(path, options, as_keywords);
   OpenSource source = OpenFile(path, options, as_keywords);
   return At(path.string(), [&] { return Settled(std::move(source)); });
 }

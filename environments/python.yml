@@ -9,10 +9,13 @@ dependencies:
   - pytorch-cpu=2.14.1=cpu_mkl* # PyPI's build brings 4 GB of CUDA libraries
   - time=1.9
   - openjdk=17.0.18 # for Spark
-  - nodejs=22.22.3 # npm fetches onnxruntime-web for the browser sample
+  - nodejs=22.22.3 # for plugin/js and the browser sample
   - pip:
       - onnx==1.24.0
       - onnxruntime==1.32.0
+      - onnxruntime-ep-webgpu==0.5.0
+      - openvino==2026.5.1
+      - tract==0.23.9
       - safetensors==0.8.0
       - keras==3.16.0
       - tensorflow==2.22.1

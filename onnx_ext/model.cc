@@ -65,6 +65,13 @@ Model Concatenated(const Model& model) {
   return Concatenated(model, model.training.empty() ? none : model.training[0]);
 }
 
+std::vector<ValueInfo> DataInputs(const Model& model, const Graph& graph) {
+  const auto initializers = InitializersOf(model);
+  std::vector<ValueInfo> inputs = graph.inputs;
+  std::erase_if(inputs, [&](const ValueInfo& input) { return initializers.contains(input.name); });
+  return inputs;
+}
+
 std::set<std::string> InputsWithDefaults(const Model& model) {
   const auto initializers = InitializersOf(model);
   std::set<std::string> names;

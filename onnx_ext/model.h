@@ -113,6 +113,9 @@ Model Concatenated(const Model& model, const Training& training);
 // With the first entry of training_info, which in a run of ours is the only one.
 Model Concatenated(const Model& model);
 
+// The inputs of one of its graphs that no initializer gives a value.
+std::vector<ValueInfo> DataInputs(const Model& model, const Graph& graph);
+
 // The inputs that are also initializers. Each takes the initializer's value only if none is fed.
 std::set<std::string> InputsWithDefaults(const Model& model);
 

@@ -27,14 +27,14 @@ class Bytes::Mapping {
   std::optional<platform::FileWatch> watch;  // Unless no other program can reach the file.
 
   // Small parts wait for each other. Reading one byte may map a huge page around it, so those go whole.
-  void Release(std::string_view part) {
+  void Release(std::string_view part, bool may_wait) {
     using platform::kHugePage;
     constexpr size_t kLeastCost = size_t{64} << 10;
     const std::scoped_lock lock(mutex_);
     const auto offset = static_cast<size_t>(part.data() - start_);
     first_ = std::min(first_, offset / kHugePage * kHugePage);
     last_ = std::max(last_, std::min(size_, offset + part.size()));
-    if ((waiting_ += std::max(part.size(), kLeastCost)) < kChunkBytes) return;
+    if ((waiting_ += std::max(part.size(), kLeastCost)) < kChunkBytes && may_wait) return;
 #ifdef ONNX_RESUME_LINUX
     madvise(start_ + first_, last_ - first_, MADV_DONTNEED);  // The GNU C library ignores the POSIX form.
 #else
@@ -101,7 +101,11 @@ void Bytes::RequireUnchanged() const {
 }
 
 void Bytes::Release(std::string_view part) const {
-  if (mapping_ && !part.empty()) mapping_->Release(part);
+  if (mapping_ && !part.empty()) mapping_->Release(part, /*may_wait=*/true);
+}
+
+void Bytes::ReleaseNow() const {
+  if (mapping_ && !view_.empty()) mapping_->Release(view_, /*may_wait=*/false);
 }
 
 }  // namespace onnx_resume

@@ -30,9 +30,17 @@ bool MatchesGlob(const std::string& glob, const std::string& name) {
 void* LoadSymbol(const std::filesystem::path& library, const char* symbol) {
   // A bare name would be searched for among the system's libraries.
   void* handle = dlopen(std::filesystem::absolute(library).c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (!handle) Refuse(Invalid("the plugin cannot be loaded: ", dlerror()));
+  if (!handle) Refuse(Invalid("the library cannot be loaded: ", dlerror()));
   return dlsym(handle, symbol);
 }
+
+std::filesystem::path LibraryThatExports(const char* symbol) {
+  Dl_info info{};
+  const void* address = dlsym(RTLD_DEFAULT, symbol);
+  return address && dladdr(address, &info) != 0 && info.dli_fname ? info.dli_fname : "";
+}
+
+void SetVariableIfUnset(const char* name, const char* value) { setenv(name, value, /*overwrite=*/0); }
 
 bool ErrorsGoToTerminal() { return isatty(STDERR_FILENO) != 0; }
 

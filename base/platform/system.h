@@ -23,6 +23,11 @@ bool MatchesGlob(const std::string& glob, const std::string& name);
 // The symbol of a shared library, which stays loaded. Null if it has none.
 void* LoadSymbol(const std::filesystem::path& library, const char* symbol);
 
+// The loaded library that gives this symbol to all others. Empty if none does.
+std::filesystem::path LibraryThatExports(const char* symbol);
+
+void SetVariableIfUnset(const char* name, const char* value);
+
 bool ErrorsGoToTerminal();
 
 // A limit on the size of files then fails a write, as a full disk does.

@@ -50,10 +50,10 @@ Model Revise(const Model& model, const Model& forward, const Json& changes,
   RequireRulesSayAll(model, run);
   const std::string settings = SettingsText(run);
   const bool keeps_graph = !config.Flag("no_graph");
-  if (keeps_graph &&
+  if (keeps_graph && &forward != &model &&
       std::ranges::any_of(run.parameters, [](const Parameter& each) { return each.sparse_rows.has_value(); })) {
     Refuse(Unsupported(
-        "the run updates an embedding row by row, and such a run cannot be changed after a resume. Undo the change."));
+        "the run updates an embedding row by row, and such a run takes no new trace after a resume. Undo the change."));
   }
   const Run other = DescribeRun(forward);
   if (&forward != &model) MoveOnto(other, run);
@@ -85,12 +85,8 @@ Model Revise(const Model& model, const Model& forward, const Json& changes,
     run.proved.clear();
     run.source.model_config = nullptr;
   }
-  Model revised = TrainableModel(run, std::move(network));
-  const auto before = InitializersOf(model);
-  for (const auto& [name, tensor] : InitializersOf(revised)) {
-    if ((name == kSeedName || name == kNoiseActiveName) && before.contains(name)) *tensor = *before.at(name);
-  }
-  return revised;
+  KeepNoiseSettings(model, *network);
+  return TrainableModel(run, std::move(network));
 }
 
 }  // namespace onnx_resume

@@ -31,6 +31,23 @@ Json ReadNpyHeader(std::string_view text) {
   Refuse(Corrupt("its header is not a dict of descr, fortran_order and shape. Save it again with numpy.savez."));
 }
 
+Bytes Swapped(const Bytes& data, size_t width) {
+  const auto produce = [&](ChunkSink sink) {
+    data.ForEachChunk([&](std::string_view chunk) {
+      std::string swapped(chunk);
+      for (size_t i = 0; i + width <= swapped.size(); i += width) std::reverse(&swapped[i], &swapped[i] + width);
+      sink(swapped);
+    });
+  };
+  constexpr size_t kLargestInMemory = size_t{32} << 20;
+  if (data.size() > kLargestInMemory) return Bytes::Spill(produce);
+  std::string all;
+  produce([&](std::string_view chunk) { all += chunk; });
+  return Bytes(std::move(all));
+}
+
+}  // namespace
+
 Tensor ReadNpy(const Bytes& bytes) {
   const std::string_view view = bytes.view();
   if (view.size() < 12 || !view.starts_with(kMagic)) Refuse(Corrupt("it is not a NumPy array"));
@@ -48,19 +65,13 @@ Tensor ReadNpy(const Bytes& bytes) {
   Bytes data = bytes.Slice(start, bytes.size() - start);
   Tensor::View(dtype, shape, data);  // Checks the size before any byte is swapped.
 
-  if (descr[0] == '>') {
-    std::string swapped(data.view());
-    for (size_t i = 0; i < swapped.size(); i += SizeOf(dtype)) std::reverse(&swapped[i], &swapped[i] + SizeOf(dtype));
-    data = Bytes(std::move(swapped));
-  }
+  if (descr[0] == '>') data = Swapped(data, SizeOf(dtype));
   Ints strides;
   if (header["fortran_order"] == true) {
     for (int64_t stride = 1; const int64_t extent : shape) strides.push_back(std::exchange(stride, stride * extent));
   }
   return Tensor::View(dtype, shape, data, strides);
 }
-
-}  // namespace
 
 Arrays ReadNpz(const std::filesystem::path& path) {
   const Bytes bytes = Bytes::MapFile(path);

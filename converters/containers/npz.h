@@ -13,5 +13,6 @@ namespace onnx_resume {
 // NumPy's savez and savez_compressed. An array that holds no numbers is an error only for whoever wants it.
 using Arrays = std::map<std::string, absl::StatusOr<Tensor>>;
 Arrays ReadNpz(const std::filesystem::path& path);
+Tensor ReadNpy(const Bytes& bytes);
 
 }  // namespace onnx_resume

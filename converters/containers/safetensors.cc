@@ -55,11 +55,13 @@ Safetensors ReadSafetensors(const Bytes& bytes) {
   return file;
 }
 
-void WriteSafetensors(std::vector<NamedTensor> tensors, OutputFile& file) {
+void WriteSafetensors(std::vector<NamedTensor> tensors, OutputFile& file,
+                      const std::map<std::string, std::string>& metadata) {
   // With the widest types first, every tensor is aligned.
   std::ranges::stable_sort(tensors, std::greater<>(),
                            [](const NamedTensor& named) { return SizeOf(named.tensor.dtype()); });
   nlohmann::json entries = nlohmann::json::object();
+  if (!metadata.empty()) entries["__metadata__"] = metadata;
   uint64_t offset = 0;
   for (const auto& [name, tensor] : tensors) {
     const std::string dtype = absl::StrReplaceAll(

@@ -17,6 +17,7 @@ bool LooksLikeSafetensors(std::string_view bytes);
 Safetensors ReadSafetensors(const Bytes& bytes);
 
 // The caller commits the file.
-void WriteSafetensors(std::vector<NamedTensor> tensors, OutputFile& file);
+void WriteSafetensors(std::vector<NamedTensor> tensors, OutputFile& file,
+                      const std::map<std::string, std::string>& metadata = {});
 
 }  // namespace onnx_resume

@@ -108,8 +108,9 @@ SourceGraph SourceGraphOf(Model model, bool drops_training) {
   // The inference model of a run of ours has lost its dropout, and its batch normalization does not train.
   const bool is_foreign = !model.metadata.contains(kManifestKey);
   if (!model.training.empty() && !(drops_training && is_foreign)) {
-    Refuse(Invalid("it is a run already. Give it to `train` or `lower`",
-                   is_foreign ? ", or to `export` with --fresh-optimizer to start a new one on its model." : "."));
+    Refuse(Invalid(
+        "it is a run already. Give it to `train` or `lower`; or add --learning-rate or --schedule to change those",
+        is_foreign ? ", or --fresh-optimizer to start a new run on its model." : "."));
   }
   model.training.clear();
   std::erase_if(model.metadata, [](const auto& entry) { return WasTrained({entry}); });

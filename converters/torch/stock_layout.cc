@@ -174,6 +174,11 @@ void KeepPlateau(const Json& state, Run& run) {
   }
 }
 
+void ForgetSchedulers(Run& run) {
+  if (run.source.layout.is_null()) return;
+  for (Json& optimizer : run.source.layout.at("optimizers")) optimizer["schedulers"] = Json::array();
+}
+
 Json StockLayout(Run& run) {
   Json layout = run.source.layout.is_null() ? DerivedLayout(run) : KeptLayout(run);
   for (const Json& optimizer : layout["optimizers"]) {

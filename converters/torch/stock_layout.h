@@ -17,4 +17,7 @@ Json PlateauState(const Run& run);
 // Replaces it; null takes that scheduler away.
 void KeepPlateau(const Json& state, Run& run);
 
+// When the run has been given another schedule.
+void ForgetSchedulers(Run& run);
+
 }  // namespace onnx_resume::torch

@@ -66,20 +66,69 @@ Node WithCounter(Node loop, Graph body) {
   return loop;
 }
 
+int64_t SettingOf(const Node& scan, const char* key, size_t index) {
+  const auto list = scan.Get<Ints>(key);
+  return index < list.size() ? list[index] : 0;
+}
+
+Value WithFirstAxis(Value x, int64_t axis) { return axis == 0 ? x : MoveAxis(x, axis, 0); }
+
+// Where it can, the very value that was stacked, so that a backward loop shares the forward loop's work.
+Value ItemOf(Value sequence, int64_t index) {
+  GraphBuilder& builder = BuilderOf(sequence);
+  if (const BuiltNode* stack = MadeBy(sequence, "Concat");
+      stack && stack->Int("axis") == 0 && std::ssize(stack->in) == sequence.shape()[0]) {
+    const auto is_item = [&](Value part) {
+      const BuiltNode* made = MadeBy(part, "Unsqueeze");
+      const Tensor* axes = made ? builder.ConstantOf(made->in.at(1)) : nullptr;
+      return axes && axes->ToInts() == Ints{0};
+    };
+    if (std::ranges::all_of(stack->in, is_item)) return MadeBy(stack->in[index], "Unsqueeze")->in[0];
+  }
+  if (sequence.rank() == 1 && sequence.shape()[0] >= 0 && sequence.Is(Iota(builder, sequence.shape()[0])))
+    return builder.Constant(static_cast<double>(index), DType::kInt64);
+  const Tensor* known = sequence.rank() == 1 ? builder.ConstantOf(sequence) : nullptr;
+  return known ? builder.Constant(known->Rows(index, index + 1).InMemory().Reshaped({})) : Take(sequence, 0, index);
+}
+
 }  // namespace
+
+Values Importer::ImportUnrolled(const Node& scan, Values states, const Values& sequences, int64_t turns, Scope scope) {
+  const Graph& body = *scan.Get<Subgraph>("body");
+  const size_t carried = states.size();
+  std::vector<Values> stacks(body.outputs.size() - carried);
+  for (int64_t turn = 0; turn < turns; ++turn) {
+    for (size_t i = 0; i < carried; ++i) scope[body.inputs[i].name] = states[i];
+    for (size_t i = 0; i < sequences.size(); ++i) {
+      const bool is_backward = SettingOf(scan, "scan_input_directions", i) != 0;
+      scope[body.inputs[carried + i].name] = ItemOf(sequences[i], is_backward ? turns - 1 - turn : turn);
+    }
+    states = ImportBody(body, scope);
+    for (size_t i = 0; i < stacks.size(); ++i) stacks[i].push_back(Unsqueeze(states[carried + i], {0}));
+  }
+  for (size_t i = 0; i < stacks.size(); ++i) {
+    if (SettingOf(scan, "scan_output_directions", i) != 0) std::ranges::reverse(stacks[i]);
+    const int64_t axis = SettingOf(scan, "scan_output_axes", i);
+    states[carried + i] = axis == 0 ? Concat(stacks[i], 0) : MoveAxis(Concat(stacks[i], 0), 0, axis);
+  }
+  return states;
+}
 
 Values Importer::ImportScan(const Node& node, const Values& inputs, const Scope& scope) {
   const auto body = node.Get<Subgraph>("body");
   const int64_t states = std::ssize(inputs) - node.Int("num_scan_inputs");
   if (!body || states < 0 || body->inputs.size() != inputs.size())
     Refuse(Invalid(node.Label(), " does not fit its body"));
-  const auto setting = [&](const char* key, size_t index) {
-    const auto list = node.Get<Ints>(key);
-    return index < list.size() ? list[index] : 0;
-  };
+  const auto setting = std::bind_front(SettingOf, std::cref(node));
   Values sequences(inputs.begin() + states, inputs.end());
+  int64_t turns = 0;
   for (size_t i = 0; i < sequences.size(); ++i) {
-    sequences[i] = MoveAxis(sequences[i], setting("scan_input_axes", i), 0);
+    sequences[i] = WithFirstAxis(sequences[i], setting("scan_input_axes", i));
+    if (sequences[i].rank() > 0) turns = std::max(turns, sequences[i].shape()[0]);
+  }
+  if (turns > 0 && turns <= most_unrolled_)
+    return ImportUnrolled(node, {inputs.begin(), inputs.begin() + states}, sequences, turns, scope);
+  for (size_t i = 0; i < sequences.size(); ++i) {
     if (setting("scan_input_directions", i) != 0) sequences[i] = Reverse(sequences[i], 0);
   }
   const Value outer_item = item_number_;
@@ -102,7 +151,7 @@ Values Importer::ImportScan(const Node& node, const Values& inputs, const Scope&
   for (size_t i = 0; i + states < outputs.size(); ++i) {
     Value& stacked = outputs[i + states];
     if (setting("scan_output_directions", i) != 0) stacked = Reverse(stacked, 0);
-    stacked = MoveAxis(stacked, 0, setting("scan_output_axes", i));
+    if (const int64_t axis = setting("scan_output_axes", i); axis != 0) stacked = MoveAxis(stacked, 0, axis);
   }
   return outputs;
 }

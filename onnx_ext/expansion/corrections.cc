@@ -29,22 +29,6 @@ bool NeedsExpansion(const Node& node, const Values& inputs) {
   return std::ranges::count(always, node.op) > 0;
 }
 
-// With the pads that the node lists. Nothing if its attributes do not fit x, which shape inference then reports.
-std::optional<Window> WindowOfPool(const Node& node, Value x) {
-  Window window{.size = node.Get<Ints>("kernel_shape")};
-  const auto rank = std::ssize(window.size);
-  window.strides = node.Get("strides", Ints(rank, 1));
-  window.dilations = node.Get("dilations", Ints(rank, 1));
-  const Ints pads = node.Get("pads", Ints(2 * rank, 0));
-  if (x.rank() != rank + 2 || std::ssize(pads) != 2 * rank || std::ssize(window.strides) != rank ||
-      std::ssize(window.dilations) != rank ||
-      std::ranges::any_of(window.strides, [](int64_t stride) { return stride < 1; }))
-    return std::nullopt;
-  window.before.assign(pads.begin(), pads.begin() + rank);
-  window.after.assign(pads.begin() + rank, pads.end());
-  return window;
-}
-
 // The last window of an axis under ceil_mode.
 struct LastWindow {
   Dim is_kept;   // 0 if it would start in the padding at the end. Before opset 22, ONNX counts it all the same.

@@ -28,6 +28,9 @@ class Importer {
   // By default, an operator is expanded only if it has no gradient rule and needs one.
   void ExpandAllBut(std::set<std::string> operators) { kept_ = std::move(operators); }
 
+  // A Scan is written out turn by turn, if it is known to have at most that many.
+  void UnrollUpTo(int64_t turns) { most_unrolled_ = turns; }
+
   // Every input and initializer must be defined before Run.
   void Define(const std::string& name, Value value) { scope_[name] = value; }
   void Run();
@@ -51,6 +54,7 @@ class Importer {
   Values Import(const Node& node, const Values& inputs, Scope& scope);
   Values ImportGradient(const Node& node, const Values& inputs, const Scope& scope);
   Values ImportScan(const Node& node, const Values& inputs, const Scope& scope);
+  Values ImportUnrolled(const Node& scan, Values states, const Values& sequences, int64_t turns, Scope scope);
   Values ImportControlFlow(const Node& node, const Values& inputs, const Scope& scope);
   // The same value, or the node's outer values, which pass no gradient on unless `is_open`: not even a NaN from a
   // branch that is computed and not taken.
@@ -73,6 +77,7 @@ class Importer {
   Interceptor interceptor_;
   std::function<Value(Value)> change_gradient_;
   std::optional<std::set<std::string>> kept_;
+  int64_t most_unrolled_ = 0;
   ShapeTracker shapes_;
   Sequences sequences_;
   Scope scope_;

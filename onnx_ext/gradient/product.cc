@@ -1,6 +1,4 @@
 #include <absl/strings/str_join.h>
-#include <absl/strings/str_replace.h>
-#include <absl/strings/str_split.h>
 
 #include <algorithm>
 #include <set>
@@ -54,30 +52,8 @@ Value GemmGradient(B b) {
   return right_swapped ? gemm(b.g, 1, b.In(0), left_swapped) : gemm(b.In(0), 1 - left_swapped, b.g, 0);
 }
 
-// The subscripts of the inputs and, last, of the output, with "..." spelled out in unused letters.
-Strings Subscripts(const BuiltNode& node) {
-  const std::string equation = absl::StrReplaceAll(node.Get<std::string>("equation"), {{" ", ""}});
-  const Strings sides = absl::StrSplit(equation, "->");
-  Strings terms = absl::StrSplit(sides[0], ',');
-  std::string implicit = equation.find("...") == std::string::npos ? "" : "...";
-  std::string unused;
-  for (const char letter : std::string_view("ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz")) {
-    const auto uses = std::ranges::count(sides[0], letter);
-    if (uses == 0) unused += letter;
-    if (uses == 1) implicit += letter;
-  }
-  terms.push_back(sides.size() > 1 ? sides[1] : implicit);
-  for (size_t i = 0; i < terms.size(); ++i) {
-    const size_t dots = terms[i].find("...");
-    if (dots == std::string::npos) continue;
-    const size_t covered = (i + 1 < terms.size() ? node.in[i] : node.out[0]).rank() + 3 - terms[i].size();
-    terms[i].replace(dots, 3, unused.substr(unused.size() - covered));
-  }
-  return terms;
-}
-
 Value EinsumGradient(B b) {
-  Strings terms = Subscripts(b.node);
+  Strings terms = EinsumSubscripts(b.node, b.node.in);
   const std::string own = terms[b.input];
   if (std::set(own.begin(), own.end()).size() != own.size()) {
     Refuse(Unsupported("it takes a diagonal ('", own, "'). Multiply by an identity matrix instead."));

@@ -34,7 +34,10 @@ Value Unresize(B b) {
     const Value positions = Iota(builder, from);
     Values inputs = {
         ReshapeTo(Cast(Equal(Unsqueeze(positions, {1}), positions), b.x.dtype()), {1, from, 1, from}), {}, {}};
-    if (scales) {
+    if (known_scales) {
+      inputs[2] = builder.Constant(
+          Tensor::FromDoubles(DType::kFloat32, {4}, std::array<double, 4>{1, 1, 2, known_scales->ToDoubles().at(i)}));
+    } else if (scales) {
       inputs[2] = Concat({Full(builder, {2}, 1), Full(builder, {1}, 2), Slice(scales, 0, i, i + 1)}, 0);
     } else {
       inputs.push_back(Pack(builder, {1, from, 2, to}));

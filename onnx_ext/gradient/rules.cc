@@ -38,8 +38,8 @@ const GradientRule* FindGradientRule(const Node& node) {
 }
 
 Value Unexpanded(Value x) {
-  const int producer = BuilderOf(x).ProducerOf(x);
-  return producer >= 0 && BuilderOf(x).node(producer).Is("", "Expand") ? BuilderOf(x).node(producer).in[0] : x;
+  const BuiltNode* expand = MadeBy(x, "Expand");
+  return expand ? expand->in[0] : x;
 }
 
 Value Unbroadcast(Value gradient, Value x, const Shape& result) {

@@ -5,15 +5,16 @@
 namespace onnx_resume {
 namespace {
 
-// 2^31 - 1. With x below it and keys below 2^30, no product overflows int64.
-constexpr double kPrime = 2147483647;
-constexpr double kKeyRange = 1073741824;
-constexpr double kLevels = 8388608;
+using namespace noise_hash;  // NOLINT(google-build-using-namespace)
 
 Value Mix(Value x, Operand first_key, Operand second_key) { return Mod((x + first_key) * (x + second_key), kPrime); }
 
 // Spreads neighbouring numbers over the whole range.
-Value Scramble(Value x) { return Mix(Mix(Mod(x, kPrime), 506952121, 97842683), 830584367, 362437001); }
+Value Scramble(Value x) {
+  x = Mod(x, kPrime);
+  for (const auto& [first_key, second_key] : kScramblingKeys) x = Mix(x, first_key, second_key);
+  return x;
+}
 
 }  // namespace
 
@@ -25,7 +26,7 @@ Value Noise::Uniform(const Dims& dims, Value item) {
     return Mod(key, kKeyRange);
   };
   Value hash = Iota(BuilderOf(seed_), Product(dims));
-  for (int round = 0; round < 3; ++round) {
+  for (int round = 0; round < kRounds; ++round) {
     const Value first_key = next_key();
     hash = Mix(hash, first_key, next_key());
   }

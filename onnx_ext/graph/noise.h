@@ -1,6 +1,8 @@
 // Random numbers that are a function of the seed, the step, the layer and the element, in standard operators.
 #pragma once
 
+#include <array>
+
 #include "onnx_ext/graph/ops.h"
 
 namespace onnx_resume {
@@ -8,6 +10,16 @@ namespace onnx_resume {
 // Initializers of a run that has random layers.
 inline constexpr const char* kSeedName = "dropout/seed";
 inline constexpr const char* kNoiseActiveName = "dropout/active";
+
+namespace noise_hash {
+// 2^31 - 1. With keys near 2^30, a product can wrap around in int64, and that is part of the stream.
+inline constexpr double kPrime = 2147483647;
+inline constexpr double kKeyRange = 1073741824;
+inline constexpr double kLevels = 8388608;
+inline constexpr int kRounds = 3;
+inline constexpr std::array<std::pair<double, double>, 2> kScramblingKeys = {
+    {{506952121, 97842683}, {830584367, 362437001}}};
+}  // namespace noise_hash
 
 class Noise {
  public:

@@ -1,5 +1,8 @@
 #include "onnx_ext/graph/ops.h"
 
+#include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -10,6 +13,11 @@ namespace onnx_resume {
 
 Value Emit(const std::string& op, const Values& inputs, Attributes attributes) {
   return BuilderOf(inputs.at(0)).Add({.op = op, .attributes = std::move(attributes)}, inputs)[0];
+}
+
+const BuiltNode* MadeBy(Value value, std::string_view op) {
+  const int producer = value ? BuilderOf(value).ProducerOf(value) : -1;
+  return producer >= 0 && BuilderOf(value).node(producer).Is("", op) ? &BuilderOf(value).node(producer) : nullptr;
 }
 
 Dim Dim::Combine(Op op, Dim a, Dim b) {
@@ -131,6 +139,14 @@ Value Reverse(Value x, int64_t axis) {
   return IsStatic(x.shape()) ? reversed : ReshapeTo(reversed, DimsOf(x));
 }
 
+Value RepeatEach(Value x, int64_t axis, Dim times) {
+  Dims dims = DimsOf(x);
+  Dims spread = dims;
+  spread.insert(spread.begin() + axis + 1, times);
+  dims[axis] = dims[axis] * times;
+  return ReshapeTo(ExpandTo(Unsqueeze(x, {axis + 1}), spread), dims);
+}
+
 Value Take(Value x, int64_t axis, int64_t index) {
   return Emit("Gather", {x, BuilderOf(x).Constant(static_cast<double>(index), DType::kInt64)}, {{"axis", axis}});
 }
@@ -182,6 +198,28 @@ Value NormalizeChannels(Value x, const Moments& moments, Value scale, Value bias
   const int64_t rank = x.rank();
   return (x - PerChannel(moments.mean, rank)) * PerChannel(scale / Sqrt(moments.variance + epsilon), rank) +
          PerChannel(bias, rank);
+}
+
+Strings EinsumSubscripts(const Node& node, const Values& inputs) {
+  const std::string equation = absl::StrReplaceAll(node.Get<std::string>("equation"), {{" ", ""}});
+  const Strings sides = absl::StrSplit(equation, "->");
+  Strings terms = absl::StrSplit(sides[0], ',');
+  std::string implicit = equation.find("...") == std::string::npos ? "" : "...";
+  std::string unused;
+  for (const char letter : std::string_view("ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz")) {
+    const auto uses = std::ranges::count(sides[0], letter);
+    if (uses == 0) unused += letter;
+    if (uses == 1) implicit += letter;
+  }
+  terms.push_back(sides.size() > 1 ? sides[1] : implicit);
+  for (size_t i = 0, most = 0; i < terms.size(); ++i) {
+    const size_t dots = terms[i].find("...");
+    if (dots == std::string::npos) continue;
+    const size_t covered = i + 1 < terms.size() ? inputs.at(i).rank() + 3 - terms[i].size() : most;
+    most = std::max(most, covered);
+    terms[i].replace(dots, 3, unused.substr(unused.size() - covered));
+  }
+  return terms;
 }
 
 Value StopGradient(Value x) {

@@ -11,6 +11,9 @@ namespace onnx_resume {
 // A default-domain node with one output. The first input must be present.
 Value Emit(const std::string& op, const Values& inputs, Attributes attributes = {});
 
+// The node that gives `value`, if it is that default-domain operator.
+const BuiltNode* MadeBy(Value value, std::string_view op);
+
 // An extent: a number, or an int64 tensor of the shape [1] if it is known only at run time.
 class Dim {
  public:
@@ -62,6 +65,8 @@ Value MoveAxis(Value x, int64_t from, int64_t to);
 Value Concat(const Values& parts, int64_t axis);
 Value Slice(Value x, int64_t axis, Dim begin, Dim end, int64_t step = 1);
 Value Reverse(Value x, int64_t axis);
+// Each item along `axis`, that many times in a row.
+Value RepeatEach(Value x, int64_t axis, Dim times);
 Value Take(Value x, int64_t axis, int64_t index);
 // Pads the axes from `first_axis` on. A negative amount crops.
 Value Pad(Value x, int64_t first_axis, const Dims& before, const Dims& after, double fill = 0);
@@ -83,6 +88,8 @@ inline Value LogSoftmax(Value x, int64_t axis = -1) { return Emit("LogSoftmax", 
 inline Value Einsum(const std::string& equation, const Values& inputs) {
   return Emit("Einsum", inputs, {{"equation", equation}});
 }
+// The subscripts of the inputs and, last, of the output, with "..." spelled out in unused letters.
+Strings EinsumSubscripts(const Node& node, const Values& inputs);
 Value StopGradient(Value x);
 
 // A vector with a value for each channel, shaped to broadcast over [batch, channels, spatial...] of `rank` axes.

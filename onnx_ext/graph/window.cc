@@ -26,6 +26,21 @@ void Window::PadSame(const Dims& extents, bool odd_first) {
   }
 }
 
+std::optional<Window> WindowOfPool(const Node& node, Value x) {
+  Window window{.size = node.Get<Ints>("kernel_shape")};
+  const auto rank = std::ssize(window.size);
+  window.strides = node.Get("strides", Ints(rank, 1));
+  window.dilations = node.Get("dilations", Ints(rank, 1));
+  const Ints pads = node.Get("pads", Ints(2 * rank, 0));
+  if (x.rank() != rank + 2 || std::ssize(pads) != 2 * rank || std::ssize(window.strides) != rank ||
+      std::ssize(window.dilations) != rank ||
+      std::ranges::any_of(window.strides, [](int64_t stride) { return stride < 1; }))
+    return std::nullopt;
+  window.before.assign(pads.begin(), pads.begin() + rank);
+  window.after.assign(pads.begin() + rank, pads.end());
+  return window;
+}
+
 Value Convolve(Value x, Value kernel, const Window& window) {
   Attributes attributes = Movement(window);
   if (!FitsAttribute(window.Pads())) return Emit("Conv", {Pad(x, 2, window.before, window.after), kernel}, attributes);

@@ -21,6 +21,9 @@ struct Window {
   Dims Pads() const { return Join(before, after); }
 };
 
+// With the pads that the node lists. Nothing if its attributes do not fit x, which shape inference then reports.
+std::optional<Window> WindowOfPool(const Node& node, Value x);
+
 // `kernel` is [output channels, input channels / groups, size...].
 Value Convolve(Value x, Value kernel, const Window& window);
 

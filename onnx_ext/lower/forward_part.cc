@@ -48,11 +48,23 @@ Model WithoutUpdate(Model model, const Run& run) {
   return model;
 }
 
+void KeepNoiseSettings(const Model& model, Network& network) {
+  const auto initializers = InitializersOf(model);
+  for (const char* name : {kSeedName, kNoiseActiveName}) {
+    if (initializers.contains(name)) network.noise_settings[name] = initializers.at(name)->Owned();
+  }
+}
+
 std::unique_ptr<Network> NetworkOf(const Model& model, const Run& run) {
   if (model.graph.outputs.empty()) return std::make_unique<Network>(run.parameters);
   const Model forward = WithoutUpdate(model, run);
   Model joined = Normalize(Concatenated(forward));
   Graph& graph = joined.graph;
+  std::set<std::string> differentiated;
+  for (const Node& node : graph.nodes) {
+    for (const std::string& name : node.Is(kTrainingDomain, "Gradient") ? node.Get<Strings>("xs") : Strings())
+      differentiated.insert(name);
+  }
   std::erase_if(graph.nodes, [](const Node& node) { return node.domain == kTrainingDomain; });
 
   auto network = std::make_unique<Network>(run.parameters, joined.opsets.at(""));
@@ -80,6 +92,19 @@ std::unique_ptr<Network> NetworkOf(const Model& model, const Run& run) {
     Values& leaves = i < model.graph.inputs.size() ? network->inputs : network->targets;
     importer.Define(graph.inputs[i].name, leaves.emplace_back(builder.Leaf(graph.inputs[i])));
   }
+  // A table that is updated row by row has a gradient for each lookup.
+  importer.Intercept([&](const Node& node, const Values& inputs) -> Values {
+    if (!node.Is("", "Gather") || !differentiated.contains(node.outputs.at(0))) return {};
+    const auto table = std::ranges::find_if(network->parameters, [&](Value weight) {
+      const BuiltNode* cast = MadeBy(inputs.at(0), "Cast");
+      return weight.Is(cast ? cast->in[0] : inputs[0]);
+    });
+    if (table == network->parameters.end())
+      Refuse(Unsupported(node.Label(), " looks up rows in something that is no weight."));
+    auto& lookups = network->lookups[table - network->parameters.begin()];
+    const Value ids = lookups.empty() ? inputs.at(1) : builder.Distinct(inputs.at(1));
+    return {lookups.emplace_back(inputs[1], Emit("Gather", {inputs[0], ids})).rows};
+  });
   importer.Run();
 
   for (const ValueInfo& output : model.graph.outputs) {

@@ -16,6 +16,8 @@ void PruneUpdate(Graph& algorithm, absl::flat_hash_set<std::string> needed);
 // Only the statistics change in its step. The trained weights stay state, each bound to itself.
 Model WithoutUpdate(Model model, const Run& run);
 
+void KeepNoiseSettings(const Model& model, Network& network);
+
 // The network that the run's model was built from, so that it can be built again with another optimizer.
 std::unique_ptr<Network> NetworkOf(const Model& model, const Run& run);
 

@@ -15,10 +15,10 @@ namespace onnx_resume {
 namespace {
 
 // Scalars become constants, so that hyperparameters combine in double precision and switches fold away.
-void DefineFixed(const NamedTensor& initializer, const std::function<double(float)>& widen, const LowerOptions& options,
+void DefineFixed(const NamedTensor& initializer, const std::function<double(float)>& widen, bool dropout,
                  GraphBuilder& builder, Importer& importer, std::vector<std::pair<Value, Tensor>>& fixed) {
   const auto& [name, tensor] = initializer;
-  if (name == kNoiseActiveName && !options.dropout) {
+  if (name == kNoiseActiveName && !dropout) {
     importer.Define(name, builder.Constant(0, DType::kBool));
   } else if (importer.IsVariable(name) || !tensor.shape().empty()) {
     importer.Define(name,
@@ -60,8 +60,8 @@ class StepBuilder {
     step_.builder = std::make_unique<GraphBuilder>(step_.opsets.at(""));
     step_.has_small_counters = !manifest_.is_null();
     GraphBuilder& builder = *step_.builder;
-    builder.Reserve(kLossName);
-    for (const Check& check : ChecksOf(model_, manifest_)) builder.Reserve(kCheckPrefix + check.name);
+    Reserve(kLossName);
+    for (const Check& check : ChecksOf(model_, manifest_)) Reserve(kCheckPrefix + check.name);
     for (const Model& stage : stages) ReserveLeaves(stage.graph, builder);
     DeclareData(stages);
     DeclareState();
@@ -70,6 +70,8 @@ class StepBuilder {
   }
 
  private:
+  void Reserve(const std::string& output) { step_.builder->Reserve(*step_.reserved_names.insert(output).first); }
+
   // Inputs whose defaults are overridden come last.
   void DeclareData(const std::vector<Model>& stages) {
     const std::set<std::string> optional = InputsWithDefaults(model_);
@@ -81,6 +83,7 @@ class StepBuilder {
               shared_.contains(input.name))
             continue;
           shared_[input.name] = step_.data.emplace_back(step_.builder->Leaf(input));
+          if (!has_default) ++step_.required_count;
           if (!has_default && i < model_.graph.inputs.size()) ++step_.model_input_count;
         }
       }
@@ -95,7 +98,7 @@ class StepBuilder {
           Refuse(Invalid("the array '", name, "' would replace state that each step assigns. Leave it out."));
         if (!state_index_.try_emplace(name, step_.state.size()).second) continue;
         const Tensor& saved = *initializers.at(name);
-        step_.builder->Reserve(kNextPrefix + name);
+        Reserve(kNextPrefix + name);
         const Value now = shared_[name] = step_.builder->Leaf(NamedTensor{name, saved});
         step_.state.push_back({name, saved, now, now});
       }
@@ -116,7 +119,7 @@ class StepBuilder {
     for (const auto& [name, value] : shared_) importer.Define(name, value);
     for (const NamedTensor& initializer : graph.initializers) {
       if (shared_.contains(initializer.name)) continue;
-      DefineFixed(initializer, widen_, options_, builder, importer, step_.fixed);
+      DefineFixed(initializer, widen_, options_.dropout, builder, importer, step_.fixed);
       if (const Value value = importer.Find(initializer.name);
           builder.ProducerOf(value) < 0 && IsOfModel(initializer.name))
         shared_[initializer.name] = value;
@@ -167,8 +170,10 @@ class StepBuilder {
     // A gradient is that of the sum, if the objective is not a scalar.
     if (const Value loss = output_or(kLossName, importer.objective())) step_.loss = Sum(loss);
     step_.rate = output_or(kRateName, importer.rate());
-    for (const ValueInfo& output : model_.graph.outputs)
-      step_.predictions.push_back(output_or(kPredictionPrefix + output.name, importer.Find(output.name)));
+    for (const ValueInfo& output : model_.graph.outputs) {
+      step_.outputs.push_back(importer.Find(output.name));
+      step_.predictions.push_back(output_or(kPredictionPrefix + output.name, step_.outputs.back()));
+    }
     for (const Check& check : ChecksOf(model_, manifest_)) {
       const std::string output = kCheckPrefix + check.name;
       const Value holds = conditions_.contains(output) ? conditions_[output] : importer.Find(output);
@@ -211,20 +216,16 @@ void MergeOutputCopies(const GraphBuilder& builder, const Values& outputs, Graph
   std::erase_if(graph.nodes, [](const Node& node) { return node.Is("", "Identity") && node.inputs == node.outputs; });
 }
 
-Model BuildInPlace(const Model& model, const LowerOptions& options) {
-  if (std::ranges::count(model.graph.nodes, kTrainingDomain, &Node::domain) == 0) {
-    Refuse(
-        Invalid("the model has no training_info and no training operators, so there is nothing to lower. "
-                "Make a run from a checkpoint with `onnx-resume export`."));
-  }
-  RunChecker(model);
-  const Model normalized = Normalize(model);
+}  // namespace
+
+Model Rebuilt(const Model& normalized, bool dropout, absl::FunctionRef<void(Importer&)> prepare) {
   const Graph& graph = normalized.graph;
   GraphBuilder builder(normalized.opsets.at(""));
   ReserveLeaves(graph, builder);
   for (const ValueInfo& output : graph.outputs) builder.Reserve(output.name);
   const auto widen = Widener(Json());
-  Importer importer(builder, graph, widen, options.dropout);
+  Importer importer(builder, graph, widen, dropout);
+  prepare(importer);
 
   std::map<std::string, Value> inputs;
   for (const ValueInfo& input : graph.inputs) importer.Define(input.name, inputs[input.name] = builder.Leaf(input));
@@ -234,7 +235,7 @@ Model BuildInPlace(const Model& model, const LowerOptions& options) {
     if (inputs.contains(initializer.name)) {
       defaults.push_back(initializer);
     } else {
-      DefineFixed(initializer, widen, options, builder, importer, fixed);
+      DefineFixed(initializer, widen, dropout, builder, importer, fixed);
     }
   }
   importer.Run();
@@ -245,15 +246,15 @@ Model BuildInPlace(const Model& model, const LowerOptions& options) {
     outputs.push_back(builder.NameOf(value) == output.name ? value : builder.Distinct(value, output.name));
   }
   Model lowered = ModelOf(builder, normalized.opsets, {}, fixed, outputs);
+  std::erase_if(outputs, [&](Value output) { return builder.ProducerOf(output) < 0; });
+  MergeOutputCopies(builder, outputs, lowered.graph);
   lowered.graph.name = graph.name;
   lowered.graph.inputs = graph.inputs;
   lowered.graph.outputs = graph.outputs;
   lowered.graph.initializers.insert(lowered.graph.initializers.end(), defaults.begin(), defaults.end());
-  lowered.metadata = model.metadata;
+  lowered.metadata = normalized.metadata;
   return lowered;
 }
-
-}  // namespace
 
 Model ModelOf(const GraphBuilder& builder, const std::map<std::string, int64_t>& opsets, const Values& inputs,
               const std::vector<std::pair<Value, Tensor>>& fixed, const Values& outputs) {
@@ -292,24 +293,26 @@ void CheckLowers(Model model) {
   LowerStep(model, {});
 }
 
-Model StepModel(TrainingStep& step) {
+Model ModelOf(TrainingStep& step, const Values& inputs, const NamedValues& outputs) {
   GraphBuilder& builder = *step.builder;
-  Values inputs = step.data;
-  Values outputs;
-  if (step.loss) outputs.push_back(builder.Distinct(step.loss, kLossName));
-  std::erase_if(step.checks, [](const auto& each) { return each.first.name.starts_with(kBatchCheck); });
-  for (const auto& [check, holds] : step.checks) outputs.push_back(builder.Distinct(holds, kCheckPrefix + check.name));
-  for (const TrainingStep::State& state : step.state) {
-    inputs.push_back(state.now);
-    outputs.push_back(builder.Distinct(state.next, kNextPrefix + state.name));
-    builder.SetType(outputs.back(), builder.TypeOf(state.now));
+  Values named;
+  for (const auto& [name, value] : outputs) {
+    const bool is_reserved = step.reserved_names.erase(name) > 0;
+    named.push_back(builder.Distinct(value, is_reserved ? name : builder.UniqueName(name)));
   }
-  Model model = ModelOf(builder, step.opsets, inputs, step.fixed, outputs);
-  MergeOutputCopies(builder, outputs, model.graph);
-  for (const auto& [check, holds] : step.checks) model.metadata[kCheckPrefix + check.name] = check.message;
+  Model model = ModelOf(builder, step.opsets, inputs, step.fixed, named);
+  MergeOutputCopies(builder, named, model.graph);
   return model;
 }
 
-Model LowerInPlace(const Model& model, const LowerOptions& options) { return BuildInPlace(model, options); }
+Model LowerInPlace(const Model& model, bool dropout) {
+  if (std::ranges::count(model.graph.nodes, kTrainingDomain, &Node::domain) == 0) {
+    Refuse(
+        Invalid("the model has no training_info and no training operators, so there is nothing to lower. "
+                "Make a run from a checkpoint with `onnx-resume export`."));
+  }
+  RunChecker(model);
+  return Rebuilt(Normalize(model), dropout, [](Importer&) {});
+}
 
 }  // namespace onnx_resume

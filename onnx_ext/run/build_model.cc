@@ -128,8 +128,11 @@ class RunModelBuilder {
     std::set<std::string> used;
     for (const Value leaf : builder_.LeavesOf(outputs)) used.insert(builder_.NameOf(leaf));
     std::vector<NamedTensor> settings = builder_.hyperparameters();
-    settings.push_back({kSeedName, Tensor::Scalar(DType::kInt64, 0)});
-    settings.push_back({kNoiseActiveName, Tensor::Scalar(DType::kBool, 1)});
+    for (const NamedTensor& usual : {NamedTensor{kSeedName, Tensor::Scalar(DType::kInt64, 0)},
+                                     {kNoiseActiveName, Tensor::Scalar(DType::kBool, 1)}}) {
+      const auto own = network_.noise_settings.find(usual.name);
+      settings.push_back(own == network_.noise_settings.end() ? usual : NamedTensor{usual.name, own->second});
+    }
     std::ranges::copy_if(settings, std::back_inserter(graph.initializers),
                          [&](const NamedTensor& setting) { return used.contains(setting.name); });
   }

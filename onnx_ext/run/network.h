@@ -34,7 +34,8 @@ struct Network {
   // The next values of parameters that the forward pass itself moves, such as running statistics.
   std::map<size_t, Value> statistics;
   std::map<size_t, std::vector<Lookup>> lookups;
-  Values checks;  // For each of the Run's, a bool scalar that is true if it holds.
+  Values checks;                                 // For each of the Run's, a bool scalar that is true if it holds.
+  std::map<std::string, Tensor> noise_settings;  // The seed and the switch, if they are not those of a new run.
   // What a source graph brings along.
   std::map<std::string, int64_t> other_opsets;
   std::map<std::string, std::string> metadata;

@@ -139,13 +139,6 @@ Description::Description(const Model& model, const Run& run) {
   root_.optimizers_say_all = OptimizersSayAll(model, run);
 }
 
-std::vector<ValueInfo> DataInputs(const Model& model, const Graph& graph) {
-  const auto initializers = InitializersOf(model);
-  std::vector<ValueInfo> inputs = graph.inputs;
-  std::erase_if(inputs, [&](const ValueInfo& input) { return initializers.contains(input.name); });
-  return inputs;
-}
-
 double ValueAhead(const Run& run, const std::string& name, const std::string& setting, int64_t ahead) {
   if (ahead < 0 || ahead > limits::kCount) Refuse(Invalid("steps_ahead must be from 0 to ", limits::kCount, "."));
   for (const Optimizer& optimizer : run.optimizers) {

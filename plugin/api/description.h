@@ -32,9 +32,6 @@ class Description {
   OnnxResumeDescription root_ = {};
 };
 
-// Those that no initializer gives a value.
-std::vector<ValueInfo> DataInputs(const Model& model, const Graph& graph);
-
 // As onnx_resume_run_value.
 double ValueAhead(const Run& run, const std::string& group, const std::string& setting, int64_t ahead);
 

@@ -1,6 +1,7 @@
 // Reading, changing and writing runs, and the answers that those calls give.
 #include "base/folder.h"
 #include "converters/convert.h"
+#include "onnx_ext/lower/portable.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/checksums.h"
 #include "onnx_ext/run/merge.h"
@@ -34,9 +35,10 @@ const OnnxResumeDescription& DescriptionOf(const OnnxResumeRun& run) {
   return run.description->root();
 }
 
-LoweredRun Lowered(Model model, int dropout) {
+LoweredRun Lowered(Model model, int dropout, LoweringChoices choices = {}) {
   InitializeIfNew(model);
-  return LowerRun(model, WantsDropout(model, dropout));
+  choices.dropout = WantsDropout(model, dropout);
+  return LowerRun(std::move(model), choices);
 }
 
 }  // namespace
@@ -161,12 +163,35 @@ OnnxResumeStatus onnx_resume_run_lower(const OnnxResumeRun* run, int dropout, On
 
 OnnxResumeStatus onnx_resume_run_save_lowered(const OnnxResumeRun* run, const char* path, int dropout, int force) {
   return Guarded([&] {
-    const std::string step_path = TextAt(path);
-    if (force == 0) {
-      RequireSameKind(step_path, OutputKind::kStep, "pass force=True");
-      RequireSameKind(StatePathBeside(step_path), OutputKind::kState, "pass force=True");
+    LoweredRun lowered = Lowered(Required(run).model, dropout);
+    if (force == 0) RequireRoomForLowered(lowered, TextAt(path), "pass force=True");
+    SaveLowered(std::move(lowered), TextAt(path));
+  });
+}
+
+OnnxResumeStatus onnx_resume_run_lower_with(const OnnxResumeRun* run, const OnnxResumeLowering* lowering,
+                                            OnnxResumeAnswer** answer) {
+  return Guarded([&] {
+    OnnxResumeAnswer*& result = Required(answer);
+    const OnnxResumeLowering& given = Required(lowering);
+    if (given.evaluation != 0 && !given.path)
+      Refuse(Invalid("the evaluation model goes beside the step. Give a path."));
+    LoweringChoices choices{.portable = given.portable != 0, .evaluation = given.evaluation != 0};
+    for (const OnnxResumeShape& shape : ListAt(given.shapes, given.shape_count))
+      std::ranges::copy(ListAt(shape.sizes, shape.rank), std::back_inserter(choices.shapes[TextAt(shape.name)]));
+    LoweredRun lowered = Lowered(Required(run).model, given.dropout, choices);
+    const Json report = {{"operators", OperatorsOf(lowered.step)},
+                         {"obstacles", choices.portable ? ObstaclesToPortability(lowered.step) : ""}};
+    std::vector<NamedTensor> tensors;
+    if (given.path) {
+      if (given.force == 0) RequireRoomForLowered(lowered, given.path, "pass force=True");
+      SaveLowered(std::move(lowered), given.path);
+    } else {
+      const Bytes step(SerializeModel(lowered.step));
+      tensors.push_back({"", Tensor::View(DType::kUint8, {static_cast<int64_t>(step.size())}, step)});
+      for (const auto& [name, tensor] : lowered.state) tensors.push_back({name, tensor.Owned()});
     }
-    SaveLowered(Lowered(Required(run).model, dropout), step_path);
+    result = new OnnxResumeAnswer{DumpJson(report), std::move(tensors)};
   });
 }
 

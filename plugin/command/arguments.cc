@@ -28,6 +28,7 @@ using Action = std::function<void()>;
 struct Arguments {
   SourceArguments source;
   TrainArguments train;
+  LowerArguments lower;
   DiffArguments diff;
   ImportArguments importing;
   std::vector<std::string> files;
@@ -121,13 +122,30 @@ void AddSourceOptions(CLI::App& app, Json& options) {
   AddKeyed<bool>(app, options, "--no-graph", "Keep the weights and the optimizer, without the model's graph");
 }
 
+// Those of `train` and `eval`.
+void AddDataOptions(CLI::App& app, TrainArguments& train) {
+  app.add_option("run", train.run, "The run file")->required();
+  app.add_option("--data", train.data, "Inputs by name (a sole one may be x), and targets y or y_<output>")
+      ->type_name("FILE.npz|FILE.safetensors|FOLDER")
+      ->required();
+  app.add_option("--threads", train.threads, "By default, one for each core")->transform(WholeNumber(1, 1024));
+  ProviderArguments& provider = train.provider;
+  app.add_option("--provider", provider.name, "An execution provider of ONNX Runtime, such as cuda, webgpu or openvino")
+      ->type_name("NAME");
+  app.add_option("--provider-option", provider.options, "An option of the provider; may be repeated")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+  app.add_option("--provider-library", provider.library, "The provider's plugin; by default, that of your Python")
+      ->type_name("FILE.so")
+      ->needs("--provider");
+  app.add_option("--runtime", provider.runtime, "The ONNX Runtime for the provider; by default, that of your Python")
+      ->type_name("FILE.so");
+}
+
 void AddTrainOptions(CLI::App& app, TrainArguments& train) {
   const CLI::Validator positive = WholeNumber(1);
   const CLI::Validator non_negative = WholeNumber(0, limits::kCount);
-  app.add_option("run", train.run, "The run file")->required();
-  app.add_option("--data", train.data, "Inputs by name (a sole one may be x), and targets y or y_<output>")
-      ->type_name("FILE.npz")
-      ->required();
+  AddDataOptions(app, train);
   app.add_option("--batch-size", train.batch_size, "Rows in each batch")->required()->transform(positive);
   app.add_option("-o,--output", train.output, "Where to write the run; may be the input")->required();
   app.add_option("--steps", train.steps, "Stop after this many batches")->transform(non_negative);
@@ -137,7 +155,11 @@ void AddTrainOptions(CLI::App& app, TrainArguments& train) {
   app.add_option("--seed", train.seed, "For shuffling and dropout; the run keeps it")->transform(non_negative);
   AddDropoutFlags(app, train.dropout);
   app.add_flag("--hold-rate", train.hold_rate, "Keep the learning rate, where ReduceLROnPlateau would lower it");
-  app.add_option("--threads", train.threads, "By default, one for each core")->transform(WholeNumber(1, 1024));
+  app.add_option("--validation-data", train.validation_data, "Held-out data, to evaluate after each epoch")
+      ->type_name("FILE|FOLDER");
+  app.add_option("--validate-every", train.validate_every, "Evaluate after this many steps instead")
+      ->transform(positive)
+      ->needs("--validation-data");
   app.add_option("--save-every", train.save_every, "Also write the output after this many steps")->transform(positive);
   app.add_option("--log", train.log, "Add step,loss,learning_rate for each step")->type_name("FILE.csv");
 }
@@ -161,6 +183,8 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
   exporting.add_option("checkpoint", a.source.path, "A file or folder, recognised by content")->required();
   exporting.add_option("-o,--output", a.output, "The run file to write")->required();
   AddSourceOptions(exporting, a.source.options);
+  AddKeyed<double>(exporting, a.source.options, "--learning-rate", "For a run file: a new learning rate")
+      ->transform(Number(0));
 
   CLI::App& inspect = add_writer("inspect", "Describe a run or a checkpoint", [&] {
     a.RequireReplaceable(a.output, OutputKind::kPage);
@@ -193,13 +217,23 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
   });
   AddTrainOptions(train, a.train);
 
+  CLI::App& eval = add("eval", "Give a run's loss and accuracy on held-out data", [&] { Evaluate(a.train, a.flag); });
+  AddDataOptions(eval, a.train);
+  eval.add_option("--batch-size", a.train.batch_size, "Rows in each batch; by default 32")->transform(WholeNumber(1));
+  eval.add_flag("--json", a.flag, "Print JSON");
+
   CLI::App& lower = add_writer("lower", "Write one training step as an ordinary ONNX model", [&] {
-    a.RequireReplaceable(a.output, OutputKind::kStep);
-    Lower(a.file, a.output, a.train.dropout, a.force);
+    a.RequireReplaceable(a.lower.output, OutputKind::kStep);
+    Lower(a.lower, a.force);
   });
-  lower.add_option("run", a.file, "A run file, or a model with training operators")->required();
-  lower.add_option("-o,--output", a.output, "The model to write; the state goes beside it")->required();
-  AddDropoutFlags(lower, a.train.dropout);
+  lower.add_option("run", a.lower.run, "A run file, or a model with training operators")->required();
+  lower.add_option("-o,--output", a.lower.output, "The model to write; the state goes beside it")->required();
+  lower.add_flag("--portable", a.lower.portable, "Keep to the operators that most runtimes and GPUs have");
+  lower.add_option("--shape", a.lower.shapes, "Fix the shape of an input, or the size of an axis; may be repeated")
+      ->type_name("NAME=8x128")
+      ->allow_extra_args(false);
+  lower.add_flag("--eval", a.lower.evaluation, "Also write a model that gives the loss and accuracy on held-out data");
+  AddDropoutFlags(lower, a.lower.dropout);
 
   CLI::App& update = add_writer("update", "Take the state back from your own loop over a lowered step", [&] {
     a.RequireReplaceable(a.output, OutputKind::kRun);
@@ -228,9 +262,11 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
     Import(a.importing);
   });
   importing.add_option("run", a.importing.run, "The run file")->required();
-  importing.add_option("--to", a.importing.target, "The framework, or the library that runs your job")
+  importing
+      .add_option("--to", a.importing.target,
+                  "The framework, the library that runs your job, or onnx for the model alone")
       ->required()
-      ->check(CLI::IsMember({"keras", "torch", "trainer", "lightning"}));
+      ->check(CLI::IsMember({"keras", "torch", "trainer", "lightning", "onnx"}));
   importing.add_option("--keras-version", a.importing.keras_version, "The Keras that will load the file, such as 3.16");
   importing.add_flag("--loop-clips", a.importing.loop_clips, "Your PyTorch loop will clip gradients as the run does");
   importing
@@ -238,7 +274,8 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
                   "It will step the scheduler once in so many updates; for Lightning, an epoch's updates")
       ->transform(WholeNumber(1));
   importing
-      .add_option("-o,--output", a.importing.output, "The .keras, .pt or .ckpt file to write, or the Trainer's folder")
+      .add_option("-o,--output", a.importing.output,
+                  "The .keras, .pt, .ckpt or .onnx file to write, or the Trainer's folder")
       ->required();
 
   std::vector<std::string> dialects;

@@ -1,6 +1,7 @@
 // export, inspect and convert: the commands that take what a framework wrote.
 #include "base/refusal.h"
 #include "converters/convert.h"
+#include "converters/reschedule.h"
 #include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/run/checksums.h"
 #include "onnx_ext/run/run_file.h"
@@ -12,7 +13,9 @@
 namespace onnx_resume::command {
 
 void Export(const SourceArguments& source, const std::string& output, bool force) {
-  CheckDistinct(output, {source.path, TextMember(source.options, "model_config"), TextMember(source.options, "graph")});
+  const bool replaces_run = AsksToReschedule(source.path, source.options);
+  CheckDistinct(output, {replaces_run ? "" : source.path, TextMember(source.options, "model_config"),
+                         TextMember(source.options, "graph")});
   Exported exported = ExportCheckpoint(source.path, WithFilesRead(source.options));
   const Model model = TrainableModel(exported.run, std::move(exported.network));
   if (!force) RequireNoProgressLost(output, model, exported.run.step, kForce);

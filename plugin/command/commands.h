@@ -19,9 +19,19 @@ struct SourceArguments {
   Json options = Json::object();  // As they were typed, so some are the names of files.
 };
 
+struct ProviderArguments {
+  std::string name;
+  std::vector<std::string> options;  // Each is KEY=VALUE.
+  std::string library;
+  std::string runtime;
+};
+
 struct TrainArguments {
   std::string run;
   std::string data;
+  std::string validation_data;
+  int64_t validate_every = 0;
+  ProviderArguments provider;
   std::string output;
   std::string log;
   int64_t batch_size = 0;
@@ -34,6 +44,15 @@ struct TrainArguments {
   std::optional<bool> dropout;
   bool hold_rate = false;
   bool force = false;
+};
+
+struct LowerArguments {
+  std::string run;
+  std::string output;
+  std::optional<bool> dropout;
+  bool portable = false;
+  std::vector<std::string> shapes;
+  bool evaluation = false;
 };
 
 struct ImportArguments {
@@ -60,13 +79,14 @@ void Inspect(const SourceArguments& source, bool as_json, const std::string& pag
 // Whether they differ. The options apply to each that is a checkpoint.
 bool Diff(const DiffArguments& arguments, const Json& options);
 void Check(const std::string& path, bool reseal);
-void Lower(const std::string& path, const std::string& output, std::optional<bool> dropout, bool force);
+void Lower(const LowerArguments& arguments, bool force);
 void Update(const std::string& path, const std::string& state_path, const std::string& output);
 // Without weights, all count the same.
 void MergeRuns(const std::vector<std::string>& paths, const std::vector<double>& weights, const std::string& output);
 void Import(const ImportArguments& arguments);
 // The signal that has stopped it early, or 0.
 int Train(const TrainArguments& arguments);
+void Evaluate(const TrainArguments& arguments, bool as_json);
 void Convert(const std::string& config, const std::string& dialect, bool approximate);
 // The manual's tables, from the registries.
 void Support();

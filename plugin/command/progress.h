@@ -5,6 +5,7 @@
 #include <chrono>
 #include <indicators/progress_bar.hpp>
 #include <iostream>
+#include <utility>
 
 #include "base/platform/system.h"
 
@@ -24,9 +25,10 @@ class Progress {
     bar_.set_progress(100 * done / total_);
   }
 
-  ~Progress() {
-    if (open_) std::cerr << '\n';
+  void EndLine() {
+    if (std::exchange(open_, false)) std::cerr << '\n';
   }
+  ~Progress() { EndLine(); }
 
  private:
   int64_t total_;

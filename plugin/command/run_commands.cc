@@ -1,5 +1,9 @@
 // check, lower, update, merge and import: the commands that take a run.
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
+
 #include "base/refusal.h"
+#include "base/text.h"
 #include "converters/config/options.h"
 #include "converters/containers/archive.h"
 #include "converters/containers/npz.h"
@@ -7,7 +11,9 @@
 #include "converters/keras/import/import.h"
 #include "converters/sources.h"
 #include "converters/torch/import.h"
+#include "onnx_ext/lower/inference_model.h"
 #include "onnx_ext/lower/lower.h"
+#include "onnx_ext/lower/portable.h"
 #include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/run/adopt.h"
 #include "onnx_ext/run/checksums.h"
@@ -25,12 +31,9 @@
 namespace onnx_resume::command {
 namespace {
 
-std::vector<NamedTensor> ReadState(const std::string& path) {
+Safetensors ReadState(const std::string& path) {
   const Bytes bytes = Bytes::MapFile(path);
-  if (LooksLikeSafetensors(bytes.view())) {
-    Safetensors file = At(path, [&] { return ReadSafetensors(bytes); });
-    return std::move(file.tensors);
-  }
+  if (LooksLikeSafetensors(bytes.view())) return At(path, [&] { return ReadSafetensors(bytes); });
   if (!LooksLikeZip(bytes.view()))
     Refuse(Invalid(path, " is neither safetensors nor .npz. Write it with safetensors' save_file or numpy.savez."));
   const Arrays arrays = ReadNpz(path);
@@ -41,7 +44,23 @@ std::vector<NamedTensor> ReadState(const std::string& path) {
     const Tensor tensor = At(absl::StrCat(path, ": the array '", name, "'"), [&] { return OrRefuse(array); });
     state.push_back({name, tensor});
   }
-  return state;
+  return {state, {}};
+}
+
+// Each is NAME=8x128.
+FixedShapes ParseShapes(const Strings& given) {
+  FixedShapes shapes;
+  for (const std::string_view text : given) {
+    const size_t sign = text.rfind('=');
+    Shape shape;
+    for (const std::string_view size : absl::StrSplit(text.substr(sign + 1), absl::ByAnyChar("xX,")))
+      shape.push_back(ParseWholeNumber(size).value_or(-1));
+    if (sign == std::string_view::npos || !IsStatic(shape))
+      Refuse(Invalid("--shape takes a name and sizes, as in input_ids=8x128, and not '", text, "'."));
+    if (!shapes.emplace(text.substr(0, sign), shape).second)
+      Refuse(Invalid("--shape names '", text.substr(0, sign), "' twice. Leave one out."));
+  }
+  return shapes;
 }
 
 }  // namespace
@@ -65,8 +84,12 @@ void Update(const std::string& path, const std::string& state_path, const std::s
   CheckDistinct(output, {state_path});
   Model model = LoadLazily(path);
   const Run before = DescribeFile(path, model);
-  const std::vector<NamedTensor> state = ReadState(state_path);
-  model = At(state_path, [&] { return WithStepState(std::move(model), state); });
+  const Safetensors state = ReadState(state_path);
+  model = At(state_path, [&] { return WithStepState(std::move(model), state.tensors); });
+  if (const auto place = state.metadata.find(kPositionKey); place != state.metadata.end()) {
+    At(state_path + ": its place in the data", [&] { return ParseJson(place->second); });
+    model.metadata[kPositionKey] = place->second;
+  }
   const Run after = At(state_path, [&] { return DescribeRun(model); });
   if (after.step > before.step) MarkAsTrained(model, TrainsWithDropout(model));
   const std::string written = SaveRun(model, output);
@@ -93,10 +116,17 @@ void MergeRuns(const std::vector<std::string>& paths, const std::vector<double>&
 void Import(const ImportArguments& arguments) {
   const auto& [path, target, output, keras_version, loop_clips, steps_per_epoch] = arguments;
   if (target != "keras" && !keras_version.empty()) Refuse(Invalid("--keras-version goes with --to keras."));
-  if (target == "keras" && (loop_clips || steps_per_epoch))
-    Refuse(Invalid("--loop-clips and --steps-per-epoch do not go with --to keras."));
+  if ((target == "keras" || target == "onnx") && (loop_clips || steps_per_epoch))
+    Refuse(Invalid("--loop-clips and --steps-per-epoch do not go with --to ", target, "."));
   CheckDistinct(output, {path});
   Model model = LoadLazily(path);
+  if (target == "onnx") {
+    const int64_t step = DescribeFile(path, model).step;
+    At(path, [&] { return InitializeIfNew(model); });
+    const Model inference = At(path, [&] { return InferenceModel(std::move(model), step); });
+    return Say(absl::StrCat("wrote         ", WriteModel(inference, output, {.inline_limit = kLargestSingleFile}),
+                            " at step ", step));
+  }
   if (!model.training.empty()) model = At(path, [&] { return Adopted(model); });
   const Run run = DescribeFile(path, model);
   At(path, [&] { RequireRulesSayAll(model, run); });
@@ -111,18 +141,20 @@ void Import(const ImportArguments& arguments) {
   Say(absl::StrCat("wrote         ", output, " at step ", run.step));
 }
 
-void Lower(const std::string& path, const std::string& output, std::optional<bool> dropout, bool force) {
-  CheckDistinct(output, {path});
+void Lower(const LowerArguments& arguments, bool force) {
+  const std::string& path = arguments.run;
+  CheckDistinct(arguments.output, {path});
   Model model = LoadVerified(path);
   if (At(path, [&] { return InitializeIfNew(model); })) Note("the initialization graph has given the first weights");
-  const LowerOptions options{.dropout = DropoutFor(model, dropout)};
-  if (model.training.empty()) {
-    const Model lowered = At(path, [&] { return LowerInPlace(model, options); });
-    return Say("wrote " + WriteModel(lowered, output));
-  }
-  LoweredRun lowered = At(path, [&] { return LowerRun(model, options.dropout); });
-  if (!force) RequireSameKind(StatePathBeside(output), OutputKind::kState, kForce);
-  Say("wrote " + SaveLowered(std::move(lowered), output));
+  const LoweringChoices choices{DropoutFor(model, arguments.dropout), arguments.portable, ParseShapes(arguments.shapes),
+                                arguments.evaluation};
+  LoweredRun lowered = At(path, [&] { return LowerRun(std::move(model), choices); });
+  if (!force) RequireRoomForLowered(lowered, arguments.output, kForce);
+  const std::string operators = absl::StrJoin(OperatorsOf(lowered.step), ", ");
+  const std::string obstacles = choices.portable ? ObstaclesToPortability(lowered.step) : "";
+  Say("wrote " + SaveLowered(std::move(lowered), arguments.output));
+  Say("operators: " + operators);
+  if (!obstacles.empty()) Note(obstacles);
 }
 
 }  // namespace onnx_resume::command

@@ -7,7 +7,7 @@
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/run_file.h"
 #include "onnx_ext/run/trained.h"
-#include "plugin/command/commands.h"
+#include "plugin/command/evaluation.h"
 #include "plugin/command/progress.h"
 #include "plugin/command/step_log.h"
 #include "plugin/command/terminal.h"
@@ -27,13 +27,19 @@ int64_t TakeSeed(const TrainArguments& arguments, const Json& position, Model& m
   return arguments.seed.value_or(Member(position, "seed").is_number_integer() ? position["seed"].get<int64_t>() : 0);
 }
 
+struct Validation {
+  Evaluator evaluator;
+  Dataset data;
+};
+
 class Loop {
  public:
-  Loop(const TrainArguments& arguments, Trainer& trainer, const Dataset& data, BatchOrder order, StepLog log,
-       int64_t first_step)
+  Loop(const TrainArguments& arguments, Trainer& trainer, const Dataset& data, Validation* validation, BatchOrder order,
+       StepLog log, int64_t first_step)
       : arguments_(arguments),
         trainer_(trainer),
         data_(data),
+        validation_(validation),
         order_(std::move(order)),
         log_(std::move(log)),
         first_step_(first_step) {}
@@ -44,6 +50,8 @@ class Loop {
     const int64_t total = !arguments_.steps   ? by_epochs
                           : arguments_.epochs ? std::min(*arguments_.steps, by_epochs)
                                               : *arguments_.steps;
+    // Data that cannot be evaluated shows now, and not after an epoch.
+    if (validation_) Validate();
     platform::WatchForStop();
     // Whatever ends the steps, those before it are still to be saved.
     absl::Status stopped = Catching([&] { TakeSteps(total); });
@@ -70,6 +78,13 @@ class Loop {
     bool save_is_due = false;
     while (done_ < total && platform::StopSignal() == 0 && TakeStep()) {
       progress.Show(done_, first_step_ + done_, loss_);
+      const int64_t every = arguments_.validate_every;
+      const bool is_due = every > 0 ? (first_step_ + done_) % every == 0 : order_.batch_in_epoch() == 0;
+      if (validation_ && (is_due || done_ == total)) {
+        progress.EndLine();
+        const auto metrics = Catching([&] { return Validate(); });
+        if (!absl::IsCancelled(metrics.status())) log_.AddToLast(OrRefuse(metrics));
+      }
       save_is_due |= arguments_.save_every > 0 && done_ % arguments_.save_every == 0;
       // Skipped steps may yet be undone.
       if (!save_is_due || done_ == total || trainer_.skipped_in_a_row() > 0) continue;
@@ -82,6 +97,14 @@ class Loop {
       Fail(trainer_.UndoSkippedSteps());
   }
 
+  Evaluator::Metrics Validate() {
+    Evaluator::Metrics metrics = At(arguments_.validation_data, [&] {
+      return validation_->evaluator.Evaluate(trainer_.model(), validation_->data, arguments_.batch_size);
+    });
+    Say(absl::StrCat("validation at step ", first_step_ + done_, ": ", MetricsAsText(metrics)));
+    return metrics;
+  }
+
   // False if a signal has interrupted it.
   bool TakeStep() {
     const int64_t step = first_step_ + done_ + 1;
@@ -89,7 +112,8 @@ class Loop {
     if (absl::IsCancelled(result.status())) return false;
     if (absl::IsResourceExhausted(result.status()))
       Refuse(absl::ResourceExhaustedError(absl::StrCat("step ", step, " ran out of memory. Lower --batch-size.")));
-    if (!result.ok() && !IsAboutInput(result.status())) Refuse(result.status());
+    if (!result.ok() && (!IsAboutInput(result.status()) || absl::IsUnimplemented(result.status())))
+      Refuse(result.status());
     if (!result.ok()) {
       Refuse(Invalid("step ", step, " failed on its batch. Check that the labels and ids in ", arguments_.data,
                      " are in range and that its arrays fit each other. The cause: ", result.status().message()));
@@ -129,6 +153,7 @@ class Loop {
   const TrainArguments& arguments_;
   Trainer& trainer_;
   const Dataset& data_;
+  Validation* validation_;
   BatchOrder order_;
   StepLog log_;
   int64_t first_step_;
@@ -139,8 +164,8 @@ class Loop {
 }  // namespace
 
 int Train(const TrainArguments& arguments) {
-  CheckDistinct(arguments.output, {arguments.data});
-  CheckDistinct(arguments.log, {arguments.run, arguments.data, arguments.output});
+  CheckDistinct(arguments.output, {arguments.data, arguments.validation_data});
+  CheckDistinct(arguments.log, {arguments.run, arguments.data, arguments.validation_data, arguments.output});
   Model model = LoadVerified(arguments.run);
   const Run run = DescribeFile(arguments.run, model);
   if (!arguments.hold_rate && !torch::PlateauState(run).is_null()) {
@@ -161,15 +186,28 @@ int Train(const TrainArguments& arguments) {
   const bool was_trained = WasTrained(model.metadata);
   const bool dropout = DropoutFor(model, arguments.dropout);
   const int threads = arguments.threads > 0 ? arguments.threads : platform::CoreCount();
-  const Arrays arrays = ReadNpz(arguments.data);
-  Trainer::Options options{.dropout = dropout, .threads = threads, .fed = InputsWithDefaults(model)};
-  std::erase_if(options.fed, [&](const std::string& name) { return !arrays.contains(name); });
+  const DataFiles files = ReadDataFiles(arguments.data);
+  Trainer::Options options{.dropout = dropout,
+                           .threads = threads,
+                           .fed = OverriddenBy(files, model),
+                           .provider = ProviderOf(arguments.provider)};
+  options.shapes = SizesFor(options.provider, files, model);
   const auto trainer = At(arguments.run, [&] { return Trainer::Create(std::move(model), options); });
   if (trainer->threads() < threads)
     Note(absl::StrCat("the limits on memory or processes leave room for ", trainer->threads(), " of ", threads,
                       " threads"));
-  const Dataset data =
-      Dataset::Open(arguments.data, arrays, trainer->data_inputs(), trainer->model_input_count(), arguments.batch_size);
+  if (!options.provider.IsDefault()) Note(trainer->placement().Text());
+  const Dataset data = At(arguments.data, [&] {
+    return Dataset::Open(files, trainer->data_inputs(), trainer->model_input_count(), arguments.batch_size);
+  });
+  std::unique_ptr<Validation> validation;
+  if (!arguments.validation_data.empty()) {
+    const DataFiles held_out = ReadDataFiles(arguments.validation_data);
+    Evaluator evaluator =
+        At(arguments.run, [&] { return EvaluatorFor(trainer->graphs(), held_out, threads, options.provider); });
+    Dataset rows = At(arguments.validation_data, [&] { return evaluator.Open(held_out, arguments.batch_size); });
+    validation = std::make_unique<Validation>(std::move(evaluator), std::move(rows));
+  }
 
   // Find out now, and not after the work, whether the results can be written.
   OutputFile::Create(arguments.output);
@@ -180,7 +218,8 @@ int Train(const TrainArguments& arguments) {
   } else if (order.batch_in_epoch() > 0) {
     Note(absl::StrCat("the data goes on at batch ", order.batch_in_epoch() + 1, " of ", order.batches_per_epoch()));
   }
-  return Loop(arguments, *trainer, data, std::move(order), StepLog(arguments.log, step, was_trained), step).Run();
+  StepLog log(arguments.log, step, was_trained, validation ? validation->evaluator.metric_names() : Strings());
+  return Loop(arguments, *trainer, data, validation.get(), std::move(order), std::move(log), step).Run();
 }
 
 }  // namespace onnx_resume::command

@@ -279,6 +279,26 @@ OnnxResumeStatus onnx_resume_run_lower(const OnnxResumeRun* run, int dropout, On
 /* The state goes beside the step. Without `force`, neither replaces a file of another kind. */
 OnnxResumeStatus onnx_resume_run_save_lowered(const OnnxResumeRun* run, const char* path, int dropout, int force);
 
+typedef struct {
+  const char* name; /* Of an input, or of an axis. */
+  const int64_t* sizes;
+  size_t rank;
+} OnnxResumeShape;
+/* The options of the command `lower`. */
+typedef struct {
+  int dropout;
+  int portable;
+  const OnnxResumeShape* shapes;
+  size_t shape_count;
+  const char* path; /* Where to write the step, or NULL. */
+  int evaluation;
+  int force;
+} OnnxResumeLowering;
+/* The answer's text is JSON with the step's `operators`, and with `obstacles` if some are not portable. Without a path,
+ * its first tensor has the bytes of the step, and the others are the state. */
+OnnxResumeStatus onnx_resume_run_lower_with(const OnnxResumeRun* run, const OnnxResumeLowering* lowering,
+                                            OnnxResumeAnswer** answer);
+
 /* As the command `convert`, for a config's JSON or its file. The answer's text is JSON with `config` and `differences`.
  */
 OnnxResumeStatus onnx_resume_convert(const char* config, const char* dialect, int approximate,
@@ -359,6 +379,27 @@ OnnxResumeStatus onnx_resume_run_ask(const OnnxResumeRun* run, const char* quest
 /* It copies the state. 0 threads means one for each core. `dropout` is as for onnx_resume_run_lower. */
 OnnxResumeStatus onnx_resume_trainer_create(const OnnxResumeRun* run, int threads, int dropout,
                                             OnnxResumeTrainer** trainer);
+
+/* An execution provider of ONNX Runtime. What is NULL or empty has its default, as for the command `train`. */
+typedef struct {
+  const char* name; /* Such as "cuda" or "webgpu". */
+  const char* const* option_keys;
+  const char* const* option_values;
+  size_t option_count;
+  const char* library;                /* The provider's plugin. */
+  const char* runtime;                /* The libonnxruntime to use. */
+  const char* const* package_folders; /* Where to look for those two among Python's packages. */
+  size_t package_folder_count;
+} OnnxResumeProvider;
+/* The state then stays on the provider's device. It fails if the provider is missing. */
+OnnxResumeStatus onnx_resume_trainer_create_on(const OnnxResumeRun* run, const OnnxResumeProvider* provider,
+                                               int threads, int dropout, OnnxResumeTrainer** trainer);
+/* The answer's text is JSON with the `provider`, the number of `nodes`, how many of each operator are `left_on_cpu`,
+ * and `state_on_device`. It is null for the default provider. */
+OnnxResumeStatus onnx_resume_trainer_placement(OnnxResumeTrainer* trainer, OnnxResumeAnswer** answer);
+/* As the command `eval`, with the present state. The answer's text is JSON with `loss` and any accuracy. */
+OnnxResumeStatus onnx_resume_trainer_evaluate(OnnxResumeTrainer* trainer, const OnnxResumeTensor* data, size_t count,
+                                              int64_t batch_size, OnnxResumeAnswer** answer);
 void onnx_resume_trainer_free(OnnxResumeTrainer* trainer);
 /* `batch` has the inputs and targets by name, or "gradient/<weight>" for each weight of a run without a graph.
  * It is borrowed only during the call. `loss` may be NULL. It fails, and changes nothing, if one of the run's checks

@@ -8,6 +8,7 @@
 #include "base/folder.h"
 #include "converters/containers/safetensors.h"
 #include "converters/torch/formats/formats.h"
+#include "onnx_ext/lower/inference_model.h"
 #include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/run/trained.h"
 #include "optimizers/run.h"
@@ -15,15 +16,18 @@
 namespace onnx_resume {
 namespace {
 
-constexpr std::array<std::string_view, 7> kKindNames = {
-    "a run", "a lowered step", "a safetensors file", "a web page", "a log", "a PyTorch checkpoint", "a Keras model"};
+constexpr std::array<std::string_view, 8> kKindNames = {
+    "a run", "a lowered step",       "a safetensors file", "a web page",
+    "a log", "a PyTorch checkpoint", "a Keras model",      "an inference model"};
 
 // A model that is damaged is of no use to anyone, and writing it again is the remedy.
-bool IsOwnModel(const Bytes& content, bool is_run) {
+bool IsOwnModel(const Bytes& content, OutputKind kind) {
   if (!LooksLikeOnnx(content.view())) return false;
   const std::optional<ModelOutline> outline = OutlineOfFile(content, kStepName);
   if (!outline) return content.view().substr(0, 64).find(kOwnProducer) != std::string_view::npos;
-  return is_run ? outline->has_training : !outline->has_training && outline->producer == kOwnProducer;
+  if (outline->has_training) return kind == OutputKind::kRun;
+  return outline->producer == kOwnProducer &&
+         kind == (outline->metadata.contains(kInferenceKey) ? OutputKind::kInference : OutputKind::kStep);
 }
 
 // The directory at the end of a zip archive names its members. The lite library has no reader of those.
@@ -40,10 +44,13 @@ bool IsOfKind(const Bytes& content, OutputKind kind) {
   const std::string_view text = absl::StripPrefix(content.view(), "\xef\xbb\xbf");
   switch (kind) {
     case OutputKind::kRun:
-    case OutputKind::kStep: return IsOwnModel(content, kind == OutputKind::kRun);
+    case OutputKind::kInference:
+    case OutputKind::kStep: return IsOwnModel(content, kind);
     case OutputKind::kState: return LooksLikeSafetensors(content.view());
     case OutputKind::kPage: return absl::StartsWithIgnoreCase(text, "<!doctype html");
-    case OutputKind::kLog: return text.substr(0, text.find_first_of("\r\n")) == kLogHeader;
+    case OutputKind::kLog:
+      return text.substr(0, text.find_first_of("\r\n")) == kLogHeader ||
+             text.starts_with(absl::StrCat(kLogHeader, ",validation_"));
     case OutputKind::kTorch: return torch::IsOldFile({.bytes = content}) || IsZipWith(content.view(), "/data.pkl");
     case OutputKind::kKeras: return IsZipWith(content.view(), "model.weights.h5");
   }
@@ -62,6 +69,7 @@ void RequireSameKind(const std::filesystem::path& path, OutputKind kind, std::st
 }
 
 void RequireRoomForImport(const std::filesystem::path& path, std::string_view target, std::string_view force) {
+  if (target == "onnx") return RequireSameKind(path, OutputKind::kInference, force);
   if (target != "trainer")
     return RequireSameKind(path, target == "keras" ? OutputKind::kKeras : OutputKind::kTorch, force);
   if (std::filesystem::exists(path) && !std::filesystem::is_empty(path))

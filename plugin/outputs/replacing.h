@@ -7,7 +7,7 @@
 
 namespace onnx_resume {
 
-enum class OutputKind : uint8_t { kRun, kStep, kState, kPage, kLog, kTorch, kKeras };
+enum class OutputKind : uint8_t { kRun, kStep, kState, kPage, kLog, kTorch, kKeras, kInference };
 
 inline constexpr std::string_view kLogHeader = "step,loss,learning_rate";
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "converters/containers/npz.h"
+#include "converters/containers/data_files.h"
 #include "onnx_ext/model.h"
 
 namespace onnx_resume {
@@ -20,14 +20,15 @@ std::vector<Tensor> InOrder(const std::vector<NamedTensor>& given, const std::ve
 // Other arrays are passed over, but whoever gives weights for samples or classes expects them to count.
 void RefuseUnusedWeights(const std::string& name, const Tensor& array, const std::vector<ValueInfo>& inputs);
 
-// The arrays of an .npz file, bound to the inputs of a step and checked against them.
+// Arrays that are bound to the inputs of a step and checked against them.
 class Dataset {
  public:
   // The first `model_input_count` of `inputs` are the model's; the rest are targets.
-  static Dataset Open(const std::filesystem::path& path, const Arrays& arrays, const std::vector<ValueInfo>& inputs,
-                      size_t model_input_count, int64_t batch_size);
+  static Dataset Open(const DataFiles& files, const std::vector<ValueInfo>& inputs, size_t model_input_count,
+                      int64_t batch_size);
 
   int64_t rows() const { return rows_; }
+  bool takes_any_batch_size() const { return takes_any_batch_size_; }
   // Of the arrays in use: in the types of the inputs, and in those of the file.
   uint64_t Checksum() const { return ChecksumOf(/*as_stored=*/false); }
   uint64_t StoredChecksum() const { return ChecksumOf(/*as_stored=*/true); }
@@ -37,14 +38,19 @@ class Dataset {
 
  private:
   struct Column {
-    Tensor array;  // Row-major, and of the input's rank.
     DType dtype;
+    std::vector<Tensor> shards = {};  // Row-major, and of the input's rank.
+    Ints ends = {};                   // Of each one's rows. Empty for a scalar, which every batch gets whole.
+
+    void Add(const Tensor& shard);
+    Tensor Gather(std::span<const int64_t> rows) const;
   };
 
   uint64_t ChecksumOf(bool as_stored) const;
 
   std::vector<Column> columns_;
   int64_t rows_ = 0;
+  bool takes_any_batch_size_ = true;
 };
 
 }  // namespace onnx_resume

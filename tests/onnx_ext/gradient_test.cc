@@ -300,7 +300,7 @@ TEST_CASE("Gradients agree with finite differences") {
   std::mt19937 random(1);
   for (const Case& test : Cases()) {
     DYNAMIC_SECTION(test.body << " #" << &test - Cases().data()) {
-      const auto session = Session::Create(LowerInPlace(ModelFor(test), {}), 1);
+      const auto session = Session::Create(LowerInPlace(ModelFor(test), true), 1);
       std::vector<Tensor> inputs;
       inputs.reserve(test.inputs.size());
       for (const Shape& shape : test.inputs) inputs.push_back(Apart(shape, test.positive, inputs.size(), random));
@@ -341,7 +341,7 @@ TEST_CASE("Every differentiable operator has a case") {
 TEST_CASE("No gradient flows through StopGradient") {
   Model model = ModelFor({"t = onnx_resume.StopGradient (a) y = Mul (a, t)", {{1}}});
   model.opsets[kOwnDomain] = 1;
-  const auto session = Session::Create(LowerInPlace(model, {}), 1);
+  const auto session = Session::Create(LowerInPlace(model, true), 1);
   CHECK(session->Run(std::vector{Tensor::Filled(DType::kFloat32, {1}, 3)})[1].Item() == 3);
 }
 
@@ -350,7 +350,7 @@ TEST_CASE("One error lists every node without a rule, and no other") {
     LowerInPlace(ModelFor({"p = Det (a) t = Mul (a, p) q = Det (t) i = Cast <to = 7> (a) f = "
                            "Cast <to = 1> (i) r = Det (f) y = Add (q, r)",
                            {{2, 2}}}),
-                 {});
+                 true);
   });
   CHECK(status.message().find("Det (making p), Det (making q).") != std::string::npos);
 }

@@ -1,5 +1,5 @@
 // Each rule is written once. Here its two forms, ONNX nodes on ONNX Runtime and the Eigen kernel, are held together.
-#include "onnx_ext/lower/lower.h"
+#include "onnx_ext/lower/step_model.h"
 #include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/build_model.h"

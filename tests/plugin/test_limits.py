@@ -3,7 +3,6 @@
 import json
 import shutil
 import struct
-import subprocess
 import zipfile
 
 import h5py
@@ -13,15 +12,8 @@ import pytest
 import safetensors.torch
 import torch
 from scenarios import BATCH
-from support.command import initializers, inspect, refusal, run, train
+from support.command import initializers, inspect, measured, refusal, run, train
 from support.torch_runs import Setup, Stopped
-
-
-def measured(folder, *arguments):
-    """The finished command, and its peak memory in MB."""
-    command = ["time", "-f", "%M", "-o", folder / "peak", "onnx-resume", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    return done, int((folder / "peak").read_text().split()[-1]) * 1024 / 1e6
 
 
 def zipped(path, members, compression=zipfile.ZIP_STORED):

@@ -4,27 +4,9 @@ import onnx_resume
 import pytest
 import torch
 from onnx_resume._backends.torch import flattened
-from support.aten_cases import CASES
-from torch import nn
+from support.aten_cases import CASES, Case, halves, total_of
 
 RANDOM = ("random", "sequences")
-
-
-class Case(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function, self.weight = function, nn.Parameter(torch.ones(2, 5, 6))
-
-    def forward(self, x):
-        return flattened(self.function(x * self.weight))
-
-
-def halves(rows):
-    return torch.randint(-4, 5, (rows, 2, 5, 6), generator=torch.Generator().manual_seed(rows)) / 2
-
-
-def total_of(outputs):
-    return sum((each.flatten() * torch.arange(each.numel()).cos()).sum() for each in flattened(outputs))
 
 
 def values_and_gradient(module, x):

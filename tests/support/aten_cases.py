@@ -1,6 +1,7 @@
 """Uses of PyTorch's operators. Each takes a tensor [rows, 2, 5, 6] whose values tie, and land on bounds."""
 
 import torch
+from onnx_resume._backends.torch import flattened
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import rnn
@@ -372,3 +373,20 @@ CASES = {
         lambda h: [h * torch.empty_like(h).uniform_(1, 2), h + torch.normal(h.detach(), 0.5), F.gumbel_softmax(h)],
     ],
 }
+
+
+class Case(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.weight = function, nn.Parameter(torch.ones(2, 5, 6))
+
+    def forward(self, x):
+        return flattened(self.function(x * self.weight))
+
+
+def halves(rows):
+    return torch.randint(-4, 5, (rows, 2, 5, 6), generator=torch.Generator().manual_seed(rows)) / 2
+
+
+def total_of(outputs):
+    return sum((each.flatten() * torch.arange(each.numel()).cos()).sum() for each in flattened(outputs))

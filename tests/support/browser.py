@@ -8,11 +8,12 @@ from playwright.sync_api import sync_playwright
 
 
 @contextlib.contextmanager
-def page():
+def page(*, webgpu=False):
     """Fails if a script throws, or if anything is asked of another host."""
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.fail("chromium is not on PATH. Install it, or leave these tests out with -k 'not browser'.", False)
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
+    flags = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"] * webgpu
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=flags) as browser:
         opened, problems = browser.new_page(viewport={"width": 1000, "height": 700}), []
         opened.set_default_timeout(120_000)
         opened.on("pageerror", problems.append)

@@ -32,6 +32,13 @@ def refusal(*args, output):
     return message
 
 
+def measured(folder, *arguments):
+    """The finished command, and its peak memory in MB."""
+    command = ["time", "-f", "%M", "-o", folder / "peak", "onnx-resume", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    return done, int((folder / "peak").read_text().split()[-1]) * 1024 / 1e6
+
+
 def inspect(path, *args):
     return json.loads(run("inspect", path, "--json", *args).stdout)
 

@@ -210,3 +210,10 @@ def odd_batches(k):
             ours = str(error)
         found[f"{name} = {value}"] = (theirs if np.isfinite(theirs).all() else None, ours)
     return found
+
+
+def evaluate(k, model, data, metric):
+    loaded, arrays = k.keras.models.load_model(model), np.load(data)
+    loaded.compile(loss=loaded.loss, metrics=[metric] if metric else [])
+    found = loaded.evaluate(arrays[arrays.files[0]], arrays["y"], batch_size=BATCH, verbose=0)
+    return np.atleast_1d(found).tolist()

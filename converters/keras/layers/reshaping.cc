@@ -50,14 +50,6 @@ Flows Border(LayerCall& c, const char* key, int64_t sign) {
 Flows ZeroPadding(LayerCall& c) { return Border(c, "padding", 1); }
 Flows Cropping(LayerCall& c) { return Border(c, "cropping", -1); }
 
-Value Repeat(Value x, int64_t axis, int64_t factor) {
-  Dims spread = DimsOf(x);
-  Dims joined = spread;
-  spread.insert(spread.begin() + axis + 1, factor);
-  joined[axis] = joined[axis] * factor;
-  return ReshapeTo(ExpandTo(Unsqueeze(x, {axis + 1}), spread), joined);
-}
-
 // The weight of an input element at the distance `d` from where an output element falls.
 Value FilterWeight(const std::string& interpolation, Value d) {
   if (interpolation == "bilinear") return Relu(1 - d);
@@ -97,7 +89,7 @@ Flows UpSampling(LayerCall& c) {
     Refuse(Unsupported("the torch backend has a cubic filter of its own."));
   for (int64_t i = 0; i < c.spatial_rank(); ++i) {
     const int64_t axis = FirstSpatialAxis(c) + i;
-    x = interpolation == "nearest" ? Repeat(x, axis, factors.at(i))
+    x = interpolation == "nearest" ? RepeatEach(x, axis, factors.at(i))
                                    : Interpolate(c, x, axis, factors.at(i), interpolation);
   }
   return {{x}};

@@ -156,7 +156,6 @@ Values SplitInto(Value x, int64_t axis, const Dims& sizes);
 Values FirstExtreme(Value x, int64_t axis, bool greatest = true);
 // In training. Inference leaves it out.
 Value Dropout(Value x, double rate);
-Value RepeatEach(Value x, int64_t axis, Dim times);
 Value LogOnePlus(Value x);
 
 }  // namespace onnx_resume::torch::aten

@@ -11,14 +11,6 @@ Values SplitInto(Value x, int64_t axis, const Dims& sizes) {
                      {x, Pack(builder, sizes)});
 }
 
-Value RepeatEach(Value x, int64_t axis, Dim times) {
-  Dims dims = DimsOf(x);
-  Dims spread = dims;
-  spread.insert(spread.begin() + axis + 1, times);
-  dims[axis] = dims[axis] * times;
-  return ReshapeTo(ExpandTo(Unsqueeze(x, {axis + 1}), spread), dims);
-}
-
 namespace {
 
 // Later readers of the graph learn most from numbers.

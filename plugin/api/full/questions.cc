@@ -15,7 +15,9 @@
 #include "converters/torch/import.h"
 #include "converters/torch/stock_layout.h"
 #include "onnx_ext/lower/host_programs.h"
+#include "onnx_ext/lower/inference_model.h"
 #include "onnx_ext/lower/lower.h"
+#include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/run/adopt.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/run_file.h"
@@ -28,6 +30,7 @@
 #include "plugin/report/describe.h"
 #include "plugin/trainer/dataset.h"
 #include "plugin/trainer/failed_check.h"
+#include "plugin/trainer/initialization.h"
 #include "plugin/trainer/made_up_data.h"
 #include "plugin/trainer/trainer.h"
 
@@ -189,11 +192,17 @@ Json KerasOptimizer(Q q) {
 
 Json Import(Q q) {
   Config arguments(q.arguments);
-  const std::string target = arguments.Choice("to", {"", "torch", "trainer", "lightning", "keras"});
+  const std::string target = arguments.Choice("to", {"", "torch", "trainer", "lightning", "keras", "onnx"});
   const std::string path = arguments.Text("path");
   if (!arguments.Has("to") || path.empty() || q.model.training.empty())
     Refuse(Invalid("it needs a run, `to` and `path`."));
   if (!arguments.Flag("force")) RequireRoomForImport(path, target, "add \"force\": true");
+  if (target == "onnx") {
+    Model model = q.model;
+    InitializeIfNew(model);
+    WriteModel(InferenceModel(std::move(model), q.run.step), path, {.inline_limit = kLargestSingleFile});
+    return Json::array();
+  }
   const Model model = Adopted(q.model);
   const Run run = DescribeRun(model);
   RequireRulesSayAll(model, run);

@@ -7,6 +7,7 @@
 #include "plugin/api/tensors.h"
 #include "plugin/report/comparison.h"
 #include "plugin/trainer/dataset.h"
+#include "plugin/trainer/evaluator.h"
 #include "plugin/trainer/probe.h"
 #include "plugin/trainer/shares.h"
 #include "plugin/trainer/trainer.h"
@@ -17,19 +18,23 @@ using namespace onnx_resume;  // NOLINT(google-build-using-namespace)
 struct OnnxResumeTrainer {
   std::unique_ptr<Trainer> trainer;
   Trainer::Options options;
-  std::set<std::string> inputs_with_defaults = InputsWithDefaults(trainer->model());
+  std::set<std::string> inputs_with_defaults = InputsWithDefaults(trainer->graphs());
   int process = platform::ProcessId();
   std::mutex mutex = {};
   std::optional<Source> source = {};  // Once a step has needed it.
+  std::unique_ptr<Evaluator> evaluator = {};
 
   // A new one takes over if other defaults are overridden, and in a forked child, which has none of the old threads.
   Trainer& Ready(const std::set<std::string>& fed) {
     const bool is_forked = process != platform::ProcessId();
     if (!is_forked && fed == options.fed) return *trainer;
+    if (is_forked && !options.provider.IsDefault())
+      Refuse(Invalid("a trainer on a device does not survive a fork. Make a new one in the child."));
     Trainer::Options next = options;
     next.fed = fed;
     std::unique_ptr<Trainer> old = std::exchange(trainer, Trainer::Create(trainer->model(), next));
-    if (is_forked) std::ignore = old.release();
+    if (is_forked) std::ignore = std::pair(old.release(), evaluator.release());
+    evaluator.reset();
     options = next;
     process = platform::ProcessId();
     return *trainer;
@@ -45,13 +50,28 @@ namespace {
 
 int ThreadsFor(int asked) { return asked > 0 ? asked : platform::CoreCount(); }
 
-// Makes the trainer ready for such a batch, and returns its arrays in the trainer's order.
-std::vector<Tensor> BatchFor(OnnxResumeTrainer& trainer, const std::vector<NamedTensor>& arrays) {
+Trainer& ReadyFor(OnnxResumeTrainer& trainer, const std::vector<NamedTensor>& arrays) {
   std::set<std::string> fed;
   for (const auto& [name, array] : arrays) {
     if (trainer.inputs_with_defaults.contains(name)) fed.insert(name);
   }
-  const Trainer& stepper = trainer.Ready(fed);
+  return trainer.Ready(fed);
+}
+
+Provider ProviderFrom(const OnnxResumeProvider& given) {
+  Provider provider{
+      .name = TextOrEmpty(given.name), .library = TextOrEmpty(given.library), .runtime = TextOrEmpty(given.runtime)};
+  const Strings values = TextsAt(given.option_values, given.option_count);
+  for (size_t i = 0; const std::string& key : TextsAt(given.option_keys, given.option_count))
+    provider.options[key] = values[i++];
+  for (const std::string& folder : TextsAt(given.package_folders, given.package_folder_count))
+    provider.package_folders.emplace_back(folder);
+  return provider;
+}
+
+// Makes the trainer ready for such a batch, and returns its arrays in the trainer's order.
+std::vector<Tensor> BatchFor(OnnxResumeTrainer& trainer, const std::vector<NamedTensor>& arrays) {
+  const Trainer& stepper = ReadyFor(trainer, arrays);
   for (const auto& [name, array] : arrays) RefuseUnusedWeights(name, array, stepper.data_inputs());
   return InOrder(arrays, stepper.data_inputs(), stepper.model_input_count());
 }
@@ -95,11 +115,51 @@ OnnxResumeStatus onnx_resume_run_diff(const OnnxResumeRun* a, const OnnxResumeRu
 
 OnnxResumeStatus onnx_resume_trainer_create(const OnnxResumeRun* run, int threads, int dropout,
                                             OnnxResumeTrainer** trainer) {
+  const OnnxResumeProvider cpu{};
+  return onnx_resume_trainer_create_on(run, &cpu, threads, dropout, trainer);
+}
+
+OnnxResumeStatus onnx_resume_trainer_create_on(const OnnxResumeRun* run, const OnnxResumeProvider* provider,
+                                               int threads, int dropout, OnnxResumeTrainer** trainer) {
   return Guarded([&] {
     OnnxResumeTrainer*& result = Required(trainer);
     const Model& model = Required(run).model;
-    const Trainer::Options options{WantsDropout(model, dropout), ThreadsFor(threads), /*takes_gradients=*/true};
+    const Trainer::Options options{WantsDropout(model, dropout),
+                                   ThreadsFor(threads),
+                                   /*takes_gradients=*/true,
+                                   {},
+                                   ProviderFrom(Required(provider))};
     result = new OnnxResumeTrainer{Trainer::Create(model, options), options};
+  });
+}
+
+OnnxResumeStatus onnx_resume_trainer_placement(OnnxResumeTrainer* trainer, OnnxResumeAnswer** answer) {
+  return Guarded([&] {
+    OnnxResumeAnswer*& result = Required(answer);
+    const std::scoped_lock lock(Required(trainer).mutex);
+    const auto [provider, nodes, left_on_cpu, has_own_memory] = trainer->trainer->placement();
+    const Json json = {
+        {"provider", provider}, {"nodes", nodes}, {"left_on_cpu", left_on_cpu}, {"state_on_device", has_own_memory}};
+    result = new OnnxResumeAnswer{DumpJson(provider.empty() ? Json() : json)};
+  });
+}
+
+OnnxResumeStatus onnx_resume_trainer_evaluate(OnnxResumeTrainer* trainer, const OnnxResumeTensor* data, size_t count,
+                                              int64_t batch_size, OnnxResumeAnswer** answer) {
+  return Guarded([&] {
+    OnnxResumeAnswer*& result = Required(answer);
+    const std::scoped_lock lock(Required(trainer).mutex);
+    if (batch_size < 1) Refuse(Invalid("the batch size must be 1 or more."));
+    const std::vector<NamedTensor> arrays = Borrow(data, count);
+    Trainer& stepper = ReadyFor(*trainer, arrays);
+    const Trainer::Options& options = stepper.options();
+    std::unique_ptr<Evaluator>& evaluator = trainer->evaluator;
+    if (!evaluator)
+      evaluator = std::make_unique<Evaluator>(stepper.graphs(), options.fed, options.threads, options.provider);
+    DataFiles files;
+    for (const auto& [name, array] : arrays) files.arrays[name] = array;
+    result = new OnnxResumeAnswer{DumpJson(WithoutInfinities(
+        MetricsAsJson(evaluator->Evaluate(stepper.model(), evaluator->Open(files, batch_size), batch_size))))};
   });
 }
 
@@ -128,7 +188,7 @@ OnnxResumeStatus onnx_resume_trainer_step_in_parts(OnnxResumeTrainer* trainer, c
     Trainer& stepper = *trainer->trainer;
     if (std::ranges::any_of(given, [&](const auto& each) { return each.size() != stepper.data_inputs().size(); }))
       Refuse(Invalid("the batches of an update must have the same arrays."));
-    if (!shares && !trainer->source) trainer->source = DescribeRun(stepper.model()).source;
+    if (!shares && !trainer->source) trainer->source = DescribeRun(stepper.graphs()).source;
     std::vector<double> factors = shares ? std::vector<double>(shares, shares + parts)
                                          : SharesOf(trainer->source.value_or(Source()), stepper.data_inputs(), given);
     if (!std::ranges::all_of(factors, [](double share) { return share >= 0 && std::isfinite(share); }))
@@ -155,6 +215,7 @@ OnnxResumeStatus onnx_resume_trainer_snapshot(const OnnxResumeTrainer* trainer, 
                             : IsExiting()
                                 ? std::optional<std::string>("the run may have diverged: its last loss was far off.")
                                 : held.Ready(held.options.fed).Divergence();
+    if (!held.options.provider.IsDefault()) held.Ready(held.options.fed);
     Model model = WithOwnMemory(held.trainer->model());
     lock.unlock();
     // The graphs have been validated, and at exit ONNX's checker may be gone.

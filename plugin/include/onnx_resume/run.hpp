@@ -125,6 +125,9 @@ class Run {
   Result<Answer> Lower(Dropout dropout = Dropout::kAsBefore) const {
     return detail::AnswerOf(onnx_resume_run_lower, get(), static_cast<int>(dropout));
   }
+  Result<Answer> LowerWith(const OnnxResumeLowering& lowering) const {
+    return detail::AnswerOf(onnx_resume_run_lower_with, get(), &lowering);
+  }
   Status SaveLowered(const std::filesystem::path& path, Dropout dropout = Dropout::kAsBefore,
                      bool force = false) const {
     return Status::Of(onnx_resume_run_save_lowered(get(), path.c_str(), static_cast<int>(dropout), force));
@@ -156,6 +159,18 @@ class Trainer {
     auto handle = detail::Own(onnx_resume_trainer_free, onnx_resume_trainer_create, run.get(), threads,
                               static_cast<int>(dropout));
     return handle ? Result(Trainer(*std::move(handle))) : handle.status();
+  }
+  static Result<Trainer> CreateOn(const Run& run, const OnnxResumeProvider& provider, int threads = 0,
+                                  Dropout dropout = Dropout::kAsBefore) {
+    auto handle = detail::Own(onnx_resume_trainer_free, onnx_resume_trainer_create_on, run.get(), &provider, threads,
+                              static_cast<int>(dropout));
+    return handle ? Result(Trainer(*std::move(handle))) : handle.status();
+  }
+  // Both return JSON.
+  Result<std::string> Placement() const { return detail::TextOf(onnx_resume_trainer_placement, handle_.get()); }
+  Result<std::string> Evaluate(const Tensors& data, int64_t batch_size) {
+    const auto lent = detail::Lend(data);
+    return detail::TextOf(onnx_resume_trainer_evaluate, handle_.get(), lent.data(), lent.size(), batch_size);
   }
 
   // Returns the loss before the update.

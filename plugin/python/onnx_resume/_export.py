@@ -33,6 +33,7 @@ def export(
                        objective=None, example=None)
     Checkpoint: export("checkpoint.pt", path, **the command's options, with underscores)
                 export("checkpoint.pt", path, model=module, loss=..., example=(x, y)), which needs no graph file
+    Run file:   export("run.onnx", path, learning_rate=..., schedule=...) changes those
 
     A live run is first compared with your own objects, and refused if it would train differently. `prove=False` skips
     that. `example` may be a list of batches.

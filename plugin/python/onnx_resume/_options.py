@@ -35,6 +35,7 @@ class ExportOptions(TypedDict, total=False):
     model_config: Mapping[str, Any] | None
     param_names: Collection[str]
     schedule: str | Mapping[str, Any] | None
+    learning_rate: float | None
     steps_per_epoch: int | None
     clip_global_norm: float | None
     loss_factor: float | None

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import json
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
-from onnx_resume import _native
+from onnx_resume import _native, _structures
 from onnx_resume._frameworks import module_of
 from onnx_resume._native import Array, Handle, PathLike
+from onnx_resume._structures import Shapes
 
 if TYPE_CHECKING:
     import torch
@@ -142,31 +144,69 @@ class Run:
         return [array for _, array in _native.ask(self._handle, "infer", None, dict(zip(self.inputs, inputs)))[1]]
 
     @overload
-    def lower(self, path: None = None, *, dropout: bool | None = None) -> LoweredStep: ...
-    @overload
-    def lower(self, path: PathLike, *, dropout: bool | None = None, force: bool = False) -> None: ...
     def lower(
-        self, path: PathLike | None = None, *, dropout: bool | None = None, force: bool = False
+        self, path: None = None, *, dropout: bool | None = None, portable: bool = False, shapes: Shapes | None = None
+    ) -> LoweredStep: ...
+    @overload
+    def lower(
+        self,
+        path: PathLike,
+        *,
+        dropout: bool | None = None,
+        portable: bool = False,
+        shapes: Shapes | None = None,
+        evaluation: bool = False,
+        force: bool = False,
+    ) -> None: ...
+    def lower(
+        self,
+        path: PathLike | None = None,
+        *,
+        dropout: bool | None = None,
+        portable: bool = False,
+        shapes: Shapes | None = None,
+        evaluation: bool = False,
+        force: bool = False,
     ) -> LoweredStep | None:
         """One training step as an ordinary ONNX model, and the state that it starts from.
 
         With a `path` it writes both, as the command `lower` does. Dropout stays off if the run was last trained so.
+        `portable` keeps to the operators that most runtimes have. `shapes` fixes the shapes of inputs, or the sizes of
+        axes, by name. `evaluation` also writes a model for held-out data.
         """
+        asked = _structures.lowering(_dropout(dropout), portable, shapes or {}, path, evaluation, force)
+        answer = Handle("answer", "run_lower_with", self._handle, ctypes.byref(asked))
+        if obstacles := json.loads(_native.text_of(answer))["obstacles"]:
+            warnings.warn(obstacles, stacklevel=2)
         if path is not None:
-            _native.call("run_save_lowered", self._handle, path, _dropout(dropout), ctypes.c_int(force))
             return None
-        answer = Handle("answer", "run_lower", self._handle, _dropout(dropout))
-        return LoweredStep(_native.text_of(answer), dict(_native.tensors_of(answer)))
+        (_, step), *state = _native.tensors_of(answer)
+        return LoweredStep(step.tobytes(), dict(state))
 
-    def trainer(self, *, threads: int = 0, dropout: bool | None = None, hold_rate: bool = False) -> Trainer:
-        """Goes on with ONNX Runtime, as the command `train` does. Dropout stays off if it was last trained so."""
+    def trainer(
+        self,
+        *,
+        threads: int = 0,
+        dropout: bool | None = None,
+        hold_rate: bool = False,
+        provider: str | None = None,
+        provider_options: Mapping[str, Any] | None = None,
+        provider_library: PathLike | None = None,
+        runtime: PathLike | None = None,
+    ) -> Trainer:
+        """Goes on with ONNX Runtime, as the command `train` does. Dropout stays off if it was last trained so.
+
+        `provider` is an execution provider, such as "cuda" or "webgpu". It comes from your onnxruntime packages, or
+        from the shared libraries `provider_library` and `runtime`.
+        """
         if not hold_rate and self._ask("plateau") is not None:
             raise _native.UnsupportedError(
                 "the run is under ReduceLROnPlateau, which needs metrics that a trainer does not have. Pass "
                 'hold_rate=True, or export with schedule="hold", to keep the present learning rate; or use to_torch.'
             )
-        settings = ctypes.c_int(threads), _dropout(dropout)
-        return Trainer(Handle("trainer", "trainer_create", self._handle, *settings, borrows=self._handle))
+        device = _structures.provider(provider, provider_options or {}, provider_library, runtime)
+        settings = ctypes.byref(device), ctypes.c_int(threads), _dropout(dropout)
+        return Trainer(Handle("trainer", "trainer_create_on", self._handle, *settings, borrows=self._handle))
 
     def to_torch(
         self,
@@ -275,6 +315,17 @@ class Trainer:
         count = ctypes.c_size_t(len(parts))
         _native.call("trainer_step_in_parts", self._handle, *lent, count, factors, ctypes.byref(loss))
         return loss.value
+
+    def evaluate(self, data: Mapping[str, Any], batch_size: int = 32) -> dict[str, float]:
+        """The loss on held-out data, and the accuracy where it applies, as the command `eval` gives them."""
+        answer = Handle("answer", "trainer_evaluate", self._handle, *_native.lend(data), ctypes.c_int64(batch_size))
+        return dict(with_infinities(json.loads(_native.text_of(answer))))
+
+    @property
+    def placement(self) -> dict[str, Any] | None:
+        """With a provider: its name, the step's `nodes`, how many of each operator are `left_on_cpu`, and whether it
+        keeps the `state_on_device`."""
+        return json.loads(_native.text_of(Handle("answer", "trainer_placement", self._handle)))  # type: ignore[no-any-return]
 
     def to_run(self) -> Run:
         return Run(Handle("run", "trainer_snapshot", self._handle))

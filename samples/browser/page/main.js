@@ -1,49 +1,84 @@
-import { Training } from "./training.js";
+import { Trainer, loadTensors } from "onnx-resume";
 
+import { drawCurve } from "./curve.js";
+import { openProgress } from "./progress.js";
+
+const SAVE_EVERY_MS = 1000;
 const element = (id) => document.getElementById(id);
 const form = document.querySelector("form");
 
-function show({ losses, step }) {
-  const last = losses.length > 0 ? `, loss ${losses.at(-1).toPrecision(4)}` : "";
-  element("status").textContent = `At step ${step}${last}`;
-  const finite = losses.filter(Number.isFinite);
-  if (finite.length === 0) return;
-  const [low, high] = [finite.reduce((a, b) => Math.min(a, b), 0), finite.reduce((a, b) => Math.max(a, b), 0)];
-  const point = (loss, i) => `${60 + (720 * i) / (finite.length - 1 || 1)},${280 - (260 * (loss - low)) / (high - low || 1)}`;
-  element("curve").setAttribute("points", finite.map(point).join(" "));
-  const labels = { top: high.toPrecision(3), bottom: low && low.toPrecision(3), first: step - losses.length + 1, last: step };
-  for (const [id, text] of Object.entries(labels)) element(id).textContent = text;
+const { runId, webgpu } = await (await fetch("site.json", { cache: "no-cache" })).json();
+const ort = await import(webgpu ? "onnxruntime-web/webgpu" : "onnxruntime-web/wasm");
+const trainer = await Trainer.open(ort, "step.onnx", { session: { executionProviders: [webgpu ? "webgpu" : "wasm"] } });
+const [data, progress, start] = [
+  await loadTensors("data.safetensors"),
+  await openProgress(runId),
+  await trainer.save(),
+];
+let results = [];
+let stopper;
+
+function show(problem) {
+  // Steps that were skipped in a row may have been undone.
+  window.results = results = results.filter(({ step }) => step <= trainer.stepCount);
+  const last = results.at(-1);
+  const outcome = !last ? "" : last.skipped ? ", which was skipped" : `, loss ${last.loss.toPrecision(4)}`;
+  element("status").textContent =
+    `At step ${trainer.stepCount}${outcome}${problem ? `. Stopped: ${problem.message}` : ""}`;
+  drawCurve(results);
 }
 
-async function whileBusy(work) {
-  element("train").disabled = element("download").disabled = true;
+function enable({ isTraining }) {
+  for (const button of document.querySelectorAll("button")) button.disabled = isTraining !== (button.id === "stop");
+}
+
+async function save() {
+  await progress.save({ state: await trainer.save(), results, batchSize: form.batchSize.value });
+}
+
+async function train() {
+  stopper = new AbortController();
+  const options = { batchSize: form.batchSize.valueAsNumber, steps: form.steps.valueAsNumber, signal: stopper.signal };
+  let savedAt = performance.now();
   try {
-    await work();
-  } catch (error) {
-    element("status").textContent = `Stopped: ${error.message ?? error}`;
+    for await (const result of trainer.train(data, { ...options, shuffle: false })) {
+      results.push(result);
+      show();
+      if (performance.now() - savedAt > SAVE_EVERY_MS && !result.skipped) {
+        await save();
+        savedAt = performance.now();
+      }
+      await new Promise((resume) => setTimeout(resume)); // Lets the page draw, and take a click.
+    }
+  } finally {
+    show();
+    await save();
   }
-  element("train").disabled = element("download").disabled = !window.training;
 }
 
-form.onsubmit = (event) => {
+form.onsubmit = async (event) => {
   event.preventDefault();
-  whileBusy(async () => {
-    const batchSize = form.batchSize.valueAsNumber;
-    for (let left = form.steps.valueAsNumber; left > 0; --left) {
-      await window.training.takeStep(batchSize);
-      show(window.training);
-      await new Promise((resume) => setTimeout(resume)); // Lets the page draw.
-    }
-  });
+  enable({ isTraining: true });
+  await train().catch(show);
+  enable({ isTraining: false });
 };
 
-element("download").onclick = () => {
-  const href = URL.createObjectURL(window.training.stateFile());
+element("stop").onclick = () => stopper.abort();
+
+element("reset").onclick = async () => {
+  if (!confirm("Discard the steps that were taken in this browser?")) return;
+  await Promise.all([trainer.restore(start), progress.forget()]).then(() => show(), show);
+};
+
+element("download").onclick = async () => {
+  const href = URL.createObjectURL(new Blob([await trainer.save()]));
   Object.assign(document.createElement("a"), { href, download: "state.safetensors" }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 };
 
-whileBusy(async () => {
-  window.training = await Training.load(await (await fetch("external-data.json", { cache: "no-store" })).json());
-  show(window.training);
-});
+const saved = await progress.load();
+if (saved) await trainer.restore(saved.state);
+results = saved?.results ?? [];
+form.batchSize.value = trainer.fixedBatchSize ?? saved?.batchSize ?? form.batchSize.value;
+show();
+enable({ isTraining: false });

@@ -1,0 +1,172 @@
+#include "converters/reschedule.h"
+
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
+
+#include "base/folder.h"
+#include "converters/torch/optimizer/schedulers.h"
+#include "converters/torch/stock_layout.h"
+#include "onnx_ext/lower/forward_part.h"
+#include "onnx_ext/proto/model_file.h"
+#include "onnx_ext/run/adopt.h"
+#include "onnx_ext/run/manifest.h"
+#include "onnx_ext/run/run_file.h"
+#include "optimizers/schedules.h"
+
+namespace onnx_resume {
+namespace {
+
+class Rescheduler {
+ public:
+  explicit Rescheduler(Run& run) : run_(run) {
+    for (Optimizer& optimizer : run.optimizers) {
+      for (Group& group : optimizer.groups) groups_.push_back({&optimizer, &group});
+    }
+  }
+
+  // Of the first group, for the next update.
+  double PresentRate() const { return Present(groups_.at(0), groups_[0].group->rate); }
+
+  // The schedule keeps its shape.
+  void ScaleTo(double rate) {
+    const double present = PresentRate();
+    if (present == 0 && !groups_[0].group->rate.schedules.empty())
+      Refuse(Invalid(
+          "the schedule has come to 0, so no factor gives that learning rate. Give a new schedule too, or 'hold'."));
+    for (const auto& [optimizer, group] : groups_) {
+      Scheduled& own = group->rate;
+      if (own.schedules.empty()) {
+        own.base = present == 0 ? rate : rate * (own.base / present);
+      } else {
+        own.schedules.push_back(torch::Ramp(rate / present, rate / present, 1));
+      }
+    }
+  }
+
+  void Hold() {
+    for (const Place& place : groups_) {
+      place.group->rate = {Present(place, place.group->rate)};
+      HoldOtherSettings(place);
+    }
+  }
+
+  // It counts from the run's first update. `peak` is that of the first group, and the others keep their ratio to it.
+  void Replace(Json call, std::optional<double> peak, int64_t period) {
+    const double first = groups_.at(0).group->rate.base;
+    if (const Json& own = Member(Member(call, "kwargs"), "lr"); own.is_number() && !peak) peak = own.get<double>();
+    call["kwargs"].erase("lr");
+    Json options = Json::array();
+    for (const auto& [optimizer, group] : groups_) {
+      const double base = !peak ? group->rate.base : first == 0 ? *peak : *peak * (group->rate.base / first);
+      options.push_back({{"lr", base}, {"initial_lr", base}});
+    }
+    const Json state = At(TextMember(call, "name"), [&] { return torch::NewSchedulerState(call, options); });
+    for (size_t i = 0; const Place& place : groups_) {
+      HoldOtherSettings(place);
+      place.group->clock = {.period = period};
+      place.group->rate = state.is_null() ? Scheduled{options[i]["lr"], torch::NamedSchedule(call, options[0]["lr"])}
+                                          : RateUnder(state, options[i], i);
+      ++i;
+    }
+  }
+
+ private:
+  struct Place {
+    Optimizer* optimizer;
+    Group* group;
+  };
+
+  static Scheduled RateUnder(const Json& state, const Json& options, size_t index) {
+    const torch::Curve curve = torch::ReadScheduler(state, options, index);
+    if (curve.momentum || curve.kind == torch::Curve::Kind::kHolds || curve.kind == torch::Curve::Kind::kUnknown)
+      Refuse(Unsupported("a new schedule must set the learning rate alone, from the step. Use another."));
+    return curve.rate;
+  }
+
+  double Present(const Place& place, const Scheduled& scheduled) const {
+    return ValueAt(scheduled, ScheduleCount(run_, *place.optimizer, *place.group));
+  }
+
+  // They went with the old schedule's clock.
+  void HoldOtherSettings(const Place& place) {
+    Group& group = *place.group;
+    for (const auto& [key, scheduled] : std::exchange(group.scheduled_settings, {})) {
+      group.rule.settings[key] = Present(place, scheduled);
+      run_.source.settings_edited = true;
+      run_.Conclude(absl::StrCat("`", key, "` followed the old schedule, and stays at its present value."));
+    }
+    if (!group.decay || group.decay->amount.schedules.empty()) return;
+    group.decay->amount = {Present(place, group.decay->amount)};
+    run_.Conclude("The weight decay followed a schedule, and stays at its present value.");
+  }
+
+  Run& run_;
+  std::vector<Place> groups_;
+};
+
+bool IsGiven(const Json& value) { return !value.is_null() && value != false && value != "" && value != Json::array(); }
+
+std::string CallText(const Json& call) {
+  Strings settings;
+  for (const auto& [key, value] : Member(call, "kwargs").items()) settings.push_back(key + "=" + DumpJson(value));
+  return absl::StrCat(TextMember(call, "name"), settings.empty() ? "" : ":", absl::StrJoin(settings, ","));
+}
+
+}  // namespace
+
+bool AsksToReschedule(const std::filesystem::path& path, const Json& options) {
+  if ((!IsGiven(Member(options, "schedule")) && !IsGiven(Member(options, "learning_rate"))) ||
+      IsGiven(Member(options, "fresh_optimizer")))
+    return false;
+  const Bytes bytes = MapIfFile(path);
+  const std::optional<ModelOutline> outline =
+      LooksLikeOnnx(bytes.view()) ? OutlineOfFile(bytes, kStepName) : std::nullopt;
+  return outline && outline->has_training;
+}
+
+Exported Rescheduled(const std::filesystem::path& path, Json options, bool as_keywords) {
+  const Json given_rate = Member(options, "learning_rate");
+  if (!given_rate.is_null() && !(given_rate.is_number() && given_rate >= 0 && given_rate <= 1e30))
+    Refuse(Invalid("the learning rate must be a number from 0 to 1e30."));
+  const std::optional<double> rate = given_rate.is_null() ? std::nullopt : std::optional(given_rate.get<double>());
+  options.erase("learning_rate");
+  for (const auto& [key, value] : options.items()) {
+    if (!IsGiven(value) || key == "schedule" || key == "plain_loop" ||
+        (key == "steps_per_epoch" && IsGiven(Member(options, "schedule"))))
+      continue;
+    Refuse(Invalid(as_keywords ? "`" + key + "`" : "--" + absl::StrReplaceAll(key, {{"_", "-"}}),
+                   " does not apply to a run file, in which only the learning rate and the schedule can change."));
+  }
+  const ExportOptions parsed = OptionsFromJson(options);
+  const Model loaded = LoadVerified(path);
+  return At(path.string(), [&] {
+    const Model model = Adopted(loaded);
+    Exported exported{DescribeRun(model), nullptr};
+    Run& run = exported.run;
+    RequireRulesSayAll(model, run);
+    exported.network = NetworkOf(model, run);
+    exported.network->metadata = model.metadata;
+    KeepNoiseSettings(model, *exported.network);
+
+    Rescheduler rescheduler(run);
+    const double before = rescheduler.PresentRate();
+    const std::string settings = SettingsText(run);
+    const bool holds = TextMember(parsed.schedule, "name") == "hold";
+    if (holds) rescheduler.Hold();
+    if (parsed.schedule.is_null() || holds) {
+      if (rate) rescheduler.ScaleTo(*rate);
+    } else {
+      rescheduler.Replace(parsed.schedule, rate, parsed.steps_per_epoch.value_or(1));
+    }
+    if (!parsed.schedule.is_null()) torch::ForgetSchedulers(run);
+    run.source.settings_edited |= !holds && SettingsText(run) != settings;
+    run.source.optimizer_config = nullptr;
+    run.answers.push_back(
+        absl::StrCat("At step ", run.step, " the learning rate was changed on purpose from ", before, " to ",
+                     rescheduler.PresentRate(),
+                     parsed.schedule.is_null() ? "" : ", and the schedule to " + CallText(parsed.schedule), "."));
+    return exported;
+  });
+}
+
+}  // namespace onnx_resume

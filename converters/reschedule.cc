@@ -3,14 +3,18 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
 
+#include <ranges>
+
 #include "base/folder.h"
 #include "converters/torch/optimizer/schedulers.h"
 #include "converters/torch/stock_layout.h"
 #include "onnx_ext/lower/forward_part.h"
 #include "onnx_ext/proto/model_file.h"
+#include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/adopt.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/run_file.h"
+#include "optimizers/custom_rule.h"
 #include "optimizers/schedules.h"
 
 namespace onnx_resume {
@@ -104,7 +108,23 @@ class Rescheduler {
   std::vector<Place> groups_;
 };
 
-bool IsGiven(const Json& value) { return !value.is_null() && value != false && value != "" && value != Json::array(); }
+void RequireRateIsRead(const Run& run) {
+  const auto reads_rate = [](const Node& node) {
+    return std::ranges::any_of(node.inputs, [](const std::string& name) { return name.starts_with("learning_rate"); });
+  };
+  for (const Group& group : run.optimizers | std::views::transform(&Optimizer::groups) | std::views::join) {
+    const bool is_traced = group.rule.kind == kTracedRule && group.rule.Has("function");
+    if (group.rule.kind == "rprop" ||
+        (is_traced && std::ranges::none_of(ParseFunctionText(group.rule.Text("function")).nodes, reads_rate)))
+      Refuse(
+          Unsupported("the optimizer sets its own step sizes, so a new learning rate would change nothing. Change it "
+                      "in your framework."));
+  }
+}
+
+bool IsGiven(const Json& value) {
+  return value.is_string() ? !value.get<std::string>().empty() : !value.empty() && value != false;
+}
 
 std::string CallText(const Json& call) {
   Strings settings;
@@ -144,6 +164,7 @@ Exported Rescheduled(const std::filesystem::path& path, Json options, bool as_ke
     Exported exported{DescribeRun(model), nullptr};
     Run& run = exported.run;
     RequireRulesSayAll(model, run);
+    RequireRateIsRead(run);
     exported.network = NetworkOf(model, run);
     exported.network->metadata = model.metadata;
     KeepNoiseSettings(model, *exported.network);

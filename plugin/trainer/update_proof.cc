@@ -12,6 +12,7 @@
 #include "onnx_ext/run/build_model.h"
 #include "onnx_ext/run/state.h"
 #include "optimizers/future_steps.h"
+#include "optimizers/kernel/buffer.h"
 #include "optimizers/update.h"
 #include "plugin/trainer/dataset.h"
 #include "plugin/trainer/trainer.h"

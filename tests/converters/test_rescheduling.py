@@ -127,3 +127,11 @@ def test_refusals(tmp_path, options, cause):
         tmp_path / "run.onnx", prove=False
     )
     assert cause in refusal("export", tmp_path / "run.onnx", *options, output=tmp_path / "changed.onnx")
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Rprop, transformers.Adafactor])
+def test_an_optimizer_with_its_own_step_sizes_is_refused(tmp_path, kind):
+    Live(Setup(optimizer=lambda model: kind(model.parameters()))).export(tmp_path / "run.onnx", prove=False)
+    assert "would change nothing" in refusal(
+        "export", tmp_path / "run.onnx", "--learning-rate", 1, output=tmp_path / "changed.onnx"
+    )

@@ -57,11 +57,34 @@ def test_it_follows_pytorchs_curve(tmp_path, name, runtime, is_fixed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", [
-    "conv1d", "conv_groups", "depthwise", "transposed", "transposed_1d", "any_size", "borders", "interpolation", "norms", "einsum", "rnn",
-    "masked_rnn", "activations", "attention", "masked_attention", "adam_embedding", "ftrl", "lion", "accumulate", "restarts", "dynamic_scale",
-    "loss_binary", "loss_sparse_ignore",
-])  # fmt: skip
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "conv1d",
+        "conv_groups",
+        "depthwise",
+        "transposed",
+        "transposed_1d",
+        "any_size",
+        "borders",
+        "interpolation",
+        "norms",
+        "einsum",
+        "rnn",
+        "masked_rnn",
+        "activations",
+        "attention",
+        "masked_attention",
+        "adam_embedding",
+        "ftrl",
+        "lion",
+        "accumulate",
+        "restarts",
+        "dynamic_scale",
+        "loss_binary",
+        "loss_sparse_ignore",
+    ],
+)
 def test_it_follows_keras_curve(record, tmp_path, scenario):
     assert "keras3" in SCENARIOS[scenario].frameworks
     recording = record("keras3", scenario)

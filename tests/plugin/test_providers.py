@@ -145,7 +145,8 @@ def test_openvino_from_the_users_package(tmp_path, monkeypatch, openvino_runtime
     )
     if name == "lstm":  # Only the command knows its length.
         return
-    script = f"import onnxruntime, onnx_resume; print(onnx_resume.load({str(path)!r}).trainer(provider='openvino').placement)"
+    script = f"import onnxruntime, onnx_resume; run = onnx_resume.load({str(path)!r})\n"
+    script += "print(run.trainer(provider='openvino').placement)"
     assert "OpenVINOExecutionProvider" in subprocess.check_output([sys.executable, "-c", script], text=True)
     with pytest.raises(onnx_resume.UnsupportedError, match="already loaded the ONNX Runtime"):
         onnx_resume.load(path).trainer(provider="openvino", runtime=openvino_runtime)

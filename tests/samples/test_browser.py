@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import onnx_resume
 import pytest
+import safetensors.numpy
 import torch
 from scenarios import BATCH
 from support import browser
@@ -147,19 +148,24 @@ def test_a_skipped_step_leaves_a_gap_in_the_curve(tmp_path):
         assert points(page)[:, 0].tolist() == [60, 240, 600, 780] and page.get_attribute("#curve", "d").count("M") == 2
 
 
+# Each copy from the GPU maps a buffer.
+READS_IN_A_STEP = """async (batch) => {
+    let [map, reads] = [GPUBuffer.prototype.mapAsync, 0];
+    GPUBuffer.prototype.mapAsync = function (...given) { ++reads; return map.apply(this, given) };
+    await trainer.step(batch);
+    return reads;
+}"""
+
+
 def test_on_webgpu(tmp_path):
     live = Live(SETUPS["cnn"])
     with served(*own_run(live, tmp_path), "--webgpu") as page:
-        # Each download takes a buffer that is mapped for reading.
-        page.evaluate("""() => {
-            const map = GPUBuffer.prototype.mapAsync;
-            GPUBuffer.prototype.mapAsync = function (...given) { window.reads = (window.reads ?? 0) + 1; return map.apply(this, given) };
-        }""")
         train_on(page, 3, BATCH)
-        assert page.evaluate("reads") > 0
         page.reload()
         losses = train_on(page, 4, BATCH)
         state = download(page, tmp_path / "state.safetensors")
+        batch = {name: {"data": each.ravel().tolist(), "dims": each.shape} for name, each in live.data.items()}
+        assert 0 < page.evaluate(READS_IN_A_STEP, batch) < len(safetensors.numpy.load_file(state)) / 2
     np.testing.assert_allclose(losses, live.loop.train(live.data)[:7], **CURVE)
     run("update", tmp_path / "run.onnx", "--state", state, "-o", tmp_path / "next.onnx")
     run(

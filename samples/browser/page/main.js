@@ -15,6 +15,7 @@ const [data, progress, start] = [
   await openProgress(runId),
   await trainer.save(),
 ];
+window.trainer = trainer; // To try it in the console.
 let results = [];
 let stopper;
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_LIBRARIES = (*(str(Path(each.__file__).parent) for each in (torch, np)), str(Path(__file__).parents[1]), "<frozen")
+_LIBRARIES = (*(str(Path(each.__path__[0])) for each in (torch, np)), str(Path(__file__).parents[1]), "<frozen")
 
 
 def _is_standard(file: str) -> bool:
@@ -28,7 +28,7 @@ def code_run_by(call: Callable[[], Any]) -> list[CodeType]:
             found.add(frame.f_code)
 
     earlier = sys.gettrace()
-    sys.settrace(note)  # type: ignore[arg-type]
+    sys.settrace(note)
     try:
         call()
     finally:

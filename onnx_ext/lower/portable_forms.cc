@@ -224,6 +224,39 @@ Value StrideByGather(O o) {
   return result;
 }
 
+// WebGPU mixes up two such nodes that broadcast in different ways.
+Value LogicInFloats(O o) {
+  const std::optional<Shape>& other = o.builder().TypeOf(o.in.at(1)).shape;
+  if (o.x.dtype() != DType::kBool || !other || other->empty() || o.x.rank() == 0 || *other == o.x.shape()) return {};
+  if (o.node.op == "Equal") return Equal(ToFloat(o.x), ToFloat(o.in[1]));
+  return Less(o.node.op == "And" ? 1.5 : 0.5, ToFloat(o.x) + ToFloat(o.in[1]));
+}
+
+// A Pad that wraps, or that crops and does not fill with a constant, which few runtimes have.
+Value PadByGather(O o) {
+  const auto mode = o.node.Get<std::string>("mode", "constant");
+  if (mode == "constant" || !o.Constant(1)) return {};
+  const Ints pads = o.Constant(1)->ToInts();
+  if (mode != "wrap" && std::ranges::min(pads) >= 0) return {};
+  Value result = o.x;
+  for (int64_t axis = 0; axis < o.x.rank(); ++axis) {
+    const int64_t before = pads.at(axis);
+    const int64_t after = pads.at(axis + o.x.rank());
+    if (before == 0 && after == 0) continue;
+    const Dim kept = DimOf(o.x, axis) + std::min<int64_t>(before, 0) + std::min<int64_t>(after, 0);
+    const Value count = ScalarOf(o.builder(), kept, DType::kFloat32);
+    Value places = ToFloat(Iota(o.builder(), DimOf(o.x, axis) + before + after)) -
+                   static_cast<double>(std::max<int64_t>(before, 0));
+    const auto modulo = [&](Value period) { return places - Floor((places + 0.5) / period) * period; };
+    places = mode == "wrap"      ? modulo(count)
+             : mode == "reflect" ? count - 1 - Abs(modulo(Max(2 * count - 2, 1)) - (count - 1))
+                                 : Clamp(places, 0, count - 1);
+    result = Emit("Gather", {result, Cast(places - static_cast<double>(std::min<int64_t>(before, 0)), DType::kInt64)},
+                  {{"axis", axis}});
+  }
+  return result;
+}
+
 // For all axes, and not of int64, which tract takes for sizes.
 Value PlainPad(O o) {
   Values inputs = o.in;
@@ -236,6 +269,7 @@ Value PlainPad(O o) {
     }
     return Emit("Pad", {o.x, o.builder().Constant(pads), o.in[2]}, o.node.attributes);
   }
+  if (const Value gathered = PadByGather(o)) return gathered;
   if (o.x.dtype() != DType::kInt64) return CropBySlices(o);
   for (size_t i = 0; i < inputs.size(); i += 2) inputs[i] = inputs[i] ? ToFloat(inputs[i]) : Value();
   return Cast(Emit("Pad", inputs, o.node.attributes), DType::kInt64);
@@ -262,7 +296,7 @@ Value IsAboveMinusInfinity(Value x, Value other) {
 
 Value Equality(O o) {
   const Value is_above = IsAboveMinusInfinity(o.x, o.in.at(1));
-  return is_above ? Not(is_above) : Value();
+  return is_above ? Not(is_above) : LogicInFloats(o);
 }
 
 Value OfSeveral(O o) { return o.in.size() == 2 && o.node.op != "Sum" ? Value() : Plain(o); }
@@ -296,6 +330,7 @@ struct Form {
 
 const std::vector<Form>& Forms() {
   static const std::vector<Form> forms = {
+      {"And", LogicInFloats},
       {"Ceil", WholeQuotient},
       {"Celu", [](O o) { return ExponentialBelowZero(o.x / o.Float("alpha", 1), 1) * o.Float("alpha", 1); }},
       {"Clip", Plain},
@@ -328,6 +363,7 @@ const std::vector<Form>& Forms() {
       {"Min", OfSeveral},
       {"Mod", Remainder},
       {"Mul", TimesZero},
+      {"Or", LogicInFloats},
       {"PRelu", [](O o) { return Where(Less(o.x, 0), o.x * o.in.at(1), o.x); }},
       {"Pad", PlainPad},
       {"Reciprocal", Plain},

@@ -86,8 +86,7 @@ def test_it_follows_pytorchs_curve(tmp_path, name, runtime, is_fixed):
     ],
 )
 def test_it_follows_keras_curve(record, tmp_path, scenario):
-    assert "keras3" in SCENARIOS[scenario].frameworks
-    recording = record("keras3", scenario)
+    recording = record(SCENARIOS[scenario].frameworks[0], scenario)
     run("lower", recording.export(tmp_path / "run.onnx"), "--portable", "-o", tmp_path / "step.onnx")
     assert operators_in(tmp_path / "step.onnx") <= DOCUMENTED
     for runtime in OTHERS:

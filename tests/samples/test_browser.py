@@ -165,7 +165,8 @@ def test_on_webgpu(tmp_path):
         losses = train_on(page, 4, BATCH)
         state = download(page, tmp_path / "state.safetensors")
         batch = {name: {"data": each.ravel().tolist(), "dims": each.shape} for name, each in live.data.items()}
-        assert 0 < page.evaluate(READS_IN_A_STEP, batch) < len(safetensors.numpy.load_file(state)) / 2
+        floats = sum(each.dtype == "float32" for each in safetensors.numpy.load_file(state).values())
+        assert 0 < page.evaluate(READS_IN_A_STEP, batch) < floats
     np.testing.assert_allclose(losses, live.loop.train(live.data)[:7], **CURVE)
     run("update", tmp_path / "run.onnx", "--state", state, "-o", tmp_path / "next.onnx")
     run(

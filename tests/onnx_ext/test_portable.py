@@ -263,9 +263,8 @@ def test_pytorchs_operators(tmp_path, family, index):
     assert not differences(exported, {"x": x}, tmp_path / "step.onnx", runtimes)
 
 
-@pytest.mark.parametrize(
-    "runtime", ["cpu", *(pytest.param(each, marks=pytest.mark.slow) for each in ("openvino", "tract"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("runtime", ["cpu", "openvino", "tract"])
 def test_onnxs_own_cases(tmp_path, runtime):
     operators = re.search(r"operators: (.*)\.", (ROOT / "docs/support.md").read_text())[1].split(", ")
     failures, tried, random = {}, 0, np.random.default_rng(0)

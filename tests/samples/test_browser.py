@@ -157,6 +157,7 @@ READS_IN_A_STEP = """async (batch) => {
 }"""
 
 
+@pytest.mark.slow
 def test_on_webgpu(tmp_path):
     live = Live(SETUPS["cnn"])
     with served(*own_run(live, tmp_path), "--webgpu") as page:

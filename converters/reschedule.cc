@@ -1,7 +1,6 @@
 #include "converters/reschedule.h"
 
 #include <absl/strings/str_join.h>
-#include <absl/strings/str_replace.h>
 
 #include <ranges>
 
@@ -38,6 +37,7 @@ class Rescheduler {
       Refuse(Invalid(
           "the schedule has come to 0, so no factor gives that learning rate. Give a new schedule too, or 'hold'."));
     for (const auto& [optimizer, group] : groups_) {
+      if (present == 0 && group->rate != Scheduled{}) RefuseWithoutRatio();
       Scheduled& own = group->rate;
       if (own.schedules.empty()) {
         own.base = present == 0 ? rate : rate * (own.base / present);
@@ -56,12 +56,16 @@ class Rescheduler {
 
   // It counts from the run's first update. `peak` is that of the first group, and the others keep their ratio to it.
   void Replace(Json call, std::optional<double> peak, int64_t period) {
-    const double first = groups_.at(0).group->rate.base;
     if (const Json& own = Member(Member(call, "kwargs"), "lr"); own.is_number() && !peak) peak = own.get<double>();
     call["kwargs"].erase("lr");
+    const Peak first = PeakOf(groups_.at(0));
     Json options = Json::array();
-    for (const auto& [optimizer, group] : groups_) {
-      const double base = !peak ? group->rate.base : first == 0 ? *peak : *peak * (group->rate.base / first);
+    for (const Place& place : groups_) {
+      const auto [own, is_stated] = PeakOf(place);
+      if (!peak && !is_stated)
+        Refuse(Invalid("the old schedule does not show which learning rate the new one should peak at. Give it too."));
+      if (peak && first.rate == 0 && own != 0) RefuseWithoutRatio();
+      const double base = !peak ? own : first.rate == 0 ? *peak : *peak * (own / first.rate);
       options.push_back({{"lr", base}, {"initial_lr", base}});
     }
     const Json state = At(TextMember(call, "name"), [&] { return torch::NewSchedulerState(call, options); });
@@ -79,6 +83,33 @@ class Rescheduler {
     Optimizer* optimizer;
     Group* group;
   };
+
+  struct Peak {
+    double rate;
+    bool is_stated;
+  };
+
+  // The rate that the schedule was made with, as scaled since. One that starts from 0, or lists its values, states
+  // none.
+  Peak PeakOf(const Place& place) const {
+    const Scheduled& rate = place.group->rate;
+    double stated = rate.base;
+    for (const Spec& each : rate.schedules) {
+      if (each.kind == "ramp" && each == torch::Ramp(each.Number("from"), each.Number("from"), 1))
+        stated *= each.Number("from");
+    }
+    double highest = Present(place, rate);
+    for (int64_t count = 0; count < rate.known_before.value_or(1 << 24); count += 1 + count / 4)
+      highest = std::max(highest, ValueAt(rate, count));
+    const bool is_reached = highest <= stated * 1.001 && highest >= stated / 2;
+    return {is_reached ? stated : highest, is_reached};
+  }
+
+  [[noreturn]] static void RefuseWithoutRatio() {
+    Refuse(
+        Invalid("the first parameter group's learning rate is 0, so the others have no ratio to it. Change them in "
+                "your framework."));
+  }
 
   static Scheduled RateUnder(const Json& state, const Json& options, size_t index) {
     const torch::Curve curve = torch::ReadScheduler(state, options, index);
@@ -122,10 +153,6 @@ void RequireRateIsRead(const Run& run) {
   }
 }
 
-bool IsGiven(const Json& value) {
-  return value.is_string() ? !value.get<std::string>().empty() : !value.empty() && value != false;
-}
-
 std::string CallText(const Json& call) {
   Strings settings;
   for (const auto& [key, value] : Member(call, "kwargs").items()) settings.push_back(key + "=" + DumpJson(value));
@@ -154,7 +181,7 @@ Exported Rescheduled(const std::filesystem::path& path, Json options, bool as_ke
     if (!IsGiven(value) || key == "schedule" || key == "plain_loop" ||
         (key == "steps_per_epoch" && IsGiven(Member(options, "schedule"))))
       continue;
-    Refuse(Invalid(as_keywords ? "`" + key + "`" : "--" + absl::StrReplaceAll(key, {{"_", "-"}}),
+    Refuse(Invalid(OptionName(key, as_keywords),
                    " does not apply to a run file, in which only the learning rate and the schedule can change."));
   }
   const ExportOptions parsed = OptionsFromJson(options);

@@ -1,7 +1,5 @@
 #include "converters/sources.h"
 
-#include <absl/strings/str_replace.h>
-
 #include "base/folder.h"
 #include "converters/assemble/questions.h"
 #include "converters/convert.h"
@@ -81,11 +79,9 @@ class OpenSource {
  public:
   OpenSource(const SourceEntry& entry, const Input& input, const Json& given, bool as_keywords) : name_(entry.name) {
     for (const auto& [key, value] : given.items()) {
-      const bool is_given = value.is_string() ? !value.get<std::string>().empty() : !value.empty() && value != false;
-      if (!is_given || key == "plain_loop" || std::ranges::count(entry.options.keys, key) > 0) continue;
+      if (!IsGiven(value) || key == "plain_loop" || std::ranges::count(entry.options.keys, key) > 0) continue;
       Refuse(Invalid(
-          as_keywords ? "`" + key + "`" : "--" + absl::StrReplaceAll(key, {{"_", "-"}}),
-          " does not apply to this source (", entry.name, "). ",
+          OptionName(key, as_keywords), " does not apply to this source (", entry.name, "). ",
           key == "learning_rate" ? "Export first, and then export that run file with it." : entry.options.instead));
     }
     options = OptionsFromJson(given);

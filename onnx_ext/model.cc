@@ -29,6 +29,15 @@ std::string Node::Label() const {
                       name.empty() ? "making " + (outputs.empty() ? "nothing" : outputs[0]) : name, ")");
 }
 
+void ForEachNode(const Graph& graph, absl::FunctionRef<void(const Node&)> visit) {
+  for (const Node& node : graph.nodes) {
+    visit(node);
+    for (const auto& [key, attribute] : node.attributes) {
+      if (const auto* subgraph = std::get_if<Subgraph>(&attribute)) ForEachNode(**subgraph, visit);
+    }
+  }
+}
+
 Model NewModel(int64_t opset) {
   const std::map<int64_t, int64_t> ir_by_last_opset = {{18, 8},  {20, 9},  {22, 10},
                                                        {23, 11}, {24, 12}, {kNewestOpset, 13}};

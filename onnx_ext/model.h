@@ -2,6 +2,8 @@
 // Each `rest` holds the serialized fields that the mirror does not name, so a foreign file is written back whole.
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <map>
 #include <memory>
 #include <optional>
@@ -100,6 +102,9 @@ struct Model {
   std::string producer = {};
   std::string rest = {};
 };
+
+// Also those of its subgraphs.
+void ForEachNode(const Graph& graph, absl::FunctionRef<void(const Node&)> visit);
 
 // A model of ours, with the oldest IR version that has the opset.
 Model NewModel(int64_t opset);

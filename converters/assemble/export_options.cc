@@ -1,9 +1,19 @@
 #include "converters/assemble/export_options.h"
 
+#include <absl/strings/str_replace.h>
+
 #include "converters/config/config.h"
 #include "converters/config/options.h"
 
 namespace onnx_resume {
+
+bool IsGiven(const Json& value) {
+  return value.is_string() ? !value.get<std::string>().empty() : !value.empty() && value != false;
+}
+
+std::string OptionName(const std::string& key, bool as_keyword) {
+  return as_keyword ? "`" + key + "`" : "--" + absl::StrReplaceAll(key, {{"_", "-"}});
+}
 
 ExportOptions OptionsFromJson(const Json& json) {
   Config c(json);

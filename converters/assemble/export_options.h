@@ -42,5 +42,8 @@ struct ExportOptions {
 
 // The keys are the command's options, with underscores.
 ExportOptions OptionsFromJson(const Json& json);
+bool IsGiven(const Json& value);
+// As its user has written it: `no_graph` or --no-graph.
+std::string OptionName(const std::string& key, bool as_keyword);
 
 }  // namespace onnx_resume

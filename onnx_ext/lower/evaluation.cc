@@ -55,11 +55,12 @@ void RefuseBatchStatistics(const Model& model, const TrainingStep& step) {
 
 }  // namespace
 
-EvaluationStep LowerEvaluation(const Model& model, const std::set<std::string>& fed) {
+EvaluationStep LowerEvaluation(const Model& model, const std::set<std::string>& fed, bool checks_integers) {
   const bool has_graph = !model.graph.outputs.empty();
   const Model forward =
       has_graph && model.metadata.contains(kManifestKey) ? WithoutUpdate(model, DescribeRun(model)) : model;
-  EvaluationStep evaluation{LowerStep(forward, {.dropout = false, .obeys_checks = true, .fed = fed})};
+  EvaluationStep evaluation{
+      LowerStep(forward, {.dropout = false, .obeys_checks = true, .fed = fed, .checks_integers = checks_integers})};
   auto& [step, outputs] = evaluation;
   if (!step.loss)
     Refuse(Invalid("the run has no forward graph, so there is no loss to evaluate. Export it with its graph."));

@@ -16,7 +16,7 @@ struct EvaluationStep {
   NamedValues outputs;
 };
 
-EvaluationStep LowerEvaluation(const Model& model, const std::set<std::string>& fed);
+EvaluationStep LowerEvaluation(const Model& model, const std::set<std::string>& fed, bool checks_integers);
 
 // From the data and the state to those outputs.
 Model EvaluationModel(EvaluationStep& evaluation);

@@ -7,6 +7,7 @@
 #include "onnx_ext/expansion/importer.h"
 #include "onnx_ext/graph/noise.h"
 #include "onnx_ext/lower/forward_part.h"
+#include "onnx_ext/lower/small_integers.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/build_model.h"
 #include "onnx_ext/run/manifest.h"
@@ -66,6 +67,7 @@ class StepBuilder {
     DeclareData(stages);
     DeclareState();
     for (size_t i = 0; i < stages.size(); ++i) AddStage(stages[i].graph, model_.training[i], /*is_first=*/i == 0);
+    if (options_.checks_integers) CheckIntegersAreSmall(step_);
     return std::move(step_);
   }
 

@@ -20,6 +20,8 @@ struct LowerOptions {
   // The batch is one of several for an update. After it, the data has its number, its share, and the sum so far of
   // each gradient. The step goes on with the new sums.
   bool in_parts = false;
+  // The step will be made portable, so it checks that its integers are small.
+  bool checks_integers = false;
   // Builds some nodes in another way, as for Importer::Intercept.
   std::function<Values(const Node&, const Values& inputs)> intercept = {};
 };

@@ -4,26 +4,18 @@
 
 #include <algorithm>
 
-#include "base/bands.h"
 #include "base/refusal.h"
 #include "onnx_ext/expansion/importer.h"
 #include "onnx_ext/lower/lower.h"
 #include "onnx_ext/lower/portable_forms.h"
 #include "onnx_ext/lower/portable_noise.h"
+#include "onnx_ext/lower/portable_passes.h"
+#include "onnx_ext/lower/small_integers.h"
 
 namespace onnx_resume {
 namespace {
 
 constexpr int64_t kMostUnrolledTurns = 512;
-
-void ForEachNode(const Graph& graph, absl::FunctionRef<void(const Node&)> visit) {
-  for (const Node& node : graph.nodes) {
-    visit(node);
-    for (const auto& [key, attribute] : node.attributes) {
-      if (const auto* subgraph = std::get_if<Subgraph>(&attribute)) ForEachNode(**subgraph, visit);
-    }
-  }
-}
 
 // tract cannot match such a name with the size that an input then has.
 void ForgetInnerAxisNames(Graph& graph) {
@@ -142,11 +134,13 @@ Model Portable(Model lowered) {
   // First, while a draw still looks as it was made.
   rewrite(DrawInFloats, /*expands=*/false);
   if (!HoldsDoubles(lowered)) rewrite(portable::WithoutDoubles, /*expands=*/false);
+  rewrite(WithSmallConstants, /*expands=*/false);
   // A form may use an operator that has a form itself, or make an extent known.
   constexpr int kMostPasses = 8;
   for (int pass = 0; pass < kMostPasses && rewrite(portable::InPortableForm, /*expands=*/true);) ++pass;
   rewrite(portable::WithBoundsInRange, /*expands=*/false);
   ForEachNode(lowered.graph, RefuseOwnRandomness);
+  RefuseLargeConstants(lowered.graph);
   ForgetInnerAxisNames(lowered.graph);
   return lowered;
 }
@@ -154,15 +148,7 @@ Model Portable(Model lowered) {
 std::string ObstaclesToPortability(const Model& model) {
   std::set<std::string> others;
   std::ranges::set_difference(OperatorsOf(model), PortableOperators(), std::inserter(others, others.end()));
-  std::set<std::string> large_integers;
   ForEachNode(model.graph, [&](const Node& node) {
-    if (const auto value = node.Get<Tensor>("value");
-        value.dtype() == DType::kInt64 && MagnitudeOf(value).largest > 0x1p24)
-      large_integers.insert(node.outputs.at(0));
-    const bool is_arithmetic = node.op == "Add" || node.op == "Sub" || node.op == "Mul" || node.op == "Div";
-    if (is_arithmetic &&
-        std::ranges::any_of(node.inputs, [&](const std::string& name) { return large_integers.contains(name); }))
-      others.insert("exact integers above 2^24");
     if (node.Is("", "MaxPool") && node.outputs.size() > 1) others.insert("MaxPool's indices");
   });
   if (HoldsDoubles(model)) others.insert("float64");

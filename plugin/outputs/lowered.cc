@@ -32,7 +32,10 @@ LoweredRun StepAndState(const Model& model, const LoweringChoices& choices) {
   // An input keeps its default. Integers, such as shapes, must be known now.
   const auto initializers = InitializersOf(model);
   const std::set<std::string> assigned = StateNames(model);
-  LowerOptions options{.dropout = choices.dropout, .obeys_checks = choices.portable, .fed = InputsWithDefaults(model)};
+  LowerOptions options{.dropout = choices.dropout,
+                       .obeys_checks = choices.portable,
+                       .fed = InputsWithDefaults(model),
+                       .checks_integers = choices.portable};
   std::erase_if(options.fed, [&](const std::string& name) {
     return assigned.contains(name) || !IsFloat(initializers.at(name)->dtype());
   });
@@ -42,7 +45,7 @@ LoweredRun StepAndState(const Model& model, const LoweringChoices& choices) {
   for (const std::string& name : options.fed) lowered.step.graph.initializers.push_back({name, *initializers.at(name)});
   for (const TrainingStep::State& tensor : step.state) lowered.state.push_back({tensor.name, tensor.saved});
   if (choices.evaluation) {
-    EvaluationStep evaluation = LowerEvaluation(model, {});
+    EvaluationStep evaluation = LowerEvaluation(model, {}, choices.portable);
     lowered.evaluation = EvaluationModel(evaluation);
   }
   if (model.metadata.contains(kPositionKey)) lowered.metadata[kPositionKey] = model.metadata.at(kPositionKey);

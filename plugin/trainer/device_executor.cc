@@ -122,7 +122,6 @@ class DeviceExecutor final : public Executor {
     if (!parts_) {
       auto [step, statistics, first_sums] = LowerInParts(model_, options_.lowering);
       statistics_ = std::move(statistics);
-      first_sums_.clear();
       for (const Tensor& zeros : first_sums) first_sums_.push_back(whole_->Upload(zeros));
       parts_ = SessionFor(step, step.gradients);
     }

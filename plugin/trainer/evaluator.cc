@@ -14,7 +14,7 @@ namespace onnx_resume {
 
 Evaluator::Evaluator(const Model& model, const std::set<std::string>& fed, int threads, const Provider& provider)
     : fed_(fed) {
-  auto [step, outputs] = LowerEvaluation(model, fed);
+  auto [step, outputs] = LowerEvaluation(model, fed, provider.NeedsPortableStep());
   for (const Value input : step.data) data_inputs_.push_back(step.builder->InfoOf(input));
   model_input_count_ = step.model_input_count;
   for (const auto& [check, holds] : step.checks) check_messages_.push_back(check.message);

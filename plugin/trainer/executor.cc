@@ -5,7 +5,7 @@
 #include "base/refusal.h"
 #include "onnx_ext/expansion/importer.h"
 #include "onnx_ext/lower/portable.h"
-#include "onnx_ext/lower/portable_forms.h"
+#include "onnx_ext/lower/portable_passes.h"
 #include "onnx_ext/run/run_file.h"
 
 namespace onnx_resume {
@@ -35,9 +35,8 @@ std::optional<DynamicScale> DynamicScaleOf(const TrainingStep& step) {
 }
 
 std::unique_ptr<Session> SessionOn(const Provider& provider, Model lowered, int threads) {
-  const std::string name = provider.ShortName();
-  if (!provider.IsDefault() && name != "cpu" && name != "cuda") lowered = Portable(std::move(lowered));
-  if (name.starts_with("openvino"))
+  if (provider.NeedsPortableStep()) lowered = Portable(std::move(lowered));
+  if (provider.ShortName().starts_with("openvino"))
     lowered = Rebuilt(lowered, /*dropout=*/true,
                       [](Importer& importer) { importer.Intercept(portable::WithVectorsForScalars); });
   std::unique_ptr<Session> session = Session::Create(lowered, threads, provider);

@@ -22,6 +22,7 @@ struct Provider {
   std::string ShortName() const;
   // Our own ONNX Runtime on the CPU.
   bool IsDefault() const;
+  bool NeedsPortableStep() const { return !IsDefault() && ShortName() != "cpu" && ShortName() != "cuda"; }
 };
 
 std::string ShortProviderName(std::string_view name);

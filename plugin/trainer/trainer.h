@@ -66,7 +66,12 @@ class Trainer {
 
  private:
   Trainer() = default;
-  LowerOptions Lowering() const { return {.dropout = options_.dropout, .obeys_checks = true, .fed = options_.fed}; }
+  LowerOptions Lowering() const {
+    return {.dropout = options_.dropout,
+            .obeys_checks = true,
+            .fed = options_.fed,
+            .checks_integers = options_.provider.NeedsPortableStep()};
+  }
   TrainingStep Lowered() const;
   void ProveOnce(std::span<const Tensor> batch);
   StepResult Compute(std::span<const Tensor> batch, std::optional<Executor::Part> part);

@@ -135,3 +135,24 @@ def test_an_optimizer_with_its_own_step_sizes_is_refused(tmp_path, kind):
     assert "would change nothing" in refusal(
         "export", tmp_path / "run.onnx", "--learning-rate", 1, output=tmp_path / "changed.onnx"
     )
+
+
+def test_a_new_schedule_keeps_a_rate_that_was_changed_before(tmp_path):
+    live, path = Live(Setup(optimizer=two_groups, scheduler=decaying)), tmp_path / "run.onnx"
+    live.export(path, prove=False)
+    run("export", path, "--learning-rate", live.loop.optimizer.param_groups[0]["lr"] / 4, "-o", path)
+    run("export", path, "--schedule", "linear:warmup=2,total=30", "-o", path)
+    rates = train(path, rows(live.data, 0, 1), BATCH)[1]
+    assert rates == pytest.approx([0.02 / 4 * (30 - STEPS_BEFORE) / 28], rel=1e-5)
+
+
+def test_a_peak_or_a_ratio_that_is_unknown_is_not_guessed(tmp_path):
+    path, changed = tmp_path / "run.onnx", tmp_path / "changed.onnx"
+    Live(Setup(scheduler=lambda each: lr_scheduler.CyclicLR(each, 1e-4, 0.1, 5, cycle_momentum=False))).export(path)
+    assert "should peak at" in refusal("export", path, "--schedule", "linear:warmup=2,total=30", output=changed)
+
+    def first_at_rest(model):
+        return torch.optim.Adam([{"params": model[0].parameters(), "lr": 0}, {"params": model[2:].parameters()}])
+
+    Live(Setup(optimizer=first_at_rest)).export(path, prove=False)
+    assert "no ratio" in refusal("export", path, "--learning-rate", 0.1, output=changed)

@@ -186,6 +186,34 @@ def test_a_loss_scale_skips_the_steps_that_pytorch_skips(tmp_path, runtime):
     assert outputs[-1]["next/loss_scale/scale"] == live.loop.scaler.get_scale()
 
 
+def hashed(multiplier):
+    model = torch.nn.Sequential(Apply(lambda ids: ids * multiplier % 7), torch.nn.Embedding(7, 2))
+    options = {"loss": "mse", "example": (torch.arange(4), torch.ones(4, 2)), "plain_loop": True, "prove": False}
+    return onnx_resume.export(model, optimizer=torch.optim.SGD(model.parameters(), 1), **options)
+
+
+@pytest.mark.parametrize("runtime", OTHERS)
+def test_integers_that_a_runtime_would_round_stop_the_step(tmp_path, runtime):
+    exported = hashed(65536)
+    exported.lower(tmp_path / "step.onnx", portable=True)
+    for largest, is_small in [(255, True), (65536, False), (2**24 + 1, False)]:
+        batch = {"x": np.int64([0, 1, 2, largest]), "y": np.ones((4, 2), "float32")}
+        (results,) = steps_on(runtime, tmp_path / "step.onnx", [batch])
+        assert results["check/small_integers"] == is_small
+        assert np.array_equal(results["next/1.weight"], exported.state()["1.weight"]) != is_small
+    with pytest.raises(onnx_resume.Error, match=r"integer of 2\^24 or more"):
+        hashed(2654435761).lower(portable=True)
+
+
+@pytest.mark.parametrize("runtime", OTHERS)
+def test_a_schedule_may_name_counts_beyond_int32(tmp_path, runtime):
+    live = Live(Setup(scheduler=lambda each: torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(each, 4, 2)))
+    live.export(prove=False).lower(tmp_path / "step.onnx", portable=True)
+    np.testing.assert_allclose(
+        losses_on(runtime, tmp_path / "step.onnx", live.data), live.loop.train(live.data), **CURVE
+    )
+
+
 def test_the_command(tmp_path):
     path, step = tmp_path / "run.onnx", tmp_path / "step.onnx"
     live = Live(Setup(model=SETUPS["lstm"].model, inputs=floats(5, 4)))

@@ -28,8 +28,8 @@ const std::vector<SourceEntry>& Sources() {
        "padding_idx", "schedule", "steps_per_epoch", "train"},
       "Leave it out."};
   static const SourceEntry::Options of_keras = {
-      {"fresh_optimizer", "graph", "keras_backend", "loss", "model_config", "no_decay", "no_graph", "optimizer",
-       "param_names"},
+      {"class_weight", "fresh_optimizer", "graph", "keras_backend", "loss", "model_config", "no_decay", "no_graph",
+       "optimizer", "param_names", "sample_weight"},
       "In Keras, clipping and schedules belong to the optimizer's config, and freezing to the model's."};
   static const SourceEntry::Options of_optax = {{"graph", "loss", "no_decay"},
                                                 "In Optax, clipping and schedules belong to the recipe."};

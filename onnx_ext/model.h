@@ -57,6 +57,12 @@ struct Node {
   std::string Label() const;
 };
 
+// Our own operators, which give their first input and change only gradients.
+inline bool IsGradientMarker(const Node& node) {
+  return node.domain == kOwnDomain &&
+         (node.op == "StopGradient" || node.op == "Cotangent" || node.op == "WithGradient");
+}
+
 struct TensorType {
   DType dtype = DType::kUnknown;
   std::optional<Shape> shape = {};  // Absent if even the rank is unknown.

@@ -51,9 +51,27 @@ SlotSpec DeclaredTensor(std::string_view text, const Shape& weight) {
 
 }  // namespace
 
+bool TakesNaN(const Run& run) {
+  const auto takes = [](const Group& group) { return group.rule.Is(kTakesNaN, true); };
+  return (run.loss_scale && run.loss_scale->growth_steps > 0) ||
+         (run.optimizers.size() == 1 && std::ranges::any_of(run.optimizers[0].groups, takes));
+}
+
 std::string JoinDeclarations(std::vector<std::string> declarations) {
   for (std::string& declaration : declarations) std::ranges::replace(declaration, ',', ' ');
   return absl::StrJoin(declarations, ",");
+}
+
+// A float tensor like the weight needs only its name. A Python float has that shape too, if the weight is a scalar.
+std::string DeclarationsOf(const StateTensors& tensors, const std::optional<Shape>& weight) {
+  std::vector<std::string> declared;
+  for (const auto& [name, tensor] : tensors) {
+    const bool is_number = tensor.shape().empty() && tensor.dtype() == DType::kFloat64;
+    declared.push_back(IsFloat(tensor.dtype()) && tensor.shape() == weight && !is_number
+                           ? name
+                           : absl::StrCat(name, ": ", TypeText(tensor)));
+  }
+  return JoinDeclarations(declared);
 }
 
 std::vector<SlotSpec> DeclaredTensors(std::string_view declarations, const Shape& weight) {

@@ -13,8 +13,15 @@ inline constexpr const char* kSharedState = "shared.state";
 inline constexpr const char* kSharedMeasure = "shared.measure";
 inline constexpr const char* kSharedAdvance = "shared.advance";
 
+// A traced rule with this flag keeps the weights finite when a gradient is not, so such a step is taken.
+inline constexpr const char* kTakesNaN = "takes_nan";
+// Whether the run has such a rule, or a dynamic loss scale.
+bool TakesNaN(const Run& run);
+
 // As the setting `slots` holds them. Each is "name", or has more of "name: type[extents] = start".
 std::string JoinDeclarations(std::vector<std::string> declarations);
+// Those of these tensors, which belong to a weight of that shape or else to the optimizer.
+std::string DeclarationsOf(const StateTensors& tensors, const std::optional<Shape>& weight);
 // An extent is a number, "w0" and so on for an axis of the weight, or "?" for any.
 std::vector<SlotSpec> DeclaredTensors(std::string_view declarations, const Shape& weight);
 

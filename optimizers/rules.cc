@@ -423,7 +423,7 @@ const std::vector<RuleEntry>& Rules() {
        [](RuleCall&) { Refuse(Unsupported("a custom rule runs only in a graph")); }},
       {kTracedRule,
        {Required<std::string>("name"), Required<std::string>("slots"), Required<std::string>(kSharedState),
-        Optional<std::string>("function"), Optional("beta1"), Optional("momentum")},
+        Optional<std::string>("function"), Optional("beta1"), Optional("momentum"), Optional<bool>(kTakesNaN)},
        TracedSlots,
        [](RuleCall&) { Refuse(Unsupported("a traced rule runs only in a graph")); }},
       {"schedule_free_adam",

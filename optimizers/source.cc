@@ -16,7 +16,7 @@ constexpr std::array kJsonFields = {
     std::pair("history", &Source::history), std::pair("model_config", &Source::model_config),
     std::pair("layout", &Source::layout),   std::pair("optimizer_config", &Source::optimizer_config),
     std::pair("origins", &Source::origins), std::pair("call", &Source::call),
-    std::pair("loop", &Source::loop)};
+    std::pair("loop", &Source::loop),       std::pair("weighting", &Source::weighting)};
 
 }  // namespace
 

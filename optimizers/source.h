@@ -21,6 +21,7 @@ struct Source {
   // As the source wrote them, so that `import` can write them again.
   Json loss;
   Json loss_weights;
+  Json weighting;  // The `sample_weight` or `class_weight` that its loss takes, as in ExportOptions.
   Json model_config;
   Json optimizer_config;
   Json history;

@@ -22,7 +22,7 @@ MODULES = {
     for path in sorted(PACKAGE.rglob("*.py"))
 }
 # The folders and modules that import a framework. All the rest is the core.
-FRAMEWORK_PARTS = {*FRAMEWORKS, "_backends", "lightning", "spark", "transformers"}
+FRAMEWORK_PARTS = {*FRAMEWORKS, "_backends", "_jaxpr", "lightning", "spark", "transformers"}
 CORE_DEPENDENCIES = {*sys.stdlib_module_names, "ml_dtypes", "numpy", "onnx_resume_command", "typing_extensions"}
 IN_EACH_FRAMEWORK = {
     "_export": {"export"},

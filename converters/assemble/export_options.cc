@@ -2,10 +2,30 @@
 
 #include <absl/strings/str_replace.h>
 
+#include "base/text.h"
 #include "converters/config/config.h"
 #include "converters/config/options.h"
 
 namespace onnx_resume {
+
+namespace {
+
+// The command gives the classes as "0=1,1=5".
+Json WeightingOf(const Json& of_samples, Json of_classes) {
+  if (IsGiven(of_samples) && IsGiven(of_classes))
+    Refuse(Invalid("give sample weights or class weights, and not both."));
+  if (IsGiven(of_samples)) return {{"sample_weight", of_samples == true ? Json(1) : of_samples}};
+  if (!IsGiven(of_classes)) return nullptr;
+  if (of_classes.is_string()) of_classes = Member(ParseCall("classes:" + of_classes.get<std::string>()), "kwargs");
+  for (const auto& [key, weight] : of_classes.items()) {
+    if (!of_classes.is_object() || !ParseWholeNumber(key) || !weight.is_number() ||
+        !std::isfinite(weight.get<double>()))
+      Refuse(Invalid("class weights go from a class's number to its weight, as in 0=1,1=5."));
+  }
+  return {{"class_weight", of_classes}};
+}
+
+}  // namespace
 
 bool IsGiven(const Json& value) {
   return value.is_string() ? !value.get<std::string>().empty() : !value.empty() && value != false;
@@ -24,6 +44,7 @@ ExportOptions OptionsFromJson(const Json& json) {
                         .param_names = c.Texts("param_names"),
                         .no_decay = c.Texts("no_decay"),
                         .keras_backend = c.Text("keras_backend"),
+                        .weighting = WeightingOf(c.Get("sample_weight"), c.Get("class_weight")),
                         .graph = c.Text("graph"),
                         .schedule = schedule.is_string()
                                         ? At("the schedule", [&] { return ParseCall(schedule.get<std::string>()); })

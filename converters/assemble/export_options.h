@@ -16,6 +16,8 @@ struct ExportOptions {
   Strings param_names;
   Strings no_decay;
   std::string keras_backend;
+  // Of a Keras loss: {"sample_weight": its number of axes}, or {"class_weight": from classes to their weights}.
+  Json weighting;
   std::filesystem::path graph;
   std::optional<Model> graph_in_memory;
   Json schedule;  // {"name": ..., "kwargs": ...}

@@ -12,6 +12,7 @@ namespace onnx_resume {
 struct Objective {
   Json loss;
   Json loss_weights = {};
+  Json weighting = {};  // As in ExportOptions.
 
   // From a loss alone, or from {"loss": ..., "loss_weights": ...}.
   static Objective From(const Json& given);

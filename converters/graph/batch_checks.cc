@@ -6,6 +6,7 @@
 #include <set>
 
 #include "onnx_ext/run/build_model.h"
+#include "optimizers/custom_rule.h"
 
 namespace onnx_resume {
 namespace {
@@ -57,8 +58,8 @@ class HiddenNaN {
       if (IsFloat(array.dtype())) reach_[array.id()].whole = {array.id()};
       arrays_[array.id()] = array;
     }
-    // Under a dynamic loss scale, a NaN that reaches a gradient skips the step, as it does in the source.
-    if (run_.loss_scale && run_.loss_scale->growth_steps > 0) {
+    // A NaN that reaches a gradient then skips the step, as it does in the source.
+    if (TakesNaN(run_)) {
       for (const size_t index : TrainedParameters(run_)) reach_[network_.parameters[index].id()].is_trained = true;
     }
     const std::set<int> floats =

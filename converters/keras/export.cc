@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "converters/assemble/inference_graph.h"
+#include "converters/jaxpr/program.h"
 #include "converters/keras/import/optimizer.h"
 #include "converters/keras/model/exported_graph.h"
 #include "converters/keras/model/regularizers.h"
@@ -12,6 +14,7 @@
 #include "converters/keras/optimizer/classes.h"
 #include "converters/keras/optimizer/state.h"
 #include "converters/keras/weights.h"
+#include "onnx_ext/run/build_model.h"
 #include "optimizers/update.h"
 
 namespace onnx_resume::keras {
@@ -42,10 +45,12 @@ class CheckpointReader : public PendingOptimizers {
     for (size_t position = 0; checkpoint_.asks_origins && position < stored_.size(); ++position)
       run_.source.origins[parameter_of_[position]] = stored_[position].variable.object;
     if (options_.no_graph) return;
+    run_.source.weighting = options_.weighting;
+    if (checkpoint_.traced) return TakeTrace(*checkpoint_.traced);
     if (from_config_) {
       assembly_.network = std::make_unique<Network>(run_.parameters);
-      BuildNetwork(model_, {checkpoint_.loss, checkpoint_.loss_weights}, checkpoint_.dialect, specs_, run_,
-                   *assembly_.network);
+      BuildNetwork(model_, {checkpoint_.loss, checkpoint_.loss_weights, options_.weighting}, checkpoint_.dialect,
+                   specs_, run_, *assembly_.network);
       run_.source.model_config = written_model_;
     } else {
       assembly_.repairs = RepairsOfExportedGraph(checkpoint_, model_, assembly_);
@@ -55,7 +60,7 @@ class CheckpointReader : public PendingOptimizers {
   }
 
   void AddToRun() override {
-    options_.param_names = assembly_.listed_order;
+    if (!checkpoint_.traced) options_.param_names = assembly_.listed_order;
     ReadState();
   }
 
@@ -63,6 +68,28 @@ class CheckpointReader : public PendingOptimizers {
   const StoredOptimizer& FirstOptimizer() const {
     static const StoredOptimizer none;
     return checkpoint_.optimizers.empty() ? none : checkpoint_.optimizers[0];
+  }
+
+  void TakeTrace(const Input& input) {
+    std::map<size_t, size_t> parameter_of;
+    for (size_t position = 0; position < stored_.size(); ++position) {
+      const StoredVariable& variable = stored_[position].variable;
+      Parameter& parameter = run_.parameters[parameter_of[variable.object] = parameter_of_[position]];
+      if (variable.constraint.is_null()) continue;
+      parameter.constraint = At("the weight " + parameter.name, [&] {
+        return ConstraintSpec(Untangle(variable.constraint), std::ssize(parameter.value.shape()));
+      });
+    }
+    if (input.state.contains("jaxpr")) {
+      const auto parameter = [&](size_t tensor) { return parameter_of.at(tensor); };
+      return jaxpr::BuildNetwork(input.state["jaxpr"], input.tensors, parameter, assembly_);
+    }
+    // PyTorch's capture is the assembly's graph already.
+    assembly_.options.loss = kLossName;
+    assembly_.options.param_names.clear();
+    for (const auto& [initializer, tensor] : input.state.at("initializers").items())
+      assembly_.options.param_names.push_back(run_.parameters[parameter_of.at(tensor)].name + " = " + initializer);
+    assembly_.repairs = RepairsOfInferenceGraph(assembly_);
   }
 
   // Adds what the user gave, and what the file's structure shows of its writer.
@@ -298,7 +325,7 @@ class CheckpointReader : public PendingOptimizers {
 
   Checkpoint checkpoint_;
   ExportOptions options_;
-  bool from_config_ = !options_.no_graph && options_.graph.empty();
+  bool from_config_ = !options_.no_graph && options_.graph.empty() && !checkpoint_.traced;
   Json written_model_;
   Json model_;
   Assembly& assembly_;

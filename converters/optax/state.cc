@@ -48,45 +48,43 @@ Recipe ReadRecipe(Json chain) {
 
 }  // namespace
 
-Run RunOfState(const Json& chain, const std::vector<NamedTensor>& weights,
-               std::map<std::string, std::vector<Tensor>> fields, int64_t count, const Strings& no_decay) {
+void AddChain(const Chain& given, Run& run) {
+  const auto& [chain, weights, count, fields, no_decay, undecayed, schedule] = given;
   Recipe recipe = At("the recipe", [&] { return ReadRecipe(chain); });
-  recipe.group.rate = UnderXla(recipe.group.rate);
-  Run run{.step = count, .source = {.framework = "optax"}};
-  Optimizer& optimizer = run.optimizers.emplace_back("optimizer", count, recipe.steps);
+  recipe.group.rate = schedule ? Scheduled{1, {*schedule}} : UnderXla(recipe.group.rate);
+  const std::string suffix = run.optimizers.empty() ? "" : absl::StrCat("_", run.optimizers.size());
+  Optimizer& optimizer = run.optimizers.emplace_back("optimizer" + suffix, count, recipe.steps);
   std::array<std::vector<size_t>, 2> members;
   Globs exempt("no_decay", no_decay);
-  for (const auto& [name, tensor] : weights) {
-    members[exempt.MatchAny({name})].push_back(run.parameters.size());
-    run.parameters.push_back({name, tensor});
-  }
+  for (const size_t index : weights)
+    members[exempt.MatchAny({run.parameters.at(index).name}) || undecayed.contains(index)].push_back(index);
   exempt.RequireAllUsed();
   optimizer.groups = GroupsByDecay(recipe.group, members[0], members[1]);
+  for (Group& group : optimizer.groups) group.name += suffix;
   std::set<std::string> used;
   // Adafactor's state has all three for each weight, with placeholders.
   if (recipe.rule().kind == "adafactor") used = {"v_row", "v_col", "v"};
   // A momentum of 0 keeps a trace, and never reads it.
   for (const Json& link : chain) {
-    const Json& given =
+    const Json& momentum =
         Member(Member(link, "kwargs"), TextMember(link, "name") == "optax.trace" ? "decay" : "momentum");
-    if (given == 0) used.insert("trace");
+    if (momentum == 0) used.insert("trace");
   }
   for (size_t i = 0; i < weights.size(); ++i) {
-    for (const SlotSpec& slot : SlotsOf(optimizer, recipe.group, weights[i].tensor.shape())) {
+    Parameter& parameter = run.parameters[weights[i]];
+    for (const SlotSpec& slot : SlotsOf(optimizer, recipe.group, parameter.value.shape())) {
       const auto [name, sign] = FieldOf(recipe.rule(), slot.name);
       if (!name.empty() && !fields.contains(name))
         Refuse(Invalid("the recipe needs '", name, "', which the state lacks. Name the transformations that made it."));
       used.insert(name);
-      run.parameters[i].slots[slot.name] = name.empty()
-                                               ? Tensor::Scalar(DType::kFloat32, NadamProduct(recipe.rule(), count))
-                                               : fields[name].at(i).Affine(sign, 0);
+      parameter.slots[slot.name] = name.empty() ? Tensor::Scalar(DType::kFloat32, NadamProduct(recipe.rule(), count))
+                                                : fields.at(name).at(i).Affine(sign, 0);
     }
   }
   for (const auto& [name, tensors] : fields) {
     if (!used.contains(name))
       Refuse(Invalid("the state has '", name, "', which the recipe does not. Name the transformations that made it."));
   }
-  return run;
 }
 
 Json StockPlan(const Run& run) {

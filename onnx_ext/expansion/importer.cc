@@ -103,7 +103,11 @@ Values Importer::Import(const Node& node, const Values& inputs, Scope& scope) {
     if (!rate_) rate_ = RateOfUpdate(optimizer, inputs);
     return At(node.Label(), [&] { return ExpandStandardOptimizer(optimizer, inputs); });
   }
-  if (node.Is(kOwnDomain, "StopGradient")) return {StopGradient(inputs.at(0))};
+  if (IsGradientMarker(node)) {
+    if (inputs.size() != (node.op == "WithGradient" ? 4 : 1) || !std::ranges::all_of(inputs, &Value::operator bool))
+      Refuse(Invalid(node.Label(), " has the wrong number of inputs. Mend the program that wrote it."));
+    return builder_.Add({node.op, kOwnDomain}, inputs, {builder_.TypeOf(inputs[0])});
+  }
   if (node.Is("", "Constant") && !node.attributes.empty()) return {builder_.Constant(ConstantValue(node))};
   if (node.Is("", "Scan")) return ImportScan(node, inputs, scope);
   if (const Tensor* condition = node.Is("", "If") ? builder_.ConstantOf(inputs.at(0)) : nullptr) {

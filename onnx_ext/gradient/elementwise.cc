@@ -1,6 +1,7 @@
 #include <numbers>
 
 #include "onnx_ext/gradient/rules.h"
+#include "onnx_ext/graph/written_gradient.h"
 
 namespace onnx_resume {
 namespace {
@@ -108,6 +109,9 @@ std::vector<GradientRule> ElementwiseGradients() {
       {"Sum", [](B b) { return Back(b, b.g); }},
       {"Tan", [](B b) { return b.g * (1 + Square(b.y)); }},
       {"Tanh", [](B b) { return b.g * (1 - Square(b.y)); }},
+      {"WithGradient", [](B b) { return b.input == 0   ? b.g
+                                        : b.input == 2 ? WrittenGradient(b.node, b.g)
+                                                       : Value(); }},
       {"Where", [](B b) { return Back(b, b.input == 1 ? Where(b.In(0), b.g, 0) : Where(b.In(0), 0, b.g)); }},
   };
 }

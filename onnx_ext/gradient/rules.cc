@@ -34,7 +34,7 @@ std::map<std::pair<std::string, std::string>, GradientRule>& RegisteredGradients
 const GradientRule* FindGradientRule(const Node& node) {
   if (const auto found = RegisteredGradients().find({node.domain, node.op}); found != RegisteredGradients().end())
     return &found->second;
-  return node.domain.empty() || node.Is(kOwnDomain, "StopGradient") ? FindEntry(GradientRules(), node.op) : nullptr;
+  return node.domain.empty() || IsGradientMarker(node) ? FindEntry(GradientRules(), node.op) : nullptr;
 }
 
 Value Unexpanded(Value x) {

@@ -287,7 +287,7 @@ Value GraphBuilder::Apply(Op op, std::span<const Value> inputs, const OpOptions&
   return Add(std::move(node), arguments)[0];
 }
 
-std::vector<int> GraphBuilder::Ancestors(const Values& roots, const Values& cuts) const {
+std::vector<int> GraphBuilder::Ancestors(const Values& roots, const Values& cuts, bool values_only) const {
   absl::flat_hash_set<int> seen_values;
   for (const Value cut : cuts) seen_values.insert(cut.id());
   absl::flat_hash_set<int> found;
@@ -296,8 +296,10 @@ std::vector<int> GraphBuilder::Ancestors(const Values& roots, const Values& cuts
     pending.pop_back();
     if (!value || !seen_values.insert(value.id()).second) continue;
     const int producer = ProducerOf(value);
-    if (producer >= 0 && found.insert(producer).second)
-      pending.insert(pending.end(), nodes_[producer].in.begin(), nodes_[producer].in.end());
+    if (producer < 0 || !found.insert(producer).second) continue;
+    const Values& read = nodes_[producer].in;
+    pending.insert(pending.end(), read.begin(),
+                   values_only && IsGradientMarker(nodes_[producer]) ? read.begin() + 1 : read.end());
   }
   std::vector<int> ordered(found.begin(), found.end());
   std::ranges::sort(ordered);
@@ -320,10 +322,13 @@ std::vector<Node> GraphBuilder::Export(const std::vector<int>& nodes, bool stand
   std::vector<Node> exported;
   for (const int index : nodes) {
     Node& node = exported.emplace_back(static_cast<const Node&>(nodes_[index]));
-    if (standard_only && node.Is(kOwnDomain, "StopGradient")) node = {"Identity", "", node.inputs, node.outputs};
+    if (standard_only && IsGradientMarker(node)) node = {"Identity", "", {node.inputs[0]}, node.outputs};
     const std::optional<ScanBody>& body = nodes_[index].body;
     if (!body) continue;
-    Graph graph{.name = node.outputs[0] + "_body", .nodes = Export(body->nodes, standard_only)};
+    std::vector<int> inner;
+    std::ranges::set_intersection(body->nodes, Ancestors(body->outputs, nodes_[index].in, standard_only),
+                                  std::back_inserter(inner));
+    Graph graph{.name = node.outputs[0] + "_body", .nodes = Export(inner, standard_only)};
     for (const Value input : body->inputs) graph.inputs.push_back(InfoOf(input));
     for (const Value output : body->outputs) graph.outputs.push_back(InfoOf(output));
     const size_t sequences = body->inputs.size() - body->state_count;

@@ -87,11 +87,12 @@ class GraphBuilder final : public Algebra {
   const BuiltNode& node(int index) const { return nodes_[index]; }
   const std::vector<NamedTensor>& hyperparameters() const { return hyperparameters_; }
 
-  // The nodes that `roots` need, in order, not looking behind `cuts`.
-  std::vector<int> Ancestors(const Values& roots, const Values& cuts = {}) const;
+  // The nodes that `roots` need, in order, not looking behind `cuts`. With `values_only`, not those that only a later
+  // differentiation would need.
+  std::vector<int> Ancestors(const Values& roots, const Values& cuts = {}, bool values_only = false) const;
   // The leaves and cuts that those nodes, or the roots themselves, read.
   Values LeavesOf(const Values& roots, const Values& cuts = {}) const;
-  // With `standard_only`, StopGradient is written as the Identity that it computes.
+  // With `standard_only`, a gradient marker is written as the Identity that it computes.
   std::vector<Node> Export(const std::vector<int>& nodes, bool standard_only = false) const;
   // Equal for two lists that compute the same from the same outer values.
   std::string Fingerprint(const Values& inputs, const std::vector<int>& nodes, const Values& outputs) const;

@@ -3,6 +3,8 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
+#include "base/refusal.h"
+
 namespace onnx_resume {
 
 Strings FormulaWriter::NamesOf(const Values& roots) {
@@ -37,9 +39,10 @@ std::string FormulaWriter::TextOf(const Node& node, const Attribute& attribute) 
   if (const auto* whole = std::get_if<int64_t>(&attribute)) return absl::StrCat(*whole);
   if (const auto* number = std::get_if<float>(&attribute)) return exactly(*number);
   if (const auto* list = std::get_if<Ints>(&attribute)) return absl::StrCat("[", absl::StrJoin(*list, ", "), "]");
+  if (const auto* text = std::get_if<std::string>(&attribute)) return '"' + *text + '"';
   static const std::map<DType, std::string_view> types = {
       {DType::kFloat32, "float"}, {DType::kFloat64, "double"}, {DType::kInt64, "int64"}, {DType::kBool, "bool"}};
-  constexpr int64_t kMostElements = 64;
+  constexpr int64_t kMostElements = 1 << 17;
   const auto* tensor = std::get_if<Tensor>(&attribute);
   if (!tensor || !types.contains(tensor->dtype()) || tensor->count() > kMostElements) {
     reject_(node);
@@ -50,6 +53,27 @@ std::string FormulaWriter::TextOf(const Node& node, const Attribute& attribute) 
   return absl::StrCat(types.at(tensor->dtype()), tensor->shape().empty() ? "" : ShapeText(tensor->shape()), " {",
                       IsFloat(tensor->dtype()) ? absl::StrJoin(values, ", ") : absl::StrJoin(tensor->ToInts(), ", "),
                       "}");
+}
+
+std::string UpdateFunctionText(const Values& inputs, const Strings& output_names, const Values& outputs) {
+  const GraphBuilder& builder = BuilderOf(inputs.at(0));
+  std::map<int, std::string> names;
+  Strings input_names;
+  std::string casts;
+  for (const Value input : inputs) {
+    const std::string& name = input_names.emplace_back(builder.NameOf(input));
+    absl::StrAppend(&casts, "  ", names[input.id()] = "given_" + name,
+                    " = Cast <to = ", static_cast<int>(input.dtype()), "> (", name, ")\n");
+  }
+  FormulaWriter formula(builder, names, [](const Node& node) {
+    Refuse(Unsupported("it needs ", node.Label(), ", which an update cannot hold. Go on with another optimizer."));
+  });
+  std::string ending;
+  for (size_t i = 0; const std::string& result : formula.NamesOf(outputs))
+    absl::StrAppend(&ending, "  ", output_names.at(i++), " = Identity (", result, ")\n");
+  return absl::StrCat("<domain: \"traced\", opset_import: [\"\": ", builder.opset(), "]>\nUpdate (",
+                      absl::StrJoin(input_names, ", "), ") => (", absl::StrJoin(output_names, ", "), ") {\n", casts,
+                      formula.text(), ending, "}");
 }
 
 }  // namespace onnx_resume

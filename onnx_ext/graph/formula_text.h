@@ -31,4 +31,7 @@ class FormulaWriter {
   int written_ = 0;
 };
 
+// A traced optimizer's function. `inputs` are leaves, and it casts what it is given to their types.
+std::string UpdateFunctionText(const Values& inputs, const Strings& output_names, const Values& outputs);
+
 }  // namespace onnx_resume

@@ -41,7 +41,8 @@ void RefuseBatchStatistics(const Model& model, const TrainingStep& step) {
   const GraphBuilder& builder = *step.builder;
   std::vector<int> own;
   std::ranges::set_difference(builder.Ancestors({step.loss}), builder.Ancestors(step.outputs), std::back_inserter(own));
-  std::erase_if(own, [&](int index) { return builder.node(index).op != "ReduceMean"; });
+  std::erase_if(
+      own, [&](int index) { return builder.node(index).op != "ReduceMean" && builder.node(index).op != "ReduceSum"; });
   for (const TrainingStep::State& state : own.empty() ? std::span<const TrainingStep::State>() : step.state) {
     if (state.next.Is(state.now) || !model.metadata.contains(kManifestKey)) continue;
     if (std::ranges::none_of(builder.Ancestors({state.next}),

@@ -6,6 +6,7 @@
 #include "base/refusal.h"
 #include "onnx_ext/expansion/importer.h"
 #include "onnx_ext/graph/ops.h"
+#include "onnx_ext/lower/evaluation.h"
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/build_model.h"
 #include "onnx_ext/run/extensions.h"
@@ -166,6 +167,17 @@ Json ForwardProgram(const Model& model, const Run& run, const Strings& operators
     }
   }
   program["nodes"] = JsonWriter{tensors}.Nodes(builder.Export(builder.Ancestors(roots)));
+  return program;
+}
+
+Json EvaluationProgram(const Model& model, const Strings& operators, std::vector<NamedTensor>& tensors) {
+  EvaluationStep evaluation = LowerEvaluation(model, {}, /*checks_integers=*/false);
+  const Model expanded = Rebuilt(EvaluationModel(evaluation), /*dropout=*/true, [&](Importer& importer) {
+    importer.ExpandAllBut({operators.begin(), operators.end()});
+  });
+  Json program = {{"nodes", JsonWriter{tensors}.Nodes(expanded.graph.nodes)}, {"checks", Json::array()}};
+  for (const auto& [check, holds] : evaluation.step.checks)
+    program["checks"].push_back(Json::array({kCheckPrefix + check.name, check.message}));
   return program;
 }
 

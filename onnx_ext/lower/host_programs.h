@@ -17,4 +17,7 @@ Json UpdateProgram(Run run, bool rates_are_given, std::vector<NamedTensor>& tens
 // expanded, if it can be.
 Json ForwardProgram(const Model& model, const Run& run, const Strings& operators, std::vector<NamedTensor>& tensors);
 
+// The `loss` of the inference model, and its checks.
+Json EvaluationProgram(const Model& model, const Strings& operators, std::vector<NamedTensor>& tensors);
+
 }  // namespace onnx_resume

@@ -14,7 +14,7 @@ struct Mentions {
 
 void PlainNodes(std::vector<Node>& nodes, Mentions& mentions) {
   for (Node& node : nodes) {
-    if (node.Is(kOwnDomain, "StopGradient")) node = {"Identity", "", node.inputs, node.outputs};
+    if (IsGradientMarker(node)) node = {"Identity", "", {node.inputs.at(0)}, node.outputs};
     mentions.values.insert(node.inputs.begin(), node.inputs.end());
     mentions.domains.insert(node.domain);
     for (auto& [key, attribute] : node.attributes) {

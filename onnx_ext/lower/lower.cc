@@ -11,6 +11,7 @@
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/build_model.h"
 #include "onnx_ext/run/manifest.h"
+#include "optimizers/custom_rule.h"
 
 namespace onnx_resume {
 namespace {
@@ -66,6 +67,9 @@ class StepBuilder {
     for (const Model& stage : stages) ReserveLeaves(stage.graph, builder);
     DeclareData(stages);
     DeclareState();
+    const Json& optimizers = Member(manifest_, "optimizers");
+    step_.takes_nan = state_index_.contains(std::string(kGoodStepsName)) ||
+                      (optimizers.size() == 1 && optimizers[0].value("/groups/0/rule"_json_pointer / kTakesNaN, false));
     for (size_t i = 0; i < stages.size(); ++i) AddStage(stages[i].graph, model_.training[i], /*is_first=*/i == 0);
     if (options_.checks_integers) CheckIntegersAreSmall(step_);
     return std::move(step_);
@@ -261,8 +265,9 @@ Model Rebuilt(const Model& normalized, bool dropout, absl::FunctionRef<void(Impo
 Model ModelOf(const GraphBuilder& builder, const std::map<std::string, int64_t>& opsets, const Values& inputs,
               const std::vector<std::pair<Value, Tensor>>& fixed, const Values& outputs) {
   Model model = NewModel(builder.opset());
-  Graph& graph = model.graph = {.name = "training_step",
-                                .nodes = builder.Export(builder.Ancestors(outputs), /*standard_only=*/true)};
+  Graph& graph = model.graph = {
+      .name = "training_step",
+      .nodes = builder.Export(builder.Ancestors(outputs, {}, /*values_only=*/true), /*standard_only=*/true)};
   for (Node& node : graph.nodes) {
     // Expanding a function twice would repeat its names. That of a batch check is its message.
     if (!node.name.starts_with(kBatchCheck)) node.name.clear();

@@ -49,6 +49,7 @@ struct TrainingStep {
   std::vector<std::pair<Check, Value>> checks;  // Each with the bool that says whether it holds.
   std::map<std::string, int64_t> opsets;
   std::set<std::string> reserved_names;  // For the loss, the checks and the next state.
+  bool takes_nan = false;                // Its update deals with gradients that are not finite.
   bool has_small_counters = false;       // So a double holds each of its integers, as in any run of ours.
 };
 

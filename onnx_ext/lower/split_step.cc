@@ -68,7 +68,7 @@ class Splitter {
     // ONNX Runtime runs first what the last node without a reader needs. Turned around, the nodes run in our order, in
     // which each layer's activations die with its gradients. A Shape that is an output does not keep its tensor
     // waiting.
-    for (const int index : builder_.Ancestors(outputs_)) {
+    for (const int index : builder_.Ancestors(outputs_, {}, /*values_only=*/true)) {
       if (const BuiltNode& node = builder_.node(index); node.Is("", "Shape") && node.depth == 0) AddOutput(node.out[0]);
     }
     split_.front = ModelOf(builder_, step_.opsets, inputs, small, outputs_);
@@ -86,7 +86,7 @@ class Splitter {
   // ONNX Runtime loses track of an axis at a Reshape to a computed shape. It then reuses the memory of no later tensor,
   // and takes quadratic time to find that out.
   void NameReshapedAxes() {
-    for (const int index : builder_.Ancestors(outputs_)) {
+    for (const int index : builder_.Ancestors(outputs_, {}, /*values_only=*/true)) {
       const BuiltNode& node = builder_.node(index);
       if (!node.Is("", "Reshape") || node.depth > 0 || builder_.ConstantOf(node.in[1])) continue;
       const ValueInfo info = builder_.InfoOf(node.out[0]);

@@ -12,6 +12,7 @@ namespace onnx_resume {
 namespace {
 
 constexpr const char* kBatchKey = "onnx_resume.batch";
+constexpr const char* kTakesNaNKey = "onnx_resume.takes_nan";
 
 Model WithAllChecks(TrainingStep& step) {
   Values inputs = step.data;
@@ -54,9 +55,7 @@ Model StepModel(TrainingStep& step) {
 
 Model GuardedStepModel(TrainingStep& step) {
   GraphBuilder& builder = *step.builder;
-  // A dynamic loss scale is there to skip such a step.
-  const bool skips = std::ranges::count(step.state, kGoodStepsName, &TrainingStep::State::name) > 0;
-  Value witness = step.loss && !skips ? Witness(step.loss) : builder.Constant(0, DType::kFloat32);
+  Value witness = step.loss && !step.takes_nan ? Witness(step.loss) : builder.Constant(0, DType::kFloat32);
   for (const TrainingStep::State& state : step.state) {
     if (MustStayFinite(state)) witness = witness + Witness(state.next);
   }
@@ -74,6 +73,7 @@ Model GuardedStepModel(TrainingStep& step) {
 
 void DescribeBatchAndChecks(const TrainingStep& step, Model& model) {
   for (const auto& [check, holds] : step.checks) model.metadata[kCheckPrefix + check.name] = check.message;
+  if (step.takes_nan) model.metadata[kTakesNaNKey] = "true";
   Json arrays = Json::array();
   for (const Value input : std::span(step.data).first(step.required_count)) {
     const auto [name, type, axis_names, rest] = step.builder->InfoOf(input);

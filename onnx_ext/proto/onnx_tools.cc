@@ -123,8 +123,7 @@ Model Normalize(const Model& model) {
   Model result = model;
   if (opset < 21 && opset != kBaseOpset) RespellBeforeConversion(result.graph, opset);
   result.opsets[""] = std::max(opset, kBaseOpset);
-  std::erase_if(result.functions,
-                [](const Function& function) { return function.signature.Is(kOwnDomain, "StopGradient"); });
+  std::erase_if(result.functions, [](const Function& function) { return IsGradientMarker(function.signature); });
   if (result.functions.empty() && opset >= kBaseOpset) return result;
 
   Model before = result;

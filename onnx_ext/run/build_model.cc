@@ -15,10 +15,14 @@
 namespace onnx_resume {
 namespace {
 
-constexpr const char* kStopGradient = R"(
-  <domain: "onnx_resume", opset_import: ["": 17], doc_string: "Identity, through which no gradient flows.">
-  StopGradient (x) => (y) { y = Identity (x) }
-)";
+constexpr std::array kGradientMarkers = {
+    R"(<domain: "onnx_resume", opset_import: ["": 17], doc_string: "Identity, through which no gradient flows.">
+       StopGradient (x) => (y) { y = Identity (x) })",
+    R"(<domain: "onnx_resume", opset_import: ["": 17], doc_string: "Stands for the gradient of x.">
+       Cotangent (x) => (y) { y = Identity (x) })",
+    R"(<domain: "onnx_resume", opset_import: ["": 17],
+        doc_string: "Identity of x. `input` gets `gradient`, computed with the gradient of y as `cotangent`.">
+       WithGradient (x, cotangent, input, gradient) => (y) { y = Identity (x) })"};
 
 bool Calls(const std::vector<Node>& nodes, const std::string& op) {
   return std::ranges::any_of(nodes, [&](const Node& node) {
@@ -47,8 +51,11 @@ class RunModelBuilder {
     model.training = {Algorithm()};
     model.opsets[kTrainingDomain] = 1;
     model.functions = functions_.functions();
-    if (Calls(model.graph.nodes, "StopGradient") || Calls(model.training[0].algorithm.nodes, "StopGradient")) {
-      model.functions.emplace_back(ParseFunctionText(kStopGradient)).opsets[""] = builder_.opset();
+    for (const char* text : kGradientMarkers) {
+      const Function marker = ParseFunctionText(text);
+      if (Calls(model.graph.nodes, marker.signature.op) ||
+          Calls(model.training[0].algorithm.nodes, marker.signature.op))
+        model.functions.emplace_back(marker).opsets[""] = builder_.opset();
     }
     if (!model.functions.empty()) model.opsets[kOwnDomain] = 1;
     WriteManifest(run_, model);

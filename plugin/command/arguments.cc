@@ -116,6 +116,8 @@ void AddSourceOptions(CLI::App& app, Json& options) {
   repeatable("--train", "GLOB", "Tensors that are trained although they look constant or frozen");
   repeatable("--padding-idx", "GLOB=ROW", "An embedding's row that gets no gradient");
   repeatable("--ignore-key", "KEY", "An entry of a PyTorch checkpoint to leave out");
+  AddKeyed(app, options, "--class-weight", "The class_weight of Keras's fit, as in 0=1,1=5");
+  AddKeyed<bool>(app, options, "--sample-weight", "Each batch of a Keras model has an array sample_weight");
   AddKeyed(app, options, "--keras-backend", "The backend that Keras 3 ran on")
       ->check(CLI::IsMember({"tensorflow", "jax", "torch"}));
   AddKeyed<bool>(app, options, "--fresh-optimizer", "Start a new optimizer, which leaves the loss curve");

@@ -43,7 +43,7 @@ Prediction Predict(Model model, const std::vector<Tensor>& inputs) {
   model.training.clear();
   model.metadata.clear();
   model.opsets.erase(kTrainingDomain);
-  std::erase_if(model.functions, [](const Function& function) { return function.signature.op != "StopGradient"; });
+  std::erase_if(model.functions, [](const Function& function) { return !IsGradientMarker(function.signature); });
   // Weights go in as inputs, so that their bytes never pass through a message.
   std::vector<Tensor> weights;
   for (const auto& [name, tensor] : std::exchange(model.graph.initializers, {})) {

@@ -44,7 +44,7 @@ std::unique_ptr<Trainer> Trainer::Create(Model model, const Options& options) {
   for (const Value input : step.data) trainer->data_inputs_.push_back(step.builder->InfoOf(input));
   trainer->model_input_count_ = step.model_input_count;
   for (const auto& [check, holds] : step.checks) trainer->check_messages_.push_back(check.message);
-  trainer->has_dynamic_scale_ = DynamicScaleOf(step).has_value();
+  trainer->takes_nan_ = step.takes_nan;
   // With a runtime's own random numbers, no two steps are alike.
   trainer->needs_proof_ = is_on_device && std::ranges::none_of(step.builder->Ancestors({step.loss}), [&](int index) {
                             return IsRandom(step.builder->node(index));
@@ -96,8 +96,7 @@ Trainer::StepResult Trainer::Compute(std::span<const Tensor> batch, std::optiona
   if (const std::optional<size_t> failed = reading->failed_check) return not_taken(check_messages_[*failed]);
   StepResult result{reading->loss, reading->rate};
   if (!model_.graph.outputs.empty()) first_batch_.Observe(batch, result.loss);
-  if (!has_dynamic_scale_ && !std::isfinite(result.loss))
-    result.refusal = Invalid("the loss is ", result.loss, kNotTaken);
+  if (!takes_nan_ && !std::isfinite(result.loss)) result.refusal = Invalid("the loss is ", result.loss, kNotTaken);
   return result;
 }
 

@@ -86,7 +86,7 @@ class Trainer {
   Strings check_messages_;
   Strings state_names_;
   std::vector<Tensor*> state_in_model_;
-  bool has_dynamic_scale_ = false;
+  bool takes_nan_ = false;
   bool needs_proof_ = false;
 
   int64_t skipped_in_a_row_ = 0;

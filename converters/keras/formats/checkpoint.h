@@ -10,13 +10,18 @@
 #include "base/tensor.h"
 #include "converters/keras/dialect.h"
 
+namespace onnx_resume {
+struct Input;
+}  // namespace onnx_resume
+
 namespace onnx_resume::keras {
 
 struct StoredVariable {
   std::string name;  // Keras's name for it, such as "dense/kernel:0". Empty in a zip.
   Tensor tensor;
-  size_t object = 0;   // In a bundle, what its slots refer to.
-  bool decays = true;  // Only a live optimizer can say otherwise.
+  size_t object = 0;     // In a bundle, what its slots refer to.
+  bool decays = true;    // Only a live optimizer can say otherwise.
+  Json constraint = {};  // Of a live model that has no config.
 };
 
 // A layer, a model or any other object with variables.
@@ -60,6 +65,7 @@ struct Checkpoint {
   StoredObject model = {};
   std::vector<StoredOptimizer> optimizers = {};
 
+  const Input* traced = nullptr;  // The live state, if it holds a trace of the model and its loss.
   bool asks_origins = false;
   bool slots_are_linked = false;  // As in a bundle, and not one list.
 

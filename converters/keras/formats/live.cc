@@ -12,9 +12,11 @@ Checkpoint ReadLive(const Input& input) {
     StoredObject& stored = checkpoint.model.children.emplace_back(TextMember(layer, "name"), TextMember(layer, "name"));
     for (const Json& weight : layer.at("weights")) {
       stored.variables.push_back({TextMember(weight, "name"), input.TensorAt(weight.at("tensor")),
-                                  weight["tensor"].get<size_t>(), Member(weight, "decays") != false});
+                                  weight["tensor"].get<size_t>(), Member(weight, "decays") != false,
+                                  Member(weight, "constraint")});
     }
   }
+  if (state.contains("jaxpr") || state.contains("program")) checkpoint.traced = &input;
   checkpoint.asks_origins = Member(state, "asks_origins") == true;
   checkpoint.slots_are_linked = !checkpoint.dialect.keras3();
   for (const Json& given : state.at("optimizers")) {

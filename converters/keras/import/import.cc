@@ -98,15 +98,15 @@ void WriteArchive(const Json& config, const Dialect& reader, const std::vector<N
 Strings Write(const Run& run, const std::filesystem::path& path, const Target& target, Confirm confirm) {
   if (run.source.model_config.is_null()) {
     Refuse(
-        Unsupported("the run holds no Keras model config. Build the model in Keras, and fill it with "
-                    "onnx_resume.load(path).to_keras(model)."));
+        Unsupported("the run holds no Keras model config. In Python, onnx_resume.load(path).to_keras() builds "
+                    "a model from its graph, and to_keras(model) fills yours."));
   }
   if (path.extension() != ".keras") Refuse(Invalid("Keras opens only a name that ends in .keras. Choose one."));
   Json model = run.source.model_config;
   const Dialect source = SourceDialect(run);
   const std::vector<Dialect> readers = Readers(source, target);
   model = Upgraded(model, source);
-  const Objective objective{UpgradedLoss(run.source.loss), run.source.loss_weights};
+  const Objective objective{UpgradedLoss(run.source.loss), run.source.loss_weights, run.source.weighting};
   const Json plain = Untangle(model);
   const std::vector<WeightSpec> weights = DiscoverWeights(plain, readers[0]);
   if (!std::ranges::equal(weights, run.parameters, {}, &WeightSpec::shape,
@@ -140,6 +140,8 @@ Strings Write(const Run& run, const std::filesystem::path& path, const Target& t
   Strings notes = {"optimizer     " + TextMember(optimizer.config, "class_name")};
   if (DumpJson(model).find(kOwnPackage) != std::string::npos)
     notes.emplace_back("to load it    import onnx_resume.keras first, which registers what Keras itself lacks");
+  if (!objective.weighting.is_null())
+    notes.push_back("give fit      " + objective.weighting.begin().key() + " again, which no Keras file holds");
   if (source.keras3())
     notes.push_back(absl::StrCat("exact in      Keras ", VersionOf(readers[0]), " on ",
                                  source.on_tensorflow() ? "tensorflow" : source.backend));

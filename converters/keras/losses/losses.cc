@@ -95,12 +95,60 @@ Value DeclareTarget(const LossEntry& entry, LossCall& call, const std::string& n
       {name, {entry.target == Target::kValues ? DType::kFloat32 : DType::kInt64, shape}, info.axis_names});
 }
 
-Value Reduced(LossCall& call, Value values) {
+Value WeightsOfClasses(Value y, const Json& by_class) {
+  if (y.rank() == 2)
+    y = y.shape()[1] == 1 ? Squeeze(y, {1}) : Emit("ArgMax", {y}, {{"axis", int64_t{1}}, {"keepdims", int64_t{0}}});
+  if (y.rank() != 1) Refuse(Invalid("class weights need one class for each sample, as in Keras."));
+  const Value classes = Emit("Round", {ToFloat(y)});
+  Value weights = FullLike(classes, 1);
+  for (const auto& [key, weight] : by_class.items())
+    weights = Where(Equal(classes, std::stod(key)), weight.get<double>(), weights);
+  return weights;
+}
+
+// All outputs share the sample weights, which stay the last of the targets.
+Value WeightsFor(LossCall& call, const Json& weighting) {
+  Values& targets = call.network.targets;
+  if (weighting.is_null()) return {};
+  if (weighting.contains("class_weight")) {
+    if (targets.size() > 1) Refuse(Invalid("class weights go with a model of one output, as in Keras."));
+    return WeightsOfClasses(call.y, weighting["class_weight"]);
+  }
+  const Json& rank = weighting.at("sample_weight");
+  if (!rank.is_number() || rank < 1 || rank > call.y.rank())
+    Refuse(Unsupported("the sample weights are not one array for the first axes of the targets."));
+  if (targets.size() > 1) {
+    std::swap(targets.back(), targets.end()[-2]);
+    return targets.back();
+  }
+  ValueInfo info = call.network.builder.InfoOf(call.y);
+  Shape shape = call.y.shape();
+  shape.resize(rank);
+  info.axis_names.resize(rank);
+  return targets.emplace_back(call.network.builder.Leaf({"sample_weight", {DType::kFloat32, shape}, info.axis_names}));
+}
+
+Value Reduced(LossCall& call, Value values, Value weights) {
   if (call.config.Mentions("reduction") && !call.config.Has("reduction")) call.config.Set("reduction", "none");
   const std::string reduction =
       call.config.Choice("reduction", {"sum_over_batch_size", "auto", "mean", "mean_with_sample_weight", "sum"});
   Value kept = call.prediction.mask;
   if (call.kept) kept = kept ? And(kept, call.kept) : call.kept;
+  if (weights) {
+    if (weights.rank() == values.rank() + 1 && weights.shape().back() == 1) weights = Squeeze(weights, {-1});
+    if (weights.rank() == values.rank() - 1 || !call.dialect.keras3())
+      weights = Unsqueeze(weights, AxisRange(weights.rank(), values.rank()));
+    if (weights.rank() != values.rank())
+      Refuse(Unsupported("the sample weights ", ShapeText(weights.shape()), " do not fit its losses ",
+                         ShapeText(values.shape()), "."));
+    if (call.dialect.standalone())
+      Refuse(Unsupported("we do not weigh samples as Keras before 2.4 did. Leave the weights out."));
+    values = values * weights;
+    if (reduction == "mean_with_sample_weight") {
+      const Value total = Sum(kept ? Where(kept, weights, 0) : weights);
+      return Sum(kept ? Where(kept, values, 0) : values) / Where(Equal(total, 0), 1, total);
+    }
+  }
   if (!kept) return reduction == "sum" ? Sum(values) : Mean(values, AxisRange(0, values.rank()));
   if (kept.rank() != values.rank())
     Refuse(Unsupported("the output's mask ", ShapeText(kept.shape()), " does not fit its losses ",
@@ -182,7 +230,7 @@ Flow FlowOfGraphOutput(Value output) {
 }
 
 Value OutputLoss(const Json& loss, const Flow& prediction, const std::string& target_name, const Dialect& dialect,
-                 Network& network, Run& run) {
+                 Network& network, Run& run, const Json& weighting) {
   const Json& settings = Member(loss, "config");
   LossCall call{Config(settings.is_object() ? settings : Json()), dialect, prediction, network, run};
   const LossEntry& entry = FindLoss(loss, call.config);
@@ -200,7 +248,7 @@ Value OutputLoss(const Json& loss, const Flow& prediction, const std::string& ta
           "TensorFlow 2.3 clipped probabilities at 1e-7 and 2.4 did not, under one version number. The run does not.");
     call.prediction.value = ToFloat(prediction.value);
     call.y = network.targets.emplace_back(DeclareTarget(entry, call, target_name));
-    const Value reduced = Reduced(call, entry.compute(call));
+    const Value reduced = Reduced(call, entry.compute(call), WeightsFor(call, weighting));
     call.config.Finish();
     return reduced;
   });

@@ -44,9 +44,9 @@ Value CategoricalFocalCrossentropy(LossCall& call);
 Value GeneralizedCrossentropy(LossCall& call);
 Value Ctc(LossCall& call);
 
-// Declares the target, adds it to the network, and returns the reduced loss.
+// Declares the target, and any sample weights after it, adds them to the network, and returns the reduced loss.
 Value OutputLoss(const Json& loss, const Flow& prediction, const std::string& target_name, const Dialect& dialect,
-                 Network& network, Run& run);
+                 Network& network, Run& run, const Json& weighting = {});
 
 // By name or serialized. `config` is its settings.
 const LossEntry& FindLoss(const Json& loss, Config& config);

@@ -92,7 +92,7 @@ class ExportedGraphRepairs : public GraphRepairs {
     network.builder.SetPrefix("loss/");
     const auto loss_of = [&](size_t output, const Json& loss, const std::string& target) {
       return OutputLoss(loss, FlowOfGraphOutput(forward.outputs[output]), target, checkpoint_.dialect, network,
-                        assembly_.run);
+                        assembly_.run, assembly_.options.weighting);
     };
     network.loss = TotalLoss({checkpoint_.loss.empty() ? Json() : checkpoint_.loss, checkpoint_.loss_weights}, outputs,
                              {}, network.builder, loss_of);

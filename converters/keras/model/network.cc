@@ -77,7 +77,7 @@ std::vector<Use> BuildNetwork(const Json& model, const Objective& objective, con
   network.loss =
       TotalLoss({objective.loss.empty() ? Json() : objective.loss, objective.loss_weights}, outputs, training.penalties,
                 builder, [&](size_t output, const Json& loss, const std::string& target) {
-                  return OutputLoss(loss, predictions.at(output), target, dialect, network, run);
+                  return OutputLoss(loss, predictions.at(output), target, dialect, network, run, objective.weighting);
                 });
   for (const auto& [name, value] : training.statistics) network.statistics[index_of.at(name)] = value;
   for (const auto& [name, lookups] : training.lookups) network.lookups[index_of.at(name)] = lookups;

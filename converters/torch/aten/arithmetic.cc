@@ -7,12 +7,6 @@
 
 namespace onnx_resume::torch::aten {
 
-Value LogOnePlus(Value x) {
-  const Value sum = 1 + x;
-  // What the sum has rounded away.
-  return Log(sum) + StopGradient(Where(Less(Abs(x), 0.5), (x - (sum - 1)) / sum, 0));
-}
-
 namespace {
 
 // ONNX has the same name.
@@ -133,17 +127,6 @@ Value WithoutNaN(C c) {
   return Where(IsNaN(x), c.Promoted("nan", 0), finite);
 }
 
-Value Angle(C c) {
-  const Value y = c.PromotedX();
-  const Value x = c.Promoted("other");
-  const Value side = Where(Less(y, 0), -1, 1);
-  const Value is_steep = Greater(Abs(y), Abs(x));
-  const Value divisor = Where(is_steep, y, x);
-  const Value slope = Emit("Atan", {Where(is_steep, x, y) / Where(Equal(divisor, 0), 1, divisor)});
-  return Where(is_steep, side * (std::numbers::pi / 2) - slope,
-               Where(Less(x, 0), slope + side * std::numbers::pi, slope));
-}
-
 Value TimesLog(Value x, Value y) { return x * Log(Where(And(Equal(x, 0), LessOrEqual(y, 0)), 1, y)); }
 
 Value Logit(C c) {
@@ -194,7 +177,7 @@ Operators ArithmeticOperators() {
       {"python._sym_sqrt python.sym_sqrt", [](C c) { return Sqrt(c.PromotedX()); }},
       {"python.sym_float python.sym_int python.pos", [](C c) { return c.x(); }},
       {"exp2", [](C c) { return Exp(c.PromotedX() * std::numbers::ln2); }},
-      {"expm1", [](C c) { return Tanh(c.PromotedX() * 0.5) * (Exp(c.PromotedX()) + 1); }},
+      {"expm1", [](C c) { return ExpMinusOne(c.PromotedX()); }},
       {"log2", [](C c) { return Log(c.PromotedX()) / std::numbers::ln2; }},
       {"log10", [](C c) { return Log(c.PromotedX()) / std::numbers::ln10; }},
       {"log1p", [](C c) { return LogOnePlus(c.PromotedX()); }},
@@ -202,7 +185,9 @@ Operators ArithmeticOperators() {
       {"logaddexp", LogOfAddedExponentials},
       {"xlogy", [](C c) { return TimesLog(c.PromotedX(), c.Promoted("other")); }},
       {"erfc", [](C c) { return 1 - Emit("Erf", {c.PromotedX()}); }},
-      {"atan2", Angle},
+      {"atan2", [](C c) { return AngleOf(c.PromotedX(), c.Promoted("other")); }},
+      {"erfinv", [](C c) { return InverseErf(c.PromotedX()); }},
+      {"lgamma", [](C c) { return LogGamma(c.PromotedX()); }},
       {"addcmul",
        [](C c) { return c.PromotedX() + c.Promoted("value", 1) * c.Promoted("tensor1") * c.Promoted("tensor2"); }},
       {"addcdiv",

@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/refusal.h"
 #include "converters/graph/batch_checks.h"
+#include "onnx_ext/graph/special_functions.h"
 
 namespace onnx_resume::torch::aten {
 
@@ -156,6 +157,5 @@ Values SplitInto(Value x, int64_t axis, const Dims& sizes);
 Values FirstExtreme(Value x, int64_t axis, bool greatest = true);
 // In training. Inference leaves it out.
 Value Dropout(Value x, double rate);
-Value LogOnePlus(Value x);
 
 }  // namespace onnx_resume::torch::aten

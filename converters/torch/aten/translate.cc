@@ -1,5 +1,4 @@
 // Walks an ATen graph. Here are the things that ONNX lacks: changes in place, views, no_grad and written derivatives.
-#include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
@@ -405,16 +404,10 @@ std::string TranslateToFormula(const AtenProgram& program) {
   GraphBuilder builder;
   aten::Checks unused;
   aten::Translator translator(builder, unused, /*rounds=*/true);
-  std::map<int, std::string> names;
-  Strings inputs;
-  std::string casts;
+  Values inputs;
   for (const Json& input : program.graph.at("inputs")) {
-    const std::string& name = inputs.emplace_back(input.at("name"));
-    const DType dtype = aten::ComputedType(input.at("dtype"));
-    const Value leaf = builder.Leaf({name, {dtype, input.at("shape").get<Shape>()}});
-    translator.Define(name, leaf);
-    absl::StrAppend(&casts, "  ", names[leaf.id()] = "given_" + name, " = Cast <to = ", static_cast<int>(dtype), "> (",
-                    name, ")\n");
+    const TensorType type{aten::ComputedType(input.at("dtype")), input.at("shape").get<Shape>()};
+    translator.Define(input.at("name"), inputs.emplace_back(builder.Leaf({input.at("name"), type})));
   }
   for (const auto& [name, tensor] : program.tensors)
     translator.Define(name, builder.Constant(tensor.Cast(aten::ComputedType(std::string(NameOf(tensor.dtype()))))));
@@ -425,15 +418,7 @@ std::string TranslateToFormula(const AtenProgram& program) {
     outputs.push_back(name);
     results.push_back(translator.Read(value.at("value")));
   }
-  FormulaWriter formula(builder, names, [](const Node& node) {
-    Refuse(Unsupported("it needs ", node.Label(), ", which an update cannot hold. Go on with another optimizer."));
-  });
-  std::string ending;
-  for (size_t i = 0; const std::string& result : formula.NamesOf(results))
-    absl::StrAppend(&ending, "  ", outputs[i++], " = Identity (", result, ")\n");
-  return absl::StrCat("<domain: \"traced\", opset_import: [\"\": ", builder.opset(), "]>\nUpdate (",
-                      absl::StrJoin(inputs, ", "), ") => (", absl::StrJoin(outputs, ", "), ") {\n", casts,
-                      formula.text(), ending, "}");
+  return UpdateFunctionText(inputs, outputs, results);
 }
 
 Strings AtenOperators() {

@@ -6,22 +6,6 @@
 #include "optimizers/custom_rule.h"
 
 namespace onnx_resume::torch {
-namespace {
-
-// A float tensor like the weight needs only its name. A Python float has that shape too, if the weight is a scalar.
-std::string Declarations(const StateTensors& tensors, const std::optional<Shape>& weight) {
-  Strings declared;
-  for (const auto& [name, tensor] : tensors) {
-    const bool is_number = tensor.shape().empty() && tensor.dtype() == DType::kFloat64;
-    declared.push_back(IsFloat(tensor.dtype()) && tensor.shape() == weight && !is_number
-                           ? name
-                           : absl::StrCat(name, ": ", TypeText(tensor)));
-  }
-  return JoinDeclarations(declared);
-}
-
-}  // namespace
-
 std::vector<Group> TracedGroups(const StoredOptimizer& stored, const Traced& traced,
                                 const std::vector<NamedWeight>& weights) {
   std::map<std::string, Shape> shapes;
@@ -32,7 +16,7 @@ std::vector<Group> TracedGroups(const StoredOptimizer& stored, const Traced& tra
     std::map<std::string, std::string> slots;
     for (size_t i = 0; const Json& id : options.at("params")) {
       const std::string name = options.at("param_names").at(i++);
-      const std::string own = Declarations(stored.state.at(IdText(id)), shapes.at(name));
+      const std::string own = DeclarationsOf(stored.state.at(IdText(id)), shapes.at(name));
       if (slots.emplace(ShapeText(shapes.at(name)), own).first->second == own) continue;
       Refuse(Unsupported(traced.name, " keeps other state for ", name,
                          " than for a weight of the same shape. Put the two into groups of their own."));
@@ -42,7 +26,7 @@ std::vector<Group> TracedGroups(const StoredOptimizer& stored, const Traced& tra
     group.rule = {kTracedRule,
                   {{"name", traced.name},
                    {"slots", absl::StrJoin(slots, ";", absl::PairFormatter(" "))},
-                   {kSharedState, Declarations(traced.shared, std::nullopt)}}};
+                   {kSharedState, DeclarationsOf(traced.shared, std::nullopt)}}};
     for (const std::string& key : traced.scheduled)
       group.rule.settings[key] = (key == "beta1" ? options.at("betas").at(0) : options.at(key)).get<double>();
     if (!slots.empty() && !std::exchange(has_function, true)) group.rule.settings["function"] = traced.function;

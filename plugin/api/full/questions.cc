@@ -5,6 +5,7 @@
 #include "base/refusal.h"
 #include "base/registry.h"
 #include "converters/config/config.h"
+#include "converters/jaxpr/program.h"
 #include "converters/keras/import/import.h"
 #include "converters/keras/import/optimizer.h"
 #include "converters/keras/import/upgrade.h"
@@ -55,6 +56,7 @@ Json Describe(Q q) {
   if (q.model.training.empty()) Refuse(Invalid("this question needs a run"));
   Json json = report::DescribeAsJson(q.run);
   const bool has_graph = !q.model.graph.outputs.empty();
+  json["has_keras_config"] = !q.run.source.model_config.is_null();
   json["has_manifest"] = q.model.metadata.contains(kManifestKey);
   json.update({{"inputs", Names(DataInputs(q.model, q.model.graph))},
                {"outputs", Names(q.model.graph.outputs)},
@@ -240,11 +242,13 @@ Json Ask(std::string_view name, const Question& question) {
        [](Q q) {
          return ForwardProgram(q.model, Described(q), q.arguments.at("operators").get<Strings>(), q.returned);
        }},
+      {"evaluation_program", [](Q q) { return EvaluationProgram(q.model, q.arguments.at("operators"), q.returned); }},
       {"match", [](Q q) { return MatchToModel(q.model, Described(q), q.arguments); }},
       {"keras_optimizer", KerasOptimizer},
       {"optax_optimizer", [](Q q) { return optax::StockPlan(Described(q)); }},
       {"torch_optimizer", [](Q q) { return torch::HookedPlan(Described(q)); }},
       {"aten_operators", [](Q) { return Json(torch::AtenOperators()); }},
+      {"jax_primitives", [](Q) { return Json(jaxpr::Primitives()); }},
       {"plateau", [](Q q) { return torch::PlateauState(q.run); }},
       {"torch_hook",
        [](Q q) { return OfOptimizer(q, [&](const Run& run) { return torch::BeforeStep(run, q.arguments); }); }},

@@ -47,6 +47,7 @@ interface Moment {
 }
 
 const [POSITION, SEED] = ["onnx_resume.data_position", "dropout/seed"];
+const TAKES_NAN = "onnx_resume.takes_nan";
 const [SCALE, GOOD_STEPS, ALL_FINITE] = ["loss_scale/scale", "loss_scale/good_steps", "check/all_finite"];
 // Those of `onnx-resume train`.
 const [MOST_SKIPPED_IN_A_ROW, LEAST_LOSS_SCALE, HARMLESS_LOSS_SCALE] = [50, 2 ** -20, 2 ** 64];
@@ -282,7 +283,7 @@ export class Trainer {
     const results = await this.model.run(batch, old, `step ${step} was not taken`);
     const state = Object.fromEntries(Object.keys(old).map((name) => [name, results[`next/${name}`]]));
     const [loss, hasDynamicScale] = [results.loss && scalarOf(results.loss), GOOD_STEPS in old];
-    if (results.loss && !Number.isFinite(loss) && !hasDynamicScale)
+    if (results.loss && !Number.isFinite(loss) && !(TAKES_NAN in this.model.outline.metadata))
       refuse(`step ${step} was not taken: the loss is ${loss}. ${NOT_FINITE}`);
     for (const [name, tensor] of ALL_FINITE in results ? [] : Object.entries(state)) {
       if (!this.#kinds[name].isFinite || isFinite(tensor as unknown as Plain)) continue;

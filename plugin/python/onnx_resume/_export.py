@@ -49,7 +49,8 @@ def export_known(source: Any, path: PathLike | None, force: bool, options: dict[
     """A callback may add options that no user has."""
     run: Run
     is_checkpoint = isinstance(source, (str, os.PathLike))
-    if (model := options.pop("model", None)) is not None:
+    # An nnx.Optimizer does not hold its model.
+    if not hasattr(source, "opt_state") and (model := options.pop("model", None)) is not None:
         if not is_checkpoint:
             raise InvalidError("`model` goes with a PyTorch checkpoint. A live model is the source itself.")
         with reporting("cannot export the model"):

@@ -24,7 +24,7 @@ from onnx_resume._native import InvalidError
 FRAMEWORKS: dict[str, Callable[[set[str], Container[str]], bool]] = {
     "keras": lambda packages, _: bool(packages & {"keras", "tf_keras"}),
     "torch": lambda packages, _: "torch" in packages,
-    "optax": lambda _, keywords: "state" in keywords,
+    "optax": lambda packages, keywords: "flax" in packages or "state" in keywords,
 }
 
 
@@ -38,7 +38,7 @@ def framework_of(source: Any, keywords: Container[str]) -> str:
     )
 
 
-def module_of(framework: str, module: Literal["_export", "_resume", "_verify"]) -> Any:
+def module_of(framework: str, module: Literal["_export", "_resume", "_verify", "_step", "_capture.program"]) -> Any:
     return import_module(f"onnx_resume.{framework}.{module}")
 
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnx_resume._interpreter.library import NUMPY, Library
 from onnx_resume._native import Array, InvalidError
-from onnx_resume._program import NUMPY, Library
 from onnx_resume._proof.made_up import completed, made_up
 from onnx_resume._run import Run
 
@@ -21,11 +21,11 @@ def _move(library: Library, x: Any, steps: Sequence[Sequence[Any]]) -> Any:
         if kind == "row":
             x = x[first]
         elif kind == "place":
-            x = library["stack"]([x if row == first else library["zeros_like"](x) for row in range(rest[0])])
+            x = library.stack([x if row == first else library.zeros_like(x) for row in range(rest[0])])
         elif kind == "take":
-            x = library["take"](x, library["asarray"](np.array(rest[0], "int32")), first)
+            x = library.take(x, library.asarray(np.array(rest[0], "int32")), first)
         else:
-            x = library[kind](x, tuple(first))
+            x = getattr(library, kind)(x, tuple(first))
     return x
 
 

@@ -26,7 +26,10 @@ class ExportOptions(TypedDict, total=False):
     state: Any
     recipe: Any
     objective: Callable[..., Any] | None
-    # Of a PyTorch checkpoint, in place of a graph.
+    apply: Callable[..., Any] | None
+    model_state: Any
+    rng: Any
+    # Of a PyTorch checkpoint, in place of a graph; or of an nnx.Optimizer.
     model: Any
     # The command's options. With a live model, the first three also take its objects.
     optimizer: Any
@@ -46,6 +49,8 @@ class ExportOptions(TypedDict, total=False):
     ignore_key: Collection[str]
     no_decay: Collection[str]
     keras_backend: str
+    class_weight: Mapping[int, float] | str | None
+    sample_weight: bool
     fresh_optimizer: bool
     no_graph: bool
 

@@ -55,7 +55,7 @@ class Run:
         return _native.text_of(Handle("answer", "run_to_bytes", self._handle))
 
     def __reduce__(self) -> tuple[Callable[[list[Array]], Run], tuple[list[Array]]]:
-        return _from_parts, ([array for _, array in self._ask_with_tensors("parts")[1]],)
+        return from_parts, ([array for _, array in self._ask_with_tensors("parts")[1]],)
 
     def __repr__(self) -> str:
         return f"<Run at step {self.step} with {len(self.description['parameters'])} weights>"
@@ -183,6 +183,13 @@ class Run:
         (_, step), *state = _native.tensors_of(answer)
         return LoweredStep(step.tobytes(), dict(state))
 
+    def _require_no_plateau(self, hold_rate: bool) -> None:
+        if not hold_rate and self._ask("plateau") is not None:
+            raise _native.UnsupportedError(
+                "the run is under ReduceLROnPlateau, which needs metrics that a trainer does not have. Pass "
+                'hold_rate=True, or export with schedule="hold", to keep the present learning rate; or use to_torch.'
+            )
+
     def trainer(
         self,
         *,
@@ -199,11 +206,7 @@ class Run:
         `provider` is an execution provider, such as "cuda" or "webgpu". It comes from your onnxruntime packages, or
         from the shared libraries `provider_library` and `runtime`.
         """
-        if not hold_rate and self._ask("plateau") is not None:
-            raise _native.UnsupportedError(
-                "the run is under ReduceLROnPlateau, which needs metrics that a trainer does not have. Pass "
-                'hold_rate=True, or export with schedule="hold", to keep the present learning rate; or use to_torch.'
-            )
+        self._require_no_plateau(hold_rate)
         device = _structures.provider(provider, provider_options or {}, provider_library, runtime)
         settings = ctypes.byref(device), ctypes.c_int(threads), _dropout(dropout)
         return Trainer(Handle("trainer", "trainer_create_on", self._handle, *settings, borrows=self._handle))
@@ -238,8 +241,13 @@ class Run:
         loss: Any = None,
         prove: bool = True,
     ) -> Any:
-        """A compiled Keras 3 model: the run's own if it came from Keras, or yours. `loss` replaces the run's."""
+        """A compiled Keras 3 model: the run's own if it has a Keras config, one that is built from its graph, or yours. `loss` replaces the run's."""
         return module_of("keras", "_resume").resume(self._adopted(), model, mapping, example, loss, prove)
+
+    def to_jax(self, *, hold_rate: bool = False) -> Any:
+        """Goes on in JAX with the run's own graph: `state, loss = resumed.step(resumed.state, *batch)`."""
+        self._require_no_plateau(hold_rate)
+        return module_of("optax", "_step").JaxResumed(self._adopted())
 
     def to_optax(
         self,
@@ -249,14 +257,18 @@ class Run:
         apply: Callable[..., Any] | None = None,
         objective: Callable[..., Any] | None = None,
         example: Any = None,
+        model_state: Any = None,
         prove: bool = True,
     ) -> OptaxResumed:
         """Parameters like `params`, a transformation and its state.
 
         `apply(params, *inputs)` lets them be checked. Where training differs from that, as with dropout or a penalty,
-        also give `objective(params, *inputs, *targets)`, which is the loss.
+        also give `objective(params, *inputs, *targets)`, which is the loss. A `model_state` like the exported
+        one is filled too, and is then the result's attribute of that name.
         """
-        return module_of("optax", "_resume").resume(self._adopted(), params, mapping, apply, objective, example, prove)  # type: ignore[no-any-return]
+        return module_of("optax", "_resume").resume(
+            self._adopted(), params, mapping, apply, objective, example, model_state, prove
+        )  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -280,10 +292,16 @@ class TorchResumed:
         return getattr(self.optimizer, RESUMED_RUN).revised()  # type: ignore[no-any-return]
 
 
-class OptaxResumed(NamedTuple):
+class _OptaxParts(NamedTuple):
     params: Any
     optimizer: Any
     state: Any
+
+
+class OptaxResumed(_OptaxParts):
+    """It unpacks into those three."""
+
+    model_state: Any = None
 
 
 class Trainer:
@@ -331,7 +349,7 @@ class Trainer:
         return Run(Handle("run", "trainer_snapshot", self._handle))
 
 
-def _from_parts(parts: list[Array]) -> Run:
+def from_parts(parts: list[Array]) -> Run:
     return Run(Handle("run", "run_from_parts", *_native.lend({str(index): part for index, part in enumerate(parts)})))
 
 

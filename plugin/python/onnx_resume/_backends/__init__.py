@@ -1,1 +1,1 @@
-"""The array libraries that execute a run's update. Keras runs on any of them."""
+"""The array libraries that execute a run's nodes. Keras runs on any of them."""

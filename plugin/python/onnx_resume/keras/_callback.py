@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import traceback
 from typing import Any
 
 import keras
@@ -13,6 +14,19 @@ from onnx_resume._native import PathLike
 from onnx_resume._options import ExportOptions, require_known
 from onnx_resume.keras._export import Exporter
 from onnx_resume.keras._version import Keras, settings_of
+
+
+def _weighting_of_fit() -> dict[str, Any]:
+    """Keras tells a callback nothing of these arguments."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    given = next(
+        (each.f_locals for each in frames if each.f_code.co_name == "fit" and "class_weight" in each.f_locals), {}
+    )
+    spec = getattr(given.get("x"), "element_spec", None)
+    is_weighted = given.get("sample_weight") is not None or (isinstance(spec, tuple) and len(spec) == 3)
+    return {
+        key: each for key, each in (("class_weight", given.get("class_weight")), ("sample_weight", is_weighted)) if each
+    }
 
 
 class SaveRun(keras.callbacks.Callback):  # type: ignore[misc]
@@ -30,10 +44,11 @@ class SaveRun(keras.callbacks.Callback):  # type: ignore[misc]
         self._history: dict[str, list[Any]] = {}
         self._epoch = self._batches = 0
         self._exporter: Exporter | None = None
+        self._of_fit: dict[str, Any] = {}
         self._settings: list[Any] = []
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._exporter = None
+        self._exporter, self._of_fit = None, _weighting_of_fit()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch + 1
@@ -54,7 +69,10 @@ class SaveRun(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _prepare(self) -> Exporter:
         with reporting("cannot export the model"):
-            self._exporter, self._settings = Exporter(self.model, **self.options), settings_of(self.model)
+            self._exporter, self._settings = (
+                Exporter(self.model, **self._of_fit | self.options),
+                settings_of(self.model),
+            )
         return self._exporter
 
     def _save(self) -> None:

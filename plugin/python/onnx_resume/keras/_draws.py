@@ -37,6 +37,9 @@ class _Generator:
         standard = self._math.sqrt(-2 * self._math.log(u)) * self._math.cos(2 * math.pi * u)
         return self._ops.cast(standard, dtype or "float32") * stddev + mean
 
+    def randint(self, shape: Any, minval: Any, maxval: Any, dtype: Any = "int32", *_: Any, **__: Any) -> Any:
+        return self._ops.cast(self._ops.floor(self.uniform(shape, minval, maxval)), dtype)
+
     def dropout(self, inputs: Any, rate: Any, noise_shape: Any = None, *_: Any, **__: Any) -> Any:
         if isinstance(rate, (int, float)) and rate in (0, 1):
             return inputs * (1 - rate)
@@ -54,7 +57,7 @@ def with_draws(keras: Keras, table: Any, sizes: list[int]) -> Iterator[None]:
     backend = import_module(f"{keras.module.__name__}.src.backend")
     if keras.is_keras3:
         patch = in_this_thread(
-            backend.random, {name: getattr(generator, name) for name in ("uniform", "normal", "dropout")}
+            backend.random, {name: getattr(generator, name) for name in ("uniform", "normal", "randint", "dropout")}
         )
     else:
         methods = {

@@ -15,20 +15,24 @@ from onnx_resume._proof.source import Batch
 from onnx_resume._run import Run
 from onnx_resume.keras._version import Keras
 
+# The name of the target that weighs each sample, or how those of several outputs begin.
+WEIGHTS = "sample_weight"
+
 
 class Example(NamedTuple):
     x: Any
     y: Any = None
+    sample_weight: Any = None
 
 
-def _input_structure(model: Any) -> Any:
+def input_structure(model: Any) -> Any:
     """None for a subclassed model."""
     model = getattr(model, "_functional", None) or model
     return getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))
 
 
 def examples_in(keras: Keras, model: Any, example: Any) -> list[Example]:
-    """It is `x`, `(x, y)`, or a list of those."""
+    """It is `x`, `(x, y)`, `(x, y, sample_weight)`, or a list of those."""
 
     def array(value: Any) -> Array:
         values = np.asarray(as_arrays(value))
@@ -37,7 +41,7 @@ def examples_in(keras: Keras, model: Any, example: Any) -> list[Example]:
     def is_input(value: Any) -> bool:
         if not isinstance(value, (list, tuple)):
             return True
-        if (structure := _input_structure(model)) is not None:
+        if (structure := input_structure(model)) is not None:
             return len(keras.tree.flatten(structure)) == len(value) == len(keras.tree.flatten(value)) > 1
         try:
             with reporting("the model rejects the example", calls_model=True):
@@ -52,8 +56,8 @@ def examples_in(keras: Keras, model: Any, example: Any) -> list[Example]:
     def one(batch: Any) -> Example:
         if is_input(batch):
             return Example(batch)
-        if len(batch) not in (1, 2):
-            raise InvalidError("`example` must be x, (x, y), or a list of those. A run takes no sample weights.")
+        if len(batch) not in (1, 2, 3):
+            raise InvalidError("`example` must be x, (x, y), (x, y, sample_weight), or a list of those.")
         return Example(*batch)
 
     if example is None:
@@ -66,12 +70,25 @@ def examples_in(keras: Keras, model: Any, example: Any) -> list[Example]:
     return [one(example)]
 
 
+def weights_of_classes(keras: Keras, y: Any, class_weight: Mapping[Any, float]) -> Any:
+    """As `fit` makes them."""
+    ops = keras.ops
+    if keras.tree.is_nested(y):
+        raise InvalidError("`class_weight` goes with a model of one output, as in Keras.")
+    classes = ops.cast(y if len(y.shape) == 1 else y[..., 0] if y.shape[-1] == 1 else ops.argmax(y, -1), "float32")
+    hits = (
+        ops.cast(ops.equal(ops.round(classes), int(key)), "float32") * (each - 1) for key, each in class_weight.items()
+    )
+    return sum(hits, 1.0)
+
+
 class Feed:
     """Between the nested tensors of a model and the named arrays of its run."""
 
     def __init__(self, keras: Keras, model: Any, run: Run, example: Example | None = None) -> None:
-        self._tree, self._run, self.input_names = keras.tree, run, run.inputs
-        self._x = example.x if example else _input_structure(model)
+        self._keras, self._tree, self._run, self.input_names = keras, keras.tree, run, run.inputs
+        self._targets = [name for name in run.targets if not name.startswith(WEIGHTS)]
+        self._x = example.x if example else input_structure(model)
         if self._x is None:
             self._x = run.inputs if len(run.inputs) > 1 else 0
         self._y = getattr(model, "_outputs_struct", getattr(model, "_nested_outputs", None))
@@ -89,7 +106,7 @@ class Feed:
         return list(names)
 
     def _target_names(self, nested: Any) -> list[str]:
-        outputs, targets = self._run.outputs, self._run.targets
+        outputs, targets = self._run.outputs, self._targets
         if len(targets) == len(outputs):
             of_output = dict(zip(outputs, targets))
         else:
@@ -106,20 +123,28 @@ class Feed:
         if example.y is None or not self._run.targets:
             return made_up(self._run, [inputs[name] for name in self._run.inputs])
         targets = zip(self._target_names(example.y), self._tree.flatten(example.y))
-        return inputs | {name: array for name, array in targets if name in self._run.targets}
+        given = inputs | {name: array for name, array in targets if name in self._targets}
+        if WEIGHTS in self._run.targets:
+            own = example.sample_weight
+            given[WEIGHTS] = made_up(self._run, list(inputs.values()))[WEIGHTS] if own is None else own
+        return given
 
     def x(self, batch: Mapping[str, Any]) -> Any:
         return self._tree.pack_sequence_as(self._x, [batch[name] for name in self._names(self._x, self._run.inputs)])
 
     def y(self, batch: Mapping[str, Any], output: Any = None) -> Any:
         """Nested like the model's `output`. One that has no loss is its own target."""
-        if not self._run.targets:
+        if not self._targets:
             return None
         like = output if output is not None else self._y if self._y is not None else self._run.outputs
         leaves = self._tree.flatten(like)
         if len(leaves) == 1 and output is None and not isinstance(like, Mapping):
             return batch[self._run.targets[0]]
         return self._tree.pack_sequence_as(like, list(map(batch.get, self._target_names(like), leaves)))
+
+    def sample_weight(self, batch: Mapping[str, Any]) -> Any:
+        class_weight = self._run.description["source"].get("weighting", {}).get("class_weight")
+        return weights_of_classes(self._keras, self.y(batch), class_weight) if class_weight else batch.get(WEIGHTS)
 
     def outputs(self, output: Any) -> list[Any]:
         """In the run's order."""

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnx_resume._axes import Shapes, with_most_axes
 from onnx_resume._failures import REFUSALS, reporting
 from onnx_resume._live_state import TABLE_STEPS, to_json
 from onnx_resume._native import Array, InvalidError, PathLike, ResourceError, UnsupportedError
-from onnx_resume._proof.record import SKIPPED
+from onnx_resume._proof.record import SKIPPED, Record
 from onnx_resume._run import RESUMED_RUN, Run
 from onnx_resume.keras import _live_optimizer as live
-from onnx_resume.keras._example import Example, examples_in
+from onnx_resume.keras._example import WEIGHTS, Example, examples_in
 from onnx_resume.keras._graph import write_graph
 from onnx_resume.keras._live_state import (
     built_in_layers,
@@ -29,6 +31,8 @@ from onnx_resume.keras._live_state import (
 from onnx_resume.keras._prove_step import names_of_weights, prove_export, require_fresh_step
 from onnx_resume.keras._prove_update import prove_optimizer
 from onnx_resume.keras._restore import restored_afterwards
+from onnx_resume.keras._trace import Traced, Tracer
+from onnx_resume.keras._traced_feed import TracedFeed, completed_examples
 from onnx_resume.keras._version import Keras, is_compiled
 
 
@@ -40,8 +44,10 @@ class _GraphSource:
     options: Mapping[str, Any]
     # An exported graph is bound to the weights by their values, so these are the ones that it was exported with.
     values: Sequence[Array] | None = None
+    traced: Traced | None = None
 
 
+_TRACERS = {"torch": "PyTorch", "jax": "JAX"}
 _NO_GRAPH = _GraphSource(None, {"no_graph": True})
 
 
@@ -72,6 +78,8 @@ class Exporter:
         self._resumed = None
         live.require_readable(model.optimizer)
         examples = self._examples(example)
+        if examples and (weights := examples[0].sample_weight) is not None:
+            self._options[WEIGHTS] = weights.ndim if hasattr(weights, "ndim") else "for each output"
         if examples and not model.built:
             model(self._keras.tree.map_structure(self._keras.ops.convert_to_tensor, examples[0].x))
         self._record = prove_optimizer(self._keras, model) if prove else SKIPPED
@@ -102,50 +110,92 @@ class Exporter:
         keras, model = self._keras, self._model
         extras |= {
             "model_config": graph.config,
-            "loss": keras.loss(model.loss if self._loss is None else self._loss),
+            "loss": None if graph.traced else keras.loss(model.loss if self._loss is None else self._loss),
             "loss_weights": to_json(getattr(keras.compiled_loss(model), "_user_loss_weights", None)),
+            "source": {"traced": "The model's code and its loss"} if graph.traced else {},
             "jit_compile": is_compiled(model),
         }
         layers, trained = weights_by_layer(model), trained_weights(keras, model)
         # A trial needs no long table.
         steps = 0 if "asks_origins" in extras else self._schedule_steps
         options = {**self._options, **graph.options}
-        return run_from_state(keras, layers, trained, model.optimizer, steps, extras, options, graph.values)
+        return run_from_state(
+            keras, layers, trained, model.optimizer, steps, extras, options, graph.values, graph.traced
+        )
 
-    def _proved(self, graph: _GraphSource, examples: Sequence[Example]) -> _GraphSource:
+    def _proved(self, graph: _GraphSource, examples: Sequence[Example], **how: Any) -> _GraphSource:
         run = self._to_run(graph, asks_origins=True)
         self._names = names_of_weights(run)
         if self._prove:
-            record, self._data = prove_export(run, self._keras, self._model, self._weights(), examples, self._loss)
+            record, self._data = prove_export(
+                run, self._keras, self._model, self._weights(), examples, self._loss, **how
+            )
             self._record = record + self._record
         return graph
 
+    def _from_config(self, examples: Sequence[Example]) -> _GraphSource:
+        with reporting("Keras fails", calls_model=True):
+            return self._proved(_GraphSource(json.loads(self._model.to_json()), {}), examples)
+
+    def _traced(self, tracer: str, examples: Sequence[Example]) -> _GraphSource:
+        keras, model, refusals = self._keras, self._model, []
+        loss = model.loss if self._loss is None else self._loss
+        with restored_afterwards(keras, model), reporting("Keras cannot call the model", calls_model=True):
+            choices = list(
+                completed_examples(keras, model, loss, examples, is_weighted=bool(self._options.get(WEIGHTS)))
+            )
+        for completed in choices:
+            feed = TracedFeed(keras, model, completed[0], self._options.get("class_weight"))
+            trace = getattr(Tracer(keras, model, self._weights(), completed[0], feed, self._loss), f"with_{tracer}")
+
+            def attempt(shapes: Shapes, trace: Any = trace, given: Any = completed, feed: Any = feed) -> _GraphSource:
+                graph = _GraphSource(None, {}, traced=trace(shapes))
+                return self._proved(graph, given, traced=feed, holds_any_gradient=tracer == "jax")
+
+            try:
+                graph, notes = with_most_axes(
+                    [list(feed.batch(each).values()) for each in completed], feed.declared, attempt
+                )
+            except REFUSALS as error:
+                refusals.append(error)
+                continue
+            self._record += Record(notes)
+            return graph
+        raise refusals[0]
+
+    def _from_exporter(self, examples: Sequence[Example]) -> _GraphSource:
+        if not examples:
+            raise InvalidError("it needs a batch, as `example`")
+        path = Path(tempfile.mkdtemp(), "graph.onnx")
+        weakref.finalize(self, shutil.rmtree, path.parent, ignore_errors=True)
+        with reporting("it fails", calls_model=True):
+            with restored_afterwards(self._keras, self._model, eagerly=False):
+                write_graph(self._keras, self._model, examples[0].x, path)
+            return self._proved(self._exported(path), examples)
+
     def _first_that_trains_alike(self, examples: Sequence[Example]) -> _GraphSource:
-        try:
-            with reporting("Keras fails", calls_model=True):
-                return self._proved(_GraphSource(json.loads(self._model.to_json()), {}), examples)
-        except REFUSALS as error:
-            from_config = str(error).rstrip(". ")
-        # What is wrong apart from the graph is refused in its own words.
-        self._to_run(_NO_GRAPH, asks_origins=True)
-        try:
-            if not examples:
-                raise InvalidError("it needs a batch, as `example`")
-            path = Path(tempfile.mkdtemp(), "graph.onnx")
-            weakref.finalize(self, shutil.rmtree, path.parent, ignore_errors=True)
-            with reporting("it fails", calls_model=True):
-                with restored_afterwards(self._keras, self._model, eagerly=False):
-                    write_graph(self._keras, self._model, examples[0].x, path)
-                return self._proved(self._exported(path), examples)
-        except (*REFUSALS, ResourceError) as error:
-            # No exporter need be installed, so the lack of one is only a second cause.
-            if isinstance(error, ResourceError) and not isinstance(error.__cause__, ImportError):
-                raise
-            raise UnsupportedError(
-                f"no graph trains as the model does. From its config: {from_config}. From an ONNX exporter: "
-                f"{str(error).rstrip('. ')}. Change that part of the model; or export with graph=False, and go on in a "
-                "model of your own."
-            ) from error
+        ways: dict[str, Callable[[Sequence[Example]], _GraphSource]] = {"its config": self._from_config}
+        if self._keras.is_keras3:
+            tracers = ["torch", "jax"] if self._keras.backend == "torch" else ["jax"]
+            ways |= {f"a trace with {_TRACERS[each]}": functools.partial(self._traced, each) for each in tracers}
+        # It alone can follow TensorFlow's own operations.
+        if self._keras.backend == "tensorflow":
+            ways["an ONNX exporter"] = self._from_exporter
+        causes = []
+        for name, way in ways.items():
+            try:
+                return way(examples)
+            except (*REFUSALS, ResourceError) as error:
+                # No exporter need be installed, so the lack of one is only another cause.
+                if isinstance(error, ResourceError) and not isinstance(error.__cause__, ImportError):
+                    raise
+                causes.append(f"From {name}: {str(error).rstrip('. ')}.")
+            if len(causes) == 1:  # What is wrong apart from the graph is refused in its own words.
+                self._to_run(_NO_GRAPH, asks_origins=True)
+        raise UnsupportedError(
+            f"no graph trains as the model does. {' '.join(causes)} Change that part of the model; or export with "
+            "graph=False, and go on in a model of your own."
+        )
 
     def require_fresh_step(self) -> None:
         """Takes real steps, and so not for a model that is being fitted."""

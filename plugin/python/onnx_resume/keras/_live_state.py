@@ -9,6 +9,7 @@ from onnx_resume._live_state import Tensors, to_json
 from onnx_resume._native import InvalidError
 from onnx_resume._run import Run
 from onnx_resume.keras import _live_optimizer as live
+from onnx_resume.keras._trace import Traced
 from onnx_resume.keras._version import Keras, has_own
 
 Layers = Sequence[tuple[str, Sequence[Any]]]
@@ -23,6 +24,7 @@ def run_from_state(
     extras: Mapping[str, Any],
     options: Mapping[str, Any],
     values: Sequence[Any] | None = None,
+    traced: Traced | None = None,
 ) -> Run:
     """`values` stand in for the `distinct_weights`."""
     tensors = Tensors()
@@ -41,6 +43,8 @@ def run_from_state(
             indexed.append((tensors.add(values[len(indexed)]) if values else keras.add(tensors, weight), weight))
             decays = id(weight) not in trained_ids or live.decays(optimizer, weight)
             entries.append({"name": name, "tensor": indexed[-1][0], "decays": decays})
+            if traced and id(weight) in trained_ids and weight.constraint is not None:
+                entries[-1]["constraint"] = to_json(keras.module.constraints.serialize(weight.constraint))
         listed.append({"name": layer, "weights": entries})
     state = {
         "framework": "keras",
@@ -54,6 +58,8 @@ def run_from_state(
         "param_names": [names[id(weight)].removesuffix(":0") for weight in trained],
         "fresh_optimizer": not live.has_stepped(optimizer),
     }
+    if traced:
+        state |= traced(tensors, [index for index, _ in indexed])
     return tensors.run(state | dict(extras), settings | dict(options))
 
 

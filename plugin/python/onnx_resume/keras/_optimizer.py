@@ -9,9 +9,10 @@ from typing import Any
 import keras
 
 from onnx_resume._frameworks import backend
+from onnx_resume._interpreter.library import Library
+from onnx_resume._interpreter.update import Update
 from onnx_resume._links import Links
 from onnx_resume._native import InvalidError
-from onnx_resume._program import Library, Update
 
 
 @keras.saving.register_keras_serializable("onnx_resume")  # type: ignore[untyped-decorator]
@@ -78,7 +79,7 @@ class ExactOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             elif hasattr(gradient, "dense_shape"):
                 dense[target] = library.module.convert_to_tensor(gradient)
             else:
-                dense[target] = library["zeros_like"](weights[target]) if gradient is None else gradient
+                dense[target] = library.zeros_like(weights[target]) if gradient is None else gradient
         return links.back(library, dense) | sparse
 
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:

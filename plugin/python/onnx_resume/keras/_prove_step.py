@@ -16,9 +16,10 @@ from onnx_resume._proof.record import Record
 from onnx_resume._proof.source import Objective
 from onnx_resume._proof.step import Wording, loss_accepts, prove_penalties, prove_resume, prove_step
 from onnx_resume._run import Run
-from onnx_resume.keras._example import Example, Feed
+from onnx_resume.keras._example import WEIGHTS, Example, Feed
 from onnx_resume.keras._restore import variables_restored
 from onnx_resume.keras._source import Setup, source_of
+from onnx_resume.keras._traced_feed import TracedFeed
 from onnx_resume.keras._version import Keras, has_own
 
 _EXPORT = Wording("the run's step is not the model's", "", UnsupportedError)
@@ -63,13 +64,21 @@ def require_fresh_step(keras: Keras, model: Any, data: Any) -> None:
 
 
 def prove_export(
-    run: Run, keras: Keras, model: Any, weights: Sequence[Any], examples: Sequence[Example], loss: Any
+    run: Run,
+    keras: Keras,
+    model: Any,
+    weights: Sequence[Any],
+    examples: Sequence[Example],
+    loss: Any,
+    traced: TracedFeed | None = None,
+    *,
+    holds_any_gradient: bool = False,
 ) -> tuple[Record, Any]:
     """`loss` is the argument of `export`. Also returns the first batch, as `train_on_batch` takes it."""
     links = Links.identity(names_of_weights(run))
     if name := _constraint_beyond(run, weights, links):
         raise UnsupportedError(f"{name} has a constraint, which the run lacks.")
-    feed = Feed(keras, model, run, examples[0] if examples else None)
+    feed = traced or Feed(keras, model, run, examples[0] if examples else None)
     batches = list(map(feed.batch, examples)) or [feed.batch(None)]
     is_stock = not has_own(model, "train_step") and not has_own(model, "compute_loss")
     # With a step of the model's own, `loss` says what that computes. Otherwise it replaces the compiled loss.
@@ -77,7 +86,16 @@ def prove_export(
     objective: Objective = "loss"
     if replaces and (isinstance(loss, str) or not keras.is_keras3 or keras.compiled_loss(model) is None):
         objective = "outputs"
-    setup = Setup(keras, model, feed, weights, Fit(links), run._trained, loss=loss if replaces else None)
+    setup = Setup(
+        keras,
+        model,
+        feed,
+        weights,
+        Fit(links),
+        run._trained,
+        loss=loss if replaces else None,
+        holds_any_gradient=holds_any_gradient,
+    )
     with source_of(setup) as source:
         which, has_targets = "the example" if examples else "made-up data", examples and examples[0].y is not None
         try:
@@ -86,16 +104,17 @@ def prove_export(
             if has_targets or not is_stock or objective != "loss" or loss_accepts(run, source, batches[0]):
                 raise
             record = prove_step(run, source, batches, "outputs", _EXPORT, which)
-        if source.has_penalties:
+        # The terms of a traced loss are the model's own.
+        if source.has_penalties and not traced:
             prove_penalties(run, source, batches[0], _EXPORT, is_resume=False)
     if record.shapes and not examples:
         raise InvalidError(
             f"on made-up data, only one shape of {min(record.shapes)} could be proved. Give a batch as `example`."
         )
-    return record, (feed.x(batches[0]), feed.y(batches[0]))
+    return record, (feed.x(batches[0]), feed.y(batches[0]), batches[0].get(WEIGHTS))
 
 
-def prove_resumed_model(run: Run, model: Any, found: Fit, which: str, *, keeps_loss: bool) -> None:
+def prove_resumed_model(run: Run, model: Any, found: Fit, which: str, *, keeps_loss: bool, has_own_loss: bool) -> None:
     """For a compiled model that takes the run over, and need not have its weights yet."""
     assert found.batch is not None
     keras, batch = Keras(model), found.batch
@@ -103,8 +122,18 @@ def prove_resumed_model(run: Run, model: Any, found: Fit, which: str, *, keeps_l
         raise InvalidError(
             f"{_RESUME.failed}: {name} has a constraint, and the run has none. Remove it, or pass prove=False."
         )
-    is_stock = not has_own(model, "train_step") and not has_own(model, "compute_loss")
-    setup = Setup(keras, model, Feed(keras, model, run), model.weights, found, run._trained, run.state())
+    is_stock = not has_own(model, "train_step") and not has_own(model, "compute_loss") and not has_own_loss
+    is_traced = "traced" in run.description["source"]
+    setup = Setup(
+        keras,
+        model,
+        Feed(keras, model, run),
+        model.weights,
+        found,
+        run._trained,
+        run.state(),
+        holds_any_gradient=is_traced,
+    )
     with source_of(setup) as source:
         prove_resume(run, source, batch, which, ["outputs" if is_stock or not keeps_loss else "loss"], _RESUME)
         if keeps_loss and is_stock and run.targets:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import tempfile
 from collections.abc import Mapping
@@ -11,14 +12,14 @@ from typing import Any
 import keras
 import numpy as np
 
+from onnx_resume._interpreter.library import NUMPY
 from onnx_resume._links import Fit, Links, fit
 from onnx_resume._native import Array, InvalidError, UnsupportedError, widened
-from onnx_resume._program import NUMPY
 from onnx_resume._run import RESUMED_RUN, Run
 from onnx_resume.keras._prove_step import prove_resumed_model
 from onnx_resume.keras._restore import restored_afterwards
 from onnx_resume.keras._resumed_run import ResumedRun, slot_owners
-from onnx_resume.keras._version import Keras
+from onnx_resume.keras._version import Keras, has_own
 
 
 def _fit(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any) -> Fit:
@@ -53,6 +54,8 @@ def _optimizer_for(run: Run, model: Any, links: Links) -> tuple[Any, Any, list[t
     if frozen := [name for name in rules if not trainable.issuperset(links.targets_of[name])]:
         raise InvalidError(f"the run trains {min(frozen)}, which is frozen in the model. Make it trainable.")
     tables = {id(layer.weights[0]) for layer in model._flatten_layers() if isinstance(layer, keras.layers.Embedding)}
+    if hasattr(model, "continue_with"):
+        tables = {id(each) for name, each in model._graph.variables.items() if name in model._graph.forward.tables}
     listed = [
         {"parameter": each[0]["parameter"], "path": variable.path, "looked_up": id(variable) in tables}
         for variable, each in zip(model.trainable_variables, terms)
@@ -76,17 +79,7 @@ def _optimizer_for(run: Run, model: Any, links: Links) -> tuple[Any, Any, list[t
     )
 
 
-def _fill(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any, loss: Any, prove: bool) -> None:
-    found = _fit(run, model, mapping, example)
-    links = found.links
-    optimizer, objective, values = _optimizer_for(run, model, links)
-    if loss is not None or not objective:
-        # The model's own loss stands in only where the run has none that it could differ from.
-        objective = {"loss": loss or (None if run.outputs else getattr(model, "loss", None))}
-        if objective["loss"] is None:
-            raise UnsupportedError("Keras has nothing like the run's loss, or the run has none. Pass one as `loss`.")
-    else:
-        objective = keras.saving.deserialize_keras_object(objective)
+def _fill_optimizer(run: Run, model: Any, links: Links, optimizer: Any, values: list[tuple[str, Array]]) -> None:
     optimizer.build(model.trainable_variables)
     owners = slot_owners(run, optimizer)
     for variable, (name, value) in zip(optimizer.variables, values):
@@ -95,11 +88,54 @@ def _fill(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any,
         variable.assign(
             np.array(value) if name or value.shape == tuple(variable.shape) else keras.ops.zeros_like(variable)
         )
+
+
+def _from_config(run: Run) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(Path(folder, "model.keras"))
+        run._ask("import", to="keras", path=path, version=keras.__version__, backend=keras.backend.backend())
+        return keras.models.load_model(path)
+
+
+def _from_graph(run: Run) -> Any:
+    from onnx_resume.keras._graph_model import GraphModel  # It needs Keras 3.
+
+    model = GraphModel(run)
+    optimizer, _, values = _optimizer_for(run, model, model.links)
+    _fill_optimizer(run, model, model.links, optimizer, values)
+    model.compile(optimizer, auto_scale_loss=False)
+    model.continue_with([name for name, _ in values])
+    return model
+
+
+def _fill(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any, loss: Any, prove: bool) -> None:
+    found = _fit(run, model, mapping, example)
+    links = found.links
+    optimizer, objective, values = _optimizer_for(run, model, links)
+    # A loss that was code is the model's own again, which the proof compares with the run's.
+    has_own_loss = (
+        loss is None and not objective and (getattr(model, "loss", None) is not None or has_own(model, "compute_loss"))
+    )
+    if has_own_loss:
+        weights = getattr(Keras(model).compiled_loss(model), "_user_loss_weights", None)
+        objective = {"loss": getattr(model, "loss", None), "loss_weights": weights}
+    elif loss is not None:
+        objective = {"loss": loss}
+    elif objective:
+        objective = keras.saving.deserialize_keras_object(objective)
+    else:
+        raise UnsupportedError("Keras has nothing like the run's loss, or the run has none. Pass one as `loss`.")
+    _fill_optimizer(run, model, links, optimizer, values)
     if prove and found.batch:
         with restored_afterwards(Keras(model), model):
             model.compile(optimizer, **objective, auto_scale_loss=False)
             prove_resumed_model(
-                run, model, found, "made-up data" if example is None else "the example", keeps_loss=loss is None
+                run,
+                model,
+                found,
+                "made-up data" if example is None else "the example",
+                keeps_loss=loss is None,
+                has_own_loss=has_own_loss,
             )
     model.compile(optimizer, **objective, auto_scale_loss=False)
     for target, value in links.there(NUMPY, run.state()).items():
@@ -115,10 +151,10 @@ def resume(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any
     if model is None:
         if mapping or loss is not None or example is not None:
             raise InvalidError("`mapping`, `example` and `loss` go with a model of your own.")
-        with tempfile.TemporaryDirectory() as folder:
-            path = str(Path(folder, "model.keras"))
-            run._ask("import", to="keras", path=path, version=keras.__version__, backend=keras.backend.backend())
-            model = keras.models.load_model(path)
+        # Keras 3 cannot build every config of Keras 2.
+        with contextlib.suppress(UnsupportedError):
+            model = _from_config(run) if run.description["has_keras_config"] else None
+        model = _from_graph(run) if model is None else model
     else:
         _fill(run, model, mapping, example, loss, prove)
     if run.history:

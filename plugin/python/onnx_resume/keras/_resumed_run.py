@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from onnx_resume._interpreter.library import NUMPY
 from onnx_resume._links import Links
-from onnx_resume._program import NUMPY
 from onnx_resume._run import Run
 from onnx_resume.keras import _live_optimizer as live
 from onnx_resume.keras._version import Keras, settings_of
@@ -36,7 +36,12 @@ class ResumedRun:
         schedules = [
             (id(schedule), repr(vars(schedule))) for each in optimizers if (schedule := live.schedule_of(each))
         ]
-        return [settings_of(model), own, schedules, repr(keras.compiled_loss(model)._user_loss_weights)]
+        return [
+            settings_of(model),
+            own,
+            schedules,
+            repr(getattr(keras.compiled_loss(model), "_user_loss_weights", None)),
+        ]
 
     def is_unchanged(self, model: Any) -> bool:
         """Whether only weights, slots, counts and the learning rate have moved."""

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from onnx_resume._failures import REFUSALS, reporting
+from onnx_resume._interpreter.library import NUMPY
 from onnx_resume._links import Fit
 from onnx_resume._native import Array, UnsupportedError
-from onnx_resume._program import NUMPY
 from onnx_resume._proof.patches import with_attributes
 from onnx_resume._proof.source import (
     FLOAT32_ROUNDING,
@@ -30,6 +30,7 @@ from onnx_resume.keras._draws import with_draws
 from onnx_resume.keras._example import Feed
 from onnx_resume.keras._passes import Compiled, InPlace
 from onnx_resume.keras._restore import restored_afterwards
+from onnx_resume.keras._traced_feed import TracedFeed
 from onnx_resume.keras._version import Keras
 
 _ROUNDINGS = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
@@ -39,7 +40,7 @@ _ROUNDINGS = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
 class Setup:
     keras: Keras
     model: Any
-    feed: Feed
+    feed: Feed | TracedFeed
     # The links of `fit` go by the indices of these.
     weights: Sequence[Any]
     fit: Fit
@@ -49,6 +50,8 @@ class Setup:
     state: Mapping[str, Array] = field(default_factory=dict)
     # In place of the compiled one.
     loss: Any = None
+    # The run holds any custom gradient, and not only one that is linear.
+    holds_any_gradient: bool = False
 
 
 class ModelSource:
@@ -99,7 +102,9 @@ class ModelSource:
         total = keras.ops.convert_to_tensor(np.float32(0))
         if objective == "loss":
             y = feed.y(batch, output)
-            return keras.sum(getattr(model, "_compute_loss", model.compute_loss)(x, y, output, None)), []
+            return keras.sum(
+                getattr(model, "_compute_loss", model.compute_loss)(x, y, output, feed.sample_weight(batch))
+            ), []
         if objective == "penalties":
             return sum(map(keras.sum, model.losses), total), []
         outputs = feed.outputs(output)
@@ -111,8 +116,9 @@ class ModelSource:
         return total, outputs
 
     def data(self, batch: Mapping[str, Any]) -> Any:
-        x, y = self._setup.feed.x(batch), self._setup.feed.y(batch)
-        return x if y is None else (x, y)
+        feed = self._setup.feed
+        x, y, weights = feed.x(batch), feed.y(batch), feed.sample_weight(batch)
+        return x if y is None else (x, y) if weights is None else (x, y, weights)
 
     def _given(self, batch: Batch, weights: Mapping[str, Array]) -> tuple[dict[int, Array], Batch]:
         values = self._links.there(NUMPY, {**self._setup.state, **weights})
@@ -170,8 +176,10 @@ class ModelSource:
     def disturbances(self) -> Iterator[Disturbance]:
         larger = self._scale * (2.0**20 if self._scale == 1 else 0.25)  # float16 would overflow.
         yield Disturbance(
-            functools.partial(with_attributes, self, {"_scale": larger}),
-            "a custom gradient of the model changes large gradients, as clipping does, and a graph cannot hold that. "
+            functools.partial(
+                with_attributes, self, {"_scale": self._scale if self._setup.holds_any_gradient else larger}
+            ),
+            "a custom gradient of the model changes large gradients, as clipping does, and this graph does not. "
             "Remove it, and clip with the optimizer's `global_clipnorm`",
         )
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from onnx_resume._run import OptaxResumed as Resumed
+from onnx_resume.optax._step import JaxResumed, State
 
-__all__ = ["Resumed", "call"]
+__all__ = ["JaxResumed", "Resumed", "State", "call"]
 
 
 def call(name: str, **kwargs: Any) -> dict[str, Any]:

@@ -11,11 +11,13 @@ import numpy as np
 import optax
 
 from onnx_resume._backends.jax import LIBRARY
+from onnx_resume._interpreter.library import NUMPY
+from onnx_resume._interpreter.update import Update
 from onnx_resume._links import Fit, Links, fit
 from onnx_resume._native import Array, InvalidError
-from onnx_resume._program import NUMPY, Update
 from onnx_resume._run import OptaxResumed, Run
-from onnx_resume.optax._live_state import fields_of, map_fields, names_in
+from onnx_resume.optax._live_state import fields_of, map_fields
+from onnx_resume.optax._loop import Loop, is_trained, names_in, only
 from onnx_resume.optax._prove_step import prove_resumed_functions
 
 
@@ -126,6 +128,75 @@ def resume(
     apply: Callable[..., Any] | None,
     objective: Callable[..., Any] | None,
     example: Any,
+    model_state: Any,
+    prove: bool,
+) -> OptaxResumed:
+    if model_state is not None and apply:
+        raise InvalidError("`model_state` goes with the very parameters that were exported, which need no `apply`.")
+    # An Equinox module has other leaves too.
+    resumed = _resume(
+        run,
+        only(params, is_trained) if _has_settings(params) else params,
+        mapping,
+        apply and _on_all(apply, params),
+        objective and _on_all(objective, params),
+        example,
+        prove,
+    )
+    if _has_settings(params):
+        resumed = OptaxResumed(_with_settings(resumed.params, params), *resumed[1:])
+    if model_state is not None:
+        resumed.model_state = _filled_state(run, model_state)
+    return resumed
+
+
+def _has_settings(params: Any) -> bool:
+    return any(not hasattr(leaf, "shape") and not isinstance(leaf, float) for leaf in jax.tree.leaves(params))
+
+
+def _with_settings(trained: Any, params: Any) -> Any:
+    leaves = iter(jax.tree.leaves(trained))
+    return jax.tree.map(lambda leaf: next(leaves) if is_trained(leaf) else leaf, params)
+
+
+def _on_all(function: Callable[..., Any], params: Any) -> Callable[..., Any]:
+    return (lambda own, *batch: function(_with_settings(own, params), *batch)) if _has_settings(params) else function
+
+
+def _plain_name(name: str) -> str:
+    """NNX ends a path so, unless its state is pure."""
+    return name.removesuffix("/value")
+
+
+def _filled_state(run: Run, model_state: Any) -> Any:
+    """Its random keys stay."""
+    saved, loop = {_plain_name(name): value for name, value in run.state().items()}, Loop(None, model_state=model_state)
+    for name, leaf in loop.weights.items():
+        if _plain_name(name) not in saved or saved[_plain_name(name)].shape != leaf.shape:
+            raise InvalidError(
+                f"the run has no '{name}' of the shape {leaf.shape}. Give a `model_state` like the exported one."
+            )
+    return loop.filled(
+        [jnp.array(saved[_plain_name(name)], leaf.dtype) for name, leaf in loop.weights.items()], loop.keys
+    )[2]
+
+
+def _as_exported(run: Run, listed: list[dict[str, Any]]) -> Links | None:
+    """The very parameters of a run from JAX need no matching."""
+    own = {_plain_name(each["name"]): each for each in run.description["parameters"]}
+    found = [own.get(_plain_name(each["name"])) for each in listed]
+    names = [each["name"] for each, given in zip(found, listed) if each and tuple(each["shape"]) == given["shape"]]
+    is_same = len(names) == len(listed) and set(run._trained) <= set(names)
+    return Links.identity(names) if is_same and run.description["source"].get("framework") == "optax" else None
+
+
+def _resume(
+    run: Run,
+    params: Any,
+    mapping: Mapping[str, str] | None,
+    apply: Callable[..., Any] | None,
+    objective: Callable[..., Any] | None,
+    example: Any,
     prove: bool,
 ) -> OptaxResumed:
     if mapping and params is None:
@@ -153,6 +224,8 @@ def resume(
     found = (
         Fit(Links.identity(sorted(params)))
         if is_flat and not apply
+        else Fit(same)
+        if not apply and not mapping and (same := _as_exported(run, listed))
         else fit(run, "optax", listed, mapping, example, predict if apply else None, channels=[-1, 1])
     )
     if prove and apply and found.batch:

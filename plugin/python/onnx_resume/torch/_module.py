@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from onnx_resume._backends.torch import flattened, to_tensor
-from onnx_resume._native import Error, InvalidError, UnsupportedError, widened
-from onnx_resume._program import Node, execute, needed, reads
+from onnx_resume._backends.torch import flattened, library_on, to_tensor
+from onnx_resume._interpreter.forward import Forward
+from onnx_resume._interpreter.program import MOST_ON_HOST, Node
+from onnx_resume._native import Error, InvalidError, UnsupportedError
 from onnx_resume._run import Run
-from onnx_resume.torch._operators import OPERATORS
 from onnx_resume.torch._optimizers import track_lookup
 
 # What a user's module may leave to the loss.
@@ -25,96 +25,48 @@ ENDINGS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _all_nodes(nodes: Iterable[Node]) -> list[Node]:
-    return [each for node in nodes for each in (node, *_all_nodes(node["attributes"].get("body", {}).get("nodes", ())))]
-
-
 class Graph(nn.Module):
     """The run's nodes and constants, without its weights."""
 
     def __init__(self, run: Run) -> None:
         super().__init__()
-        self.program, tensors = run._ask_with_tensors("forward_program", operators=[*OPERATORS, "Scan"])
-        self.inputs, self.targets = run.inputs, run.targets
-        self.nodes: list[Node] = self.program["nodes"]
-        for index, (_, array) in enumerate(tensors):
-            self.register_buffer(f"constant_{index}", to_tensor(widened(array)), persistent=False)
-        self.read = {name for node in self.nodes for name in reads(node)}
-        state = run.state()
-        self.settings = {name: state[name].item() for name in ("dropout/seed", "dropout/active") if name in self.read}
-        self.checks: dict[str, str] = dict(self.program["checks"])
-        self.plans: dict[Any, list[tuple[Node, set[str]]]] = {}
+        self.program = Forward(run)
+        # As buffers they follow the module's device and type.
+        for index, array in enumerate(self.program.constants):
+            if array.size > MOST_ON_HOST or (array.dtype.kind == "f" and array.ndim):
+                self.register_buffer(f"constant_{index}", torch.from_numpy(array), persistent=False)
 
-    def require_operators(self) -> None:
-        if unknown := {node["op"] for node in _all_nodes(self.nodes)} - {*OPERATORS, "Scan", "Constant"}:
-            raise UnsupportedError(
-                f"the graph uses {', '.join(sorted(unknown))}, which we cannot express in PyTorch. Pass your own "
-                "module to to_torch."
-            )
+    def compute(self, values: Mapping[str, Tensor], wanted: Sequence[str], device: torch.device) -> dict[str, Tensor]:
+        program, library = self.program, library_on(device)
+        checks = [check for check in program.checks if check in wanted]
 
-    def compute(self, values: Mapping[str, Tensor], wanted: Sequence[str]) -> dict[str, Tensor]:
-        key = (frozenset(values), tuple(wanted))
-        if key not in self.plans:
-            self.plans[key] = needed(self.nodes, wanted, values)
-        known = {name: torch.tensor(value) for name, value in self.settings.items()} | dict(values)
-        checks = self.checks.keys() & wanted
+        def constant(index: int) -> Any:
+            return self._buffers.get(f"constant_{index}", program.constants[index])
 
-        def checked(node: Node, values: dict[str, Any]) -> Any:
-            result = self._apply_node(node, values)
+        def watch(node: Node, result: Any) -> None:
             # At once, since a later node may break on such a batch.
-            if node["outputs"][0] in checks and not result:
-                raise InvalidError(f"{self.checks[node['outputs'][0]]} That step was not taken.")
-            return result
+            if node["outputs"][0] in checks:
+                program.require(library, {node["outputs"][0]: result}, node["outputs"][:1])
 
         try:
-            return execute(self.plans[key], dict(known), checked)
+            return program.compute(library, program.settings | dict(values), wanted, constant, watch)
         except torch.cuda.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError) as error:
-            for check in (check for check in self.checks if check in checks):
+            for check in checks:
                 with contextlib.suppress(RuntimeError, IndexError):
-                    execute(needed(self.nodes, [check], values), dict(known), checked)
+                    program.compute(library, program.settings | dict(values), [check], constant, watch)
             raise InvalidError(f"the run's graph cannot take this batch: {error}") from error
-
-    def checks_reading(self, names: Collection[str], known: Container[str] = ()) -> list[str]:
-        """Those that depend on one of the `names`, not looking behind what is `known`."""
-        return [
-            check
-            for check in self.checks
-            if any(name in names for node, _ in needed(self.nodes, [check], known) for name in reads(node))
-        ]
-
-    def _apply_node(self, node: Node, values: dict[str, Any]) -> Any:
-        settings = {
-            key: self.get_buffer(f"constant_{value['tensor']}") if key == "value" else value
-            for key, value in node["attributes"].items()
-        }
-        inputs = [values[name] if name else None for name in node["inputs"]]
-        if node["op"] == "Constant":
-            return settings["value"]
-        if node["op"] == "Scan":
-            return self._scan(settings, inputs, values)
-        return OPERATORS[node["op"]](settings | {"outputs": len(node["outputs"])}, *inputs)
-
-    def _scan(self, settings: Mapping[str, Any], inputs: list[Any], outer: dict[str, Any]) -> list[Tensor]:
-        body, split = settings["body"], len(inputs) - settings["num_scan_inputs"]
-        order = -1 if "scan_input_directions" in settings else 1
-        plan, states, stacked = needed(body["nodes"], body["outputs"]), inputs[:split], []
-        for items in list(zip(*inputs[split:]))[::order]:
-            values = execute(plan, outer | dict(zip(body["inputs"], (*states, *items))), self._apply_node)
-            results = [values[name] for name in body["outputs"]]
-            states = results[:split]
-            stacked.append(results[split:])
-        return [*states, *(torch.stack(parts) for parts in zip(*stacked[::order]))]
 
     def loss(
         self, known: Mapping[str, Tensor], targets: Sequence[Any], device: torch.device, checks: Sequence[str]
     ) -> Tensor:
-        if len(targets) != len(self.targets):
-            raise InvalidError(f"the loss takes the model's output and then {self.targets}.")
-        given = {name: self.as_input(name, target, device) for name, target in zip(self.targets, targets)}
+        program = self.program
+        if len(targets) != len(program.targets):
+            raise InvalidError(f"the loss takes the model's output and then {program.targets}.")
+        given = program.as_inputs(library_on(device), program.targets, targets)
         try:
-            return self.compute({**known, **given}, [self.program["loss"], *checks])[self.program["loss"]]
+            return self.compute({**known, **given}, [program.loss, *checks], device)[program.loss]
         except KeyError as missing:
             raise UnsupportedError(
                 f"the run's loss also reads {missing} inside the model, as a mask or an activity regularizer "
@@ -124,8 +76,8 @@ class Graph(nn.Module):
     def behind(self, predictions: Sequence[Tensor], left_out: Sequence[str]) -> dict[str, Tensor]:
         """The values at the graph's outputs, and the logits behind them, which a loss may read instead."""
         values = {}
-        for name, prediction, missing in zip(self.program["predictions"], predictions, left_out):
-            last = next((node for node in self.nodes if name in node["outputs"]), None)
+        for name, prediction, missing in zip(self.program.predictions, predictions, left_out):
+            last = next((node for node in self.program.nodes if name in node["outputs"]), None)
             activation = last["op"] if last else ""
             if last and missing == activation:
                 values[last["inputs"][0]] = prediction
@@ -137,23 +89,6 @@ class Graph(nn.Module):
                 values[last["inputs"][0]] = prediction.clamp_min(1e-37).log()
         return values
 
-    def as_input(self, name: str, given: Any, device: torch.device) -> Tensor:
-        shape, dtype = (self.program["types"][name][key] for key in ("shape", "dtype"))
-        tensor = (uncast := torch.as_tensor(given, device=device)).to(getattr(torch, dtype))
-        if uncast.is_floating_point() and not tensor.is_floating_point() and (tensor != uncast).any():
-            raise InvalidError(
-                f"'{name}' holds a fraction or NaN, but the run needs {dtype}. Give class numbers or ids."
-            )
-        # As in Keras, a last axis of length 1 may be there or not.
-        if abs(tensor.ndim - len(shape)) == 1:
-            tensor = tensor[..., None] if tensor.ndim < len(shape) else tensor.squeeze(-1)
-        if tensor.ndim != len(shape) or any(0 <= fixed != extent for fixed, extent in zip(shape, tensor.shape)):
-            raise InvalidError(
-                f"'{name}' has the shape {list(tensor.shape)}, but the run's graph needs {shape}, where -1 may vary. "
-                "Give batches of that shape, or go on with your own module and loss."
-            )
-        return tensor
-
 
 class GraphModule(nn.Module):
     """Computes a run's graph with PyTorch's operators. Its state dict has the run's names, with dots for slashes."""
@@ -161,24 +96,15 @@ class GraphModule(nn.Module):
     def __init__(self, run: Run, trained: set[str]) -> None:
         super().__init__()
         self._graph = Graph(run)
-        self._graph.require_operators()
+        self._graph.program.require_operators("PyTorch", "Pass your own module to to_torch.")
         self._places: dict[str, tuple[nn.Module, str]] = {}
         self._last: tuple[list[Tensor], dict[str, Tensor]] | None = None
         state = run.state()
         for parameter in run.description["parameters"]:
             value = to_tensor(state[parameter["name"]]).to(getattr(torch, parameter["dtype"]))
             self._add(parameter["name"], nn.Parameter(value) if parameter["name"] in trained else value)
-        if "step" in self._graph.read:  # Dropout's masks follow from it.
+        if "step" in self._graph.program.read:  # Dropout's masks follow from it.
             self._add("step", torch.tensor(run.step))
-        program = self._graph.program
-        self._loss_checks = self._graph.checks_reading(run.targets)
-        self._model_checks = [check for check in self._graph.checks if check not in self._loss_checks]
-        within_model = {
-            name for node, _ in needed(self._graph.nodes, program["predictions"]) for name in node["outputs"]
-        }
-        of_loss = needed(self._graph.nodes, [program["loss"], *self._loss_checks], within_model)
-        loss_reads = {name for node, _ in of_loss for name in reads(node)}
-        self._kept_for_loss = sorted((loss_reads | {program["loss"]}) & within_model)
 
     def _add(self, name: str, value: Tensor) -> None:
         owner: nn.Module = self
@@ -206,32 +132,30 @@ class GraphModule(nn.Module):
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         graph, program, tensors = self._graph, self._graph.program, self.tensors()
-        given = dict(zip(graph.inputs, inputs)) | named
-        if set(given) != set(graph.inputs) or len(inputs) > len(graph.inputs):
-            raise InvalidError(f"the model takes {graph.inputs}.")
+        given = dict(zip(program.inputs, inputs)) | named
+        if set(given) != set(program.inputs) or len(inputs) > len(program.inputs):
+            raise InvalidError(f"the model takes {program.inputs}.")
         device = next(iter(tensors.values())).device
-        known = tensors | {name: graph.as_input(name, value, device) for name, value in given.items()}
+        known = tensors | program.as_inputs(library_on(device), list(given), list(given.values()))
         if not self.training:
-            # The checks were traced in training, and say nothing of a model that differs in inference.
-            checks = self._model_checks if program["outputs"] == program["predictions"] else []
-            values = graph.compute(known, [*program["outputs"], *checks])
-            outputs = [values[name] for name in program["outputs"]]
+            values = graph.compute(known, [*program.outputs, *program.inference_checks], device)
+            outputs = [values[name] for name in program.outputs]
             self._last = ([], known)
             return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-        moved = dict(program["statistics"])
+        moved = program.statistics
         # Autograd may have saved the old values, which are about to be overwritten.
         known |= {name: known[name].clone() for name in (*moved, "step") if name in known}
-        lookups = [lookup[part] for lookup in program["lookups"] for part in ("ids", "rows")]
-        wanted = [*program["predictions"], *moved.values(), *self._kept_for_loss, *lookups, *self._model_checks]
-        values = graph.compute(known, wanted)
-        for lookup in program["lookups"]:
+        lookups = [lookup[part] for lookup in program.lookups for part in ("ids", "rows")]
+        wanted = [*program.predictions, *moved.values(), *program.kept_for_loss, *lookups, *program.model_checks]
+        values = graph.compute(known, wanted, device)
+        for lookup in program.lookups:
             track_lookup(tensors[lookup["table"]], values[lookup["ids"]], values[lookup["rows"]])
         with torch.no_grad():
             for name, following in moved.items():
                 tensors[name].copy_(values[following])
             tensors.get("step", torch.zeros(())).add_(1)
-        outputs = [values[name] for name in program["predictions"]]
+        outputs = [values[name] for name in program.predictions]
         self._last = (outputs, known | values)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -241,15 +165,17 @@ class GraphModule(nn.Module):
         returned, known = self._last or ([], self.tensors())
         if not (len(returned) == len(predictions) and all(a is b for a, b in zip(returned, predictions))):
             leaves = {
-                name: value for name, value in known.items() if name in self._places or name in self._graph.inputs
+                name: value
+                for name, value in known.items()
+                if name in self._places or name in self._graph.program.inputs
             }
             known = leaves | self._graph.behind(predictions, [""] * len(predictions))
         try:
-            return self._graph.loss(known, targets, predictions[0].device, self._loss_checks)
+            return self._graph.loss(known, targets, predictions[0].device, self._graph.program.loss_checks)
         except Error:
             # The step is not taken, so what the forward pass has moved goes back.
             tensors = self.tensors()
-            for name in tensors.keys() & {*dict(self._graph.program["statistics"]), "step"}:
+            for name in tensors.keys() & {*self._graph.program.statistics, "step"}:
                 tensors[name].data.copy_(known[name])
             raise
 
@@ -261,7 +187,9 @@ def loss_for(
     graph = Graph(run)
     owned = set(weights())
     constants = {
-        name: to_tensor(value) for name, value in run.state().items() if name not in owned and name in graph.read
+        name: to_tensor(value)
+        for name, value in run.state().items()
+        if name not in owned and name in graph.program.read
     }
 
     checks: list[list[str]] = []
@@ -281,9 +209,13 @@ def loss_for(
         behind = graph.behind(predictions, [left_out for _, left_out in outputs])
         if not checks:
             # The module takes its own branches, so only those of the loss are checked.
-            of_module = graph.checks_reading(run.inputs, behind)
+            of_module = graph.program.checks_reading(run.inputs, behind)
             checks.append(
-                [each for each in graph.checks_reading({*run.targets, *behind}, behind) if each not in of_module]
+                [
+                    each
+                    for each in graph.program.checks_reading({*run.targets, *behind}, behind)
+                    if each not in of_module
+                ]
             )
         return graph.to(device).loss(constants | weights() | behind, targets, device, checks[0])
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_resume._backends.torch import LIBRARY, to_numbers, to_tensor
+from onnx_resume._backends.torch import LIBRARY, library_on, to_numbers, to_tensor
+from onnx_resume._interpreter.update import Update
 from onnx_resume._links import Links
 from onnx_resume._native import InvalidError, UnsupportedError
-from onnx_resume._program import Update
 from onnx_resume._run import Run
 
 _LOOKUPS = "onnx_resume_lookups"
@@ -115,7 +115,12 @@ class ExactOptimizer(torch.optim.Optimizer):
             )
         following: dict[str, Any] = {}
         for lag in {missed.get(name, 0) for name in stepped}:
-            result = update(LIBRARY, state | {name: state[name] - lag for name in update.counts}, gradients, rates)
+            result = update(
+                library_on(self._owner(stepped[0]).device),
+                state | {name: state[name] - lag for name in update.counts},
+                gradients,
+                rates,
+            )
             own = [name for name in stepped if missed.get(name, 0) == lag]
             own += [slot for name in own for slot in update.parameters[name]["slots"].values()]
             following = result | following | {name: result[name] for name in own}

@@ -13,10 +13,10 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from onnx_resume._backends.torch import LIBRARY, flattened, to_input, to_numbers, to_tensor
 from onnx_resume._batches import as_arrays
+from onnx_resume._interpreter.library import NUMPY
 from onnx_resume._links import Fit, Links, fit
 from onnx_resume._live_state import TABLE_STEPS
 from onnx_resume._native import Array, InvalidError, UnsupportedError
-from onnx_resume._program import NUMPY
 from onnx_resume._proof.made_up import completed, like_example, made_up
 from onnx_resume._proof.python_state import Reachable, restored
 from onnx_resume._proof.source import Batch

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from onnx_resume._backends.torch import flattened, to_numbers, to_tensor
+from onnx_resume._interpreter.library import NUMPY
 from onnx_resume._links import Fit
 from onnx_resume._live_state import TABLE_STEPS, options_text, to_json
 from onnx_resume._native import Array, InvalidError, UnsupportedError
-from onnx_resume._program import NUMPY
 from onnx_resume._proof.gaps import TOLERANCE
 from onnx_resume._proof.made_up import made_up
 from onnx_resume._proof.source import Objective

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from onnx_resume._backends.torch import flattened, to_numbers, to_tensor
+from onnx_resume._interpreter.library import NUMPY
 from onnx_resume._links import Links
 from onnx_resume._native import Array, UnsupportedError
-from onnx_resume._program import NUMPY
 from onnx_resume._proof.patches import with_attributes
 from onnx_resume._proof.source import (
     FLOAT32_ROUNDING,

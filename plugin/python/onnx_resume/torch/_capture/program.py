@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental import _config as shape_config
 
+from onnx_resume._axes import Shapes
 from onnx_resume._failures import REFUSALS, reporting
 from onnx_resume._native import UnsupportedError, ask
 from onnx_resume.torch._capture.backward import hooked
@@ -204,4 +205,26 @@ def capture(module: nn.Module, example: Example, others: Sequence[Any]) -> Progr
         if _served(serving).keys() == _served(program).keys() and serving.graph["inputs"] == program.graph["inputs"]:
             program.graph["serving"] = {"nodes": serving.graph["nodes"], "outputs": _served(serving)}
             program.constants |= serving.constants
+    return program
+
+
+class _WithWeights(nn.Module):
+    def __init__(self, function: Callable[..., list[Tensor]], weights: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.function, self.weights = function, nn.ParameterList(weights)
+
+    def forward(self, **batch: Tensor) -> list[Tensor]:
+        return self.function(list(self.weights), batch, self.training)
+
+
+def capture_function(
+    function: Callable[..., list[Tensor]], weights: Sequence[Tensor], batch: Mapping[str, Tensor], shapes: Shapes
+) -> Program:
+    """`function(weights, batch, is_training)` gives the loss and then the outputs. The state has the names weights.0 on."""
+    module, example = _WithWeights(function, weights), Example(batch, None)
+    example.demand([example], {name: [isinstance(size, str) for size in shape] for name, shape in zip(batch, shapes)})
+    program = _attempted(module, example, [], "%")
+    serving = _attempted(module.eval(), example, [], "%serving/")
+    program.graph["serving"] = {"nodes": serving.graph["nodes"], "outputs": _served(serving)}
+    program.constants |= serving.constants
     return program

@@ -18,6 +18,14 @@ Chain ChainIn(const Json& given, const Input& input, const Strings& no_decay) {
   return chain;
 }
 
+// One chain for all the weights may stand in the state itself.
+Json ChainsIn(const Json& state) {
+  if (!state.contains("recipe")) return Member(state, "chains");
+  Json chain = state;
+  for (size_t position = 0; Json& weight : chain.at("weights")) weight = position++;
+  return Json::array({chain});
+}
+
 // In JAX, a weight that the loss does not read has a gradient of 0, and still decays. PyTorch would pass it over.
 void GiveZerosToUnused(const Run& run, Network& network) {
   const std::vector<Use> uses = UsesOf(network);
@@ -30,13 +38,13 @@ void GiveZerosToUnused(const Run& run, Network& network) {
 
 Reader OpenLive(const Input& input, const ExportOptions& options) {
   const Json& state = input.state;
-  Run run{.step = state.at("step"), .source = {.framework = "optax"}};
+  Run run{.step = state.at(state.contains("step") ? "step" : "count"), .source = {.framework = "optax"}};
   std::map<size_t, size_t> parameter_of;
   for (const Json& weight : state.at("weights")) {
     parameter_of[weight.at("tensor")] = run.parameters.size();
     run.parameters.push_back({TextMember(weight, "name"), input.TensorAt(weight["tensor"])});
   }
-  for (const Json& chain : Member(state, "chains")) AddChain(ChainIn(chain, input, options.no_decay), run);
+  for (const Json& chain : ChainsIn(state)) AddChain(ChainIn(chain, input, options.no_decay), run);
   if (state.contains("traced")) AddTraced(state["traced"], input, run);
   if (!state.contains("jaxpr")) return ReaderOf(std::move(run));
   return [&input, parameter_of, read = ReaderOf(std::move(run))](Assembly& assembly) {

@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "converters/assemble/named_losses.h"
+#include "converters/jaxpr/program.h"
 #include "converters/keras/layers/layer_call.h"
 #include "converters/keras/losses/losses.h"
 #include "converters/keras/optimizer/classes.h"
@@ -85,6 +86,7 @@ void Support() {
         [](const NamedLoss& loss) { return absl::StrJoin(loss.short_names, ", "); });
   Table("Optax transformations", "Rule or step", optax::Transformations(), KindOf);
   Table("Optax schedules", "Schedule", optax::ScheduleClasses(), KindOf);
+  std::cout << "\n## JAX primitives\n\n" << absl::StrJoin(jaxpr::Primitives(), ", ") << ".\n";
   const std::vector<std::string_view> operators = DifferentiableOperators();
   std::cout << "\n## Operators with a gradient\n\n"
             << operators.size() << " operators: " << absl::StrJoin(operators, ", ")

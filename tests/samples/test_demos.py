@@ -27,6 +27,10 @@ def test_spark():
     assert steps == ("5", "29", "53", "77", "101") and int(shares[0]) < int(shares[1]) < int(shares[-1])
 
 
+def test_relay(tmp_path):
+    assert "Steps 37 to 48 in ONNX Runtime" in demo("relay", tmp_path) and (tmp_path / "relay.svg").exists()
+
+
 def test_eigen_trainer():
     assert len(demo("eigen_trainer").splitlines()) == 11
 

@@ -470,3 +470,39 @@ def penalized(k):
 
 
 add("penalized", frameworks=("legacy",), model=penalized)
+stack(
+    "conv_lstm",
+    (3, 6, 5, 2),
+    lambda n: [
+        n.ConvLSTM2D(3, (3, 2), padding="same", return_sequences=True),
+        n.ConvLSTM2D(2, 2, strides=2, go_backwards=True),
+        n.Reshape((2, 3, 2)),
+        n.ConvLSTM1D(2, 2, dilation_rate=2, use_bias=False),
+    ],
+)
+stack(
+    "resizing",
+    (5, 9, 2),
+    lambda n: [n.Resizing(8, 6), n.CenterCrop(5, 3), n.Flatten()],
+    (*BOTH, "jax", "torch"),
+)
+wired(
+    "grouped_query_attention",
+    [(5, 4), (3, 6)],
+    lambda k, x, memory: k.layers.GroupQueryAttention(3, 6, 2)(
+        k.layers.GroupQueryAttention(2, 4, 1, use_bias=False)(x, x, use_causal_mask=True), memory
+    ),
+    K3,
+)
+
+
+def _array_operations(k, x):
+    ops = k.ops
+    x = ops.cumsum(ops.pad(k.layers.Dense(4)(x), ((0, 0), (1, 0), (0, 1)), constant_values=0.5), axis=1)
+    x = ops.normalize(x + ops.roll(x, -2, axis=2) + ops.flip(x, 1))
+    x = ops.moveaxis(ops.swapaxes(ops.repeat(x, 2, axis=2), 1, 2), 1, -1)
+    x = ops.pad(x, ((0, 0), (2, 1), (0, 0)), "reflect")
+    return ops.concatenate([each(x, axis=1) for each in (ops.logsumexp, ops.std, ops.var, ops.prod)], axis=-1)
+
+
+wired("array_operations", [(3, 4)], _array_operations, K3)

@@ -74,3 +74,26 @@ def leave_loop(loop, steps):
         onnx_resume.export(loop.model, fresh_optimizer=fresh, prove=not fresh, **options) for fresh in (False, True)
     ]
     return *runs, rows(data, STEPS_BEFORE), loop.train(rows(data, STEPS_BEFORE))
+
+
+def leave_small_cnn(folder):
+    """Writes warm.onnx, cold.onnx and the next batches as data.npz. Returns PyTorch's own losses on those."""
+    torch.manual_seed(0)
+    x, y = torch.randn(13, 8, 2, 5, 5), torch.randint(3, (13, 8))
+    layers = torch.nn.Conv2d(2, 4, 3, bias=False), torch.nn.BatchNorm2d(4), torch.nn.ReLU(), torch.nn.Flatten()
+    model, loss = torch.nn.Sequential(*layers, torch.nn.Linear(36, 3)), torch.nn.CrossEntropyLoss()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.02)
+
+    def step(at):
+        optimizer.zero_grad()
+        (value := loss(model(x[at]), y[at])).backward()
+        optimizer.step()
+        return value.item()
+
+    for at in range(4):
+        step(at)
+    np.savez(folder / "data.npz", x=x[4:], y=y[4:])
+    options = {"optimizer": optimizer, "loss": loss, "example": (x[0], y[0]), "plain_loop": True}
+    onnx_resume.export(model, folder / "warm.onnx", **options)
+    onnx_resume.export(model, folder / "cold.onnx", fresh_optimizer=True, prove=False, **options)
+    return [step(at) for at in range(4, 13)]

@@ -6,9 +6,11 @@
 namespace onnx_resume::keras {
 namespace {
 
-class MultiHeadAttention {
+// In grouped-query attention, neighbouring heads share their keys and values.
+class Attention {
  public:
-  explicit MultiHeadAttention(LayerCall& c) : c_(c), heads_(c.config.Count("num_heads")) {
+  Attention(LayerCall& c, bool grouped)
+      : c_(c), grouped_(grouped), heads_(c.config.Count(grouped ? "num_query_heads" : "num_heads")) {
     c.config.RequireOff({"use_gate", "sliding_window"});
     c.config.Ignore({"query_shape", "key_shape", "value_shape", "flash_attention"});
     c.keywords.Ignore({"query_mask", "value_mask", "key_mask"});
@@ -25,11 +27,12 @@ class MultiHeadAttention {
   }
 
   Flows Build() {
-    const int64_t key_dim = c_.config.Count("key_dim");
+    const int64_t key_dim = c_.config.Count(grouped_ ? "head_dim" : "key_dim");
+    const int64_t shared = grouped_ ? c_.config.Count("num_key_value_heads") : heads_;
     const int64_t value_dim = c_.config.Count("value_dim", key_dim);
-    const Value query = Heads(query_.value, "query", key_dim) * (1 / std::sqrt(static_cast<double>(key_dim)));
-    const Value key = Heads(key_.value, "key", key_dim);
-    const Value value = Heads(value_.value, "value", value_dim);
+    const Value query = Heads(query_.value, "query", heads_, key_dim) * (1 / std::sqrt(static_cast<double>(key_dim)));
+    const Value key = Heads(key_.value, "key", shared, key_dim);
+    const Value value = Heads(value_.value, "value", shared, value_dim);
 
     const Value weights = Weights(MatMul(query, MoveAxis(key, -1, -2)));
     const Value dropout = DropoutFactor(c_, DimsOf(weights), DropRate(c_, "dropout"));
@@ -88,11 +91,12 @@ class MultiHeadAttention {
   }
 
   // [batch axes..., heads, all attended positions, width]
-  Value Heads(Value x, const std::string& name, int64_t width) {
-    const Value y = Project(Transpose(ToFloat(x), Order()), {name + "_dense", name}, {c_.Extent(x, -1), heads_, width},
-                            {heads_, width});
-    return MoveAxis(ReshapeTo(y, Join(Extents(x, batch_axes_), {Product(Extents(x, attended_)), heads_, width})), -2,
-                    -3);
+  Value Heads(Value x, const std::string& name, int64_t heads, int64_t width) {
+    const Value y = Project(Transpose(ToFloat(x), Order()), {name + "_dense", name}, {c_.Extent(x, -1), heads, width},
+                            {heads, width});
+    const Value own =
+        MoveAxis(ReshapeTo(y, Join(Extents(x, batch_axes_), {Product(Extents(x, attended_)), heads, width})), -2, -3);
+    return heads == heads_ ? own : RepeatEach(own, own.rank() - 3, heads_ / heads);
   }
 
   Value Mask() {
@@ -124,7 +128,7 @@ class MultiHeadAttention {
     if (attended_.size() > 1) mask = ReshapeTo(ExpandTo(mask, ScoreDims()), DimsOf(scores));
     if (robust) return Softmax(Where(mask, scores, -1e9));
     const Dialect& dialect = c_.dialect();
-    const bool fused = dialect.AtLeast(3, 7) && DropRate(c_, "dropout") == 0 &&
+    const bool fused = dialect.AtLeast(3, grouped_ ? 8 : 7) && DropRate(c_, "dropout") == 0 &&
                        !c_.keywords.Flag("return_attention_scores") && scores.rank() == 4 && query_.value.rank() == 3;
     // A sum still passes the gradient on.
     if (!fused && !dialect.AtLeast(3, 10)) return Softmax(scores + Where(mask, 0, -1e9));
@@ -133,6 +137,7 @@ class MultiHeadAttention {
   }
 
   LayerCall& c_;
+  bool grouped_;
   int64_t heads_;
   Flow query_;
   Flow value_;
@@ -144,7 +149,8 @@ class MultiHeadAttention {
 }  // namespace
 
 std::vector<LayerEntry> AttentionLayers() {
-  return {{"MultiHeadAttention", [](LayerCall& c) { return MultiHeadAttention(c).Build(); }}};
+  return {{"GroupedQueryAttention", [](LayerCall& c) { return Attention(c, /*grouped=*/true).Build(); }},
+          {"MultiHeadAttention", [](LayerCall& c) { return Attention(c, /*grouped=*/false).Build(); }}};
 }
 
 }  // namespace onnx_resume::keras

@@ -1,8 +1,9 @@
 // Convolution and pooling, in one to three dimensions. Kernels stay in Keras's layout, and nodes rearrange them.
+#include "converters/keras/layers/convolution.h"
+
 #include <algorithm>
 #include <limits>
 
-#include "converters/keras/layers/layer_call.h"
 #include "onnx_ext/graph/window.h"
 
 namespace onnx_resume::keras {
@@ -152,6 +153,17 @@ Flows GlobalPooling(LayerCall& c) {
 }
 
 }  // namespace
+
+Value ConvolveChannelsLast(LayerCall& call, Value images, Value kernel, bool keeps_size) {
+  const Value x = MoveAxis(images, -1, 1);
+  Window window = WindowOver(call, x, "kernel_size");
+  if (keeps_size) {
+    const Ints ones(call.spatial_rank(), 1);
+    window = {window.size, ones, ones, Dims(ones.size(), 0), Dims(ones.size(), 0)};
+    window.PadSame(Spatial(x));
+  }
+  return MoveAxis(Convolve(x, MoveAxis(MoveAxis(kernel, -2, 0), -1, 0), window), 1, -1);
+}
 
 std::vector<LayerEntry> ConvolutionLayers() {
   return {

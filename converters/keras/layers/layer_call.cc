@@ -60,6 +60,7 @@ Value LayerCall::Weight(const std::string& role, const Shape& shape, const Weigh
   const std::string scope = options.scope.empty() ? "" : options.scope + "/";
   std::vector<int> order = place_.order;
   order.push_back(weights_++);
+  tracer_.has_trained_weights |= place_.trainable && !options.is_statistic;
   return tracer_.hooks().weight({.name = absl::StrCat(place_.path, options.attribute == "cell" ? "" : scope, role),
                                  .keras_path = absl::StrCat(place_.scope, scope, role),
                                  .layer = name_,
@@ -123,7 +124,7 @@ const std::vector<LayerEntry>& Layers() {
   static const std::vector<LayerEntry> all = [] {
     std::vector<LayerEntry> layers;
     for (const auto table : {CoreLayers, ActivationLayers, ConvolutionLayers, ReshapingLayers, NormalizationLayers,
-                             MergingLayers, NoiseLayers, RecurrentLayers, AttentionLayers}) {
+                             MergingLayers, NoiseLayers, RecurrentLayers, AttentionLayers, ImageLayers}) {
       std::ranges::copy(table(), std::back_inserter(layers));
     }
     std::ranges::sort(layers, {}, &LayerEntry::name);

@@ -28,6 +28,8 @@ class LayerCall {
   int64_t spatial_rank() const;
   const Dialect& dialect() const { return tracer_.dialect(); }
   bool trainable() const { return place_.trainable; }
+  // Whether a layer that is trained has been called before this one.
+  bool follows_trained_layer() const { return tracer_.has_trained_weights; }
   Network& network() { return tracer_.network(); }
   GraphBuilder& builder() { return network().builder; }
   Run& run() const { return *tracer_.hooks().run; }
@@ -90,6 +92,8 @@ std::vector<LayerEntry> MergingLayers();
 std::vector<LayerEntry> NoiseLayers();
 std::vector<LayerEntry> RecurrentLayers();
 std::vector<LayerEntry> AttentionLayers();
+std::vector<LayerEntry> ImageLayers();
+std::vector<LayerEntry> ArrayOperations();
 
 struct ActivationEntry {
   std::string_view name;

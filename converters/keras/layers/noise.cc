@@ -5,13 +5,6 @@
 namespace onnx_resume::keras {
 namespace {
 
-Noise& NoiseOf(LayerCall& c) {
-  c.run().Assume(
-      "The source's random state is not in the file. Dropout and noise go on with the same distribution, from a stream "
-      "of their own.");
-  return c.network().noise;
-}
-
 // noise_shape counts from the last axis, and null stands for the input's extent.
 Dims NoiseDims(LayerCall& c, Value x) {
   const Json& given = c.config.Get("noise_shape");
@@ -66,6 +59,13 @@ Flows AlphaDropout(LayerCall& c) {
 }
 
 }  // namespace
+
+Noise& NoiseOf(LayerCall& call) {
+  call.run().Assume(
+      "The source's random state is not in the file. Dropout and noise go on with the same distribution, from a stream "
+      "of their own.");
+  return call.network().noise;
+}
 
 double DropRate(LayerCall& call, const char* key) {
   const double rate = call.config.Number(key, 0);

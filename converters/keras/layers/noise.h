@@ -4,6 +4,9 @@
 
 namespace onnx_resume::keras {
 
+// The network's stream. Asking for it notes in the run that the source's random state is lost.
+Noise& NoiseOf(LayerCall& call);
+
 // A probability below 1, from the layer's config.
 double DropRate(LayerCall& call, const char* key);
 

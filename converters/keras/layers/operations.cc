@@ -191,9 +191,8 @@ Flows WhereOperation(C c) {
                  ToFloat(ValueOf(c, Setting(c, 2, {"y", "x2"}))))}};
 }
 
-}  // namespace
-
-const std::vector<LayerEntry>& Operations() {
+// Those that TensorFlow's functions of the same names match.
+const std::vector<LayerEntry>& SharedOperations() {
   static const std::vector<LayerEntry> operations = {
       {"Abs", Unary<Abs>},
       {"Absolute", Unary<Abs>},
@@ -259,6 +258,18 @@ const std::vector<LayerEntry>& Operations() {
   return operations;
 }
 
+}  // namespace
+
+const std::vector<LayerEntry>& Operations() {
+  static const std::vector<LayerEntry> all = [] {
+    std::vector<LayerEntry> operations = ArrayOperations();
+    std::ranges::copy(SharedOperations(), std::back_inserter(operations));
+    std::ranges::sort(operations, {}, &LayerEntry::name);
+    return operations;
+  }();
+  return all;
+}
+
 LayerEntry OperationOfFunction(const std::string& function) {
   static const std::map<std::string, std::string> other_names = {
       {"clipbyvalue", "clip"}, {"concat", "concatenate"}, {"pow", "power"},       {"reduceall", "all"},
@@ -268,10 +279,10 @@ LayerEntry OperationOfFunction(const std::string& function) {
   std::string name = Folded(function.substr(function.rfind('.') + 1));
   if (other_names.contains(name)) name = other_names.at(name);
 
-  const auto entry =
-      std::ranges::find_if(Operations(), [&](const LayerEntry& operation) { return Folded(operation.name) == name; });
+  const auto entry = std::ranges::find_if(SharedOperations(),
+                                          [&](const LayerEntry& operation) { return Folded(operation.name) == name; });
   // tf.split and tf.einsum take their arguments in another order or sense.
-  if (entry == Operations().end() || name == "split" || name == "einsum")
+  if (entry == SharedOperations().end() || name == "split" || name == "einsum")
     Refuse(Unsupported("we do not know the function tf.", function, "."));
   return *entry;
 }

@@ -1,41 +1,46 @@
 // Recurrent layers are Scans. ONNX's LSTM and GRU have no room for Keras's masks, dropout and activations.
 #include <algorithm>
 
+#include "converters/keras/layers/convolution.h"
 #include "converters/keras/layers/noise.h"
 
 namespace onnx_resume::keras {
 namespace {
 
-// What the three kinds share. The kernels hold the gates side by side.
+// What all kinds share. The kernels hold the gates side by side. Over a sequence of images, they are convolutions.
 class Cell {
  public:
   Cell(LayerCall& c, Value sequence, int64_t gates, const std::string& scope, bool two_biases = false)
-      : call_(c), units_(c.config.Count("units")) {
+      : call_(c), convolves_(sequence.rank() > 3), units_(c.config.Count(convolves_ ? "filters" : "units")) {
     c.config.Ignore({"unit_forget_bias", "unroll", "use_cudnn"});
     const WeightOptions options{"cell", scope};
-    const Dim batch = DimOf(sequence, 1);
-    const int64_t features = c.Extent(sequence, 2);
-    const Value kernel = c.Weight("kernel", {features, gates * units_}, options);
-    recurrent_kernel_ = c.Weight("recurrent_kernel", {units_, gates * units_}, options);
+    const auto weight = [&](const char* role, int64_t width) {
+      Shape shape = convolves_ ? c.config.IntList("kernel_size", {}, c.spatial_rank()) : Shape{};
+      shape.insert(shape.end(), {width, gates * units_});
+      return c.Weight(role, shape, options);
+    };
+    const Value kernel = weight("kernel", c.Extent(sequence, -1));
+    recurrent_kernel_ = weight("recurrent_kernel", units_);
 
     const double recurrent_rate = DropRate(c, "recurrent_dropout");
     const bool mask_per_gate =
-        c.config.Int("implementation", recurrent_rate > 0 && c.dialect().AtLeast(3, 8) ? 1 : 2) == 1;
-    const auto masks = [&](int64_t width, double rate) {
+        convolves_ || c.config.Int("implementation", recurrent_rate > 0 && c.dialect().AtLeast(3, 8) ? 1 : 2) == 1;
+    const auto masks = [&](const Dims& dims, double rate) {
       Values drawn;
       for (int64_t gate = 0; gate < (mask_per_gate && rate > 0 && c.training ? gates : 1); ++gate)
-        drawn.push_back(DropoutFactor(c, {batch, width}, rate));
+        drawn.push_back(DropoutFactor(c, dims, rate));
       return drawn;
     };
-    projected_ = Project(sequence, kernel, masks(features, DropRate(c, "dropout")), 0, gates);
-    state_masks_ = masks(units_, recurrent_rate);
+    projected_ =
+        Project(sequence, kernel, masks(DimsOf(sequence, 1, sequence.rank()), DropRate(c, "dropout")), 0, gates);
+    state_masks_ = masks(StateDims(), recurrent_rate);
     if (!c.config.Flag("use_bias", true)) return;
     const Value bias = c.Weight("bias", two_biases ? Shape{2, gates * units_} : Shape{gates * units_}, options);
     projected_ = projected_ + (two_biases ? Take(bias, 0, 0) : bias);
     if (two_biases) recurrent_bias_ = Take(bias, 0, 1);
   }
 
-  int64_t units() const { return units_; }
+  Dims StateDims() const { return Join(DimsOf(projected_, 1, projected_.rank() - 1), {units_}); }
   // The inputs' part of the gates, for all steps at once.
   Value projected() const { return projected_; }
   // The state's part of the gates from `first` to before `last`.
@@ -51,14 +56,25 @@ class Cell {
   Value GateActivation(Value x) const { return Activate(call_, x, "recurrent_activation", "sigmoid").value; }
 
  private:
+  // `x` is a state, or the whole sequence.
+  Value Applied(Value x, Value kernel) const {
+    if (!convolves_) return MatMul(x, kernel);
+    if (x.rank() == kernel.rank()) return ConvolveChannelsLast(call_, x, kernel, /*keeps_size=*/true);
+    const Dims leading = DimsOf(x, 0, 2);
+    const Value images = ReshapeTo(x, Join({Product(leading)}, DimsOf(x, 2, x.rank())));
+    const Value y = ConvolveChannelsLast(call_, images, kernel, /*keeps_size=*/false);
+    return ReshapeTo(y, Join(leading, DimsOf(y, 1, y.rank())));
+  }
+
   Value Project(Value x, Value kernel, const Values& masks, int64_t first, int64_t last) const {
-    if (masks.size() == 1) return MatMul(masks[0] ? x * masks[0] : x, Gates(kernel, first, last));
+    if (masks.size() == 1) return Applied(masks[0] ? x * masks[0] : x, Gates(kernel, first, last));
     Values parts;
-    for (int64_t gate = first; gate < last; ++gate) parts.push_back(MatMul(x * masks[gate], Gate(kernel, gate)));
+    for (int64_t gate = first; gate < last; ++gate) parts.push_back(Applied(x * masks[gate], Gate(kernel, gate)));
     return Concat(parts, -1);
   }
 
   LayerCall& call_;
+  bool convolves_;
   int64_t units_;
 
   Value recurrent_kernel_;
@@ -70,8 +86,10 @@ class Cell {
 // From the states and one step of Cell::projected to the next states. The first is also the output.
 using StepFunction = std::function<Values(const Values& states, Value projected)>;
 
-// From Keras 3.16 on, these layers use a mask but do not pass it on.
-Value PassedOn(LayerCall& c, Value mask) { return c.dialect().AtLeast(3, 16) ? Value() : mask; }
+// From Keras 3.16 on, these layers use a mask, but only ConvLSTM passes it on.
+Value PassedOn(LayerCall& c, Value mask) {
+  return c.dialect().AtLeast(3, 16) && !c.class_name().starts_with("Conv") ? Value() : mask;
+}
 
 // To [time, batch, ...], in the order in which the layer reads it.
 Value TimeFirst(LayerCall& c, Value x) {
@@ -79,12 +97,13 @@ Value TimeFirst(LayerCall& c, Value x) {
   return c.config.Flag("go_backwards") ? Reverse(x, 0) : x;
 }
 
-Value Sequence(LayerCall& c) {
+Value Sequence(LayerCall& c, int64_t rank = 3) {
   c.config.RequireOff({"time_major"});
   if (c.config.Flag("stateful"))
     Refuse(Unsupported("it is stateful, and its state between batches is not in the file."));
   const Value x = ToFloat(c.inputs().at(0).value);
-  if (x.rank() != 3) Refuse(Invalid("its input has the shape ", ShapeText(x.shape()), ", but must have 3 axes"));
+  if (x.rank() != rank)
+    Refuse(Invalid("its input has the shape ", ShapeText(x.shape()), ", but must have ", rank, " axes"));
   return TimeFirst(c, x);
 }
 
@@ -96,7 +115,7 @@ Flows InitialStates(LayerCall& c) {
 }
 
 Flows Unroll(LayerCall& c, const Cell& cell, size_t state_count, const StepFunction& step) {
-  const Value zeros = Full(c.builder(), {DimOf(cell.projected(), 1), cell.units()}, 0);
+  const Value zeros = Full(c.builder(), cell.StateDims(), 0);
   Values states;
   for (const Flow& state : InitialStates(c)) states.push_back(state.value);
   if (states.empty()) states.assign(state_count, zeros);
@@ -109,7 +128,7 @@ Flows Unroll(LayerCall& c, const Cell& cell, size_t state_count, const StepFunct
   Values sequences = {cell.projected()};
   if (mask) {
     states.push_back(zeros);
-    sequences.push_back(Unsqueeze(TimeFirst(c, mask), {2}));
+    sequences.push_back(Unsqueeze(TimeFirst(c, mask), AxisRange(mask.rank(), cell.projected().rank())));
   }
   const Values results = c.builder().Scan(states, sequences, [&](const Values& items) {
     Values next = step(items, items[states.size()]);
@@ -135,14 +154,23 @@ Flows SimpleRnn(LayerCall& c) {
 }
 
 // The gates are input, forget, candidate and output.
-Flows Lstm(LayerCall& c) {
-  const Cell cell(c, Sequence(c), 4, "lstm_cell");
+Flows UnrollLstm(LayerCall& c, const Cell& cell) {
   return Unroll(c, cell, 2, [&](const Values& states, Value x) {
     const Value z = x + cell.Recur(states[0], 0, 4);
     const auto gate = [&](int64_t index) { return cell.GateActivation(cell.Gate(z, index)); };
     const Value carry = gate(1) * states[1] + gate(0) * cell.Activation(cell.Gate(z, 2));
     return Values{gate(3) * cell.Activation(carry), carry};
   });
+}
+
+Flows Lstm(LayerCall& c) { return UnrollLstm(c, Cell(c, Sequence(c), 4, "lstm_cell")); }
+
+Flows ConvLstm(LayerCall& c) {
+  if (ChannelsFirst(c)) Refuse(Unsupported("it has its channels first."));
+  if (c.dialect().keras3() && !c.dialect().AtLeast(3, 5) &&
+      DropRate(c, "dropout") + DropRate(c, "recurrent_dropout") > 0)
+    Refuse(Unsupported("it has dropout, which Keras did not always apply before 3.5."));
+  return UnrollLstm(c, Cell(c, Sequence(c, c.spatial_rank() + 3), 4, "conv_lstm_cell"));
 }
 
 // The gates are update, reset and candidate.
@@ -232,6 +260,9 @@ Flows TimeDistributed(LayerCall& c) {
 
 std::vector<LayerEntry> RecurrentLayers() {
   return {{"Bidirectional", Bidirectional},
+          {"ConvLSTM1D", ConvLstm},
+          {"ConvLSTM2D", ConvLstm},
+          {"ConvLSTM3D", ConvLstm},
           {"GRU", Gru},
           {"LSTM", Lstm},
           {"SimpleRNN", SimpleRnn},

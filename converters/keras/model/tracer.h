@@ -72,6 +72,7 @@ class Tracer {
   const Hooks& hooks() const { return hooks_; }
 
   // What the pass leaves besides its outputs. The maps are keyed by the names of weights.
+  bool has_trained_weights = false;  // Among those that were asked for so far.
   Values penalties;
   std::map<std::string, Value> statistics;
   std::map<std::string, std::vector<Network::Lookup>> lookups;

@@ -29,8 +29,8 @@ def export(
     PyTorch:    export(module, path, optimizer=..., scheduler=None, loss=..., example=(x, y), scaler=None, graph=True,
                        clip_global_norm=None, steps_per_epoch=None, step=None, forward=None, training=None,
                        dynamic_shapes=None)
-    Optax:      export(params, path, optimizer=transformation, state=..., recipe=..., graph=None, loss=None,
-                       objective=None, example=None)
+    JAX:        export(params, path, optimizer=transformation, state=..., objective=loss_fn, example=(x, y),
+                       model_state=None, rng=None, apply=None, recipe=None)
     Checkpoint: export("checkpoint.pt", path, **the command's options, with underscores)
                 export("checkpoint.pt", path, model=module, loss=..., example=(x, y)), which needs no graph file
     Run file:   export("run.onnx", path, learning_rate=..., schedule=...) changes those

@@ -241,7 +241,7 @@ class Run:
         loss: Any = None,
         prove: bool = True,
     ) -> Any:
-        """A compiled Keras 3 model: the run's own if it has a Keras config, one that is built from its graph, or yours. `loss` replaces the run's."""
+        """A compiled Keras 3 model: yours, or one from the run's config or graph. `loss` replaces the run's."""
         return module_of("keras", "_resume").resume(self._adopted(), model, mapping, example, loss, prove)
 
     def to_jax(self, *, hold_rate: bool = False) -> Any:
@@ -266,9 +266,8 @@ class Run:
         also give `objective(params, *inputs, *targets)`, which is the loss. A `model_state` like the exported
         one is filled too, and is then the result's attribute of that name.
         """
-        return module_of("optax", "_resume").resume(
-            self._adopted(), params, mapping, apply, objective, example, model_state, prove
-        )  # type: ignore[no-any-return]
+        resume: Callable[..., OptaxResumed] = module_of("optax", "_resume").resume
+        return resume(self._adopted(), params, mapping, apply, objective, example, model_state, prove)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from onnx_resume._native import UnsupportedError
 def _listed(x: Any) -> Any:
     if isinstance(x, jax.core.Tracer):
         raise UnsupportedError(
-            "a shape in the run's graph depends on the batch's values, as after a boolean index, and JAX cannot compile "
+            "a shape in the run's graph depends on the batch's values, as after a mask, and JAX cannot compile "
             "that. Go on with to_torch() or run.trainer()."
         )
     return x.tolist()

@@ -65,7 +65,7 @@ _RENAMED: dict[str, Callable[..., Any]] = {
     "conv_transpose": lambda x, kernel, strides, dilations, groups: _of_rank("conv_transpose", x)(
         x, kernel, None, strides, 0, 0, groups, dilations
     ),
-    "custom_gradient": lambda y, x, saved, backward: _WithGradient.apply(y, x, backward, *saved),  # type: ignore[no-untyped-call]
+    "custom_gradient": lambda y, x, saved, backward: _WithGradient.apply(y, x, backward, *saved),
     "identity_of": lambda x: x.view_as(x),
     "pool": lambda x, kind, size, strides: _of_rank(f"{kind}_pool", x)(x, size, strides),
     "prod": lambda x, axis, keepdims: functools.reduce(lambda part, each: part.prod(each, keepdim=True), axis, x),
@@ -90,7 +90,7 @@ def library_on(device: torch.device | None) -> Library:
     return Library("PyTorch", torch, _RENAMED | {"asarray": asarray, "arange": arange}, _FASTER)
 
 
-LIBRARY = library_on(None)
+LIBRARY: Library = library_on(None)
 
 
 def to_array(tensor: torch.Tensor) -> Array:

@@ -1,4 +1,4 @@
-"""ONNX's operators. Each takes an array library, the node's attributes and then its inputs, with None for an absent one.
+"""ONNX's operators. Each takes an array library, the node's attributes and its inputs, with None for an absent one.
 
 Where a function has a corner, the gradient is the one that the library's own rule gives.
 """
@@ -246,8 +246,8 @@ def _of_python(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda _xp, _, *inputs: function(*inputs)
 
 
-_SAME_NAME = """Abs Ceil Cos Cosh Equal Erf Exp Floor IsNaN Log MatMul Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Tan
-    Tanh Where"""
+_SAME_NAME = """Abs Ceil Cos Cosh Equal Erf Exp Floor IsNaN Log MatMul Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt
+    Tan Tanh Where"""
 _NAMES = {name: name.lower() for name in _SAME_NAME.split()} | {"StopGradient": "stop_gradient"}
 _NAMES |= {f"A{name}": f"arc{name}" for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")}
 _PYTHONS = {"Add": "add", "Sub": "sub", "Mul": "mul", "Neg": "neg", "Less": "lt", "LessOrEqual": "le", "Greater": "gt"}

@@ -1,4 +1,4 @@
-"""A list of nodes, and their execution. Shapes and other small constants stay in NumPy, where a compiler can see them."""
+"""A list of nodes, and their execution. Shapes and small constants stay in NumPy, where a compiler can see them."""
 
 from __future__ import annotations
 
@@ -116,7 +116,8 @@ class _Execution:
         if op in ("Identity", "StopGradient", "Cotangent") and _is_on_host(inputs[0]):
             return inputs[0]
         if op in ("Shape", "Size"):
-            shape = list(inputs[0].shape if _is_on_host(inputs[0]) else self._library.shape(inputs[0]))
+            x: Any = inputs[0]
+            shape = list(x.shape if _is_on_host(x) else self._library.shape(x))
             sizes = shape[settings.get("start") : settings.get("end")]
             return _extents(sizes, [len(sizes)]) if op == "Shape" else _extents([math.prod(shape)], [])
         if op in ("Scan", "WithGradient"):

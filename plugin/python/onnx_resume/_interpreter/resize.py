@@ -17,7 +17,7 @@ def _sources(coordinates: str, extent: int, size: int, scale: float) -> Array:
     if coordinates == "asymmetric":
         return at / scale
     if coordinates == "align_corners":
-        return at * (extent - 1) / max(size - 1, 1)
+        return np.asarray(at * (extent - 1) / max(size - 1, 1))
     if coordinates == "pytorch_half_pixel" and size == 1:
         return at
     shift = (extent - size / scale) / 2 if coordinates == "half_pixel_symmetric" else 0

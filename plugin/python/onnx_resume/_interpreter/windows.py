@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from onnx_resume._interpreter.library import Library, Settings
@@ -110,7 +110,8 @@ def max_pool(xp: Library, a: Settings, x: Any) -> Any:
     def larger(first: Sequence[Any], second: Sequence[Any]) -> Sequence[Any]:
         return [xp.where(first[0] < second[0], new, old) for old, new in zip(first, second)]
 
-    return functools.reduce(larger, zip(window.taps(values), window.taps(window.padded(places, 0))))
+    pairs: Iterable[Sequence[Any]] = zip(window.taps(values), window.taps(window.padded(places, 0)))
+    return functools.reduce(larger, pairs)
 
 
 def average_pool(xp: Library, a: Settings, x: Any) -> Any:

@@ -49,5 +49,6 @@ def with_draws(draws: Draws, *, spares_fixed_keys: bool) -> contextlib.AbstractC
             other if isinstance(key, jax.core.Tracer) or not spares_fixed_keys else real
         )(key, *args, **kwargs)
 
-    others = zip(DRAWS, (uniform, normal, bernoulli, randint, shuffle))
+    functions: list[Callable[..., Any]] = [uniform, normal, bernoulli, randint, shuffle]
+    others = zip(DRAWS, functions)
     return in_this_thread(module, {name: unless_fixed(getattr(module, name), other) for name, other in others})

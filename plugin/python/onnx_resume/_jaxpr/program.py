@@ -90,7 +90,7 @@ def _training_graph(step: Step, jaxpr: Any, writer: Writer) -> tuple[Graph, list
 
 def capture(step: Step, shapes: Shapes) -> Program:
     names = sorted({size for shape in shapes for size in shape if isinstance(size, str)})
-    symbols = dict(zip(names, jax.export.symbolic_shape(",".join(names)))) if names else {}
+    symbols: dict[int | str, Any] = dict(zip(names, jax.export.symbolic_shape(",".join(names)))) if names else {}
     types = [jax.dtypes.canonicalize_dtype(dtype) for _, dtype in step.batch]
     arrays = [
         jax.ShapeDtypeStruct([symbols.get(size, size) for size in shape], dtype) for shape, dtype in zip(shapes, types)

@@ -242,7 +242,8 @@ class Writer:
             order = _first(_inner(equation).jaxpr, "sort")
             settings["axis"] = order.params["dimension"] if order else 0
         (id_,) = self._emit(function.lstrip("_"), arguments, [aval], settings, place)
-        return [Traced(id_, **self._facts(inputs) | {"reads_inputs": True})]
+        facts: dict[str, Any] = self._facts(inputs) | {"reads_inputs": True}
+        return [Traced(id_, **facts)]
 
     @contextlib.contextmanager
     def _inner_graph(self) -> Iterator[list[Graph]]:

@@ -55,7 +55,7 @@ def _with_logits(nn: Any) -> dict[str, Callable[..., Any]]:
 
     losses = ("binary_crossentropy", "categorical_crossentropy", "sparse_categorical_crossentropy")
     wrappers = dict.fromkeys(("softmax", "sigmoid"), activation) | dict.fromkeys(losses, loss)
-    return {name: functools.partial(wrapper, getattr(nn, name)) for name, wrapper in wrappers.items()}  # type: ignore[arg-type]
+    return {name: functools.partial(wrapper, getattr(nn, name)) for name, wrapper in wrappers.items()}
 
 
 def _custom_gradients(backend: str) -> contextlib.AbstractContextManager[None]:

@@ -68,9 +68,9 @@ class Loop:
 
     def __post_init__(self) -> None:
         # Python's numbers are leaves like any other in a state. In an Equinox module they are settings.
-        as_array = lambda leaf: (
-            np.asarray(leaf, jax.dtypes.result_type(leaf)) if isinstance(leaf, (int, float)) else leaf
-        )  # noqa: E731
+        def as_array(leaf: Any) -> Any:
+            return np.asarray(leaf, jax.dtypes.result_type(leaf)) if isinstance(leaf, (int, float)) else leaf
+
         object.__setattr__(self, "model_state", jax.tree.map(as_array, self.model_state))
         if all(is_array(leaf) or isinstance(leaf, float) for leaf in jax.tree.leaves(self.params)):
             object.__setattr__(self, "params", jax.tree.map(as_array, self.params))

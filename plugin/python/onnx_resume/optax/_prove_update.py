@@ -141,8 +141,5 @@ def prove_traced_optimizer(traced: TracedOptimizer) -> Record:
             f"the traced update is not the transformation's: {difference}. Name a known one with `recipe`; or pass "
             "prove=False if that is only rounding."
         )
-    return Record(
-        [
-            f"The update is the transformation's{', with small and large gradients, and at later counts' * (not is_brief)}."
-        ]
-    )
+    more = "" if is_brief else ", with small and large gradients, and at later counts"
+    return Record([f"The update is the transformation's{more}."])

@@ -19,8 +19,8 @@ from onnx_resume.optax._live_state import add_array
 from onnx_resume.optax._loop import names_in, parts_of
 
 _REMEDY = (
-    "It must work under jax.jit as optimizer.update(gradients, state, params), with no other argument such as the loss. "
-    "Otherwise name a known one with `recipe`."
+    "It must work under jax.jit as optimizer.update(gradients, state, params), with no other argument such as the "
+    "loss. Otherwise name a known one with `recipe`."
 )
 
 
@@ -88,7 +88,7 @@ class TracedOptimizer:
 
 def steps_taken(optimizer: Any, state: Any) -> int:
     """As far as the state shows it."""
-    if hasattr(state, "mini_step") and hasattr(every := getattr(optimizer, "_every_k_schedule", None), "__call__"):
+    if hasattr(state, "mini_step") and callable(every := getattr(optimizer, "_every_k_schedule", None)):
         return int(
             jnp.broadcast_to(every(jnp.arange(state.gradient_step)), int(state.gradient_step)).sum() + state.mini_step
         )

@@ -220,7 +220,7 @@ class _WithWeights(nn.Module):
 def capture_function(
     function: Callable[..., list[Tensor]], weights: Sequence[Tensor], batch: Mapping[str, Tensor], shapes: Shapes
 ) -> Program:
-    """`function(weights, batch, is_training)` gives the loss and then the outputs. The state has the names weights.0 on."""
+    """`function(weights, batch, is_training)` gives the loss and the outputs. The weights are named weights.<i>."""
     module, example = _WithWeights(function, weights), Example(batch, None)
     example.demand([example], {name: [isinstance(size, str) for size in shape] for name, shape in zip(batch, shapes)})
     program = _attempted(module, example, [], "%")

@@ -95,3 +95,21 @@ def test_a_window_that_hangs_over_is_averaged_as_in_pytorch(
         trainer = run.trainer()
         trainer.step({"x": x.numpy(), "y": 0 * expected})
         np.testing.assert_allclose(trainer.to_run().state()["w"], 1 - 2 * np.mean(expected**2), **CLOSE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["jax", "keras3"])
+def test_a_quarter_of_those_cases_in_a_compiled_step(recorder, tmp_path, framework):
+    failures = recorder.call(
+        framework, "node_cases.failures_when_compiled", operators=OPERATORS, every=4, folder=tmp_path
+    )
+    known = {
+        "col2im": "uses Col2Im, which we cannot express",
+        "loop11": "depends on the batch's values",
+        "hardmax": "No gradients provided",
+        # It divides by the deviation of numbers that are almost equal, so each framework's rounding shows.
+        "mvn_zero_variance": "Not equal to tolerance",
+    }
+    assert {
+        name: cause for name, cause in failures.items() if not any(key in name and known[key] in cause for key in known)
+    } == {}

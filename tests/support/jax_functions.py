@@ -49,7 +49,9 @@ FUNCTIONS = {
     "cumulative": lambda x: jnp.cumsum(x, 1) + lax.cumsum(x, 2, reverse=True),
     "sorting": lambda x: jnp.sort(x, -1)[..., :2] + lax.top_k(x, 2)[0] * jnp.argsort(x, -1)[..., :2],
     "layout": lambda x: jnp.tile(jnp.roll(x, 2, 2)[:, ::-1, 1::2], (1, 1, 2)) + jnp.tril(x),
-    "padding": lambda x: lax.pad(x, 0.5, [(0, 0, 0), (1, -1, 1), (2, 0, 0)]) + jnp.pad(x, 1, "reflect").mean(),
+    "padding": lambda x: (
+        lax.pad(x, 0.5, [(0, 0, 0), (1, -1, 1), (2, 0, 0)]) + jnp.pad(x, [(0, 0), (1, 2), (2, 1)], "reflect").mean()
+    ),
     "gathers": lambda x: jnp.take_along_axis(x, x.argmin(2)[..., None], 2) + x[:, jnp.array([3, 0, 0, -1])],
     "scatters": lambda x: x.at[:, jnp.array([1, 1, 2])].add(x[:, :3] ** 2).at[:, 0, 2].set(x[:, 1, 1]),
     "dynamic slices": lambda x: lax.dynamic_update_slice_in_dim(x, 2 * x[:, :2], x[0, 0].argmax(), 1),

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import onnx_resume
 import optax
-from flax import nnx
 from flax.training.train_state import TrainState
 
+from support.layouts import nnx
 from support.optax_loops import apply, initial_params
 
 _random = np.random.default_rng(0)
@@ -45,7 +45,7 @@ def _in_jax(run):
 
 def _curves(export, expected):
     run, cold = export(), export(fresh_optimizer=True, prove=False)
-    rules = [group["rule"]["kind"] for group in run.description["groups"]]
+    rules = [group["rule"]["kind"] for each in run.description["optimizers"] for group in each["groups"]]
     return {"warm": [_in_runtime(run), _in_jax(run)], "cold": _in_runtime(cold), "own": expected(), "rules": rules}
 
 
@@ -175,7 +175,7 @@ def dropout(_):
 
     run, x = _export(objective, rng=jax.random.key(1), apply=apply), BATCHES[1][0]
     resumed = run.to_jax()
-    predictions = np.array([run.predict(x), resumed.predict(resumed.state, x)])
+    predictions = np.array([*run.predict(x), resumed.predict(resumed.state, x)])
     return _in_runtime(run), _in_jax(run), float(np.abs(predictions - apply(initial_params(), x)).max())
 
 

@@ -81,7 +81,7 @@ def dropout_in_code(k):
     run = onnx_resume.export(_trained(k, model, loss=lambda y, output: output[:, 0]), example=BATCHES[0])
     trainer = run.trainer()
     losses = [trainer.step(dict(zip(run.inputs + run.targets, batch, strict=True))) for batch in BATCHES]
-    return losses, run.predict(BATCHES[0][0]).tolist()
+    return losses, run.predict(BATCHES[0][0])[0].tolist()
 
 
 def weighted(k, kind, is_live, folder):

@@ -3,9 +3,11 @@
 import re
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_resume
 from onnx import helper, numpy_helper
 
 NEWEST_OPSET = 25
@@ -64,3 +66,49 @@ def node_cases(operators):
         warnings.simplefilter("ignore")
         cases = [case for case in collect_testcases() if case.model.graph.node[0].op_type in operators]
     return [wrapped for case in cases if not case.model.graph.node[0].domain and (wrapped := _wrapped(case))]
+
+
+def _compiled_step(k, run, x, y):
+    """The outputs, the loss and the weight afterwards."""
+    if k.keras.backend.backend() == "jax":
+        import jax
+
+        resumed = run.to_jax()
+        both = jax.jit(lambda state, x, y: (resumed.predict(state, x), *resumed.step(state, x, y)))
+        outputs, state, loss = both(resumed.state, x, y)
+        return outputs, loss, state.weights["case_w"]
+    import tensorflow as tf
+
+    model = run.to_keras()
+    outputs, logs = tf.function(lambda x, y: (model(x), model.train_step((x, y))), autograph=False)(x, y)
+    return outputs, logs["loss"], model.trainable_weights[0].numpy()
+
+
+def failures_when_compiled(k, operators, every, folder):
+    """Runs in a Keras process. Each case that JAX or TensorFlow does not take as ONNX Runtime does, with the cause."""
+    failures, path = {}, Path(folder, "case.onnx")
+    for case in node_cases(set(operators))[::every]:
+        onnx.save(case.model, path)
+        random = np.random.default_rng(0)
+        x = np.asarray(case.x * random.uniform(0.99, 0.999, case.x.shape), "float32")
+        x = np.asarray(x + (case.x == 0) * random.uniform(0.02, 0.03, x.shape), "float32")
+        y = np.asarray(
+            np.nan_to_num(case.expected[0], posinf=0, neginf=0) + random.normal(size=case.expected[0].shape), "float32"
+        )
+        try:
+            run = onnx_resume.export(path, optimizer="sgd:lr=1", loss="mse", train=["case_w"])
+            trainer, expected = run.trainer(threads=1), run.predict(x)
+            loss = trainer.step({"x": x, "y": y})
+        except onnx_resume.Error:
+            continue  # The test in PyTorch says which those may be.
+        moved = trainer.to_run().state()["case_w"]
+        if not np.isfinite(loss) or not np.isfinite(moved).all():
+            continue
+        try:
+            outputs, own_loss, weight = _compiled_step(k, run, x, y)
+            for ours, theirs in zip([*k.keras.tree.flatten(outputs), own_loss], [*expected, loss], strict=True):
+                np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-5)
+            np.testing.assert_allclose(weight, moved, rtol=1e-3, atol=1e-5 + 1e-4 * np.abs(moved).max())
+        except Exception as error:
+            failures[case.name] = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+    return failures

@@ -68,6 +68,9 @@ def _require(holds: Any, message: str) -> None:
 _RENAMED: dict[str, Callable[..., Any]] = {
     **{name: getattr(jax.nn, name) for name in ("sigmoid", "softplus", "relu", "softmax", "log_softmax")},
     "abs": lambda x: x * lax.stop_gradient(jnp.sign(x)),  # JAX's own has the slope 1 at 0.
+    # A user's jit compiles after wide types are off again, and can then find only 32-bit positions.
+    "argmax": lambda x, axis: lax.argmax(x, axis, "int32"),
+    "argmin": lambda x, axis: lax.argmin(x, axis, "int32"),
     "argwhere": _argwhere,
     "cast": lambda x, dtype: jnp.asarray(x).astype(dtype),
     "conv": _conv,

@@ -121,8 +121,14 @@ def _require(holds: Any, message: str) -> None:
     require_now(holds, message) if tf.executing_eagerly() else tf.Assert(holds, [message])
 
 
+def _flat(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """With a gradient of 0 in place of none, for which Keras would pass a weight over."""
+    return lambda x: tf.where(False, x, function(x))
+
+
 _RENAMED: dict[str, Callable[..., Any]] = {
-    **{name: getattr(tf.math, name) for name in ("ceil", "erf", "expm1", "log", "softplus", "softmax", "log_softmax")},
+    **{name: getattr(tf.math, name) for name in ("erf", "expm1", "log", "softplus", "softmax", "log_softmax")},
+    **{name: _flat(getattr(tf.math, name)) for name in ("ceil", "floor", "round")},
     **{f"arc{name}": getattr(tf, f"a{name}") for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")},
     **{name: getattr(tf, f"reduce_{name}") for name in ("all", "mean", "prod", "sum")},
     **{"amax": tf.reduce_max, "amin": tf.reduce_min, "concatenate": tf.concat, "flip": tf.reverse, "power": tf.pow},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import functools
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -68,7 +69,7 @@ class _Graph:
 
 @keras.saving.register_keras_serializable("onnx_resume")
 class GraphModel(keras.Model):  # type: ignore[misc]
-    """Computes a run's graph, and has its loss as `compute_loss`. Its variables have the run's names, with dots."""
+    """Computes a run's graph, and has its loss as `compute_loss`. Its variables have the run's names."""
 
     def __init__(self, run: Run, name: str = "resumed") -> None:
         super().__init__(name=name, dtype="float32", autocast=False)
@@ -86,7 +87,7 @@ class GraphModel(keras.Model):  # type: ignore[misc]
                 dtype=dtype,
                 trainable=name in trained,
                 autocast=False,
-                name=name.replace("/", "."),
+                name=re.sub("[/.]", "-", name),  # Keras forbids the one, and PyTorch the other.
             )
             variable.assign(np.array(state[name]))
             graph.variables[name] = variable

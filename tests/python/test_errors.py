@@ -136,3 +136,9 @@ def test_bfloat16_goes_there_and_back_without_a_framework(tmp_path):
     assert onnx_resume.load(tmp_path / "run.onnx").description["parameters"][0]["dtype"] == "bfloat16"
     printed = subprocess.check_output([sys.executable, "-c", BFLOAT16, tmp_path / "run.onnx"], text=True)
     assert printed.strip() == f"{np.dtype('float32')} {module.weight.float().tolist()}"
+
+
+def test_a_refusal_names_keywords_and_not_the_commands_options(record):
+    with pytest.raises(onnx_resume.InvalidError, match=r"model_config='FILE.json'.* graph=False") as refusal:
+        onnx_resume.export(record("keras3", "format_weights").checkpoint, optimizer="adam")
+    assert "--" not in str(refusal.value)

@@ -144,13 +144,9 @@ def test_a_model_that_one_keras_3_computes_differently(recorder, tmp_path, name,
     run("export", output, "-o", tmp_path / "again.onnx")
     expected = recording.expected["losses"]
     np.testing.assert_allclose(train(tmp_path / "again.onnx", recording.data, BATCH)[0], expected, **CURVE)
-    # The installed Keras is the later one.
+    # The installed Keras is the later one. If its layers compute another loss, the model executes the run's graph.
     paths = {"path": tmp_path / "run.onnx", "data": recording.folder / "data.npz"}
-    if exact == "3.16":
-        np.testing.assert_allclose(recorder.call("keras3", "keras_loops.rebuild", **paths), expected, **CURVE)
-    else:
-        with pytest.raises(AssertionError, match=r"Keras 3\.16 computes this model in another way"):
-            recorder.call("keras3", "keras_loops.rebuild", **paths)
+    np.testing.assert_allclose(recorder.call("keras3", "keras_loops.rebuild", **paths), expected, **CURVE)
 
 
 @pytest.mark.parametrize("framework", ["tf_keras", "keras3"])
@@ -173,9 +169,10 @@ def test_a_model_must_have_the_same_regularizers(recorder, tmp_path):
     np.testing.assert_allclose(losses, recording.expected["losses"], **CURVE)
 
 
-def test_the_models_own_loss_does_not_stand_in_for_one_that_keras_lacks(recorder, tmp_path):
+def test_the_models_own_loss_stands_in_only_if_it_is_proved(recorder, tmp_path):
     run, _, _, _ = leave_torch(Setup(criterion=lambda output, y: (output - y).pow(4).mean()), steps=1)
     run.save(tmp_path / "run.onnx")
-    assert "Pass one as `loss`" in recorder.call(
-        "keras3", "keras_loops.refusal_of_compiled", path=tmp_path / "run.onnx"
-    )
+    for prove, cause in ((True, "does not train as the run does"), (False, "Pass one as `loss`")):
+        assert cause in recorder.call(
+            "keras3", "keras_loops.refusal_of_compiled", path=tmp_path / "run.onnx", prove=prove
+        )

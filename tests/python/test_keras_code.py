@@ -8,7 +8,7 @@ from support.resuming import assert_only_warm_continues, leave_small_cnn
 from support.sampling import sampled
 
 BACKENDS = ("keras3", "jax", "torch")
-CASES = ("branch_on_training", "custom_gradient", "loss_and_regularizer", "subclassed", "lora")
+CASES = ("branch_on_training", "custom_gradient", "loss_and_regularizer", "subclassed", "constraint", "lora")
 
 
 @pytest.mark.parametrize(

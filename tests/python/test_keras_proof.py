@@ -11,18 +11,20 @@ from support.resuming import assert_only_warm_continues
 from support.sampling import sampled
 
 BACKENDS = ("keras3", "jax", "torch")
-EVERY = (*BACKENDS, "tf_keras", "keras2")
+# Keras 3 traces what these refuse.
+UNTRACED = ("tf_keras", "keras2")
+EVERY = (*BACKENDS, *UNTRACED)
 EXPORTERS = ("keras3", "tf_keras")
 REFUSALS = {
-    "broken_layer": (EVERY, r"first output that differs is that of 'norm' \(LayerNormalization\), after 'a'"),
+    "broken_layer": (UNTRACED, r"first output that differs is that of 'norm' \(LayerNormalization\), after 'a'"),
     "broken_schedule": (EVERY, "does not follow the schedule: at its step 5000"),
-    "training_differs": (EXPORTERS, "From an ONNX exporter: the run's step is not the model's"),
-    "custom_constraint": (EXPORTERS, "gain.* has a constraint, which the run lacks"),
-    "own_compute_loss": (EXPORTERS, "the cause is in the loss"),
+    "training_differs": (("tf_keras",), "From an ONNX exporter: the run's step is not the model's"),
+    "custom_constraint": (("tf_keras",), "gain.* has a constraint, which the run lacks"),
+    "own_compute_loss": (("tf_keras",), "the cause is in the loss"),
     "own_train_step": (EXPORTERS, "Nearest the loss, the gradient of"),
     "changed_after_compile": (("keras3", "jax"), "Something has changed since the model was compiled"),
     "unfrozen_after_compile": (EVERY, "unfrozen after the model was compiled"),
-    "no_graph": (EVERY, "it needs a batch, as `example`.* graph=False"),
+    "no_graph": (UNTRACED, "it needs a batch, as `example`.* graph=False"),
     "option_of_pytorch": (("jax",), "`clip_global_norm` does not apply"),
     "transformed_gradients": (("legacy",), "SGD does not update weights as SGD does"),
 }

@@ -488,7 +488,7 @@ stack(
 )
 wired(
     "grouped_query_attention",
-    [(5, 4), (3, 6)],
+    [(5, 4), (3, 4)],
     lambda k, x, memory: k.layers.GroupQueryAttention(3, 6, 2)(
         k.layers.GroupQueryAttention(2, 4, 1, use_bias=False)(x, x, use_causal_mask=True), memory
     ),

@@ -51,6 +51,17 @@ def subclassed(k):
     return _trained(k, Net())
 
 
+def constraint(k):
+    class Gain(k.layers.Layer):
+        def build(self, shape):
+            self.gain = self.add_weight((8,), constraint=k.keras.constraints.NonNeg())
+
+        def call(self, x):
+            return x * self.gain
+
+    return _trained(k, _network(k, Gain()))
+
+
 def lora(k):
     model = _network(k)
     model.get_layer("a").enable_lora(2)

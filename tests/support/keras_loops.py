@@ -175,11 +175,11 @@ def verify(k, to):
     return {"gap": result.gap, "cold_gap": result.cold_gap, "unchanged": unchanged, "still_drops": still_drops}
 
 
-def refusal_of_compiled(k, path):
+def refusal_of_compiled(k, path, prove):
     model = mlp(k)
     model.compile("sgd", "mse")
     try:
-        onnx_resume.load(path).to_keras(model)
+        onnx_resume.load(path).to_keras(model, prove=prove)
     except onnx_resume.Error as error:
         return str(error)
 

@@ -169,7 +169,7 @@ def leaves_the_model_alone(k):
 
 def callback_on_an_exported_graph(k, folder):
     k.keras.backend.clear_session()
-    model = _network(k, k.layers.Lambda(lambda x: 2 * x))
+    model = _network(k, k.layers.Lambda(importlib.import_module("tensorflow").tanh))  # JAX cannot trace that.
     model.compile(k.optimizers.Adam(0.02, epsilon=1e-3), "mse")
     export = importlib.import_module("onnx_resume.keras._export")
     save = importlib.import_module("onnx_resume.keras").SaveRun(Path(folder, "{epoch}.onnx"), example=BATCHES[0])

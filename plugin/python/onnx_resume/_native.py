@@ -15,6 +15,8 @@ import numpy as np
 import numpy.typing as npt
 from onnx_resume_command import native_folder
 
+from onnx_resume._spelling import with_keywords
+
 Array = npt.NDArray[Any]
 PathLike = Union[str, "os.PathLike[str]"]
 
@@ -90,7 +92,7 @@ def call(function: str, *arguments: Any) -> None:
 
 
 def _last_error(kind: type[Error]) -> Error:
-    return kind(_library.onnx_resume_last_error().decode())
+    return kind(with_keywords(_library.onnx_resume_last_error().decode()))
 
 
 class Handle:

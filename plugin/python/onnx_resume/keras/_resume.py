@@ -112,10 +112,9 @@ def _fill(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any,
     found = _fit(run, model, mapping, example)
     links = found.links
     optimizer, objective, values = _optimizer_for(run, model, links)
-    # A loss that was code is the model's own again, which the proof compares with the run's.
-    has_own_loss = (
-        loss is None and not objective and (getattr(model, "loss", None) is not None or has_own(model, "compute_loss"))
-    )
+    # The model's own loss stands in if the proof compares it with the run's, or if the run has none to differ from.
+    may_stand_in = loss is None and not objective and bool(not run.outputs or (prove and found.batch))
+    has_own_loss = may_stand_in and (getattr(model, "loss", None) is not None or has_own(model, "compute_loss"))
     if has_own_loss:
         weights = getattr(Keras(model).compiled_loss(model), "_user_loss_weights", None)
         objective = {"loss": getattr(model, "loss", None), "loss_weights": weights}

@@ -333,9 +333,19 @@ TEST_CASE("Every differentiable operator has a case") {
     const auto uses_rule = [&](const Case& test) {
       return test.body.find(absl::StrCat("= ", name, " ")) != std::string::npos;
     };
-    // Differences cannot show a gradient that is stopped on purpose, so the next test does.
-    CHECK((name == "StopGradient" || std::ranges::any_of(Cases(), uses_rule)));
+    // Differences cannot show a gradient that is stopped or replaced on purpose, so the next tests do.
+    CHECK((name == "StopGradient" || name == "WithGradient" || std::ranges::any_of(Cases(), uses_rule)));
   }
+}
+
+TEST_CASE("A written gradient need not be linear") {
+  Model model =
+      ModelFor({"s = onnx_resume.StopGradient (a) c = onnx_resume.Cotangent (s) q = Mul (c, c) "
+                "g = onnx_resume.StopGradient (q) z = onnx_resume.WithGradient (s, c, a, g) y = Mul (z, s)",
+                {{1}}});
+  model.opsets[kOwnDomain] = 1;
+  const auto session = Session::Create(LowerInPlace(model, true), 1);
+  CHECK(session->Run(std::vector{Tensor::Filled(DType::kFloat32, {1}, 3)})[1].Item() == 9);
 }
 
 TEST_CASE("No gradient flows through StopGradient") {

@@ -7,6 +7,7 @@ import onnx
 import onnx_resume
 import pytest
 from onnx_resume import _native
+from onnx_resume._live_state import Tensors
 from support.command import ROOT, initializers, refusal, run, train
 from support.plain_runs import chain
 
@@ -67,3 +68,17 @@ def test_a_bad_argument_is_named_as_one(tmp_path, question, arguments, cause):
     with pytest.raises(onnx_resume.InvalidError, match=cause):
         onnx_resume.load(chain(tmp_path))._ask(question, path=str(tmp_path / "out"), **arguments)
     assert not (tmp_path / "out").exists()
+
+
+def test_one_optax_recipe_may_stand_in_the_state_itself():
+    tensors, values = Tensors(), {"w": 1.0, "w/m": 2.0, "w/v": 3.0}
+    weight, first, second = (tensors.add(np.float32([each, each])) for each in values.values())
+    state = {
+        "framework": "optax",
+        "recipe": [{"name": "optax.adam", "kwargs": {"learning_rate": 0.1}}],
+        "count": 7,
+        "weights": [{"name": "w", "tensor": weight}],
+        "fields": {"mu": [first], "nu": [second]},
+    }
+    gathered = tensors.run(state, {})
+    assert gathered.step == 7 and {name: gathered.state()[name][0] for name in values} == values

@@ -10,7 +10,7 @@ import optax
 from flax.training.train_state import TrainState
 
 from support.layouts import nnx
-from support.optax_loops import apply, initial_params
+from support.optax_loops import apply, descend, initial_params
 
 _random = np.random.default_rng(0)
 BATCHES = [tuple(np.float32(_random.normal(size=(8, width))) for width in (4, 3)) for _ in range(15)]
@@ -49,28 +49,14 @@ def _curves(export, expected):
     return {"warm": [_in_runtime(run), _in_jax(run)], "cold": _in_runtime(cold), "own": expected(), "rules": rules}
 
 
-def _trained(objective, params, tx, state, batches):
-    @jax.jit
-    def step(params, state, *batch):
-        loss, gradients = jax.value_and_grad(objective)(params, *batch)
-        updates, state = tx.update(gradients, state, params)
-        return optax.apply_updates(params, updates), state, loss
-
-    losses = []
-    for batch in batches:
-        params, state, loss = step(params, state, *batch)
-        losses.append(float(loss))
-    return params, state, losses
-
-
 def _plain(tx, params=None, objective=_objective):
     params = initial_params() if params is None else params
-    params, state, _ = _trained(objective, params, tx, tx.init(params), BEFORE)
+    params, state, _ = descend(objective, params, tx, tx.init(params), BEFORE)
     return _curves(
         lambda **more: onnx_resume.export(
             params, optimizer=tx, state=state, objective=objective, example=BATCHES[0], **more
         ),
-        lambda: _trained(objective, params, tx, state, AFTER)[2],
+        lambda: descend(objective, params, tx, state, AFTER)[2],
     )
 
 

@@ -24,10 +24,10 @@ def apply(params, x):
     return x @ params[-1]["kernel"] + params[-1]["bias"]
 
 
-def take_steps(apply, params, optimizer, state, data):
+def descend(objective, params, optimizer, state, data):
     @jax.jit
     def step(params, state, x, y):
-        loss, gradients = jax.value_and_grad(lambda params: ((apply(params, x) - y) ** 2).mean())(params)
+        loss, gradients = jax.value_and_grad(objective)(params, x, y)
         updates, state = optimizer.update(gradients, state, params)
         return optax.apply_updates(params, updates), state, loss
 
@@ -36,6 +36,10 @@ def take_steps(apply, params, optimizer, state, data):
         params, state, loss = step(params, state, *batch)
         losses.append(float(loss))
     return params, state, losses
+
+
+def take_steps(apply, params, optimizer, state, data):
+    return descend(lambda own, x, y: ((apply(own, x) - y) ** 2).mean(), params, optimizer, state, data)
 
 
 def _train(params, optimizer, state, x, y, first=0, last=None):

@@ -213,3 +213,10 @@ def test_an_evaluation_never_stays_beside_another_step(classifier, tmp_path):
     (other := tmp_path / "other").mkdir()
     run("lower", chain(other), "-o", tmp_path / "step.onnx")
     assert not (tmp_path / "step.eval.onnx").exists()
+
+
+def test_a_loss_that_needs_the_batchs_statistics_is_refused(record, tmp_path):
+    recording = record("keras3", "penalty_between_normalizations")
+    np.savez(tmp_path / "data.npz", **recording.data)
+    path = recording.export(tmp_path / "run.onnx")
+    assert "cannot be evaluated" in run("eval", path, "--data", tmp_path / "data.npz", status=1).stderr

@@ -506,3 +506,28 @@ def _array_operations(k, x):
 
 
 wired("array_operations", [(3, 4)], _array_operations, K3)
+
+
+def _fixed_augmentation(k):
+    """Each range is one number, so nothing is left to chance."""
+    n = k.layers
+    warps = [
+        n.RandomRotation((0.07, 0.07)),
+        n.RandomZoom((0.2, 0.2), (-0.1, -0.1), "constant", fill_value=0.5),
+        n.RandomTranslation((0.15, 0.15), (-0.3, -0.3), "nearest"),
+    ]
+    return chain(k, (5, 7, 2), *warps, n.RandomBrightness((0.1, 0.1), (-1, 1)), n.Flatten(), n.Dense(3))
+
+
+add("fixed_augmentation", model=_fixed_augmentation)
+stack(
+    "penalty_between_normalizations",
+    (4,),
+    lambda n: [
+        n.BatchNormalization(),
+        n.Dense(4, "tanh", activity_regularizer="l2"),
+        n.BatchNormalization(),
+        n.Dense(2),
+    ],
+    K3,
+)

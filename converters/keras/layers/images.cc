@@ -20,7 +20,7 @@ Flows OnImages(LayerCall& c) {
 // The settings are read at inference too, where nothing uses the result.
 template <Value (*kApply)(LayerCall&, Value)>
 Value InTraining(LayerCall& c, Value x) {
-  if (!c.dialect().AtLeast(2, 11)) Refuse(Unsupported("it augmented in other ways before Keras 2.11."));
+  if (!c.dialect().AtLeast(2, 12)) Refuse(Unsupported("it augmented in other ways before Keras 2.12."));
   c.config.Ignore({"bounding_box_format"});
   const Value augmented = kApply(c, x);
   return c.training ? NoiseOf(c).IfActive(ReshapeTo(augmented, DimsOf(x)), x) : x;

@@ -116,6 +116,7 @@ def test_a_language_model_that_shifts_its_labels(tmp_path):
         ("batch_norm", None),
         ("dropout_mlp", None),
         ("regularized", None),
+        ("penalty_between_normalizations", None),
         ("loss_categorical", "categorical_accuracy"),
         ("loss_binary", "binary_accuracy"),
         ("loss_sparse_probabilities", "sparse_categorical_accuracy"),
@@ -215,8 +216,21 @@ def test_an_evaluation_never_stays_beside_another_step(classifier, tmp_path):
     assert not (tmp_path / "step.eval.onnx").exists()
 
 
-def test_a_loss_that_needs_the_batchs_statistics_is_refused(record, tmp_path):
-    recording = record("keras3", "penalty_between_normalizations")
-    np.savez(tmp_path / "data.npz", **recording.data)
-    path = recording.export(tmp_path / "run.onnx")
-    assert "cannot be evaluated" in run("eval", path, "--data", tmp_path / "data.npz", status=1).stderr
+def test_a_loss_that_needs_the_batchs_statistics_is_refused():
+    """The inference function leaves out a normalized branch that the loss reads."""
+    import optax
+
+    x = np.float32(np.random.default_rng(0).normal(size=(6, 4)))
+    params, tx = {"main": np.ones(4, "float32"), "side": np.ones(4, "float32")}, optax.sgd(0.1)
+
+    def objective(params, running, x):
+        side = x * params["side"]
+        loss = ((x * params["main"]) ** 2).mean() + ((side - side.mean(0)) ** 2).mean()
+        return loss, {"mean": 0.9 * running["mean"] + 0.1 * side.mean(0)}
+
+    options = {"optimizer": tx, "state": tx.init(params), "model_state": {"mean": np.zeros(4, "float32")}}
+    run = onnx_resume.export(
+        params, objective=objective, example=(x,), apply=lambda params, running, x: x * params["main"], **options
+    )
+    with pytest.raises(onnx_resume.Error, match="mean.*cannot be evaluated"):
+        run.trainer().evaluate({run.inputs[0]: x})

@@ -232,5 +232,5 @@ def test_a_loss_that_needs_the_batchs_statistics_is_refused():
     run = onnx_resume.export(
         params, objective=objective, example=(x,), apply=lambda params, running, x: x * params["main"], **options
     )
-    with pytest.raises(onnx_resume.Error, match="mean.*cannot be evaluated"):
+    with pytest.raises(onnx_resume.Error, match=r"mean.*cannot be evaluated"):
         run.trainer().evaluate({run.inputs[0]: x})

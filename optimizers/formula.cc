@@ -31,6 +31,7 @@ Value Cosine(Value x) {
 const std::vector<Operation>& Operations() {
   static const std::vector<Operation> operations = {
       {"copy", 1, [](Terms x) { return x[0]; }},
+      {"float", 1, [](Terms x) { return ToDouble(ToFloat(x[0])); }},
       {"add", 2, [](Terms x) { return x[0] + x[1]; }},
       {"sub", 2, [](Terms x) { return x[0] - x[1]; }},
       {"mul", 2, [](Terms x) { return x[0] * x[1]; }},

@@ -327,6 +327,63 @@ void ScheduleFreeAdam(RuleCall& c) {
   c.weight = (1 - beta1) * z + beta1 * ((1 - share) * x + share * z);
 }
 
+// x shrunk toward 0 by `amount`, and no further.
+Value Shrunk(Value x, Value amount) { return x - Clamp(x, -amount, amount); }
+
+// With an accumulator:  a += g*g;  lr /= sqrt(a).  Then  w = shrunk(w - lr*g, lr*l1) / (1 + lr*l2)
+void Proximal(RuleCall& c) {
+  Value rate = c.rate;
+  if (c.slots.contains("accumulator"))
+    rate = rate / Sqrt(c.slots["accumulator"] = c.slots["accumulator"] + c.Squares());
+  c.weight = Shrunk(c.weight - rate * c.gradient, rate * c.settings["l1"]) / (1 + rate * c.settings["l2"]);
+}
+
+// s += g;  a += g*g;  w = -lr * shrunk(s, l1*t) / (l2*t*lr + sqrt(a))
+void DualAveraging(RuleCall& c) {
+  const Value sum = c.slots["sum"] = c.slots["sum"] + c.gradient;
+  const Value squares = c.slots["accumulator"] = c.slots["accumulator"] + c.Squares();
+  c.weight =
+      -c.rate * Shrunk(sum, c.settings["l1"] * c.Time()) / (c.settings["l2"] * c.Time() * c.rate + Sqrt(squares));
+}
+
+Slots ScheduleFreeSlots(const Spec& rule, const Shape& shape) {
+  Slots slots = {{"z", shape, 0, /*starts_as_weight=*/true}, {"largest_rate", {}}, {"mean_count", {}}};
+  if (rule.Text("scaling") != "none") slots.push_back({"v", shape});
+  return slots;
+}
+
+// u = g/D + weight_decay*w;  z -= lr*u;  w += s*(z_old - w) + lr*(beta1*(1 - s) - 1)*u
+// The mean of z gives update t the weight t^count_power * largest_rate^rate_power, and s is its share of their sum.
+// `mean_count` is 1/s, since float32 would stop adding to the sum itself.
+void ScheduleFree(RuleCall& c) {
+  const BoundSpec& s = c.settings;
+  const Value t = c.Time();
+  Value rate = s->Has("warmup_steps") ? c.rate * Min(t / s["warmup_steps"], 1) : c.rate;
+  Value update = c.gradient;
+  if (s->Text("scaling") != "none") {
+    const Value beta2 = ToDouble(s["beta2"]);
+    const Value faded = Pow(beta2, ToDouble(c.count + 1));
+    const Value v = Track(c.slots["v"], s["beta2"], c.Squares());
+    update = c.gradient / (Sqrt(v / ToFloat(1 - faded)) + s["epsilon"]);
+    if (s->Text("scaling") == "radam") {
+      const Value top = 2 / (1 - beta2) - 1;
+      const Value k = top - 2 * ToDouble(c.count + 1) * faded / (1 - faded);
+      const Value r = ToFloat(Sqrt(Max((k - 4) / (top - 4) * (k - 2) / (top - 2) * top / k, 0)));
+      rate = rate * Where(Greater(k, 4), r, s->Flag("silent_start") ? 0 : 1);
+      update = Where(Greater(k, 4), update, c.gradient);
+    }
+  }
+  if (s->Has("weight_decay")) update = update + s["weight_decay"] * c.weight;
+  const Value before = c.slots["largest_rate"];
+  const Value largest = c.slots["largest_rate"] = Max(before, rate);
+  // An update at the rate 0 weighs 0^rate_power.
+  const Value ratio = Where(Greater(before, 0), before / largest, Where(Greater(s["rate_power"], 0), 0, 1));
+  const Value kept = Pow(ratio, s["rate_power"]) * Pow(Max(t - 1, 1) / t, s["count_power"]);
+  const Value count = c.slots["mean_count"] = c.slots["mean_count"] * kept + 1;
+  c.weight = c.weight + (c.slots["z"] - c.weight) / count + rate * (s["beta1"] * (1 - 1 / count) - 1) * update;
+  c.slots["z"] = c.slots["z"] - rate * update;
+}
+
 }  // namespace
 
 const std::vector<RuleEntry>& Rules() {
@@ -375,6 +432,19 @@ const std::vector<RuleEntry>& Rules() {
          return Slots{{"accumulator", shape, rule.Number("initial_accumulator")}, {"linear", shape}};
        },
        Ftrl},
+      {"proximal",
+       {{"l1", 0.0}, {"l2", 0.0}, Optional("initial_accumulator")},
+       [](const Spec& rule, const Shape& shape) {
+         if (!rule.Has("initial_accumulator")) return Slots{};
+         return Slots{{"accumulator", shape, rule.Number("initial_accumulator")}};
+       },
+       Proximal},
+      {"dual_averaging",
+       {{"l1", 0.0}, {"l2", 0.0}, {"initial_accumulator", 0.1}},
+       [](const Spec& rule, const Shape& shape) {
+         return Slots{{"sum", shape}, {"accumulator", shape, rule.Number("initial_accumulator")}};
+       },
+       DualAveraging},
       {"lion", betas, OneMomentum, Lion},
       {"adafactor",
        {Required("beta2_decay"),
@@ -430,6 +500,18 @@ const std::vector<RuleEntry>& Rules() {
        over_root + DeclaredSettings{Optional("warmup_steps"), OneOf("x_from", {"old_z", "new_z"})},
        [](const Spec&, const Shape& shape) { return Slots{{"z", shape, 0, /*starts_as_weight=*/true}, {"v", shape}}; },
        ScheduleFreeAdam},
+      {"schedule_free",
+       {Required("beta1"),
+        OneOf("scaling", {"adam", "radam", "none"}),
+        {"beta2", 0.999},
+        {"epsilon", 1e-8},
+        Optional("warmup_steps"),
+        {"weight_decay", 0.0},
+        {"count_power", 0.0},
+        {"rate_power", 2.0},
+        {"silent_start", false}},
+       ScheduleFreeSlots,
+       ScheduleFree},
   };
   return rules;
 }

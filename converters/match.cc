@@ -17,8 +17,10 @@ struct Conventions {
 
 // The first also stands for sources without a row, since ONNX's operators have the same habits.
 const std::vector<Conventions>& AllConventions() {
-  static const std::vector<Conventions> all = {
-      {"torch", torch::DescribeWeights}, {"keras", keras::DescribeWeights}, {"optax", optax::DescribeWeights}};
+  static const std::vector<Conventions> all = {{"torch", torch::DescribeWeights},
+                                               {"keras", keras::DescribeWeights},
+                                               {"optax", optax::DescribeWeights},
+                                               {"tensorflow", keras::DescribeWeights}};
   return all;
 }
 

@@ -7,17 +7,21 @@
 #include "converters/keras/formats/readers.h"
 #include "converters/keras/losses/losses.h"
 #include "converters/onnx/model.h"
+#include "converters/onnx/training_artifacts.h"
 #include "converters/optax/live.h"
+#include "converters/optax/saved.h"
 #include "converters/reschedule.h"
+#include "converters/tensorflow/saver.h"
 #include "converters/torch/export.h"
+#include "converters/torch/libraries/libraries.h"
 #include "converters/torch/optimizer/schedulers.h"
 
 namespace onnx_resume {
 
 const std::vector<SourceEntry>& Sources() {
   static const SourceEntry::Options of_torch = {
-      {"clip_global_norm", "freeze", "fresh_optimizer", "graph", "ignore_key", "loss", "loss_factor", "no_decay",
-       "no_graph", "optimizer", "padding_idx", "param_names", "schedule", "steps_per_epoch", "train"},
+      {"average_decay", "clip_global_norm", "freeze", "fresh_optimizer", "graph", "ignore_key", "loss", "loss_factor",
+       "no_decay", "no_graph", "optimizer", "padding_idx", "param_names", "schedule", "steps_per_epoch", "train"},
       "Give a PyTorch checkpoint's model with --graph."};
   static const SourceEntry::Options of_live_torch = {
       {"clip_global_norm", "freeze", "fresh_optimizer", "graph", "loss", "no_graph", "padding_idx", "schedule",
@@ -33,11 +37,27 @@ const std::vector<SourceEntry>& Sources() {
       "In Keras, clipping and schedules belong to the optimizer's config, and freezing to the model's."};
   static const SourceEntry::Options of_optax = {{"graph", "loss", "no_decay"},
                                                 "In Optax, clipping and schedules belong to the recipe."};
+  static const SourceEntry::Options of_flax = {
+      {"average_decay", "fresh_optimizer", "graph", "ignore_key", "loss", "no_decay", "no_graph", "optimizer"},
+      "In Optax, clipping and schedules belong to --optimizer."};
+  static const SourceEntry::Options of_saver = {
+      {"average_decay", "feed", "freeze", "fresh_optimizer", "graph", "ignore_key", "loss", "no_decay", "no_graph",
+       "optimizer", "param_names", "schedule", "steps_per_epoch"},
+      "The graph says that, or takes it from --feed."};
+  static const SourceEntry::Options of_artifacts = {{"freeze", "fresh_optimizer", "graph", "learning_rate", "no_decay",
+                                                     "no_graph", "optimizer", "schedule", "steps_per_epoch"},
+                                                    "The artifacts say that."};
   static const std::vector<SourceEntry> sources = {
       {"live PyTorch", "A module and its optimizer, in Python", of_live_torch, torch::IsLive, torch::OpenLive, true},
       {"live Keras", "A compiled model, in Python", of_keras, keras::IsLive, keras::Open<keras::ReadLive>, true},
       {"live Optax", "Parameters and their optimizer state, in Python", of_optax, optax::IsLive, optax::OpenLive, true},
-      {"torch.save", "PyTorch 1.6 and later, and Lightning", of_torch, torch::IsZip, torch::Open<torch::ReadFile>},
+      {"Orbax folder", "A checkpointer or a `CheckpointManager`; in Python", of_flax, optax::IsRestored,
+       optax::OpenRestored, true},
+      {"DeepSpeed ZeRO", "`save_checkpoint` in stages 1 to 3, from any number of ranks; also under a `Trainer`",
+       of_torch, torch::IsDeepSpeed, torch::OpenDeepSpeed},
+      {"stable-baselines3 zip", "`agent.save`", of_torch, torch::IsStableBaselines, torch::OpenStableBaselines},
+      {"torch.save", "PyTorch 1.6 and later, Lightning, timm and MMEngine", of_torch, torch::IsZip,
+       torch::Open<torch::ReadFile>},
       {"old torch.save", "PyTorch before 1.6, or with `_use_new_zipfile_serialization=False`", of_torch,
        torch::IsOldFile, torch::Open<torch::ReadFile>},
       {"safetensors", "`save_file` and `save_model`; weights only", of_torch, torch::IsSafetensors,
@@ -46,6 +66,8 @@ const std::vector<SourceEntry>& Sources() {
        torch::Open<torch::ReadShards>},
       {"torch.distributed.checkpoint", "`save`, from any number of ranks", of_torch, torch::IsDistributed,
        torch::Open<torch::ReadDistributed>},
+      {"ONNX Runtime Training", "`generate_artifacts` and `CheckpointState.save_checkpoint`", of_artifacts,
+       IsTrainingArtifacts, OpenTrainingArtifacts},
       {"ONNX model", "Any exporter; a new run starts on it", of_onnx, IsOnnxModel, OpenOnnxModel},
       {"Keras HDF5", "`model.save` to `.h5` or `.hdf5`; `save_weights`, also to `.weights.h5`", of_keras, keras::IsHdf5,
        keras::Open<keras::ReadHdf5File>},
@@ -55,10 +77,14 @@ const std::vector<SourceEntry>& Sources() {
        keras::Open<keras::ReadPickle>},
       {"SavedModel", "`model.save` to a folder, in Keras 2", of_keras, keras::IsSavedModel,
        keras::Open<keras::ReadSavedModelFolder>},
+      {"TensorFlow 1 Saver", "`tf.train.Saver`, with its `.meta` file", of_saver, tf1::IsSaver, tf1::OpenSaver},
       {"tf.train.Checkpoint", "`Checkpoint.save`, `CheckpointManager`, and `save_weights` to a prefix, in Keras 2",
        of_keras, keras::IsTrainCheckpoint, keras::Open<keras::ReadTrainCheckpoint>},
       {"PyTorch folder", "transformers' `Trainer`, Accelerate's `save_state`, or a file for each part by hand",
        of_torch, torch::IsFolder, torch::Open<torch::ReadFolder>},
+      {"Flax msgpack", "`flax.serialization.to_bytes`; or a folder with a `.msgpack` file for each part", of_flax,
+       optax::IsMsgpack, optax::OpenMsgpack},
+      {"Orbax folder", "", of_flax, optax::IsOrbaxFolder, optax::OpenOrbaxFolder},
   };
   return sources;
 }
@@ -112,9 +138,9 @@ OpenSource OpenFile(const std::filesystem::path& path, const Json& options, bool
     Refuse(Corrupt(path.string(), " is empty. Copy or save the checkpoint again."));
   return At(path.string(), [&] {
     if (entry) return OpenSource(*entry, input, options, as_keywords);
-    Refuse(
-        Invalid("this is not a checkpoint that we read. Give one from Keras or PyTorch, or an ONNX model; "
-                "`onnx-resume support` lists the formats."));
+    Refuse(Invalid(
+        "this is not a checkpoint that we read. Give one from Keras, TensorFlow, PyTorch or Flax, or an ONNX model; "
+        "`onnx-resume support` lists the formats."));
   });
 }
 
@@ -126,6 +152,11 @@ Exported Settled(OpenSource source) {
 }
 
 }  // namespace
+
+std::string_view FormatOf(const std::filesystem::path& path) {
+  const SourceEntry* entry = Attempt([&] { return SourceOf({path, MapIfFile(path)}); }).value_or(nullptr);
+  return entry ? entry->name : "";
+}
 
 bool IsOnnxFile(const std::filesystem::path& path) {
   const Input input{path, MapIfFile(path)};

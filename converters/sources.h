@@ -13,7 +13,7 @@ struct SourceEntry {
   };
 
   std::string_view name;
-  std::string_view written_by;  // For the manual.
+  std::string_view written_by;  // For the manual, which leaves out a row that has none.
   const Options& options;
   bool (*recognizes)(const Input&);
   Reader (*open)(const Input&, const ExportOptions&);
@@ -22,6 +22,9 @@ struct SourceEntry {
 
 // The first that recognizes an input reads it.
 const std::vector<SourceEntry>& Sources();
+
+// The name of the source that would read it, or "".
+std::string_view FormatOf(const std::filesystem::path& path);
 
 // A run or any other model.
 bool IsOnnxFile(const std::filesystem::path& path);

@@ -17,6 +17,8 @@ dependencies:
   - xxhash=0.8.3
   - libmd=1.1.0
   - indicators=2.3
+  - flatbuffers=25.12.19
+  - msgpack-cxx=7.0.0
   - snappy=1.2.2
   - libcrc32c=1.1.2
   - zlib-ng=2.3.3

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-COMPILED_IN = ("cli11", "dlpack", "eigen", "indicators", "nlohmann_json")
+COMPILED_IN = ("cli11", "dlpack", "eigen", "flatbuffers", "indicators", "msgpack-cxx", "nlohmann_json")
 # The package of GCC's library has only the exception to this licence.
 GPL = Path(__file__).with_name("licences") / "GPL-3.0.txt"
 PREAMBLE = """This package carries the libraries below. Each stays under its own licence.

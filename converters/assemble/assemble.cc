@@ -41,6 +41,7 @@ class Assembler : private Assembly {
     pending ? pending->AddToRun() : CompleteOptimizers();
     if (graph) RequireBound(binding, weights, TrainedParameters(run), repairs->Remedy());
     AddLoop();
+    CarryAverage(average, options, [&](size_t weight) { return weights.at(weight).names; }, run);
     CompleteBatchChecks(*network, run);
     if (!options.optimizer.is_null()) RequireUsableOptimizers();
     return {std::move(run), std::move(network)};

@@ -6,6 +6,7 @@
 
 #include "converters/assemble/export_options.h"
 #include "converters/assemble/objective.h"
+#include "converters/assemble/side_copies.h"
 #include "converters/config/options.h"
 #include "converters/graph/forward.h"
 
@@ -70,6 +71,7 @@ struct Assembly {
   std::unique_ptr<PendingOptimizers> pending = {};
   std::string lacks_optimizer = {};  // If so, the cause and the remedy.
   LoopEvidence loop = {};
+  std::optional<SavedAverage> average = {};
   // A source may build its own network, or hold a graph. Otherwise that is the graph of --graph.
   std::unique_ptr<Network> network = {};
   std::unique_ptr<SourceGraph> graph = {};

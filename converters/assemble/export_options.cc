@@ -2,6 +2,7 @@
 
 #include <absl/strings/str_replace.h>
 
+#include "base/python_literal.h"
 #include "base/text.h"
 #include "converters/config/config.h"
 #include "converters/config/options.h"
@@ -23,6 +24,20 @@ Json WeightingOf(const Json& of_samples, Json of_classes) {
       Refuse(Invalid("class weights go from a class's number to its weight, as in 0=1,1=5."));
   }
   return {{"class_weight", of_classes}};
+}
+
+// The command gives a list of NAME=VALUE.
+Json FeedsOf(const Json& given) {
+  if (!given.is_array()) return given;
+  Json feeds = Json::object();
+  for (const std::string feed : given) {
+    const size_t split = feed.rfind('=');
+    const std::optional<Json> value = ParsePythonLiteral(feed.substr(split + 1));
+    if (split == std::string::npos || !value)
+      Refuse(Invalid("--feed '", feed, "' is not of the form keep_prob=0.5, is_training=True or y=[None,10]."));
+    feeds[feed.substr(0, split)] = *value;
+  }
+  return feeds;
 }
 
 }  // namespace
@@ -57,6 +72,11 @@ ExportOptions OptionsFromJson(const Json& json) {
                         .fresh_optimizer = c.Flag("fresh_optimizer"),
                         .no_graph = c.Flag("no_graph")};
   if (c.Has("loss_factor")) options.loss_factor = c.Number("loss_factor");
+  if (c.Has("learning_rate")) options.learning_rate = c.Number("learning_rate");
+  if (c.Has("average_decay")) options.average_decay = c.Number("average_decay");
+  if (const double decay = options.average_decay.value_or(0); !(decay >= 0 && decay < 1))
+    Refuse(Invalid("average_decay must be at least 0 and below 1, such as 0.999."));
+  options.feeds = FeedsOf(c.Get("feed"));
   if (c.Has("steps_per_epoch")) options.steps_per_epoch = c.Count("steps_per_epoch");
   if (c.Has("clip_global_norm")) options.clip_global_norm = c.Number("clip_global_norm");
   if (options.clip_global_norm.value_or(0) < 0) Refuse(Invalid("clip_global_norm must be 0 or more."));

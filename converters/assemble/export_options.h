@@ -28,6 +28,9 @@ struct ExportOptions {
   Strings padding_rows;  // Each is GLOB=ROW.
   Strings ignore_keys;
   std::optional<double> loss_factor;
+  std::optional<double> learning_rate;
+  std::optional<double> average_decay;
+  Json feeds;  // For a placeholder's name, the number that the loop feeds, or else its shape.
   // The loop did nothing beyond forward, backward and step, unless another option says so.
   bool plain_loop = false;
   bool fresh_optimizer = false;

@@ -41,6 +41,8 @@ void RecordOptions(const ExportOptions& options, Run& run) {
   record(limit > 0, "The loop clips the gradients to a global norm of ", limit);
   record(limit == 0, "The loop does not clip gradients");
   record(options.loss_factor.has_value(), "The loop multiplies the loss by ", options.loss_factor.value_or(1));
+  record(options.learning_rate.has_value(), "The learning rate is ", options.learning_rate.value_or(0));
+  record(!options.feeds.empty(), "The loop feeds ", DumpJson(options.feeds));
   record(!options.schedule.is_null(), "The schedule is ", TextMember(options.schedule, "name"));
   record(options.steps_per_epoch.has_value(), "The scheduler steps once in ", options.steps_per_epoch.value_or(1),
          " updates");

@@ -8,6 +8,7 @@
 #include "converters/config/options.h"
 #include "onnx_ext/lower/forward_part.h"
 #include "onnx_ext/run/manifest.h"
+#include "onnx_ext/run/open_order.h"
 #include "onnx_ext/run/run_file.h"
 #include "onnx_ext/run/state.h"
 
@@ -41,12 +42,29 @@ void MoveOnto(const Run& other, Run& run) {
   run.source.call = other.source.call;
 }
 
+void TakeOrder(const Strings& names, Run& run) {
+  if (!HasOpenOrder(run)) return;
+  // The run has one name for a tied weight, and the module may list it under another.
+  std::map<std::string, std::string> own_name;
+  for (size_t i = 0; const Json& aliases : run.source.layout.at("names")) {
+    for (const Json& alias : aliases) own_name[alias] = run.parameters.at(i).name;
+    ++i;
+  }
+  Strings order;
+  for (const std::string& name : names) order.push_back(own_name[WithoutWrappers(name)]);
+  std::map<size_t, size_t> moved = SettleOrder(order, run);
+  for (Json& optimizer : run.source.layout.at("optimizers")) {
+    for (Json& entry : optimizer.at("state")) entry.at(1) = moved[entry.at(1)];
+  }
+}
+
 }  // namespace
 
 Model Revise(const Model& model, const Model& forward, const Json& changes,
              absl::FunctionRef<void(Config&, Run&)> revise_optimizers) {
   Config config(changes);
   Run run = DescribeRun(model);
+  if (config.Has("parameter_order")) TakeOrder(config.Texts("parameter_order"), run);
   RequireRulesSayAll(model, run);
   const std::string settings = SettingsText(run);
   const bool keeps_graph = !config.Flag("no_graph");

@@ -1,5 +1,6 @@
 #include "converters/containers/bundle.h"
 
+#include <absl/strings/escaping.h>
 #include <absl/strings/str_format.h>
 #include <crc32c/crc32c.h>
 #include <google/protobuf/io/coded_stream.h>
@@ -9,6 +10,7 @@
 #include <cstring>
 #include <map>
 
+#include "base/folder.h"
 #include "base/limits.h"
 #include "base/refusal.h"
 #include "tensorflow.pb.h"
@@ -16,12 +18,15 @@
 namespace onnx_resume {
 namespace {
 
+namespace fs = std::filesystem;
+
 using Table = std::map<std::string, std::string>;
 
 constexpr size_t kFooterBytes = 48;
 constexpr std::string_view kTableMagic = "\x57\xfb\x80\x8b\x24\x75\x47\xdb";
 constexpr size_t kMaxBlockBytes = size_t{64} << 20;
 constexpr size_t kMaxKeyBytes = 4096;
+constexpr const char* kObjectGraphKey = "_CHECKPOINTABLE_OBJECT_GRAPH";
 
 absl::Status DamagedBundle(std::string_view what) {
   return Corrupt(what, " is cut short or damaged. Copy or save the checkpoint again.");
@@ -124,17 +129,9 @@ Message Parse(std::string_view bytes, std::string_view what) {
   return message;
 }
 
-DType DTypeFromTensorFlow(int tensorflow_type) {
-  static const std::map<int, DType> types = {{1, DType::kFloat32},  {2, DType::kFloat64}, {3, DType::kInt32},
-                                             {4, DType::kUint8},    {5, DType::kInt16},   {6, DType::kInt8},
-                                             {9, DType::kInt64},    {10, DType::kBool},   {14, DType::kBFloat16},
-                                             {19, DType::kFloat16}, {22, DType::kUint32}, {23, DType::kUint64}};
-  return types.contains(tensorflow_type) ? types.at(tensorflow_type) : DType::kUnknown;
-}
-
 class Bundle {
  public:
-  explicit Bundle(const std::function<Bytes(const std::string&)>& open)
+  explicit Bundle(const OpenBundleFile& open)
       : open_(open),
         entries_(ReadTable(open(".index").view())),
         header_(Parse<tensorflow::BundleHeader>(entries_[""], "the bundle's header")) {
@@ -143,13 +140,7 @@ class Bundle {
   }
 
   tensorflow::ObjectGraph ObjectGraph() {
-    const std::string key = "_CHECKPOINTABLE_OBJECT_GRAPH";
-    if (!entries_.contains(key)) {
-      Refuse(
-          Unsupported("this is a TensorFlow 1 Saver checkpoint, which we do not read. Restore it into a Keras model "
-                      "and save that."));
-    }
-    const tensorflow::BundleEntry entry = Entry(key);
+    const tensorflow::BundleEntry entry = Entry(kObjectGraphKey);
     const Bytes data = Data(entry);
     Cursor cursor(data.view());
     const uint64_t size = cursor.Varint();
@@ -165,7 +156,7 @@ class Bundle {
   std::optional<Tensor> Read(const std::string& key) {
     const tensorflow::BundleEntry entry = Entry(key);
     if (entry.slices_size() > 0)
-      Refuse(Unsupported(key, " is stored in slices. Save the checkpoint without a sharding policy."));
+      Refuse(Unsupported(key, " is stored in slices. Save the checkpoint without a partitioner or a sharding policy."));
     if (DTypeFromTensorFlow(entry.dtype()) == DType::kUnknown) return std::nullopt;
     Shape shape;
     for (const auto& dimension : entry.shape().dimensions()) shape.push_back(dimension.size());
@@ -174,6 +165,16 @@ class Bundle {
     };
     const Bytes data = Data(entry).Expecting(entry.masked_crc32c(), checksum, DamagedBundle("the tensor " + key));
     return At(key, [&] { return Tensor::View(DTypeFromTensorFlow(entry.dtype()), shape, data); });
+  }
+
+  std::vector<NamedTensor> ReadAll() {
+    std::vector<NamedTensor> tensors;
+    for (const auto& [key, entry] : entries_) {
+      // The key of a slice begins with a zero.
+      if (key.empty() || key[0] == '\0') continue;
+      if (const std::optional<Tensor> tensor = Read(key)) tensors.push_back({key, *tensor});
+    }
+    return tensors;
   }
 
  private:
@@ -189,7 +190,7 @@ class Bundle {
     return shards_[entry.shard()].Slice(entry.offset(), entry.size());
   }
 
-  const std::function<Bytes(const std::string&)>& open_;
+  const OpenBundleFile& open_;
   Table entries_;
   tensorflow::BundleHeader header_;
   std::map<int, Bytes> shards_;
@@ -197,7 +198,43 @@ class Bundle {
 
 }  // namespace
 
-std::vector<TrackedObject> ReadBundle(const std::function<Bytes(const std::string&)>& open) {
+DType DTypeFromTensorFlow(int tensorflow_type) {
+  static const std::map<int, DType> types = {{1, DType::kFloat32},  {2, DType::kFloat64}, {3, DType::kInt32},
+                                             {4, DType::kUint8},    {5, DType::kInt16},   {6, DType::kInt8},
+                                             {9, DType::kInt64},    {10, DType::kBool},   {14, DType::kBFloat16},
+                                             {19, DType::kFloat16}, {22, DType::kUint32}, {23, DType::kUint64}};
+  return types.contains(tensorflow_type) ? types.at(tensorflow_type) : DType::kUnknown;
+}
+
+std::optional<fs::path> BundlePrefix(const fs::path& path) {
+  if (IsFile(path.string() + ".index")) return path;
+  if (const std::string extension = path.extension();
+      IsFile(path) && (extension == ".index" || extension == ".meta" || extension.starts_with(".data-"))) {
+    return fs::path(path).replace_extension();
+  }
+  const fs::path pointer = IsFile(path) ? path : path / "checkpoint";
+  constexpr std::string_view kField = "model_checkpoint_path: \"";
+  if (const Bytes text = MapIfFile(pointer); text.view().starts_with(kField)) {
+    const std::string_view rest = text.view().substr(kField.size());
+    std::string newest;
+    absl::CUnescape(rest.substr(0, rest.find('"')), &newest);
+    // The path may be that of the machine which wrote it.
+    return pointer.parent_path() / newest.substr(newest.find_last_of("/\\") + 1);
+  }
+  std::vector<fs::path> indexes;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(path, ignored)) {
+    if (entry.path().extension() == ".index") indexes.push_back(entry.path());
+  }
+  if (indexes.size() != 1) return std::nullopt;
+  return indexes[0].replace_extension();
+}
+
+bool HasObjectGraph(const Bytes& index) { return ReadTable(index.view()).contains(kObjectGraphKey); }
+
+std::vector<NamedTensor> ReadVariables(const OpenBundleFile& open) { return Bundle(open).ReadAll(); }
+
+std::vector<TrackedObject> ReadBundle(const OpenBundleFile& open) {
   Bundle bundle(open);
   const tensorflow::ObjectGraph graph = bundle.ObjectGraph();
   const auto checked = [&](int id) {
@@ -226,6 +263,12 @@ std::string ReadKerasMetadata(const Bytes& bytes) {
     if (object.path() == "root") return object.json();
   }
   RefuseDamaged("keras_metadata.pb");
+}
+
+std::string ReadOldKerasMetadata(const Bytes& saved_model) {
+  const auto model = Parse<tensorflow::SavedModel>(saved_model.view(), "saved_model.pb");
+  if (model.metas().empty() || model.metas(0).objects().objects().empty()) return "";
+  return model.metas(0).objects().objects(0).of_user().json();
 }
 
 }  // namespace onnx_resume

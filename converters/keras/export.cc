@@ -8,6 +8,7 @@
 #include "converters/assemble/inference_graph.h"
 #include "converters/jaxpr/program.h"
 #include "converters/keras/import/optimizer.h"
+#include "converters/keras/model/adapted_input.h"
 #include "converters/keras/model/exported_graph.h"
 #include "converters/keras/model/regularizers.h"
 #include "converters/keras/model/sharing.h"
@@ -186,6 +187,7 @@ class CheckpointReader : public PendingOptimizers {
     std::vector<WeightBlock> blocks =
         ListWeights(checkpoint_, checkpoint_.model_config.is_null() ? model_ : Untangle(checkpoint_.model_config));
     if (from_config_) {
+      if (CompleteInputShape(blocks, written_model_)) model_ = Untangle(written_model_);
       specs_ = Discover();
       if (FindUnmarkedSharing(blocks, checkpoint_.dialect, written_model_, specs_)) {
         model_ = Untangle(written_model_);

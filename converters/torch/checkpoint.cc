@@ -1,6 +1,7 @@
 #include "converters/torch/checkpoint.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
 #include <algorithm>
@@ -9,7 +10,7 @@
 #include "base/folder.h"
 #include "base/refusal.h"
 #include "converters/config/options.h"
-#include "converters/torch/entries.h"
+#include "converters/torch/libraries/libraries.h"
 
 namespace onnx_resume::torch {
 namespace {
@@ -29,6 +30,12 @@ bool IsUnreadTensor(const Pickled& object) {
          object.text.find("._rebuild_") != std::string::npos;
 }
 
+bool IsNamedLikeScheduler(const std::string& key) {
+  const Strings words = absl::StrSplit(absl::AsciiStrToLower(key), absl::ByAnyChar("._- "));
+  constexpr std::array kSigns = {"sched", "schedule", "scheduler", "schedulers", "warmup"};
+  return std::ranges::find_first_of(words, kSigns) != words.end();
+}
+
 struct StateDict {
   std::string path;
   std::vector<NamedTensor> tensors = {};
@@ -43,7 +50,14 @@ void AddSlot(Slots& slots, std::string_view name, const Pickled& value) {
     slots[std::string(name)] = *value.tensor;
   } else if (value.is(Kind::kInt) || value.is(Kind::kFloat)) {
     slots[std::string(name)] = Tensor::Scalar(DType::kFloat64, ToJson(value).get<double>());
+  } else if (name == "__bnb_optimizer_quant_state__") {
+    for (const auto& [inner, tensor] : value.entries) {
+      if (tensor->tensor) slots[inner->KeyText()] = *tensor->tensor;
+    }
   } else if (value.is(Kind::kCall)) {
+    if (value.items.size() > 1 && value.Item(1).text.starts_with("torchao."))
+      Refuse(Unsupported("the slot '", name, "' is one of torchao's quantized optimizer states, of 8 or 4 bits, which ",
+                         "round after every update. Leave the optimizer out with --ignore-key, and start a new one."));
     Refuse(Unsupported("the slot '", name, "' is no dense tensor of plain numbers, but a ", value.text,
                        ". Save it as one, with to_dense() or full_tensor()."));
   }
@@ -52,57 +66,35 @@ void AddSlot(Slots& slots, std::string_view name, const Pickled& value) {
 class Finder {
  public:
   Finder(Checkpoint& checkpoint, const Strings& ignored)
-      : checkpoint_(checkpoint), ignored_(ignored.begin(), ignored.end()), unused_(ignored_) {}
+      : checkpoint_(checkpoint),
+        ignored_(ignored.begin(), ignored.end()),
+        unused_(ignored_),
+        conventions_{checkpoint, [this](const std::string& path) { return IsLeftOut(path); }} {}
 
   void Find(const Pickled& root) {
-    if (Has(root, "pytorch-lightning_version")) TakeLightning(root);
+    for (const Pickled* holder : {&root, &root["args"]}) {
+      if (const Pickled& name = (*holder)["optimizer_type"]; name.is(Kind::kText))
+        checkpoint_.optimizer_name = name.text;
+    }
+    for (const auto take : {TakeLightning, TakeMMEngine, TakeTimm}) take(root, conventions_);
     Visit(root, "", 0);
     if (!unused_.empty()) Refuse(Invalid("--ignore-key '", *unused_.begin(), "' is not a key of the checkpoint."));
     TakeWeights();
     for (const auto& [path, optimizer] : optimizers_) checkpoint_.optimizers.push_back(ReadOptimizer(path, *optimizer));
     for (const Json& scheduler : schedulers_) AssignScheduler(scheduler);
+    AssignLibraryScheduler();
   }
 
  private:
-  bool IsIgnored(const std::string& path) {
+  bool IsLeftOut(const std::string& path) {
     unused_.erase(path);
     return ignored_.contains(path);
   }
 
+  bool IsIgnored(const std::string& path) { return IsLeftOut(path) || conventions_.understood.contains(path); }
+
   static std::string PathOf(const std::string& parent, const std::string& key) {
     return parent.empty() ? key : absl::StrCat(parent, ".", key);
-  }
-
-  void TakeLightning(const Pickled& root) {
-    checkpoint_.written_by = absl::StrCat("Lightning ", root["pytorch-lightning_version"].text);
-    checkpoint_.is_lightning = true;
-    for (const auto& [name, state] : root["callbacks"].entries) {
-      budget_.Take(name->text);
-      const auto question = QuestionOnCallback(name->KeyText());
-      if (!IsIgnored("callbacks") && !IsIgnored(CallbackPath(name->KeyText())) && question)
-        checkpoint_.questions.push_back(*question);
-    }
-    // Under WeightAveraging, `state_dict` is the average.
-    if (Has(root, "current_model_state")) {
-      if (!IsIgnored("state_dict")) checkpoint_.questions.push_back(QuestionOnSideCopy("state_dict"));
-      ignored_.insert({"state_dict", "averaging_state"});
-    }
-    ignored_.insert({"callbacks", "loops", "hyper_parameters", "datamodule_hyper_parameters"});
-    const Pickled& progress = root["loops"]["fit_loop"]["epoch_loop.batch_progress"];
-    const int64_t total = progress["total"]["processed"].integer;
-    const int64_t current = progress["current"]["processed"].integer;
-    const int64_t updates = root["global_step"].integer;
-    const int64_t epoch = root["epoch"].integer;
-    if (total > updates)
-      checkpoint_.evidence.emplace_back(
-          "Lightning accumulated gradients. A step here is one update, so give it the rows of all its batches at "
-          "once.");
-    const int64_t length = epoch > 0 && total > current             ? (total - current) / epoch
-                           : progress["is_last_batch"].integer != 0 ? current
-                                                                    : 0;
-    if (total == updates && length > 0) checkpoint_.steps_per_epoch = length;
-    const int64_t accumulated = updates > 0 ? (total + updates - 1) / updates : 1;
-    checkpoint_.loop = {{"lightning", {{"batches_per_epoch", length}, {"accumulated", accumulated}}}};
   }
 
   // A number, a text, or a short row of those.
@@ -117,8 +109,9 @@ class Finder {
     if (depth > kSearchDepth || !seen_.insert(&object).second) return;
     if (Has(object, "param_groups") || IsFlatOptimizer(object)) {
       optimizers_.emplace_back(path, &object);
-    } else if (IsForeignScheduler(object)) {
-      AskOnScheduler(path);
+    } else if (Has(object, "base_values")) {
+      if (!Has(object, "warmup_t")) return AskOnScheduler(path);
+      timm_schedulers_.emplace_back(path, budget_.ToJson(object));
     } else if (Has(object, "last_epoch") || Has(object, "_schedulers")) {
       schedulers_.push_back(budget_.ToJson(object));
     } else if (Has(object, "_growth_tracker")) {
@@ -139,10 +132,13 @@ class Finder {
     const std::string path = PathOf(parent, key);
     budget_.Take(path);
     if (IsIgnored(path)) return;
-    const size_t before = schedulers_.size() + checkpoint_.questions.size() + dicts_.size() + optimizers_.size();
+    const auto count_parts = [&] {
+      return schedulers_.size() + timm_schedulers_.size() + checkpoint_.questions.size() + dicts_.size() +
+             optimizers_.size();
+    };
+    const size_t before = count_parts();
     Visit(child, path, depth + 1);
-    const bool is_unread =
-        before == schedulers_.size() + checkpoint_.questions.size() + dicts_.size() + optimizers_.size();
+    const bool is_unread = before == count_parts();
     // Deeper down, such names are those of a config.
     if (depth > 0 || !is_unread ||
         (child.entries.empty() && !child.state &&
@@ -152,7 +148,14 @@ class Finder {
     if (IsAverage(key) && Has(child, "decay")) checkpoint_.questions.push_back(QuestionOnSideCopy(path));
   }
 
-  void AskOnScheduler(const std::string& path) { checkpoint_.questions.push_back(QuestionOnScheduler(path)); }
+  void AskOnScheduler(const std::string& path) {
+    checkpoint_.questions.push_back(
+        {.text = "'" + path +
+                 "' looks like a scheduler that we cannot read. If it is none, use --ignore-key. What is the schedule?",
+         .option = "schedule",
+         .values = {"KIND:KEY=VALUE,..."},
+         .leaves_state_unread = true});
+  }
 
   void VisitDict(const Pickled& dict, const std::string& path, int depth) {
     static const std::set<std::string_view> batch_counts = {
@@ -212,11 +215,23 @@ class Finder {
   void TakeWeights() {
     if (std::ranges::any_of(dicts_, &StateDict::certain))
       std::erase_if(dicts_, [](const StateDict& dict) { return !dict.certain; });
-    const auto is_average = [](const StateDict& dict) { return dict.counts_averaged || IsAverage(dict.path); };
-    const auto is_side_copy = [](const StateDict& dict) { return dict.counts_averaged || IsSideCopy(dict.path); };
+    const auto is_average = [&](const StateDict& dict) {
+      if (!conventions_.trained.empty()) return dict.path == conventions_.average;
+      return dict.counts_averaged || IsAverage(dict.path);
+    };
+    const auto is_side_copy = [&](const StateDict& dict) {
+      const bool is_trained = !conventions_.trained.empty() && dict.path == conventions_.trained;
+      return !is_trained && (is_average(dict) || IsSideCopy(dict.path));
+    };
     if (!std::ranges::all_of(dicts_, is_side_copy)) {
+      const bool has_one_average = std::ranges::count_if(dicts_, is_average) == 1;
       for (const StateDict& dict : dicts_) {
-        if (is_side_copy(dict)) checkpoint_.questions.push_back(QuestionOnSideCopy(dict.path));
+        if (has_one_average && is_average(dict)) {
+          checkpoint_.average = {.key = dict.path, .decay = conventions_.average_decay};
+          for (const auto& [name, tensor] : dict.tensors) checkpoint_.average->tensors[WithoutWrappers(name)] = tensor;
+        } else if (is_side_copy(dict)) {
+          checkpoint_.questions.push_back(QuestionOnSideCopy(dict.path));
+        }
       }
       std::erase_if(dicts_, is_side_copy);
     }
@@ -327,14 +342,27 @@ class Finder {
       std::ranges::min_element(checkpoint_.optimizers, {}, misfit)->schedulers.push_back(scheduler);
   }
 
+  // Nothing tells which of several optimizers such a scheduler belongs to.
+  void AssignLibraryScheduler() {
+    const bool is_alone = checkpoint_.optimizers.size() == 1 && schedulers_.empty();
+    if (!conventions_.scheduler && is_alone && timm_schedulers_.size() == 1) {
+      conventions_.scheduler = TimmScheduler(timm_schedulers_[0].second, checkpoint_.epoch);
+      timm_schedulers_.clear();
+    }
+    for (const auto& [path, state] : timm_schedulers_) AskOnScheduler(path);
+    if (is_alone) checkpoint_.optimizers[0].library_scheduler = conventions_.scheduler;
+  }
+
   Checkpoint& checkpoint_;
   std::set<std::string> ignored_;
   std::set<std::string> unused_;
+  Conventions conventions_;
   std::set<const Pickled*> seen_;
   CopyBudget budget_;
   std::vector<StateDict> dicts_;
   std::vector<std::pair<std::string, const Pickled*>> optimizers_;
   std::vector<Json> schedulers_;
+  std::vector<std::pair<std::string, Json>> timm_schedulers_;
   std::multimap<const void*, size_t> by_address_;
 };
 
@@ -342,23 +370,33 @@ class Finder {
 
 std::string IdText(const Json& id) { return id.is_string() ? id.get<std::string>() : DumpJson(id); }
 
+Checkpoint FindParts(const Pickled& root, const Strings& ignored_keys) {
+  Checkpoint checkpoint;
+  Finder(checkpoint, ignored_keys).Find(root);
+  return checkpoint;
+}
+
+void TakeTrainerFiles(const std::filesystem::path& folder, const Json& arguments, Checkpoint& checkpoint) {
+  if (!IsFile(folder / "trainer_state.json")) return;
+  const Json config = IsFile(folder / "config.json") ? ReadTopOfJsonFile(folder / "config.json") : Json();
+  checkpoint.trainer = {arguments, ReadJsonFile(folder / "trainer_state.json"), config};
+  checkpoint.optimizer_name = TextMember(arguments, "optim");
+  checkpoint.keeps_model_order = true;
+  checkpoint.loop = {{"trainer", checkpoint.trainer->state}, {"accumulation", "unknown"}};
+  checkpoint.loop["trainer"].erase("log_history");
+  checkpoint.written_by = absl::StripAsciiWhitespace(
+      absl::StrCat(checkpoint.written_by, " transformers ", TextMember(config, "transformers_version")));
+}
+
 Checkpoint ReadCheckpoint(const std::filesystem::path& path, ReadObjects read, const Strings& ignored_keys) {
   PickleStore store;
   const Pickled& root = read(path, store);
-  Checkpoint checkpoint;
-  Finder(checkpoint, ignored_keys).Find(root);
+  Checkpoint checkpoint = FindParts(root, ignored_keys);
   if (IsFile(path / ".metadata") && IsFile(path / "__1_0.distcp")) {
     checkpoint.evidence.emplace_back(
         "The ranks averaged their gradients. A step here is one update, so give it the rows of all ranks at once.");
   }
-  if (IsFile(path / "trainer_state.json")) {
-    const Json config = IsFile(path / "config.json") ? ReadTopOfJsonFile(path / "config.json") : Json();
-    checkpoint.trainer = {ToJson(root["training_args"]), ReadJsonFile(path / "trainer_state.json"), config};
-    checkpoint.loop = {{"trainer", checkpoint.trainer->state}, {"accumulation", "unknown"}};
-    checkpoint.loop["trainer"].erase("log_history");
-    checkpoint.written_by =
-        absl::StripTrailingAsciiWhitespace("transformers " + TextMember(config, "transformers_version"));
-  }
+  TakeTrainerFiles(path, ToJson(root["training_args"]), checkpoint);
   return checkpoint;
 }
 

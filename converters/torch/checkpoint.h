@@ -6,6 +6,7 @@
 
 #include "converters/graph/binding.h"
 #include "converters/torch/formats/formats.h"
+#include "converters/torch/optimizer/library_schedule.h"
 #include "optimizers/run.h"
 
 namespace onnx_resume::torch {
@@ -29,6 +30,8 @@ struct StoredOptimizer {
   std::map<std::string, Slots> state = {};  // By the text of those.
   std::vector<Json> schedulers = {};
   std::optional<Traced> traced = {};
+  LibraryScheduler library_scheduler = {};
+  std::function<bool(const NamedWeight&)> may_train = {};  // If its library says which weights it may have.
 };
 
 // The text of a number or a name in `params`.
@@ -53,6 +56,14 @@ struct Checkpoint {
   std::optional<int64_t> steps_per_epoch = {};
   std::optional<TrainerFiles> trainer = {};
   bool is_lightning = false;
+  // What a library's conventions or a script's arguments say.
+  std::string optimizer_name = {};
+  std::optional<double> clip_global_norm = {};  // 0 for none.
+  double label_smoothing = 0;
+  std::string precision = {};
+  bool keeps_model_order = false;  // Each group lists its weights as the model does.
+  bool has_copies = false;         // Weights that are equal need not be tied.
+  std::optional<SavedAverage> average = {};
   Json loop = {};  // As Source::loop.
   // The key of its weights, if they are only an average of the trained ones.
   std::string only_average = {};
@@ -64,6 +75,10 @@ struct Checkpoint {
 };
 
 // The entries under `ignored_keys` are left out.
+Checkpoint FindParts(const Pickled& root, const Strings& ignored_keys);
 Checkpoint ReadCheckpoint(const std::filesystem::path& path, ReadObjects read, const Strings& ignored_keys);
+
+// If the folder is a Trainer's. `arguments` are those of its training_args.bin.
+void TakeTrainerFiles(const std::filesystem::path& folder, const Json& arguments, Checkpoint& checkpoint);
 
 }  // namespace onnx_resume::torch

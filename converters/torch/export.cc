@@ -6,6 +6,7 @@
 #include "converters/torch/optimizer/state.h"
 #include "converters/torch/trainer.h"
 #include "converters/torch/weights.h"
+#include "onnx_ext/run/open_order.h"
 
 namespace onnx_resume::torch {
 namespace {
@@ -35,11 +36,16 @@ class CheckpointOptimizers : public PendingOptimizers {
   }
 
   void AddToRun() override {
+    if (!checkpoint_.scaler.is_null()) a_.run.loss_scale = LossScaleOf(checkpoint_.scaler);
     const Json optimizers = state_->Finish(a_.uses, a_.unfrozen, a_.graph != nullptr);
+    if (state_->has_open_order()) {
+      a_.run.checks.push_back(OpenOrderCheck());
+      a_.network->checks.push_back(a_.network->builder.Constant(0, DType::kBool));
+      a_.run.Conclude("Only the module shows which weight has which optimizer state, so resume with to_torch(module).");
+    }
     AskOnIdleWeights(state_->IdleWeights());
     a_.run.source.layout = {{"names", NamesToWrite()}, {"optimizers", WithoutInfinities(optimizers)}};
     if (checkpoint_.scaler.is_null()) return;
-    a_.run.loss_scale = LossScaleOf(checkpoint_.scaler);
     a_.run.source.precision = "mixed_float16";
     a_.run.Assume("Each step computes in float32. Under autocast the source rounded more, and skipped other steps.");
   }
@@ -82,16 +88,30 @@ class CheckpointOptimizers : public PendingOptimizers {
   std::vector<size_t> trained_;
 };
 
+// What the file says of its loop, where the user has not.
+void TakeLoop(const Checkpoint& checkpoint, ExportOptions& options, Run& run) {
+  if (!options.clip_global_norm) options.clip_global_norm = checkpoint.clip_global_norm;
+  if (checkpoint.label_smoothing != 0 && options.loss == "cross_entropy") {
+    options.loss = {{"name", "cross_entropy"}, {"kwargs", {{"label_smoothing", checkpoint.label_smoothing}}}};
+    run.Conclude(absl::StrCat("The loss smooths its labels by ", checkpoint.label_smoothing, "."));
+  }
+  run.source.precision = checkpoint.precision;
+  if (!checkpoint.precision.empty())
+    run.Assume("The source computed in mixed precision. Each step here computes in float32.");
+}
+
 void Read(Checkpoint checkpoint, Assembly& assembly) {
   ExportOptions& options = assembly.options;
   Run& run = assembly.run;
   run.source = {.framework = "torch", .written_by = checkpoint.written_by};
   run.source.loop = checkpoint.loop;
-  if (!options.live) TieEqualCopies(checkpoint);
+  if (!options.live && !checkpoint.has_copies) TieEqualCopies(checkpoint);
   assembly.TakeWeights(checkpoint.weights);
   run.evidence = checkpoint.evidence;
   for (const OpenQuestion& question : checkpoint.questions) {
-    if (question.option != "schedule" || options.schedule.is_null()) run.Ask(question);
+    const bool is_answered = (question.option == "schedule" && !options.schedule.is_null()) ||
+                             (question.option == "clip-global-norm" && options.clip_global_norm);
+    if (!is_answered) run.Ask(question);
   }
   if (checkpoint.optimizers.empty()) {
     assembly.lacks_optimizer =
@@ -110,6 +130,8 @@ void Read(Checkpoint checkpoint, Assembly& assembly) {
     checkpoint.scaler = nullptr;
   }
   TakeTrainerArguments(checkpoint, options, run);
+  TakeLoop(checkpoint, options, run);
+  assembly.average = checkpoint.average;
   assembly.loop = {checkpoint.shows_no_clipping ? LoopEvidence::Clipping::kNone : LoopEvidence::Clipping::kUnknown,
                    HasStepped(checkpoint, std::nullopt), checkpoint.batches.value_or(0), checkpoint.is_lightning};
   assembly.repairs =

@@ -102,6 +102,8 @@ Json HookedPlan(const Run& run) {
   }
   for (Json& part : plan["optimizers"]) {
     const OptimizerClass* type = part.contains("places") ? nullptr : FindOptimizerClass(TextMember(part, "class"));
+    // Python fills only the classes that it can compare with the user's.
+    if (type && type->module != "torch.optim" && type->module != "transformers") return nullptr;
     if (type) part.update({{"slots", type->slots}, {"counts_steps", type->counts_steps()}});
     if (!type || type->name == "Muon" || type->name == "Adafactor") plan["elementwise"] = false;
     part.erase("state");

@@ -14,6 +14,10 @@ namespace {
 void WriteCheckpoint(const Run& run, const Json& layout, SaveWriter& out) {
   out.Text("model");
   WriteWeights(run, layout.at("names"), out);
+  if (const std::optional<Run> averaged = Averaged(run)) {
+    out.Text("model_ema");
+    WriteWeights(*averaged, layout.at("names"), out);
+  }
   const Json& optimizers = layout.at("optimizers");
   const auto write_optimizers = [&] {
     for (const Json& optimizer : optimizers) WriteOptimizer(run, optimizer, out);
@@ -37,6 +41,7 @@ void RequireOfLoop(const Run& run, const Loop& loop) {
   Strings duties;
   for (const Optimizer& optimizer : run.optimizers) {
     for (const Spec& step : loop.clips ? std::vector<Spec>() : optimizer.steps) {
+      if (step.kind == "ema") continue;
       duties.push_back(absl::StrCat("call ", step.kind == "clip_value" ? "clip_grad_value_" : "clip_grad_norm_",
                                     step.kind == "clip_norm" ? " on each weight" : "", " with ", step.Number("limit"),
                                     "   --loop-clips"));
@@ -54,6 +59,18 @@ void RequireOfLoop(const Run& run, const Loop& loop) {
                  "\n  Or use onnx_resume.load(path).to_torch(), which does it for you."));
 }
 
+// A library's schedule is written as a LambdaLR, which moves only the learning rate.
+void RequireStockMomentum(const Run& run, const Json& layout) {
+  const auto moves_momentum = [](const Group& group) { return !group.scheduled_settings.empty(); };
+  const Json& schedulers = layout.at("optimizers").at(0).at("schedulers");
+  if (layout["optimizers"].size() == 1 && schedulers.size() == 1 && schedulers[0].contains("lr_lambdas") &&
+      std::ranges::any_of(run.optimizers.at(0).groups, moves_momentum)) {
+    Refuse(
+        Unsupported("its momentum follows a schedule that none of torch's schedulers has. Go on with "
+                    "onnx_resume.load(path).to_torch()."));
+  }
+}
+
 Strings NotesFor(const Run& run, const Json& layout) {
   Strings notes;
   for (const Json& optimizer : layout["optimizers"]) {
@@ -61,12 +78,16 @@ Strings NotesFor(const Run& run, const Json& layout) {
                                  optimizer["param_groups"].size(), " group(s)"));
     for (const Json& state : optimizer["schedulers"]) {
       const SchedulerClass* type = RecognizeScheduler(state);
-      notes.push_back(
-          absl::StrCat("scheduler     ", type ? type->name : "LambdaLR, made with the same schedule as before"));
+      notes.push_back(absl::StrCat("scheduler     ",
+                                   type ? type->name : "LambdaLR, whose function must give the source's schedule"));
     }
   }
   if (const int64_t period = PeriodOf(run); period > 1)
     notes.push_back(absl::StrCat("epoch         ", run.step % period, " of its ", period, " batches are done"));
+  for (const Spec& step : run.optimizers.at(0).steps) {
+    if (step.kind == "ema")
+      notes.push_back(absl::StrCat("average       moves after each update, with the decay ", step.Number("momentum")));
+  }
   if (run.source.layout.is_null())
     notes.emplace_back(
         "model         has the run's own names and layouts; onnx_resume.load(path).to_torch(module) maps them to a "
@@ -83,6 +104,7 @@ Strings Import(const Run& run, std::string_view target, const std::filesystem::p
   }
   Run converted = run;
   const Json layout = StockLayout(converted);
+  RequireStockMomentum(run, layout);
   Strings notes = NotesFor(run, layout);
   // The job that the run came from clips as it did then.
   const bool goes_back = run.source.loop.contains(target);
@@ -94,6 +116,7 @@ Strings Import(const Run& run, std::string_view target, const std::filesystem::p
   if (target == "trainer") {
     if (PeriodOf(run) > 1)
       Refuse(Unsupported("the run steps its scheduler once in an epoch, and the Trainer does so after each update."));
+    if (Averaged(run)) Refuse(Unsupported("the Trainer has no place for the run's average. Use --to torch."));
     WriteTrainerFolder(run, layout, path);
     if (!goes_back) {
       notes.emplace_back(

@@ -126,10 +126,29 @@ void WriteLightningCheckpoint(const Run& run, const Json& layout, std::optional<
                {"loops", {{"fit_loop", progress}}}};
   // Lightning looks for each loop that it runs.
   for (const char* loop : {"validate_loop", "test_loop", "predict_loop"}) rest["loops"][loop] = Json::object();
+  if (Averaged(run)) {
+    // Without the callback, Lightning would train the average.
+    if (kept.is_null())
+      Refuse(
+          Unsupported("only a job that had Lightning's WeightAveraging can take the run's average. Use --to torch."));
+    rest["callbacks"] = Json::object();  // Without the key, no callback is asked to load.
+  }
   if (run.loss_scale) rest["MixedPrecision"] = ScalerState(*run.loss_scale);
   Save(path, [&](SaveWriter& out) {
     out.Dict([&] {
-      out.Text("state_dict");
+      // As its WeightAveraging callback saves them.
+      if (const std::optional<Run> averaged = Averaged(run)) {
+        out.Text("state_dict");
+        WriteWeights(*averaged, layout.at("names"), out);
+        out.Text("averaging_state");
+        out.Dict([&] {
+          out.Text("n_averaged");
+          out.Value(Tensor::Scalar(DType::kInt64, static_cast<double>(run.step)));
+        });
+        out.Text("current_model_state");
+      } else {
+        out.Text("state_dict");
+      }
       WriteWeights(run, layout.at("names"), out);
       out.Text("optimizer_states");
       out.List([&] { WriteOptimizer(run, layout["optimizers"][0], out); });

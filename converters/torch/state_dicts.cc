@@ -4,19 +4,20 @@
 
 #include "base/refusal.h"
 #include "converters/torch/optimizer/classes.h"
+#include "converters/torch/optimizer/schedule_free.h"
 
 namespace onnx_resume::torch {
 namespace {
 
 void WriteSlots(const OptimizerClass& type, const Parameter& parameter, int64_t steps, SaveWriter& out) {
   out.Dict([&] {
-    if (type.counts_steps()) out.Text("step");
-    if (type.module != "torch.optim" || type.name == "SparseAdam") {
-      out.Value(steps);
-    } else if (type.counts_steps()) {
-      out.Value(Tensor::Scalar(DType::kFloat32, static_cast<double>(steps)));
+    if (type.counts_steps() && !type.is_schedule_free()) {
+      out.Text("step");
+      const bool is_number = type.module != "torch.optim" || type.name == "SparseAdam";
+      is_number ? out.Value(steps) : out.Value(Tensor::Scalar(DType::kFloat32, static_cast<double>(steps)));
     }
     for (const auto& [slot, tensor] : parameter.slots) {
+      if (slot == "average" || IsKeptInGroup(slot)) continue;
       const std::string& name = type.slots.at(slot);
       Shape shape = tensor.shape();
       if (name == "row_var" || name == "col_var") shape.insert(shape.end() - (name == "col_var"), 1);
@@ -39,6 +40,16 @@ void WriteWeights(const Run& run, const Json& names, SaveWriter& out) {
       }
     }
   });
+}
+
+std::optional<Run> Averaged(Run run) {
+  bool has_average = false;
+  for (Parameter& parameter : run.parameters) {
+    if (!parameter.slots.contains("average")) continue;
+    parameter.value = parameter.slots["average"];
+    has_average = true;
+  }
+  return has_average ? std::optional(std::move(run)) : std::nullopt;
 }
 
 void WriteOptimizer(const Run& run, const Json& layout, SaveWriter& out) {

@@ -7,6 +7,7 @@
 #include "base/refusal.h"
 #include "converters/torch/config.h"
 #include "converters/torch/optimizer/classes.h"
+#include "converters/torch/optimizer/schedule_free.h"
 #include "converters/torch/optimizer/schedulers.h"
 #include "optimizers/schedules.h"
 
@@ -53,6 +54,7 @@ Json KeptLayout(const Run& run) {
     const int64_t position = ScheduleCount(run, run.optimizers[0], first);
     for (Json& options : optimizer.at("param_groups")) {
       SetPresentValues(group(), position, options);
+      if (group().rule.kind == "schedule_free") SetScheduleFreeState(run, group(), options);
       ++index;
     }
     AdvanceSchedulers(optimizer, position);

@@ -23,22 +23,20 @@ Json ScheduleOf(Config& arguments, const Json& state) {
 
 }  // namespace
 
-void TakeTrainerArguments(const Checkpoint& checkpoint, ExportOptions& options, Run& run) {
+void TakeTrainerArguments(Checkpoint& checkpoint, ExportOptions& options, Run& run) {
   if (!checkpoint.trainer || checkpoint.trainer->arguments.is_null()) return;
   Config arguments(checkpoint.trainer->arguments);
   if (arguments.Number("neftune_noise_alpha", 0) != 0)
     Refuse(Unsupported("the Trainer adds NEFTune noise to the embeddings, which is not in the graph."));
   const auto is_lambda = [](const StoredOptimizer& each) {
-    return each.schedulers.empty() || each.schedulers[0].contains("lr_lambdas");
+    return !each.library_scheduler && (each.schedulers.empty() || each.schedulers[0].contains("lr_lambdas"));
   };
   if (options.schedule.is_null() && !checkpoint.optimizers.empty() && is_lambda(checkpoint.optimizers[0])) {
     options.schedule = ScheduleOf(arguments, checkpoint.trainer->state);
   }
-  if (!options.clip_global_norm) options.clip_global_norm = arguments.Number("max_grad_norm", 0);
-  if (const double smoothing = arguments.Number("label_smoothing_factor", 0);
-      smoothing != 0 && options.loss == "cross_entropy") {
-    options.loss = {{"name", "cross_entropy"}, {"kwargs", {{"label_smoothing", smoothing}}}};
-  }
+  // Under DeepSpeed, only its own config clips.
+  if (!checkpoint.clip_global_norm) checkpoint.clip_global_norm = arguments.Number("max_grad_norm", 0);
+  checkpoint.label_smoothing = arguments.Number("label_smoothing_factor", 0);
   const Json& processes = Member(arguments.Get("distributed_state"), "num_processes");
   const int64_t parts =
       arguments.Int("gradient_accumulation_steps", 1) * (processes.is_number() ? processes.get<int64_t>() : 1);
@@ -55,9 +53,8 @@ void TakeTrainerArguments(const Checkpoint& checkpoint, ExportOptions& options, 
     run.Conclude(absl::StrCat("The Trainer made each update from ", parts,
                               " batches. A step here is one update, so use --batch-size ", rows * parts, "."));
   }
-  run.source.precision = arguments.Flag("bf16") ? "mixed_bfloat16" : arguments.Flag("fp16") ? "mixed_float16" : "";
-  if (!run.source.precision.empty())
-    run.Assume("The Trainer computed in mixed precision. Each step here computes in float32.");
+  if (arguments.Flag("bf16") || arguments.Flag("fp16"))
+    checkpoint.precision = arguments.Flag("bf16") ? "mixed_bfloat16" : "mixed_float16";
 }
 
 bool TrainerExemptsFromDecay(const NamedWeight& weight) {

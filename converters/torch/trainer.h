@@ -6,8 +6,8 @@
 
 namespace onnx_resume::torch {
 
-// Fills in the options that the user did not give from the Trainer's arguments.
-void TakeTrainerArguments(const Checkpoint& checkpoint, ExportOptions& options, Run& run);
+// Fills in the schedule, if the user gave none, and what else the Trainer's arguments say.
+void TakeTrainerArguments(Checkpoint& checkpoint, ExportOptions& options, Run& run);
 
 // Whether the Trainer puts a weight into its second group, which has no weight decay.
 bool TrainerExemptsFromDecay(const NamedWeight& weight);

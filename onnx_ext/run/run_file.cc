@@ -11,6 +11,7 @@
 #include "onnx_ext/proto/onnx_tools.h"
 #include "onnx_ext/run/checksums.h"
 #include "onnx_ext/run/manifest.h"
+#include "onnx_ext/run/open_order.h"
 #include "optimizers/custom_rule.h"
 #include "optimizers/update.h"
 
@@ -101,6 +102,7 @@ void RequireRulesSayAll(const Model& model, const Run& run) {
   constexpr const char* kRemedy = ", so only its graph says what a step does. Continue it with `train` or `lower`.";
   if (!model.metadata.contains(kManifestKey))
     Refuse(Unsupported("the file has no manifest. Give it one with onnx_resume_run_revise, without changes."));
+  RequireSettledOrder(run);
   if (run.update_edited) Refuse(Unsupported("another program has edited the nodes of the run's update", kRemedy));
   bool has_more_state = false;
   for (const Optimizer& optimizer : run.optimizers) {

@@ -111,11 +111,17 @@ void AddSourceOptions(CLI::App& app, Json& options) {
       ->transform(Number(0));
   AddKeyed<double>(app, options, "--loss-factor", "What the loop multiplied the loss by")->transform(Number(1e-30));
   AddKeyed<bool>(app, options, "--plain-loop", "The loop did nothing else beyond forward, backward and step");
+  AddKeyed<double>(app, options, "--learning-rate",
+                   "A new learning rate for a run file, or one that a checkpoint lacks")
+      ->transform(Number(0));
+  AddKeyed<double>(app, options, "--average-decay", "Carries on the checkpoint's moving average with this decay")
+      ->transform(Number(0));
+  repeatable("--feed", "NAME=VALUE", "What a TensorFlow 1 loop feeds a placeholder, such as keep_prob=0.5");
   repeatable("--no-decay", "GLOB", "Weights that do not decay");
   repeatable("--freeze", "GLOB", "Weights and running statistics that stay as they are");
   repeatable("--train", "GLOB", "Tensors that are trained although they look constant or frozen");
   repeatable("--padding-idx", "GLOB=ROW", "An embedding's row that gets no gradient");
-  repeatable("--ignore-key", "KEY", "An entry of a PyTorch checkpoint to leave out");
+  repeatable("--ignore-key", "KEY", "An entry of a checkpoint to leave out");
   AddKeyed(app, options, "--class-weight", "The class_weight of Keras's fit, as in 0=1,1=5");
   AddKeyed<bool>(app, options, "--sample-weight", "Each batch of a Keras model has an array sample_weight");
   AddKeyed(app, options, "--keras-backend", "The backend that Keras 3 ran on")
@@ -185,8 +191,6 @@ std::map<const CLI::App*, Action> AddCommands(CLI::App& app, Arguments& a) {
   exporting.add_option("checkpoint", a.source.path, "A file or folder, recognised by content")->required();
   exporting.add_option("-o,--output", a.output, "The run file to write")->required();
   AddSourceOptions(exporting, a.source.options);
-  AddKeyed<double>(exporting, a.source.options, "--learning-rate", "For a run file: a new learning rate")
-      ->transform(Number(0));
 
   CLI::App& inspect = add_writer("inspect", "Describe a run or a checkpoint", [&] {
     a.RequireReplaceable(a.output, OutputKind::kPage);

@@ -11,6 +11,20 @@
 #include "plugin/report/page.h"
 
 namespace onnx_resume::command {
+namespace {
+
+// For a file of which nothing can be read. One that is whole is described as far as that goes.
+void NameFormat(const std::string& path, const absl::Status& obstacle, bool as_json, bool wants_more) {
+  const std::string format(FormatOf(path));
+  if (format.empty()) Refuse(obstacle);
+  if (!absl::IsUnimplemented(obstacle) || wants_more)
+    Refuse({obstacle.code(), absl::StrCat(obstacle.message(), " Its format is ", format, ".")});
+  if (as_json) return SayJson({{"source", {{"format", format}}}, {"obstacle", obstacle.message()}});
+  Say("source        " + format);
+  Note(absl::StrCat("cannot be resumed as it is: ", obstacle.message()));
+}
+
+}  // namespace
 
 void Export(const SourceArguments& source, const std::string& output, bool force) {
   const bool replaces_run = AsksToReschedule(source.path, source.options);
@@ -40,9 +54,11 @@ void Inspect(const SourceArguments& source, bool as_json, const std::string& pag
                  if (!page.empty()) VerifyChecksums(model);
                }).message();
   } else {
-    PartialExport reading = ReadPartially(source.path, WithFilesRead(source.options));
-    run = std::move(reading.exported.run);
-    obstacle = reading.obstacle.message();
+    const Json options = WithFilesRead(source.options);
+    absl::StatusOr<PartialExport> reading = Attempt([&] { return ReadPartially(source.path, options); });
+    if (!reading.ok()) return NameFormat(source.path, reading.status(), as_json, /*wants_more=*/!page.empty());
+    run = std::move(reading->exported.run);
+    obstacle = reading->obstacle.message();
   }
   if (!page.empty()) {
     const std::filesystem::path path = (std::filesystem::absolute(source.path) / ".").lexically_normal().parent_path();

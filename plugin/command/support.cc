@@ -9,6 +9,8 @@
 #include "converters/keras/optimizer/classes.h"
 #include "converters/optax/classes.h"
 #include "converters/sources.h"
+#include "converters/tensorflow/operators.h"
+#include "converters/tensorflow/session.h"
 #include "converters/torch/optimizer/classes.h"
 #include "converters/torch/optimizer/schedulers.h"
 #include "onnx_ext/expansion/expansions.h"
@@ -58,7 +60,10 @@ std::string RuleAndGenerations(const keras::OptimizerClass& type) {
 
 void Support() {
   std::cout << "# What is supported\n\n`onnx-resume support` prints this page from the program's own tables.\n";
-  Table("Sources", "Written by", Sources(), &SourceEntry::written_by);
+  std::vector<SourceEntry> sources;
+  std::ranges::copy_if(Sources(), std::back_inserter(sources),
+                       [](const SourceEntry& each) { return !each.written_by.empty(); });
+  Table("Sources", "Written by", sources, &SourceEntry::written_by);
   Table("Rules", "Settings", Rules(), [](const RuleEntry& rule) { return SettingsText(rule.settings); });
   std::cout << "\nLeaving out an optional setting chooses another formula. `custom` also has a number for each "
                "hyperparameter of [its function](c-interface.md#a-rule-of-your-own). A class with the rule `momentum` "
@@ -84,6 +89,9 @@ void Support() {
   std::cout << "\n## Schedules of transformers\n\n" << torch::NamedScheduleKinds() << ".\n";
   Table("PyTorch losses", "Short names", NamedLosses(),
         [](const NamedLoss& loss) { return absl::StrJoin(loss.short_names, ", "); });
+  Table("TensorFlow 1 optimizers", "Rule", tf1::ApplyEntries(),
+        [](const tf1::ApplyEntry& entry) { return absl::StrCat("`", entry.rule.kind, "`"); });
+  std::cout << "\n## TensorFlow 1 operators\n\n" << absl::StrJoin(tf1::KnownOperators(), ", ") << ".\n";
   Table("Optax transformations", "Rule or step", optax::Transformations(), KindOf);
   Table("Optax schedules", "Schedule", optax::ScheduleClasses(), KindOf);
   std::cout << "\n## JAX primitives\n\n" << absl::StrJoin(jaxpr::Primitives(), ", ") << ".\n";

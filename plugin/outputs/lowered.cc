@@ -7,6 +7,7 @@
 #include "onnx_ext/lower/portable.h"
 #include "onnx_ext/lower/step_model.h"
 #include "onnx_ext/proto/model_file.h"
+#include "onnx_ext/run/open_order.h"
 #include "onnx_ext/run/state.h"
 #include "onnx_ext/run/trained.h"
 #include "plugin/outputs/replacing.h"
@@ -40,6 +41,9 @@ LoweredRun StepAndState(const Model& model, const LoweringChoices& choices) {
     return assigned.contains(name) || !IsFloat(initializers.at(name)->dtype());
   });
   TrainingStep step = LowerStep(model, options);
+  for (const auto& [check, holds] : step.checks) {
+    if (check.name == OpenOrderCheck().name) Refuse(Invalid(check.message));
+  }
   if (!choices.shapes.empty()) RefuseShapesThatFail(step);
   LoweredRun lowered{choices.portable ? GuardedStepModel(step) : StepModel(step)};
   for (const std::string& name : options.fed) lowered.step.graph.initializers.push_back({name, *initializers.at(name)});

@@ -82,6 +82,29 @@ void Bundle(std::string_view input) {
       {"variables/variables.index", "variables/variables.data-00000-of-00001", "keras_metadata.pb", "saved_model.pb"}));
 }
 
+void Saver(std::string_view input) {
+  const fs::path folder = WriteFiles(input, "saver", {"m.meta", "m.index", "m.data-00000-of-00001"});
+  ReadAll(ExportCheckpoint(folder / "m", {{"plain_loop", true}}).run);
+}
+
+void Artifacts(std::string_view input) {
+  const fs::path folder =
+      WriteFiles(input, "artifacts", {"checkpoint", "optimizer_model.onnx", "eval_model.onnx", "training_model.onnx"});
+  ReadAll(ExportCheckpoint(folder, {{"plain_loop", true}}).run);
+}
+
+void DeepSpeed(std::string_view input) {
+  Checkpoint(WriteFiles(input, "deepspeed",
+                        {"zero_pp_rank_0_mp_rank_00_optim_states.pt", "zero_pp_rank_1_mp_rank_00_optim_states.pt",
+                         "mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt",
+                         "zero_pp_rank_1_mp_rank_00_model_states.pt"}));
+}
+
+void Msgpack(std::string_view input) {
+  const Json options = {{"plain_loop", true}, {"optimizer", "adam:learning_rate=0.1"}};
+  ReadAll(ExportCheckpoint(WriteFiles(input, "msgpack", {"file"}) / "file", options).run);
+}
+
 void Npz(std::string_view input) {
   for (const auto& [name, array] : ReadNpz(WriteFiles(input, "npz", {"file"}) / "file")) Read(OrRefuse(array));
 }
@@ -143,8 +166,19 @@ void Onnx(std::string_view input) {
 
 const std::vector<FuzzTarget>& FuzzTargets() {
   static const std::vector<FuzzTarget> targets = {
-      {"pickle", Pickle},     {"shards", Shards},   {"bundle", Bundle}, {"npz", Npz}, {"safetensors", SafetensorsFile},
-      {"manifest", Manifest}, {"configs", Configs}, {"onnx", Onnx},
+      {"pickle", Pickle},
+      {"shards", Shards},
+      {"deepspeed", DeepSpeed},
+      {"agent", Pickle},
+      {"bundle", Bundle},
+      {"saver", Saver},
+      {"artifacts", Artifacts},
+      {"msgpack", Msgpack},
+      {"npz", Npz},
+      {"safetensors", SafetensorsFile},
+      {"manifest", Manifest},
+      {"configs", Configs},
+      {"onnx", Onnx},
   };
   return targets;
 }

@@ -12,7 +12,8 @@ import pytest
 import safetensors.torch
 import torch
 from scenarios import BATCH
-from support.command import initializers, inspect, measured, refusal, run, train
+from support.command import ROOT, initializers, inspect, measured, refusal, run, train
+from support.recorded import export_args
 from support.torch_runs import Setup, Stopped
 
 
@@ -69,6 +70,15 @@ def damaged_string(old, new):
     return write
 
 
+def meta_graph(content):
+    def write(path):
+        for file in (ROOT / "tests/data/libraries/tensorflow-1.15/checkpoint").iterdir():
+            shutil.copy(file, path.with_suffix(file.suffix))
+        path.with_suffix(".meta").write_bytes(content)
+
+    return write
+
+
 PAST_A_LIMIT = {
     "zip bomb": (zip_bomb, "1 GiB plus 100 times"),
     "zip members": (lambda path: zipped(path, dict.fromkeys(map(str, range(200_001)), "")), "200000 members"),
@@ -103,6 +113,12 @@ PAST_A_LIMIT = {
         in_hdf5(lambda file: file.create_dataset("w", (99,), "f4", chunks=(9,)).__setitem__(0, 1)),
         "damaged",
     ),
+    "msgpack nesting": (lambda path: path.write_bytes(b"\x81\xa1a" * 10**6), "64 deep"),
+    "msgpack entries": (
+        lambda path: path.write_bytes(b"\x81\xa1a\xdd\xff\xff\xff\xff" + bytes(10**6)),
+        "200000 entries",
+    ),
+    "meta graph entries": (meta_graph(b"\x12\x80\x80\x80\x08" + b"\x0a\x00" * 2**23), "4000000 entries"),
     "onnx nodes": (
         lambda path: path.write_bytes(b"\x08\x08\x3a\x80\x80\x80\x08" + b"\x0a\x00" * 2**23),
         "2000000 nodes",
@@ -223,14 +239,22 @@ TORCH_SAVES = {
     "old": lambda loop, path: torch.save(loop.state(), path, _use_new_zipfile_serialization=False),
     "shards": save_shards,
 }
+RECORDINGS = {folder.name: folder for folder in sorted((ROOT / "tests/data/libraries").iterdir())}
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize("kind", [*TORCH_SAVES, "folder", "savedmodel", "h5", "run"])
-def test_damage_never_crashes(record, tmp_path, kind):
+@pytest.mark.parametrize("kind", [*TORCH_SAVES, *RECORDINGS, "msgpack", "folder", "savedmodel", "h5", "run"])
+def test_damage_never_crashes(recorder, record, tmp_path, kind):
     source, options = tmp_path / "checkpoint.pt", ()
     if kind in TORCH_SAVES:
         options = Stopped(Setup(), tmp_path, TORCH_SAVES[kind]).arguments()[2:]
+    elif kind in RECORDINGS:
+        folder = shutil.copytree(RECORDINGS[kind], tmp_path / "case")
+        case = json.loads((folder / "case.json").read_text())
+        source, *options = *export_args(folder, case), *case.get("args", [])
+    elif kind == "msgpack":
+        recorder.call("jax", "flax_files.save", kind="chunked", path=source)
+        options = ("--optimizer", tmp_path / "optimizer.json")
     elif kind == "run":
         record("keras3", "dropout_mlp").export(source)
     else:

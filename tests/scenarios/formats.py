@@ -1,3 +1,5 @@
+import numpy as np
+
 from scenarios.base import add, chain
 
 
@@ -82,3 +84,14 @@ def under_policy(name):
 
 add("mixed_float16", frameworks=(), model=under_policy("mixed_float16"))
 add("float64", frameworks=("keras2",), model=under_policy("float64"))
+
+
+def adapted(k):
+    """As a Sequential's first layer, it records an input of unknown width."""
+    normalization = k.layers.Normalization()
+    normalization.adapt(np.float32(np.random.default_rng(0).normal(1, 3, (20, 5))))
+    return k.keras.Sequential([normalization, k.layers.Dense(4, "tanh"), k.layers.Dense(3)])
+
+
+for kind in ("h5", "savedmodel"):
+    add(f"adapted_{kind}", frameworks=("legacy",), model=adapted, format=kind)

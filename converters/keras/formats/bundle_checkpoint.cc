@@ -1,5 +1,4 @@
 // Finds the model and its optimizers in the object graph of a SavedModel or a tf.train.Checkpoint.
-#include <absl/strings/escaping.h>
 #include <absl/strings/str_join.h>
 
 #include <algorithm>
@@ -106,39 +105,15 @@ class ObjectWalker {
 
 fs::path SavedModelFolder(const fs::path& path) { return path.extension() == ".pb" ? path.parent_path() : path; }
 
-// Users give the prefix, either of its files, the text file that names the newest prefix, or the folder of that.
-std::optional<fs::path> BundlePrefix(const Input& input) {
-  const fs::path& path = input.path;
-  if (IsFile(path.string() + ".index")) return path;
-  if (const std::string extension = path.extension();
-      IsFile(path) && (extension == ".index" || extension.starts_with(".data-"))) {
-    return fs::path(path).replace_extension();
-  }
-  const fs::path pointer = IsFile(path) ? path : path / "checkpoint";
-  constexpr std::string_view kField = "model_checkpoint_path: \"";
-  if (const Bytes text = MapIfFile(pointer); text.view().starts_with(kField)) {
-    const std::string_view rest = text.view().substr(kField.size());
-    std::string newest;
-    absl::CUnescape(rest.substr(0, rest.find('"')), &newest);
-    // The path may be that of the machine which wrote it.
-    return pointer.parent_path() / newest.substr(newest.find_last_of("/\\") + 1);
-  }
-  std::vector<fs::path> indexes;
-  std::error_code ignored;
-  for (const fs::directory_entry& entry : fs::directory_iterator(path, ignored)) {
-    if (entry.path().extension() == ".index") indexes.push_back(entry.path());
-  }
-  if (indexes.size() != 1) return std::nullopt;
-  return indexes[0].replace_extension();
-}
-
 }  // namespace
 
 Checkpoint ReadSavedModel(const std::function<Bytes(const std::string&)>& open) {
   Checkpoint checkpoint{.format = "SavedModel"};
-  // Without the file, as after tf.saved_model.save, the user supplies the configs.
-  if (const auto file = Attempt([&] { return open("keras_metadata.pb"); }); file.ok()) {
-    const Json metadata = At("keras_metadata.pb", [&] { return ParseJson(ReadKerasMetadata(*file)); });
+  const auto file = Attempt([&] { return open("keras_metadata.pb"); });
+  const std::string text = file.ok() ? ReadKerasMetadata(*file) : ReadOldKerasMetadata(open("saved_model.pb"));
+  // Without it, as after tf.saved_model.save, the user supplies the configs.
+  if (file.ok() || !text.empty()) {
+    const Json metadata = At(file.ok() ? "keras_metadata.pb" : "saved_model.pb", [&] { return ParseJson(text); });
     checkpoint.model_config = Untangle(Member(metadata, "model_config"));
     checkpoint.TakeVersion(TextMember(metadata, "keras_version"), "tensorflow");
     checkpoint.TakeTrainingConfig(Member(metadata, "training_config"));
@@ -155,10 +130,10 @@ Checkpoint ReadSavedModelFolder(const Input& input) {
   return ReadSavedModel([&](const std::string& name) { return Bytes::MapFile(SavedModelFolder(input.path) / name); });
 }
 
-bool IsTrainCheckpoint(const Input& input) { return BundlePrefix(input).has_value(); }
+bool IsTrainCheckpoint(const Input& input) { return BundlePrefix(input.path).has_value(); }
 
 Checkpoint ReadTrainCheckpoint(const Input& input) {
-  const std::string prefix = BundlePrefix(input).value_or("");
+  const std::string prefix = BundlePrefix(input.path).value_or("");
   const auto open = [&](const std::string& suffix) { return Bytes::MapFile(prefix + suffix); };
   Checkpoint checkpoint{.format = "tf.train.Checkpoint"};
   ObjectWalker(ReadBundle(open)).Fill(checkpoint);

@@ -2,9 +2,8 @@
 #include "converters/keras/layers/convolution.h"
 
 #include <algorithm>
-#include <limits>
 
-#include "onnx_ext/graph/window.h"
+#include "converters/graph/tensorflow_kernels.h"
 
 namespace onnx_resume::keras {
 namespace {
@@ -36,24 +35,19 @@ Window WindowOver(LayerCall& c, Value x, const char* size_key) {
   return window;
 }
 
-// From [size..., a, b] to [b, a, size...].
 Value Kernel(LayerCall& c, const std::string& role, Shape size, int64_t a, int64_t b) {
   size.insert(size.end(), {a, b});
-  return MoveAxis(MoveAxis(c.Weight(role, size), -2, 0), -1, 0);
+  return KernelOutputsFirst(c.Weight(role, size));
 }
 
 Value Depthwise(LayerCall& c, const std::string& role) {
   // Keras 2 lists what these layers inherit from Conv and never use.
   c.config.Ignore({"kernel_regularizer", "kernel_constraint", "groups"});
   const Value x = Images(c);
-  Window window = WindowOver(c, x, "kernel_size");
-  window.groups = c.Extent(x, 1);
-  const int64_t multiplier = c.config.Count("depth_multiplier", 1);
+  const Window window = WindowOver(c, x, "kernel_size");
   Shape stored = window.size;
-  stored.insert(stored.end(), {window.groups, multiplier});
-  Shape grouped = window.size;
-  grouped.insert(grouped.end(), {1, window.groups * multiplier});
-  return Convolve(x, MoveAxis(MoveAxis(Reshape(c.Weight(role, stored), grouped), -2, 0), -1, 0), window);
+  stored.insert(stored.end(), {c.Extent(x, 1), c.config.Count("depth_multiplier", 1)});
+  return ConvolveDepthwise(x, c.Weight(role, stored), window);
 }
 
 Flows BiasAndActivate(LayerCall& c, Value y) {
@@ -121,25 +115,11 @@ Flows Pooling(LayerCall& c) {
   const bool average = c.class_name().starts_with("Average");
   const Value x = Images(c);
   const Window window = WindowOver(c, x, "pool_size");
-  Attributes attributes = {{"kernel_shape", window.size}, {"strides", window.strides}};
-  const std::string op = average ? "AveragePool" : "MaxPool";
-  if (average && RepeatsEdges(c, window)) {
-    const Dims pads = Join(Join({0, 0}, window.before), Join({0, 0}, window.after));
-    const Value padded = Emit("Pad", {x, Pack(c.builder(), pads)}, {{"mode", "edge"}});
-    return {{FromChannelsFirst(c, Emit(op, {padded}, attributes))}};
-  }
-  if (AllKnown(window.Pads())) {
-    attributes["pads"] = Numbers(window.Pads());
-    return {{FromChannelsFirst(c, Emit(op, {x}, attributes))}};
-  }
-  const auto pool = [&](Value images, double fill) {
-    return Emit(op, {Pad(images, 2, window.before, window.after, fill)}, attributes);
-  };
-  if (!average) return {{FromChannelsFirst(c, pool(x, std::numeric_limits<float>::lowest()))}};
-  // The padding does not count in the average.
-  const Value sums = pool(x, 0);
-  return {
-      {FromChannelsFirst(c, ReshapeTo(sums / pool(Full(c.builder(), Join({1, 1}, Spatial(x)), 1), 0), DimsOf(sums)))}};
+  if (!average || !RepeatsEdges(c, window)) return {{FromChannelsFirst(c, PoolWithoutPadding(x, window, average))}};
+  const Dims pads = Join(Join({0, 0}, window.before), Join({0, 0}, window.after));
+  const Value padded = Emit("Pad", {x, Pack(c.builder(), pads)}, {{"mode", "edge"}});
+  const Attributes attributes = {{"kernel_shape", window.size}, {"strides", window.strides}};
+  return {{FromChannelsFirst(c, Emit("AveragePool", {padded}, attributes))}};
 }
 
 Flows GlobalPooling(LayerCall& c) {
@@ -162,7 +142,7 @@ Value ConvolveChannelsLast(LayerCall& call, Value images, Value kernel, bool kee
     window = {window.size, ones, ones, Dims(ones.size(), 0), Dims(ones.size(), 0)};
     window.PadSame(Spatial(x));
   }
-  return MoveAxis(Convolve(x, MoveAxis(MoveAxis(kernel, -2, 0), -1, 0), window), 1, -1);
+  return MoveAxis(Convolve(x, KernelOutputsFirst(kernel), window), 1, -1);
 }
 
 std::vector<LayerEntry> ConvolutionLayers() {

@@ -1,4 +1,5 @@
 #include "converters/graph/batch_checks.h"
+#include "converters/graph/tensorflow_kernels.h"
 #include "converters/keras/losses/losses.h"
 
 namespace onnx_resume::keras {
@@ -66,13 +67,7 @@ Value CategoricalCrossentropy(C c) {
   const int64_t axis = ClassAxis(c);
   const Value logits = Logits(c);
   if (!logits) return -Sum(y * Log(Normalized(c, c.p())), {axis});
-  const Value log_probabilities = LogSoftmax(logits, axis);
-  const Value entropy = -Sum(y * log_probabilities, {axis});
-  if (!c.dialect.on_tensorflow()) return entropy;
-  // TensorFlow's gradient is softmax - y even where the labels do not sum to 1. This term is 0, and adds the
-  // difference.
-  const Value normalizer = Take(logits - log_probabilities, axis, 0);
-  return entropy + (1 - Sum(y, {axis})) * (normalizer - StopGradient(normalizer));
+  return c.dialect.on_tensorflow() ? FusedCrossEntropy(logits, y, axis) : -Sum(y * LogSoftmax(logits, axis), {axis});
 }
 
 Value SparseCategoricalCrossentropy(C c) {

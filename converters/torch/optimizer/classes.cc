@@ -1,9 +1,12 @@
 #include "converters/torch/optimizer/classes.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
+#include <absl/strings/str_split.h>
 
 #include <algorithm>
 #include <cfloat>
+#include <ranges>
 
 #include "base/refusal.h"
 #include "base/registry.h"
@@ -12,6 +15,9 @@ namespace onnx_resume::torch {
 namespace {
 
 using enum Argument::Trait;
+
+// A sign that no state has, for a class whose state looks like another's.
+constexpr std::string_view kOnlyByName = "its name";
 
 void DefaultFloor(Spec& spec, double& /*rate*/) { spec.settings.emplace("epsilon1", double{FLT_EPSILON}); }
 
@@ -34,6 +40,15 @@ void RequireAbsoluteRate(Config& c, Spec& /*rule*/) {
   c.RequireOff({"beta1", "relative_step", "scale_parameter", "warmup_init"});
 }
 
+void RequirePlainAdam(Config& c, Spec& /*rule*/) { c.RequireOff({"alpha", "t_alpha", "t_beta3"}); }
+
+void IgnoreEpsilon(Config& c, Spec& /*rule*/) { c.Ignore({"eps"}); }
+
+// Its state in the group becomes slots.
+void IgnoreGroupState(Config& c, Spec& /*rule*/) {
+  c.Ignore({"k", "train_mode", "weight_sum", "lr_max", "scheduled_lr"});
+}
+
 Spec WithMoments(const char* kind, const char* epsilon_at, std::map<std::string, Setting, std::less<>> more = {}) {
   more.insert({{"epsilon_at", epsilon_at}, {"double_scalars", true}});
   return {kind, more};
@@ -53,6 +68,13 @@ std::vector<OptimizerClass> MakeClasses() {
   const std::map<std::string, std::string> moments = {
       {"m", "exp_avg"}, {"v", "exp_avg_sq"}, {"v_max", "max_exp_avg_sq"}, {"momentum_product", "mu_product"}};
   const std::string radam = "radam: torch's threshold is 5, and it has no amsgrad";
+  const std::map<std::string, std::string> of_bitsandbytes = {{"m", "state1"}, {"v", "state2"}};
+  const std::map<std::string, std::string> free_slots = {
+      {"z", "z"}, {"v", "exp_avg_sq"}, {"largest_rate", "largest_rate"}, {"mean_count", "mean_count"}};
+  const Argument own_decay{"weight_decay", "weight_decay", 0, kOffAtZero};
+  const Argument warmup{"warmup_steps", "warmup_steps", 0, kOffAtZero};
+  const Argument count_power{"r", "count_power", 0};
+  const Argument rate_power{"weight_lr_power", "rate_power", 2};
   // clang-format off
   return {
       {{"Muon", {"muon", {{"averaged", true}, {"bfloat16", true}}},
@@ -105,6 +127,29 @@ std::vector<OptimizerClass> MakeClasses() {
          {"decay_rate", "beta2_decay", -0.8}, decay},
         {{"row", "exp_avg_sq_row"}, {"column", "exp_avg_sq_col"}, {"v", "exp_avg_sq"}}},
         {"decay_rate", "relative_step"}, "rate_scaled", /*converts=*/false, RequireAbsoluteRate, "transformers"},
+      // Its kernel for CUDA decays after the update, and its others before.
+      {{"AdamW", WithMoments("adam", "corrected"),
+        {lr(1e-3), beta1, beta2, eps, {"weight_decay", "decay_after", 0, kOffAtZero}},
+        of_bitsandbytes}, {"state1", "state2"}, "", /*converts=*/false, RequirePlainAdam, "bitsandbytes.cuda"},
+      {{"AdamW", WithMoments("adam", "corrected"), {lr(1e-3), beta1, beta2, eps, decay},
+        of_bitsandbytes}, {"state1", "state2"}, "rate_scaled", /*converts=*/false, RequirePlainAdam, "bitsandbytes.cpu"},
+      {{"Lion", {"lion"}, {lr(1e-4), beta1, {"betas[1]", "beta2", 0.99}, decay},
+        {{"momentum", "state1"}}}, {kOnlyByName}, "rate_scaled", /*converts=*/false, IgnoreEpsilon, "bitsandbytes.optim"},
+      {{"RMSprop", {"rmsprop", {{"epsilon_at", "outside"}}}, {lr(1e-2), {"betas[0]", "rho", 0.99}, {"betas[1]", "", 0}, eps, decay},
+        {{"v", "state1"}}}, {kOnlyByName}, "coupled", /*converts=*/false, nullptr, "bitsandbytes.optim"},
+      {{"RAdamScheduleFree", {"schedule_free", {{"scaling", "radam"}}},
+        {lr(2.5e-3), beta1, beta2, eps, own_decay, count_power, rate_power, {"silent_sgd_phase", "silent_start", true}},
+        free_slots}, {"weight_sum", "silent_sgd_phase"}, "", /*converts=*/false, IgnoreGroupState, "schedulefree"},
+      {{"AdamWScheduleFree", {"schedule_free"},
+        {lr(2.5e-3), beta1, beta2, eps, own_decay, warmup, count_power, rate_power},
+        free_slots}, {"weight_sum", "betas"}, "", /*converts=*/false, IgnoreGroupState, "schedulefree"},
+      {{"SGDScheduleFree", {"schedule_free", {{"scaling", "none"}}},
+        {lr(1), {"momentum", "beta1", 0.9}, own_decay, warmup, count_power, rate_power},
+        free_slots}, {"weight_sum", "momentum"}, "", /*converts=*/false, IgnoreGroupState, "schedulefree"},
+      {{"RMSpropTFLike", {"rmsprop", {{"epsilon_at", "inside"}}},
+        {lr(1e-2), momentum, {"alpha", "rho", 0.99}, eps, {"centered", "centered", false}, decay},
+        {{"v", "square_avg"}, {"momentum", "momentum_buffer"}, {"mean", "grad_avg"}}},
+        {kOnlyByName}, "coupled", /*converts=*/false, nullptr, "stable_baselines3"},
       {{"SparseAdam", WithMoments("adam", "raw"), {lr(1e-3), beta1, beta2, eps},
         moments}, {"betas", "eps", "maximize"}, "", /*converts=*/false},
   };
@@ -124,7 +169,19 @@ const OptimizerClass* FindOptimizerClass(std::string_view name) {
   const size_t dot = name.rfind('.');
   for (const OptimizerClass& type : OptimizerClasses()) {
     if (absl::EqualsIgnoreCase(type.name, name.substr(dot + 1)) &&
-        (dot == std::string_view::npos || name.starts_with(type.module)))
+        (dot == std::string_view::npos ? type.module == "torch.optim" : name.starts_with(type.module)))
+      return &type;
+  }
+  return nullptr;
+}
+
+const OptimizerClass* ClassCalled(std::string_view name, const std::set<std::string>& slots) {
+  const std::vector<std::string> words = absl::StrSplit(absl::AsciiStrToLower(name), absl::ByAnyChar("._"));
+  for (const OptimizerClass& type : OptimizerClasses()) {
+    const auto keeps = [&](const std::string& slot) {
+      return slot == "step" || std::ranges::count(type.slots | std::views::values, slot) > 0;
+    };
+    if (std::ranges::count(words, absl::AsciiStrToLower(type.name)) > 0 && std::ranges::all_of(slots, keeps))
       return &type;
   }
   return nullptr;

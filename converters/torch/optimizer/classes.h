@@ -19,12 +19,16 @@ struct OptimizerClass : StockClass {
   std::string_view module = "torch.optim";
 
   bool counts_steps() const { return name != "SGD" && name != "Muon"; }
+  bool is_schedule_free() const { return module == "schedulefree"; }
   std::string FullName() const;
 };
 const std::vector<OptimizerClass>& OptimizerClasses();
 
 // With or without its module, in any case. Null if there is none.
 const OptimizerClass* FindOptimizerClass(std::string_view name);
+
+// The class that a script's argument means, such as "paged_adamw_32bit", if it keeps these slots. Otherwise null.
+const OptimizerClass* ClassCalled(std::string_view name, const std::set<std::string>& slots);
 
 // A state dict does not name its class. `slots` are the names in its state.
 const OptimizerClass& RecognizeOptimizer(const Json& groups, const std::set<std::string>& slots);

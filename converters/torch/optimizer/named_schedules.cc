@@ -82,7 +82,7 @@ const std::vector<Entry>& Entries() {
   static const std::vector<Entry> entries = {
       {"constant", ConstantAfterWarmup},
       {"constant_with_warmup", ConstantAfterWarmup},
-      {"linear", [](A a) { return a.After(Ramp(1, 0, a.Span())); }},
+      {"linear", [](A a) { return a.After(Ramp(a.Span() > 0 ? 1 : 0, 0, a.Span())); }},
       {"cosine", [](A a) { return a.After(Waves(a, 0)); }},
       {"cosine_with_restarts", Restarts},
       {"cosine_with_min_lr", [](A a) { return a.After(Waves(a, a.Floor())); }},

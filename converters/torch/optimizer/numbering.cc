@@ -21,7 +21,8 @@ class Matcher {
  public:
   Matcher(const std::vector<Entrant*>& entrants, const std::vector<size_t>& order, const Candidates& candidates)
       : order_(order), candidates_(candidates), owners_(order.size()) {
-    for (Entrant* entrant : entrants) groups_[entrant->group].push_back({entrant});
+    for (Entrant* entrant : entrants)
+      groups_[candidates.groups_follow_each_other ? 0 : entrant->group].push_back({entrant});
   }
 
   // Returns false if there is no way at all.
@@ -126,9 +127,18 @@ void SolveAlone(const std::optional<Shape>& shape, const ShapeClass& alike, cons
   const bool doubtful = !candidates.from_graph ||
                         std::ranges::any_of(alike.order, [&](size_t weight) { return candidates.doubtful[weight]; });
   std::set<size_t> groups;
-  const bool repeated = !std::ranges::all_of(
-      alike.entrants, [&](const Entrant* entrant) { return groups.insert(entrant->group).second; });
-  if (doubtful && shape && (repeated || (!candidates.from_graph && alike.order.size() > 1))) {
+  for (const Entrant* entrant : alike.entrants) groups.insert(entrant->group);
+  const bool repeated = groups.size() < alike.entrants.size();
+  // Another order would give each group the same weights.
+  const auto has_one_group = [&](size_t weight) {
+    return std::ranges::count_if(groups, [&](size_t group) {
+             return !candidates.may_belong || candidates.may_belong(group, weight);
+           }) == 1;
+  };
+  if (doubtful && shape && repeated && candidates.from_graph && candidates.leave_open &&
+      alike.entrants.size() == alike.order.size() && std::ranges::all_of(alike.order, has_one_group)) {
+    candidates.leave_open();
+  } else if (doubtful && shape && (repeated || (!candidates.from_graph && alike.order.size() > 1))) {
     Strings names;
     for (const size_t weight : alike.order) names.push_back(candidates.weights[weight].names[0]);
     Refuse(Invalid("the binding is ambiguous: ", SomeOf(names), " have one shape, and ",

@@ -22,6 +22,9 @@ struct Candidates {
   bool from_graph = false;
   std::vector<bool> doubtful = {};
   std::function<bool(size_t group, size_t weight)> may_belong = {};
+  bool groups_follow_each_other = false;  // As where each weight has a group of its own.
+  // If it is set, it is called in place of a refusal where only the order within each group is unknown.
+  std::function<void()> leave_open = {};
 };
 
 // Gives each trained entrant its weight, taking each group to be in the model's order. Refuses unless that leaves

@@ -7,6 +7,8 @@
 
 #include "base/refusal.h"
 #include "converters/torch/evidence.h"
+#include "converters/torch/optimizer/class_of.h"
+#include "converters/torch/optimizer/schedule_free.h"
 #include "converters/torch/optimizer/timing.h"
 #include "converters/torch/optimizer/traced.h"
 #include "converters/torch/trainer.h"
@@ -108,48 +110,6 @@ std::vector<size_t> StateReader::IdleWeights() const {
   return idle;
 }
 
-const OptimizerClass& StateReader::ClassOf(const StoredOptimizer& stored) const {
-  if (!stored.class_name.empty()) {
-    const OptimizerClass* type = FindOptimizerClass(stored.class_name);
-    if (type) return *type;
-    if (options_.optimizer.is_null())
-      Refuse(Unsupported("the optimizer ", stored.class_name,
-                         " is custom code. If one of torch's has the same rule, name it with --optimizer."));
-  }
-  std::set<std::string> slots;
-  for (const auto& [id, own] : stored.state) {
-    for (const auto& [name, tensor] : own) slots.insert(name);
-  }
-  if (options_.optimizer.is_null()) {
-    const OptimizerClass& shown = RecognizeOptimizer(stored.groups, slots);
-    const auto decays = [](const Json& group) { return group.value("weight_decay", 0.0) != 0; };
-    if (shown.name == "Adam" && !stored.groups[0].contains("decoupled_weight_decay") &&
-        std::ranges::any_of(stored.groups, decays)) {
-      if (checkpoint_.trainer && TextMember(checkpoint_.trainer->arguments, "optim").starts_with("adamw_torch"))
-        return *FindOptimizerClass("AdamW");
-      run_.Ask({"This PyTorch writes the same state for Adam and AdamW, whose weight decay differs. Which is it?",
-                "optimizer",
-                {"adam|adamw"}});
-    }
-    return shown;
-  }
-  const OptimizerClass* named =
-      options_.optimizer.is_string() ? FindOptimizerClass(options_.optimizer.get<std::string>()) : nullptr;
-  if (!named)
-    Refuse(
-        Invalid("the checkpoint has the optimizer's settings, so --optimizer can only name its class, such as adamw. "
-                "For another optimizer, add --fresh-optimizer."));
-  const auto shown = Attempt([&] { return &RecognizeOptimizer(stored.groups, slots); });
-  if (!shown.ok() ||
-      ((*shown)->name == "Adam" && named->name == "AdamW" && !stored.groups[0].contains("decoupled_weight_decay")))
-    return *named;
-  if (!(*shown)->name.starts_with(named->name) && checkpoint_.optimizers.size() == 1) {
-    Refuse(Invalid("the optimizer's state is that of ", (*shown)->name, ", not of ", named->name,
-                   ". To change the optimizer, add --fresh-optimizer."));
-  }
-  return **shown;
-}
-
 Group& StateReader::AddGroup(Group group) {
   const size_t number = optimizer_.groups.size();
   group.name = number == 0 ? optimizer_.name : absl::StrCat(optimizer_.name, "/group_", number);
@@ -176,7 +136,8 @@ void StateReader::ReadTraced(size_t index, const Traced& traced) {
 void StateReader::ReadOptimizer(size_t index) {
   StoredOptimizer& stored = checkpoint_.optimizers[index];
   if (stored.traced) return ReadTraced(index, *stored.traced);
-  const OptimizerClass& type = *classes_.emplace_back(&ClassOf(stored));
+  const OptimizerClass& type = *classes_.emplace_back(&ClassOf(stored, checkpoint_, options_, run_));
+  if (type.is_schedule_free()) TakeScheduleFreeState(stored);
   // Adagrad makes its state at once, also for weights that never get a gradient.
   const auto was_updated = [](const Slots& slots) { return !slots.empty() && StepOf(slots) != 0; };
   const bool has_state =
@@ -186,6 +147,7 @@ void StateReader::ReadOptimizer(size_t index) {
     Config config(options);
     config.Ignore(
         {"params", "param_names", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"});
+    if (stored.library_scheduler) config.Ignore({"lr_scale", "momentum", "initial_momentum"});
     for (const auto& [key, value] : options.items()) {
       if (value.is_string() || key.ends_with("names")) config.Ignore({key});  // Labels of the user's.
     }
@@ -270,9 +232,22 @@ void StateReader::PlaceByNumber(const SourceGraph* graph, const Binding* binding
            (by_trainer ? group == 1 : !own.decay && !own.rule.Has("weight_decay") && !own.rule.Has("decay_after"));
   };
   if (by_trainer || !no_decay.empty()) candidates.may_belong = by_decay;
+  std::vector<const StoredOptimizer*> owners;
+  for (const StoredOptimizer& stored : checkpoint_.optimizers)
+    owners.insert(owners.end(), stored.groups.size(), &stored);
+  if (!owners.empty() && owners[0]->may_train) {
+    candidates.may_belong = [&](size_t group, size_t weight) { return owners[group]->may_train(weights[weight]); };
+  }
+  candidates.groups_follow_each_other =
+      checkpoint_.keeps_model_order && owners.size() > 2 && owners.size() == entrants_.size();
+  // Without a graph, the module can settle the order later. A schedule-free weight needs its own state at once.
+  const auto is_schedule_free = [](const OptimizerClass* type) { return type && type->is_schedule_free(); };
+  if (options_.no_graph && !options_.fresh_optimizer && std::ranges::none_of(classes_, is_schedule_free))
+    candidates.leave_open = [&] { has_open_order_ = true; };
 
   const auto attempt = [&] {
     for (Entrant& entrant : entrants_) entrant.weight.reset();
+    has_open_order_ = false;
     return Attempt([&] { return NumberEntrants(entrants_, candidates); });
   };
   absl::StatusOr<bool> by_order = attempt();
@@ -295,8 +270,7 @@ void StateReader::PlaceByNumber(const SourceGraph* graph, const Binding* binding
   // Frozen weights may or may not have been given to the optimizer.
   if (!by_order.ok() && std::erase_if(candidates.order, [&](size_t weight) { return frozen_[weight]; }) > 0)
     by_order = attempt();
-  // The Trainer makes its optimizer in the model's order.
-  if (OrRefuse(by_order) && !checkpoint_.trainer) {
+  if (OrRefuse(by_order) && !checkpoint_.keeps_model_order) {
     run_.Ask({"Was the optimizer given weights of one shape in another order than the model's?",
               "param-names",
               {"FILE"},
@@ -325,6 +299,7 @@ void StateReader::TakeSlots(const Entrant& entrant, const Entry& entry) {
     if (slot.shape.empty() && !parameter.value.shape().empty())
       parameter.slots[slot.name] = value.Cast(DType::kFloat32);
   }
+  if (type.is_schedule_free()) LeaveEvalMode(checkpoint_.optimizers[entry.optimizer], entry.id, parameter);
   for (const auto& [name, tensor] : stored) {
     if (name != "step" && name != "RMS")
       Refuse(Unsupported(

@@ -28,6 +28,8 @@ class StateReader {
 
   // Nothing if no optimizer counts them.
   std::optional<int64_t> updates() const { return updates_; }
+  // Whether weights of one shape may still have each other's slots.
+  bool has_open_order() const { return has_open_order_; }
   // Nothing if only plain SGD could tell, which keeps no state.
   std::optional<bool> HasStepped() const;
 
@@ -44,7 +46,6 @@ class StateReader {
   void ReadTraced(size_t index, const Traced& traced);
   Group& AddGroup(Group group);
   std::string ClassName(size_t index) const;
-  const OptimizerClass& ClassOf(const StoredOptimizer& stored) const;
   void PlaceByName(const Strings& listed);
   void PlaceByNumber(const SourceGraph* graph, const Binding* binding);
   void TakeSlots(const Entrant& entrant, const Entry& entry);
@@ -60,6 +61,7 @@ class StateReader {
   std::vector<Entrant> entrants_;
   std::vector<Entry> entries_;
   std::optional<int64_t> updates_;
+  bool has_open_order_ = false;
 };
 
 }  // namespace onnx_resume::torch

@@ -15,11 +15,6 @@ using enum Curve::Kind;
 constexpr const char* kScheduleRemedy =
     "Give it with --schedule, such as linear:warmup=100,total=5000; or keep the present rate with --schedule hold.";
 
-// Our float32 curve against torch's double one.
-bool IsAt(const Scheduled& rate, int64_t position, double stored) {
-  return std::abs(ValueAt(rate, position) - stored) <= 2e-5 * std::abs(stored) + 2e-7 * std::abs(rate.base);
-}
-
 // torch's cosine falls from wherever the rate is to the minimum, and only then rises to its own peak again.
 void FitCosine(Scheduled& rate, int64_t position, double stored) {
   Spec again = rate.schedules[0];
@@ -41,6 +36,8 @@ class Scheduling {
 
   void Apply(const Json& schedule, std::span<Group> groups) {
     if (TextMember(schedule, "name") == "hold") return stored_.schedulers.clear();
+    if (stored_.library_scheduler && (schedule.is_null() || TextMember(schedule, "name") == "saved"))
+      return FollowLibrary(groups);
     if (schedule.is_null() && stored_.schedulers.empty()) return RequireUnscheduled();
     const Json saved = stored_.schedulers.size() == 1 ? stored_.schedulers[0]
                        : stored_.schedulers.empty()   ? Json()
@@ -79,6 +76,38 @@ class Scheduling {
   }
 
  private:
+  void FollowLibrary(std::span<Group> groups) {
+    run_.step = progress_.batches.value_or(0);
+    const std::optional<int64_t> updates = progress_.exact ? progress_.batches : std::nullopt;
+    const auto read = Attempt([&] { return stored_.library_scheduler({stored_.groups, updates, options_, run_}); });
+    if (options_.fresh_optimizer) run_.step = 0;
+    if (!read.ok() && !absl::IsUnimplemented(read.status())) Refuse(read.status());
+    if (!read.ok()) {
+      AskForSchedule(absl::StrCat("We cannot follow its schedule: ", read.status().message()));
+      run_.questions.back().leaves_state_unread = true;
+      return;
+    }
+    Clock clock = read->clock;
+    if (options_.fresh_optimizer && !clock.counts_batches) clock.offset = 0;
+    Json bases = Json::array();
+    for (size_t i = 0; i < read->rates.size(); ++i) {
+      groups[i].rate = read->rates[i];
+      groups[i].clock = clock;
+      if (read->rates[i].schedules.empty() && read->momenta.empty()) continue;
+      bases.push_back(*stored_.groups[i].emplace("initial_lr", read->rates[i].base).first);
+      if (read->momenta.empty()) continue;
+      RequireMomentum(read->momenta.at(i), groups[i], Json(), stored_.groups[i]);
+      groups[i].scheduled_settings[groups[i].rule.Has("beta1") ? "beta1" : "momentum"] = read->momenta[i];
+    }
+    if (!bases.empty()) StandInLambda(bases);
+  }
+
+  // What `import` writes for a schedule that is none of torch's classes.
+  void StandInLambda(const Json& bases) {
+    stored_.schedulers = {
+        {{"base_lrs", bases}, {"last_epoch", position_}, {"lr_lambdas", std::vector<Json>(bases.size())}}};
+  }
+
   bool AtBase() const {
     return std::ranges::all_of(stored_.groups, [](const Json& group) {
       return !group.contains("initial_lr") || group["initial_lr"] == group["lr"];
@@ -158,8 +187,7 @@ class Scheduling {
       for (Curve& curve : curves) curve.kind = kSets;
       return curves;
     }
-    stored_.schedulers = {
-        {{"base_lrs", bases}, {"last_epoch", position_}, {"lr_lambdas", std::vector<Json>(bases.size())}}};
+    StandInLambda(bases);
     std::vector<Curve> curves;
     for (const Json& base : bases) curves.push_back({kSets, {base.get<double>(), NamedSchedule(schedule, bases[0])}});
     return curves;

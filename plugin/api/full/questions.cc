@@ -21,6 +21,7 @@
 #include "onnx_ext/proto/model_file.h"
 #include "onnx_ext/run/adopt.h"
 #include "onnx_ext/run/manifest.h"
+#include "onnx_ext/run/open_order.h"
 #include "onnx_ext/run/run_file.h"
 #include "onnx_ext/run/state.h"
 #include "optimizers/schedules.h"
@@ -72,6 +73,7 @@ Json Describe(Q q) {
 }
 
 Json State(Q q) {
+  RequireSettledOrder(q.run);
   for (const auto& [name, tensor] : InitializersOf(q.model)) q.returned.push_back({name, tensor->Owned()});
   return nullptr;
 }

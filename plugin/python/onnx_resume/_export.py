@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import json
 import os
+from pathlib import Path
 from typing import Any, overload
 
 from typing_extensions import Unpack
@@ -33,6 +35,7 @@ def export(
                        model_state=None, rng=None, apply=None, recipe=None)
     Checkpoint: export("checkpoint.pt", path, **the command's options, with underscores)
                 export("checkpoint.pt", path, model=module, loss=..., example=(x, y)), which needs no graph file
+                export("orbax_folder", path, optimizer=transformation), also for Flax's msgpack
     Run file:   export("run.onnx", path, learning_rate=..., schedule=...) changes those
 
     A live run is first compared with your own objects, and refused if it would train differently. `prove=False` skips
@@ -43,6 +46,18 @@ def export(
     """
     require_known(options)
     return export_known(source, path, force, dict(options))
+
+
+def _from_checkpoint(path: Path, options: dict[str, Any]) -> Run:
+    optimizer = options.get("optimizer")
+    if isinstance(optimizer, (str, os.PathLike)) and os.fspath(optimizer).endswith(".json"):
+        with reporting(f"cannot read {optimizer}", InvalidError, calls_model=True):
+            options["optimizer"] = json.loads(Path(optimizer).read_bytes())
+    is_orbax = any(next(path.glob("*/" * depth + "_METADATA"), None) for depth in range(3))
+    if not is_orbax and not hasattr(optimizer, "init"):
+        return Run(Handle("run", "run_export", path, options_text(options)))
+    with reporting("cannot export the checkpoint"):
+        return module_of("optax", "_checkpoint").export_checkpoint(path, is_orbax=is_orbax, **options)  # type: ignore[no-any-return]
 
 
 def export_known(source: Any, path: PathLike | None, force: bool, options: dict[str, Any]) -> Run | None:
@@ -56,7 +71,7 @@ def export_known(source: Any, path: PathLike | None, force: bool, options: dict[
         with reporting("cannot export the model"):
             run = module_of("torch", "_export").export_checkpoint(source, model, **options)
     elif is_checkpoint:
-        run = Run(Handle("run", "run_export", source, options_text(options)))
+        run = _from_checkpoint(Path(source), options)
     else:
         with reporting("cannot export the model"):
             run = module_of(framework_of(source, options), "_export").export(source, **options)

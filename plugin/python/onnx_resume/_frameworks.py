@@ -38,7 +38,9 @@ def framework_of(source: Any, keywords: Container[str]) -> str:
     )
 
 
-def module_of(framework: str, module: Literal["_export", "_resume", "_verify", "_step", "_capture.program"]) -> Any:
+def module_of(
+    framework: str, module: Literal["_export", "_resume", "_verify", "_step", "_capture.program", "_checkpoint"]
+) -> Any:
     return import_module(f"onnx_resume.{framework}.{module}")
 
 

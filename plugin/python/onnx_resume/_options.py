@@ -42,6 +42,8 @@ class ExportOptions(TypedDict, total=False):
     steps_per_epoch: int | None
     clip_global_norm: float | None
     loss_factor: float | None
+    average_decay: float | None
+    feed: Mapping[str, Any] | None
     plain_loop: bool
     freeze: Collection[str]
     train: Collection[str]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -199,6 +200,9 @@ def resume(
         raise InvalidError("`optimizer` is a torch.optim.Optimizer, or a list of them, and goes with its module.")
     if not all(unwrapped(getattr(each, "optimizer", None), "optimizer") in optimizers for each in schedulers):
         raise InvalidError("`scheduler` goes with the `optimizer` that it was made for.")
+    if own is not None and any(check["name"] == "order" for check in run.description.get("checks", ())):
+        order = [name for name, _ in own.named_parameters(remove_duplicate=False)]
+        run = run._revised(json.dumps({"no_graph": True, "parameter_order": order}))
     trained, plan = set(run._trained), run._ask("torch_optimizer")
     module: nn.Module
     loss: Callable[..., Tensor]

@@ -1,12 +1,18 @@
 #include "onnx_ext/proto/schemas.h"
 
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/node_hash_map.h>
 #include <absl/strings/numbers.h>
+#include <absl/strings/str_join.h>
 #include <onnx/defs/schema.h>
 #include <onnx/shape_inference/attribute_binder.h>
 #include <onnx/shape_inference/implementation.h>
 
+#include <deque>
+
 #include "base/refusal.h"
 #include "onnx_ext/proto/convert.h"
+#include "optimizers/program.h"
 
 namespace onnx_resume {
 namespace {
@@ -20,6 +26,15 @@ TensorType TypeFrom(onnx::TypeProto proto) {
     if (info.type.shape && absl::SimpleAtoi(info.axis_names[axis], &symbol)) (*info.type.shape)[axis] = symbol;
   }
   return info.type;
+}
+
+onnx::TypeProto ProtoOf(const TensorType& type) {
+  ValueInfo info{"", type};
+  for (const int64_t extent : type.shape.value_or(Shape{}))
+    info.axis_names.push_back(extent < -1 ? absl::StrCat(extent) : "");
+  onnx::ValueInfoProto holder;
+  ToProto(info, holder);
+  return std::move(*holder.mutable_type());
 }
 
 // ONNX infers no shape at all for these unless it knows their arguments' values, although the rank is certain.
@@ -46,13 +61,29 @@ std::optional<Shape> ShapeOfPart(const Node& node, std::optional<Shape> whole) {
 }  // namespace
 
 struct Schemas::State {
+  struct Declared {
+    TensorType type;
+    std::optional<Tensor> constant;
+  };
+
   int opset = 0;
-  std::unordered_map<std::string, onnx::ValueInfoProto> infos;
-  std::unordered_map<std::string, onnx::TensorProto> constants;
-  // The same, in the form that ONNX takes.
-  std::unordered_map<std::string, onnx::TypeProto*> type_pointers;
-  std::unordered_map<std::string, const onnx::TensorProto*> constant_pointers;
+  absl::node_hash_map<std::string, Declared> values;
   onnx::shape_inference::DataValueMap shape_values;
+  // By RepeatKey. An update has the same arithmetic for each weight.
+  absl::flat_hash_map<std::string, std::vector<TensorType>> inferred;
+
+  // Empty unless the types of the inputs alone decide that of the result.
+  std::string RepeatKey(const Node& node) const {
+    const std::optional<Op> op = node.domain.empty() && node.attributes.empty() ? OpNamed(node.op) : std::nullopt;
+    if (!op || !IsElementwise(*op) || node.outputs.size() != 1) return "";
+    std::string key = node.op;
+    for (const std::string& input : node.inputs) {
+      const TensorType* type = input.empty() ? nullptr : &values.at(input).type;
+      if (!type || !IsFloat(type->dtype) || !type->shape) return "";
+      absl::StrAppend(&key, " ", static_cast<int>(type->dtype), ":", absl::StrJoin(*type->shape, ","));
+    }
+    return key;
+  }
 };
 
 Schemas::Schemas(int64_t opset) : state_(std::make_unique<State>()) { state_->opset = static_cast<int>(opset); }
@@ -60,32 +91,39 @@ Schemas::~Schemas() = default;
 
 void Schemas::Declare(const std::string& name, const TensorType& type, const Tensor* constant) {
   if (type.dtype == DType::kUnknown) return;
-  ValueInfo info{name, type};
-  for (const int64_t extent : type.shape.value_or(Shape{}))
-    info.axis_names.push_back(extent < -1 ? absl::StrCat(extent) : "");
-  onnx::ValueInfoProto& proto = state_->infos[name];
-  proto.Clear();
-  ToProto(info, proto);
-  state_->type_pointers[name] = proto.mutable_type();
-  if (!constant) return;
-  ToProto(*constant, state_->constants[name]);
-  state_->constant_pointers[name] = &state_->constants[name];
+  State::Declared& declared = state_->values[name];
+  declared.type = type;
+  if (constant) declared.constant = *constant;
 }
 
 std::vector<TensorType> Schemas::Infer(const Node& node) {
   std::vector<TensorType> types(node.outputs.size());
   const onnx::OpSchema* schema = onnx::OpSchemaRegistry::Schema(node.op, state_->opset, node.domain);
   const bool inputs_typed = std::ranges::all_of(
-      node.inputs, [&](const std::string& input) { return input.empty() || state_->type_pointers.contains(input); });
+      node.inputs, [&](const std::string& input) { return input.empty() || state_->values.contains(input); });
   if (!schema || !inputs_typed) return types;
+  const std::string key = state_->RepeatKey(node);
+  if (const auto found = state_->inferred.find(key); found != state_->inferred.end()) return found->second;
 
+  std::deque<onnx::TypeProto> input_types;
+  std::deque<onnx::TensorProto> constants;
+  std::unordered_map<std::string, onnx::TypeProto*> type_pointers;
+  std::unordered_map<std::string, const onnx::TensorProto*> constant_pointers;
+  for (const std::string& input : node.inputs) {
+    if (input.empty()) continue;
+    const auto& [type, constant] = state_->values.at(input);
+    type_pointers[input] = &input_types.emplace_back(ProtoOf(type));
+    if (!constant) continue;
+    ToProto(*constant, constants.emplace_back());
+    constant_pointers[input] = &constants.back();
+  }
   onnx::NodeProto proto;
   ToProto(node, proto);
   try {
     schema->Verify(proto);
     const onnx::ShapeInferenceOptions options(/*check_type_val=*/true, /*strict_mode_val=*/1, /*data_prop_val=*/true);
-    onnx::shape_inference::InferenceContextImpl context(proto, state_->type_pointers, state_->constant_pointers, {},
-                                                        options, &state_->shape_values);
+    onnx::shape_inference::InferenceContextImpl context(proto, type_pointers, constant_pointers, {}, options,
+                                                        &state_->shape_values);
     if (schema->has_type_and_shape_inference_function()) schema->GetTypeAndShapeInferenceFunction()(context);
     schema->CheckInputOutputType(context);
     for (size_t i = 0; i < types.size(); ++i) types[i] = TypeFrom(*context.getOutputType(i));
@@ -95,7 +133,7 @@ std::vector<TensorType> Schemas::Infer(const Node& node) {
       if (!types[i].shape) types[i].shape = ShapeOfPart(node, TypeFrom(*context.getInputType(0)).shape);
     }
     if (schema->has_data_propagation_function() && types[0].dtype == DType::kInt64) {
-      onnx::shape_inference::DataPropagationContextImpl values(proto, state_->type_pointers, state_->constant_pointers,
+      onnx::shape_inference::DataPropagationContextImpl values(proto, type_pointers, constant_pointers,
                                                                state_->shape_values);
       // ONNX tracks shapes as lists, and misreads anything of a higher rank.
       if (shape && shape->size() <= 1 && IsStatic(*shape)) schema->GetDataPropagationFunction()(values);
@@ -105,6 +143,7 @@ std::vector<TensorType> Schemas::Infer(const Node& node) {
   } catch (const std::exception& error) {
     Refuse(Invalid(node.Label(), " does not fit its inputs: ", error.what()));
   }
+  if (!key.empty()) state_->inferred[key] = types;
   return types;
 }
 
@@ -125,7 +164,7 @@ std::optional<Function> Schemas::Expand(const Node& node) {
     std::vector<onnx::TypeProto> types;
     types.reserve(node.inputs.size());
     for (const std::string& input : node.inputs) {
-      types.push_back(state_->infos.contains(input) ? state_->infos[input].type() : onnx::TypeProto());
+      types.push_back(state_->values.contains(input) ? ProtoOf(state_->values[input].type) : onnx::TypeProto());
     }
     const std::vector<int> versions = schema->context_dependent_function_opset_versions();
     if (versions.empty() || versions[0] > state_->opset ||

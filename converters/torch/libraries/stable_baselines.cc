@@ -48,6 +48,8 @@ bool IsStableBaselines(const Input& input) {
   if (!LooksLikeZip(input.bytes.view())) return false;
   // Its first member shows it also in a file that is cut short.
   if (input.bytes.view().substr(0, 64).find("data{\n    \"policy_class\"") != std::string_view::npos) return true;
+  // The directory of a PyTorch file may be long, and its first member shows what it is.
+  if (input.bytes.view().substr(0, 512).find("/data.pkl") != std::string_view::npos) return false;
   bool found = false;
   const auto note = [&](std::string_view name, uint64_t) {
     found |= name == kPolicyFile;

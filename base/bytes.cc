@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "base/platform/system.h"
 #include "base/refusal.h"
 
 namespace onnx_resume {
@@ -34,6 +35,14 @@ Bytes::Bytes(std::string owned) {
   auto shared = std::make_shared<const std::string>(std::move(owned));
   view_ = *shared;
   owner_ = std::move(shared);
+}
+
+Bytes Bytes::Filled(size_t size, absl::FunctionRef<void(char*)> fill) {
+  const std::shared_ptr<char> memory(platform::AllocateAligned(size), std::free);
+  fill(memory.get());
+  Bytes bytes = Borrow({memory.get(), size});
+  bytes.owner_ = memory;
+  return bytes;
 }
 
 Bytes Bytes::Borrow(std::string_view memory) {

@@ -23,6 +23,8 @@ class Bytes {
   explicit Bytes(std::string owned);
 
   static Bytes MapFile(const std::filesystem::path& path);
+  // New memory that suits vector instructions, which `fill` writes.
+  static Bytes Filled(size_t size, absl::FunctionRef<void(char*)> fill);
   // The caller keeps the memory alive.
   static Bytes Borrow(std::string_view memory);
   // Holds the chunks in a temporary file without a name, so that they take no memory.

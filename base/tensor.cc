@@ -5,10 +5,13 @@
 #include <Eigen/Core>
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <bit>
 #include <cstring>
+#include <future>
 
 #include "base/limits.h"
+#include "base/platform/process.h"
 #include "base/refusal.h"
 #include "base/strided.h"
 
@@ -278,6 +281,35 @@ Tensor Tensor::Affine(double factor, double addend) const {
 }
 
 Tensor Tensor::Owned() const { return bytes_.may_change() ? Copied() : *this; }
+
+void Tensor::OwnAll(std::span<Tensor* const> tensors) {
+  constexpr size_t kAlignment = 64;
+  constexpr size_t kBytesForThread = size_t{16} << 20;
+  constexpr size_t kMostThreads = 8;
+  std::vector<std::pair<Tensor*, size_t>> places;
+  size_t total = 0;
+  for (Tensor* tensor : tensors) {
+    // A producer need not be safe on other threads.
+    if (tensor->producer_) *tensor = tensor->Owned();
+    if (!tensor->bytes_.may_change()) continue;
+    places.emplace_back(tensor, total);
+    total += (tensor->byte_size() + kAlignment - 1) / kAlignment * kAlignment;
+  }
+  const Bytes block = Bytes::Filled(total, [&](char* memory) {
+    std::atomic<size_t> next = 0;
+    const auto copy = [&] {
+      for (size_t i = next++; i < places.size(); i = next++) places[i].first->CopyTo(memory + places[i].second);
+    };
+    std::vector<std::future<void>> helpers;
+    while (helpers.size() + 1 <
+           std::min<size_t>({total / kBytesForThread, kMostThreads, static_cast<size_t>(platform::CoreCount())}))
+      helpers.push_back(std::async(copy));
+    copy();
+    for (std::future<void>& helper : helpers) helper.get();
+  });
+  for (const auto& [tensor, offset] : places)
+    *tensor = {tensor->dtype_, tensor->shape_, block.Slice(offset, tensor->byte_size())};
+}
 
 Tensor Tensor::Reshaped(Shape shape) const {
   if (!producer_ && strides_.empty()) return {dtype_, std::move(shape), bytes_};

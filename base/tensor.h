@@ -95,6 +95,8 @@ class Tensor {
   Tensor Affine(double factor, double addend) const;
   // A copy if the bytes are borrowed, or lie in a file that may change.
   Tensor Owned() const;
+  // Makes each of them Owned, in one block of memory and on several threads.
+  static void OwnAll(std::span<Tensor* const> tensors);
   // A view with the axes in another order.
   Tensor Transposed(const Ints& permutation) const;
   // The same elements in row-major order. The shape must have as many.

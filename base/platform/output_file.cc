@@ -153,6 +153,12 @@ OutputFile OutputFile::Companion() const {
   return file;
 }
 
+unsigned OutputFile::permissions() const {
+  struct stat facts{};
+  if (fstat(descriptor_, &facts) != 0) Refuse(CannotWrite(destination_));
+  return facts.st_mode & 0777;
+}
+
 OutputFile OutputFile::Open(const fs::path& destination) {
   const FolderLock lock(destination);
   const std::string tag = Tag(destination.filename().string());

@@ -47,6 +47,7 @@ class OutputFile {
   ~OutputFile();
 
   void Write(std::string_view bytes);
+  unsigned permissions() const;
   uint64_t size() const { return size_; }
   const std::filesystem::path& destination() const { return destination_; }
 

@@ -1,25 +1,23 @@
 #include "onnx_ext/proto/model_file.h"
 
+#include <absl/container/flat_hash_map.h>
 #include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <sha1.h>
 
 #include <array>
-#include <set>
+#include <list>
 
 #include "base/folder.h"
 #include "base/refusal.h"
 #include "onnx_ext/proto/convert.h"
+#include "onnx_ext/proto/data_files.h"
 #include "onnx_ext/proto/hollow.h"
 
 namespace onnx_resume {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr uint64_t kPageBytes = 4096;
-constexpr size_t kHashDigits = 16;
-constexpr std::string_view kDataSuffix = ".data";
 
 std::string Sha1Text(const Bytes& bytes) {
   std::array<char, SHA1_DIGEST_STRING_LENGTH> text{};
@@ -28,12 +26,12 @@ std::string Sha1Text(const Bytes& bytes) {
   return text.data();
 }
 
-struct DataFile {
+struct MappedData {
   Bytes bytes;
   std::string sha1 = {};  // Once a tensor has asked for it.
 };
 
-Bytes ReadExternal(const fs::path& model, std::map<std::string, DataFile>& files, const onnx::TensorProto& proto,
+Bytes ReadExternal(const fs::path& model, std::map<std::string, MappedData>& files, const onnx::TensorProto& proto,
                    uint64_t size) {
   std::map<std::string, std::string> entries = {{"offset", "0"}, {"length", absl::StrCat(size)}};
   for (const auto& entry : proto.external_data()) entries[entry.key()] = entry.value();
@@ -62,81 +60,52 @@ void AddEntry(onnx::StringStringEntryProto& entry, const std::string& key, const
   entry.set_value(value);
 }
 
-// Each tensor passes once: into its checksum and, if it is large, into the data file.
-class TensorWriter {
- public:
-  TensorWriter(const OutputFile& model, bool external) : model_name_(model.destination().filename()) {
-    if (external) data_.emplace(model.Companion());
+std::list<DataFile> WriteDataFiles(const Model& model, const OutputFile& file, const WriteOptions& options) {
+  const auto initializers = InitializersOf(model);
+  std::list<DataFile> files;
+  uint64_t frozen_bytes = 0;
+  uint64_t total = 0;
+  for (const auto& [name, tensor] : initializers) {
+    frozen_bytes += options.frozen.contains(name) && tensor->byte_size() >= kPageBytes ? tensor->byte_size() : 0;
+    total += tensor->byte_size();
   }
-
-  bool Write(const Tensor& tensor, onnx::TensorProto& proto) {
-    OutputFile* file = data_ && tensor.byte_size() >= kPageBytes ? &*data_ : nullptr;
-    if (file) {
-      file->Write(std::string((kPageBytes - file->size() % kPageBytes) % kPageBytes, '\0'));
-      proto.set_data_location(onnx::TensorProto::EXTERNAL);
-      AddEntry(*proto.add_external_data(), "offset", absl::StrCat(file->size()));
-      AddEntry(*proto.add_external_data(), "length", absl::StrCat(tensor.byte_size()));
-      placed_.push_back(&proto);
+  const bool shares = frozen_bytes > options.inline_limit;
+  std::vector<DataFile::Entry> frozen;
+  std::vector<DataFile::Entry> own;
+  // In the order of the graphs, which is mostly that of the source.
+  const auto add = [&](const Graph& graph) {
+    for (const auto& [name, tensor] : graph.initializers) {
+      if (tensor.byte_size() >= kPageBytes)
+        (shares && options.frozen.contains(name) ? frozen : own).push_back({name, &tensor});
     }
-    const RunningChecksum checksum = Xxh3();
-    const absl::Status status = Attempt([&] {
-      tensor.ForEachChunk([&](std::string_view chunk) {
-        checksum(chunk);
-        if (file) file->Write(chunk);
-      });
-    });
-    OrRefuse(absl::IsDataLoss(status) ? Within("the tensor '" + proto.name() + "'", status) : status);
-    checksums_[proto.name()] = checksum({});
-    if (file) content_(absl::StrCat(file->size(), " ", checksum({}), " "));
-    return file != nullptr;
-  }
+  };
+  add(model.graph);
+  for (const Training& training : model.training) add(training.algorithm);
+  if (shares) files.emplace_back(file, std::string(kFrozenStem), std::move(frozen), /*is_shared=*/true);
+  if (total - (shares ? frozen_bytes : 0) > options.inline_limit)
+    files.emplace_back(file, file.destination().filename(), std::move(own), /*is_shared=*/false);
+  return files;
+}
 
-  const Checksums& checksums() const { return checksums_; }
-
-  // Moving a message keeps its repeated fields where they are, so the pointers are still valid.
-  void Finish() {
-    if (!data_) return;
-    name_ = absl::StrCat(model_name_, ".", absl::Hex(content_({}), absl::kZeroPad16), kDataSuffix);
-    for (onnx::TensorProto* proto : placed_) AddEntry(*proto->add_external_data(), "location", name_);
-    data_->Sync();
+onnx::ModelProto ProtoBeside(const Model& model, const std::list<DataFile>& files, Checksums& checksums) {
+  absl::flat_hash_map<const Tensor*, std::pair<const DataFile*, const DataFile::Entry*>> places;
+  for (const DataFile& file : files) {
+    for (const DataFile::Entry& entry : file.entries()) places[entry.tensor] = {&file, &entry};
   }
-
-  void Rename(const FolderLock& lock) {
-    if (data_) data_->Rename(lock, name_);
-  }
-  const std::string& name() const { return name_; }
-
- private:
-  std::string model_name_;
-  std::optional<OutputFile> data_;
-  std::string name_;
-  std::vector<onnx::TensorProto*> placed_;
-  Checksums checksums_;
-  RunningChecksum content_ = Xxh3();
-};
-
-// The data files of earlier or interrupted saves. One stays if a model in the folder names it, as a renamed run does.
-void RemoveUnusedData(const FolderLock& lock, const std::string& model_name, const std::string& current) {
-  const std::string prefix = model_name + ".";
-  std::set<std::string> unused;
-  std::vector<fs::path> others;
-  std::error_code ignored;
-  for (const fs::directory_entry& entry : fs::directory_iterator(lock.folder(), ignored)) {
-    const std::string name = entry.path().filename();
-    const bool ours = name.size() == prefix.size() + kHashDigits + kDataSuffix.size() && name.starts_with(prefix) &&
-                      name.ends_with(kDataSuffix) &&
-                      name.find_first_not_of("0123456789abcdef", prefix.size()) == prefix.size() + kHashDigits;
-    if (ours && name != current) unused.insert(name);
-    if (!ours && IsFile(entry)) others.push_back(entry);
-  }
-  for (auto other = others.begin(); other != others.end() && !unused.empty(); ++other) {
-    // The run is saved by now, so a file of another user's, which we may not read, is no failure.
-    const Bytes bytes = Catching([&] { return Bytes::MapFile(*other); }).value_or(Bytes());
-    if (!LooksLikeOnnx(bytes.view())) continue;
-    const std::string model = Attempt([&] { return Hollowed(bytes.view()); }).value_or("");
-    std::erase_if(unused, [&](const std::string& name) { return model.find(name) != std::string::npos; });
-  }
-  for (const std::string& name : unused) fs::remove(lock.folder() / name, ignored);
+  return ToProto(model, [&](const Tensor& tensor, onnx::TensorProto& proto) {
+    const auto place = places.find(&tensor);
+    if (place == places.end()) {
+      checksums[proto.name()] = ChecksumOf(proto.name(), tensor, [](std::string_view) {});
+      return false;
+    }
+    const auto [file, entry] = place->second;
+    checksums[proto.name()] = entry->checksum;
+    proto.set_data_location(onnx::TensorProto::EXTERNAL);
+    AddEntry(*proto.add_external_data(), "offset", absl::StrCat(entry->offset));
+    AddEntry(*proto.add_external_data(), "length", absl::StrCat(tensor.byte_size()));
+    AddEntry(*proto.add_external_data(), "location", file->name());
+    return true;
+  });
 }
 
 Model ParseFile(const Bytes& bytes, const fs::path& path, bool copy_inline) {
@@ -152,7 +121,7 @@ Model ParseFile(const Bytes& bytes, const fs::path& path, bool copy_inline) {
                : Invalid("this is not an ONNX file. If it is a checkpoint, make a run from it with "
                          "`onnx-resume export`."));
   }
-  std::map<std::string, DataFile> files = {
+  std::map<std::string, MappedData> files = {
       {std::string(kOwnFile), {copy_inline ? Bytes(std::string(bytes.view())) : bytes}}};
   return FromProto(std::move(proto), [&](const onnx::TensorProto& tensor, uint64_t size) {
     return ReadExternal(path, files, tensor, size);
@@ -190,16 +159,12 @@ std::optional<ModelOutline> OutlineOfFile(const Bytes& bytes, std::string_view c
 std::string WriteModel(const Model& model, const fs::path& given, const WriteOptions& options) {
   OutputFile file = OutputFile::Create(given);
   const fs::path& path = file.destination();
-  uint64_t total = 0;
-  for (const auto& [name, tensor] : InitializersOf(model)) total += tensor->byte_size();
-  TensorWriter tensors(file, total > options.inline_limit);
-  onnx::ModelProto proto =
-      ToProto(model, [&](const Tensor& tensor, onnx::TensorProto& place) { return tensors.Write(tensor, place); });
-  tensors.Finish();
+  std::list<DataFile> data_files = WriteDataFiles(model, file, options);
+  Checksums checksums;
+  onnx::ModelProto proto = ProtoBeside(model, data_files, checksums);
   if (options.metadata) {
     proto.clear_metadata_props();
-    for (const auto& [key, value] : options.metadata(tensors.checksums()))
-      AddEntry(*proto.add_metadata_props(), key, value);
+    for (const auto& [key, value] : options.metadata(checksums)) AddEntry(*proto.add_metadata_props(), key, value);
   }
   std::string bytes;
   if (!proto.SerializeToString(&bytes))
@@ -207,12 +172,22 @@ std::string WriteModel(const Model& model, const fs::path& given, const WriteOpt
   file.Write(bytes);
   file.Sync();
 
-  const FolderLock lock(path);
-  tensors.Rename(lock);
-  if (options.before_rename) options.before_rename(lock, bytes);
-  file.Rename(lock, path.filename());
-  RemoveUnusedData(lock, path.filename(), tensors.name());
-  return given.string() + (tensors.name().empty() ? "" : " and " + (path.parent_path() / tensors.name()).string());
+  auto lock = std::make_unique<FolderLock>(path);
+  std::set<std::string> outdated = DataFilesOf(path);
+  std::string written = given;
+  for (DataFile& data : data_files) {
+    while (!data.Place(*lock)) {
+      lock.reset();
+      data.Write();
+      lock = std::make_unique<FolderLock>(path);
+    }
+    outdated.erase(data.name());
+    absl::StrAppend(&written, " and ", (path.parent_path() / data.name()).string());
+  }
+  if (options.before_rename) options.before_rename(*lock, bytes);
+  file.Rename(*lock, path.filename());
+  RemoveUnused(*lock, std::move(outdated));
+  return written;
 }
 
 }  // namespace onnx_resume

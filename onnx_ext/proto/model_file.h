@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <set>
 
 #include "base/platform/output_file.h"
 #include "onnx_ext/model.h"
@@ -35,6 +36,8 @@ struct WriteOptions {
   // Initializers that total more go to `<name>.<hash of the data>.data` beside the file. That name is new whenever
   // the content is, so renaming the model file replaces the pair at one stroke.
   uint64_t inline_limit = kInlineLimit;
+  // Initializers that training leaves as they are. If they alone total more, they go to a file that later saves share.
+  std::set<std::string> frozen = {};
   // Gives the metadata, once the tensors have passed.
   std::function<std::map<std::string, std::string>(const Checksums&)> metadata = {};
   // Runs when all is on disk, just before the file gets its name. Its argument is the content of the file.

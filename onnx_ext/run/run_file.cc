@@ -119,8 +119,12 @@ void RequireRulesSayAll(const Model& model, const Run& run) {
 }
 
 std::string SaveRun(const Model& model, const std::filesystem::path& path) {
-  return WriteModel(model, path,
-                    {.metadata = [&](const Checksums& checksums) { return SealedMetadata(model, checksums); }});
+  WriteOptions options{.metadata = [&](const Checksums& checksums) { return SealedMetadata(model, checksums); }};
+  for (const auto& [name, tensor] : InitializersOf(model)) options.frozen.insert(name);
+  for (const Training& training : model.training) {
+    for (const auto& [name, next] : training.update_binding) options.frozen.erase(name);
+  }
+  return WriteModel(model, path, options);
 }
 
 }  // namespace onnx_resume

@@ -84,6 +84,13 @@ Model WithStepState(Model model, const std::vector<NamedTensor>& state) {
   return model;
 }
 
+Model WithOwnMemory(Model model) {
+  std::vector<Tensor*> tensors;
+  for (const auto& [name, tensor] : InitializersOf(model)) tensors.push_back(tensor);
+  Tensor::OwnAll(tensors);
+  return model;
+}
+
 bool HaveSameGraphs(Model a, Model b) {
   const std::string first = WithoutValues(std::move(a));
   const std::string second = WithoutValues(std::move(b));

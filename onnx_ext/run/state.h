@@ -17,6 +17,9 @@ Model WithState(Model model, const std::vector<NamedTensor>& state);
 // and in the run's own types.
 Model WithStepState(Model model, const std::vector<NamedTensor>& state);
 
+// It no longer depends on borrowed memory, or on a file that may change.
+Model WithOwnMemory(Model model);
+
 // Whether both have the same nodes and bindings, and initializers of the same names, types and shapes.
 bool HaveSameGraphs(Model a, Model b);
 

@@ -46,11 +46,6 @@ void Give(Model model, OnnxResumeRun** handle) {
   result = new OnnxResumeRun{std::move(model), std::move(run)};
 }
 
-Model WithOwnMemory(Model model) {
-  for (const auto& [name, tensor] : InitializersOf(model)) *tensor = tensor->Owned();
-  return model;
-}
-
 }  // namespace onnx_resume
 
 extern "C" {

@@ -66,6 +66,4 @@ bool WantsDropout(const Model& model, int dropout);
 // Validates it first.
 void Give(Model model, OnnxResumeRun** handle);
 
-Model WithOwnMemory(Model model);
-
 }  // namespace onnx_resume

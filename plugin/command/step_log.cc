@@ -2,7 +2,6 @@
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_format.h>
-#include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
 #include <cmath>
@@ -100,10 +99,14 @@ void StepLog::DropLast(int64_t rows) {
   if (!path_.empty()) unsaved_.resize(unsaved_.size() - rows);
 }
 
+void StepLog::MakeDue() {
+  for (const std::string& row : std::exchange(unsaved_, {}))
+    absl::StrAppend(&due_, "\n", Padded(row, more_columns_.size()));
+}
+
 void StepLog::SaveAfter(absl::FunctionRef<void()> save_run) {
   if (path_.empty()) return save_run();
-  for (std::string& row : unsaved_) row = Padded(row, more_columns_.size());
-  const std::string rows = absl::StrCat(unsaved_.empty() ? "" : "\n", absl::StrJoin(unsaved_, "\n"));
+  const std::string& rows = due_;
   // The run matters more, so it is saved whatever becomes of its log.
   const absl::Status waits = Catching([&] { OutputFile::WriteWhole(waiting_, rows); });
   save_run();
@@ -113,7 +116,7 @@ void StepLog::SaveAfter(absl::FunctionRef<void()> save_run) {
     WriteFrom(path_, kept_bytes_, rows + "\n");
   }
   kept_bytes_ += rows.size();
-  unsaved_.clear();
+  due_.clear();
   std::error_code ignored;
   std::filesystem::remove(waiting_, ignored);
   OrRefuse(waits);

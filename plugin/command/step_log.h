@@ -18,7 +18,10 @@ class StepLog {
   void Add(int64_t step, double loss, double rate);
   void AddToLast(const std::vector<std::pair<std::string, double>>& metrics);
   void DropLast(int64_t rows);
-  // The rows follow the run, so the log never shows a step that was lost. Meanwhile they wait in a file beside it.
+  // The rows so far belong to the next save.
+  void MakeDue();
+  // Those rows follow the run, so the log never shows a step that was lost. Meanwhile they wait in a file beside it.
+  // Another thread may add and drop later rows while it runs.
   void SaveAfter(absl::FunctionRef<void()> save_run);
 
  private:
@@ -30,6 +33,7 @@ class StepLog {
   bool has_new_columns_ = false;
   uint64_t kept_bytes_ = 0;
   std::vector<std::string> unsaved_;
+  std::string due_;
 };
 
 }  // namespace onnx_resume::command

@@ -1,3 +1,5 @@
+#include <future>
+
 #include "base/folder.h"
 #include "base/platform/output_file.h"
 #include "base/platform/process.h"
@@ -6,6 +8,7 @@
 #include "onnx_ext/graph/noise.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/run_file.h"
+#include "onnx_ext/run/state.h"
 #include "onnx_ext/run/trained.h"
 #include "plugin/command/evaluation.h"
 #include "plugin/command/progress.h"
@@ -55,6 +58,7 @@ class Loop {
     platform::WatchForStop();
     // Whatever ends the steps, those before it are still to be saved.
     absl::Status stopped = Catching([&] { TakeSteps(total); });
+    stopped.Update(Catching([&] { FinishSave(); }));
     if (done_ == 0) OrRefuse(stopped);
 
     std::filesystem::path output = arguments_.output;
@@ -64,7 +68,7 @@ class Loop {
       stopped = Invalid(stopped.message(), stopped.ok() ? "" : "\n  ", *divergence, " So ", arguments_.output,
                         " stays as it was. Go on from it with a lower learning rate, or without the outliers.");
     }
-    const std::string written = Save(output);
+    const std::string written = Save(DueModel(), output);
     if (done_ < total && stopped.ok()) Note("interrupted");
     Say(absl::StrCat("trained ", done_, " steps", done_ > 0 ? absl::StrCat(", last loss ", loss_) : "", "; wrote ",
                      written, " at step ", first_step_ + done_));
@@ -85,13 +89,14 @@ class Loop {
         const auto metrics = Catching([&] { return Validate(); });
         if (!absl::IsCancelled(metrics.status())) log_.AddToLast(OrRefuse(metrics));
       }
+      if (saving_.valid() && saving_.wait_for(std::chrono::seconds(0)) != std::future_status::timeout) FinishSave();
       save_is_due |= arguments_.save_every > 0 && done_ % arguments_.save_every == 0;
       // Skipped steps may yet be undone.
       if (!save_is_due || done_ == total || trainer_.skipped_in_a_row() > 0) continue;
       save_is_due = false;
+      FinishSave();
       const std::optional<std::string> divergence = DivergenceAtSave();
-      divergence ? Note(absl::StrCat("step ", first_step_ + done_, " is not saved: ", *divergence))
-                 : void(Save(arguments_.output));
+      divergence ? Note(absl::StrCat("step ", first_step_ + done_, " is not saved: ", *divergence)) : StartSave();
     }
     if (done_ > 1 && trainer_.skipped_in_a_row() == done_ && !trainer_.scale_may_be_too_large())
       Fail(trainer_.UndoSkippedSteps());
@@ -142,12 +147,29 @@ class Loop {
     return absl::IsResourceExhausted(divergence.status()) ? std::nullopt : OrRefuse(divergence);
   }
 
-  std::string Save(const std::filesystem::path& output) {
+  Model DueModel() {
     Model model = trainer_.model();
     model.metadata[kPositionKey] = DumpJson(order_.Position());
+    log_.MakeDue();
+    return model;
+  }
+
+  std::string Save(const Model& model, const std::filesystem::path& output) {
     std::string written;
     log_.SaveAfter([&] { written = SaveRun(model, output); });
     return written;
+  }
+
+  // Training waits only for a copy of the state, if there is the memory for one.
+  void StartSave() {
+    const Model model = DueModel();
+    absl::StatusOr<Model> copy = Catching([&] { return WithOwnMemory(model); });
+    if (!copy.ok()) return static_cast<void>(Save(model, arguments_.output));
+    saving_ = std::async([this, own = *std::move(copy)] { Save(own, arguments_.output); });
+  }
+
+  void FinishSave() {
+    if (saving_.valid()) saving_.get();
   }
 
   const TrainArguments& arguments_;
@@ -159,6 +181,7 @@ class Loop {
   int64_t first_step_;
   int64_t done_ = 0;
   double loss_ = 0;
+  std::future<void> saving_;
 };
 
 }  // namespace

@@ -7,7 +7,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from bench import files, proofs, steps, updates
+from bench import files, growth, proofs, steps, updates
 from bench.measuring import THREADS
 
 BENCHMARKS = {
@@ -15,6 +15,7 @@ BENCHMARKS = {
     "large": files.large_state,
     "many": files.many_tensors,
     "live": files.live_save,
+    "growth": growth.start_up,
     "proof": proofs.first_export,
     "updates": updates.fused,
     "train": steps.train,

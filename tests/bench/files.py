@@ -114,15 +114,19 @@ def many_tensors(folder):
         _through_torch(folder / str(count), f"{count:,} small tensors", [64] * (count // 6 + 1))
 
 
-def save_live(folder):
+def save_live(folder, frozen):
+    """With `frozen` layers, the time is that of a later save beside an earlier one."""
     import onnx_resume.torch
     import safetensors.torch
 
-    model, optimizer, x = _stepped([2048] * 31)
-    graph = onnx_resume.torch.trace(model, example=(x, x), loss="mse")
+    frozen = int(frozen)
+    model, optimizer, x = _stepped([2048] * (frozen + 1) + [40] if frozen else [2048] * 31)
+    for weight in model[:frozen].parameters():
+        del optimizer.state[weight.requires_grad_(False)]
+    graph = onnx_resume.torch.trace(model, example=(x, model(x).detach()), loss="mse")
     tensors = dict(model.state_dict())
     for name, weight in model.named_parameters():
-        tensors |= {f"{name}/{slot}": value for slot, value in optimizer.state[weight].items()}
+        tensors |= {f"{name}/{slot}": value for slot, value in optimizer.state.get(weight, {}).items()}
 
     def theirs():
         safetensors.torch.save_file(tensors, Path(folder, "out.safetensors"))
@@ -130,6 +134,7 @@ def save_live(folder):
             os.fsync(file.fileno())
 
     def cost(work):
+        onnx_resume.wait_for_saves()
         for earlier in Path(folder).glob("out*"):
             earlier.unlink()
         os.sync()
@@ -137,11 +142,16 @@ def save_live(folder):
         before = peak_megabytes()
         return Cost(seconds_of(work), peak_megabytes() - before)
 
-    ours = partial(onnx_resume.export, model, Path(folder, "out.onnx"), optimizer=optimizer, graph=graph)
-    costs = zip(*((cost(ours), cost(theirs)) for _ in range(9)), strict=True)
+    ours = partial(
+        onnx_resume.export, model, Path(folder, "out.onnx"), optimizer=optimizer, graph=graph, plain_loop=True
+    )
+    ours()  # The first export has the proof.
+    costs = zip(*((cost(ours), cost(partial(ours, wait=False)), cost(theirs)) for _ in range(9)), strict=True)
     return [(statistics.median(each.seconds for each in own), max(each.megabytes for each in own)) for own in costs]
 
 
 def live_save(folder):
-    ours, peer = in_process("files:save_live", folder)
-    report("Live save, 1.5 GB (memory: added)", Cost(*ours), Cost(*peer), "safetensors")
+    for label, frozen in (("1.5 GB", 0), ("400 MB frozen and 1 MB trained", 24)):
+        ours, stall, peer = in_process("files:save_live", folder, frozen)
+        report(f"Live save, {label} (memory: added)", Cost(*ours), Cost(*peer), "safetensors")
+        report("The same with `wait=False`, until it returns", Cost(*stall), Cost(*peer), "safetensors")

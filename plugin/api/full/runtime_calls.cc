@@ -3,6 +3,7 @@
 
 #include "base/platform/system.h"
 #include "onnx_ext/run/run_file.h"
+#include "onnx_ext/run/state.h"
 #include "plugin/api/handles.h"
 #include "plugin/api/tensors.h"
 #include "plugin/report/comparison.h"

@@ -10,6 +10,7 @@ from typing import Any, overload
 
 from typing_extensions import Unpack
 
+from onnx_resume._background import wait_for_saves
 from onnx_resume._failures import reporting
 from onnx_resume._frameworks import framework_of, module_of
 from onnx_resume._live_state import options_text
@@ -21,9 +22,16 @@ from onnx_resume._run import Run
 @overload
 def export(source: Any, path: None = None, **options: Unpack[ExportOptions]) -> Run: ...
 @overload
-def export(source: Any, path: PathLike, *, force: bool = False, **options: Unpack[ExportOptions]) -> None: ...
 def export(
-    source: Any, path: PathLike | None = None, *, force: bool = False, **options: Unpack[ExportOptions]
+    source: Any, path: PathLike, *, force: bool = False, wait: bool = True, **options: Unpack[ExportOptions]
+) -> None: ...
+def export(
+    source: Any,
+    path: PathLike | None = None,
+    *,
+    force: bool = False,
+    wait: bool = True,
+    **options: Unpack[ExportOptions],
 ) -> Run | None:
     """Writes a live run to `path`, straight from the framework's memory. Without a path it returns a copy.
 
@@ -43,9 +51,11 @@ def export(
     `graph` may also be False, the path of an ONNX model, or what `onnx_resume.torch.trace` returned.
     Whatever `to_torch`, `to_keras` or `to_optax` returned needs only its optimizer, and its state in Optax.
     `force` replaces a file of another kind, or a run that a trainer has taken further.
+    With wait=False it returns as soon as it has a copy in memory, and writes that in the background. An error there
+    is raised by `wait_for_saves()`, by the next `export`, `save` or `load`, or at exit.
     """
     require_known(options)
-    return export_known(source, path, force, dict(options))
+    return export_known(source, path, dict(options), force=force, wait=wait)
 
 
 def _from_checkpoint(path: Path, options: dict[str, Any]) -> Run:
@@ -60,8 +70,9 @@ def _from_checkpoint(path: Path, options: dict[str, Any]) -> Run:
         return module_of("optax", "_checkpoint").export_checkpoint(path, is_orbax=is_orbax, **options)  # type: ignore[no-any-return]
 
 
-def export_known(source: Any, path: PathLike | None, force: bool, options: dict[str, Any]) -> Run | None:
+def export_known(source: Any, path: PathLike | None, options: dict[str, Any], *, force: bool, wait: bool) -> Run | None:
     """A callback may add options that no user has."""
+    wait_for_saves()
     run: Run
     is_checkpoint = isinstance(source, (str, os.PathLike))
     # An nnx.Optimizer does not hold its model.
@@ -77,8 +88,14 @@ def export_known(source: Any, path: PathLike | None, force: bool, options: dict[
             run = module_of(framework_of(source, options), "_export").export(source, **options)
     if path is None:
         return run.updated({})
-    run.save(path, force=force)
+    save_live(run, path, force=force, wait=wait)
     return None
+
+
+def save_live(run: Run, path: PathLike, *, force: bool, wait: bool) -> None:
+    """The run borrows a framework's memory, which the next step changes."""
+    wait_for_saves()
+    (run if wait else run.updated({})).save(path, force=force, wait=wait)
 
 
 # Type checkers read `Unpack`. Notebooks and help() read this.

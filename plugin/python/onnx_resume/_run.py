@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import json
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
-from onnx_resume import _native, _structures
+from onnx_resume import _background, _native, _structures
 from onnx_resume._frameworks import module_of
 from onnx_resume._native import Array, Handle, PathLike
 from onnx_resume._structures import Shapes
@@ -60,9 +61,18 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run at step {self.step} with {len(self.description['parameters'])} weights>"
 
-    def save(self, path: PathLike, *, force: bool = False) -> None:
-        """Without `force` it keeps a file of another kind, and a run that is better than this one."""
-        _native.call("run_save_over" if force else "run_save", self._handle, path)
+    def save(self, path: PathLike, *, force: bool = False, wait: bool = True) -> None:
+        """Without `force` it keeps a file of another kind, and a run that is better than this one.
+
+        With wait=False it writes in the background, as `export` does.
+        """
+        function = "run_save_over" if force else "run_save"
+        if wait:
+            _background.wait_for_saves()
+            _native.call(function, self._handle, path)
+        else:
+            target = os.path.join(os.getcwd(), path)
+            _background.start(lambda: _native.call(function, self._handle, target))
 
     def _ask(self, question: str, **arguments: Any) -> Any:
         return _native.ask(self._handle, question, arguments)[0]
@@ -354,6 +364,7 @@ def from_parts(parts: list[Array]) -> Run:
 
 def load(path: PathLike) -> Run:
     """Opens a run file, and verifies its checksums."""
+    _background.wait_for_saves()
     return Run(Handle("run", "run_load", path))
 
 

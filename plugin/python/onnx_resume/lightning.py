@@ -13,6 +13,7 @@ from lightning.pytorch import Callback, LightningModule, callbacks
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from typing_extensions import Unpack
 
+from onnx_resume._background import raise_if_failed, wait_for_saves
 from onnx_resume._export import export_known
 from onnx_resume._failures import reporting
 from onnx_resume._native import InvalidError, PathLike, UnsupportedError
@@ -66,16 +67,24 @@ class SaveRun(Callback):
     """Saves the run after each epoch, or after `every` updates: `Trainer(callbacks=[SaveRun("run_{step}.onnx")])`.
 
     `path` may hold {epoch} and {step}. The graph is that of `training_step`, traced and proved once, on `example` or
-    else on the batch before the first save. `options` go to `export`.
+    else on the batch before the first save. `options` go to `export`. Unless `wait` is set, files are written in the
+    background, and all are on disk when fit() returns.
     """
 
     def __init__(
-        self, path: PathLike, *, every: int | None = None, force: bool = False, **options: Unpack[ExportOptions]
+        self,
+        path: PathLike,
+        *,
+        every: int | None = None,
+        force: bool = False,
+        wait: bool = False,
+        **options: Unpack[ExportOptions],
     ) -> None:
         require_known(options)
         if every is not None and every < 1:
             raise InvalidError(f"`every` is {every}. Give a number of updates, or None to save after each epoch.")
         self.path, self.every, self.force, self.options = os.fspath(path), every, force, dict[str, Any](options)
+        self.wait = wait
         self._graph: dict[str, Any] = {}
         self._seen_step = 0
 
@@ -95,6 +104,12 @@ class SaveRun(Callback):
         if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
             raise UnsupportedError('a run from PyTorch clips only by norm. Use gradient_clip_algorithm="norm".')
         self._period(trainer)
+
+    def on_train_end(self, *_: Any) -> None:
+        wait_for_saves()
+
+    def on_exception(self, *_: Any) -> None:
+        wait_for_saves()
 
     @staticmethod
     def _period(trainer: Any) -> int | None:
@@ -125,6 +140,7 @@ class SaveRun(Callback):
     def on_train_batch_end(
         self, trainer: Any, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        raise_if_failed()
         before, step = self._seen_step, trainer.global_step
         self._seen_step = step
         is_due = (
@@ -148,4 +164,6 @@ class SaveRun(Callback):
         length = 0 if math.isinf(trainer.num_training_batches) else trainer.num_training_batches
         loop = {"lightning": {"batches_per_epoch": length, "accumulated": trainer.accumulate_grad_batches}}
         path = self.path.format(epoch=trainer.current_epoch + 1, step=step)
-        export_known(pl_module, path, self.force, settings | self.options | self._graph | {"loop": loop})
+        export_known(
+            pl_module, path, settings | self.options | self._graph | {"loop": loop}, force=self.force, wait=self.wait
+        )

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import TrainerCallback
 from typing_extensions import Unpack
 
+from onnx_resume._background import raise_if_failed, wait_for_saves
 from onnx_resume._export import export_known
 from onnx_resume._failures import reporting
 from onnx_resume._live_state import to_json
@@ -21,22 +22,36 @@ class SaveRun(TrainerCallback):  # type: ignore[misc]
     """Writes run.onnx into each checkpoint's folder: `trainer.add_callback(SaveRun(trainer, example))`.
 
     `example` is a batch as the data collator makes it, labels included. `options` go to `export`. The model is traced
-    and proved once, at the first save.
+    and proved once, at the first save. Unless `wait` is set, files are written in the background, and all are on disk
+    when train() returns.
     """
 
-    def __init__(self, trainer: Any, example: Any, *, force: bool = False, **options: Unpack[ExportOptions]) -> None:  # type: ignore[misc]
+    def __init__(
+        self, trainer: Any, example: Any, *, force: bool = False, wait: bool = False, **options: Unpack[ExportOptions]
+    ) -> None:
         require_known(options)
         if trainer.args.neftune_noise_alpha:
             raise UnsupportedError(
                 "the Trainer adds NEFTune noise to the embeddings, which a run cannot repeat. Switch it off."
             )
         self.trainer, self.example, self.options = trainer, example, dict[str, Any](options)
-        self.force = force
+        self.force, self.wait = force, wait
         self._graph: dict[str, Any] = {}
         self._accumulation = "unknown"
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._graph = {}
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # The Trainer may be about to delete older checkpoints.
+        if control.should_save or control.should_evaluate or control.should_training_stop:
+            wait_for_saves()
+        raise_if_failed()
+
+    on_epoch_end = on_step_end
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        wait_for_saves()
 
     def _graph_options(self, model: Any) -> dict[str, Any]:
         given: dict[str, Any] = {key: self.options[key] for key in ("graph", "loss", "forward") if key in self.options}
@@ -67,4 +82,5 @@ class SaveRun(TrainerCallback):  # type: ignore[misc]
         kept = {key: value for key, value in vars(state).items() if key != "log_history"}
         loop = {"trainer": to_json(kept), "accumulation": self._accumulation}
         path = Path(args.output_dir, f"checkpoint-{state.global_step}", "run.onnx")
-        export_known(parts["model"], path, self.force, settings | self.options | self._graph | {"loop": loop})
+        options = settings | self.options | self._graph | {"loop": loop}
+        export_known(parts["model"], path, options, force=self.force, wait=self.wait or control.should_training_stop)

@@ -9,6 +9,8 @@ from typing import Any
 import keras
 from typing_extensions import Unpack
 
+from onnx_resume._background import raise_if_failed, wait_for_saves
+from onnx_resume._export import save_live
 from onnx_resume._failures import reporting
 from onnx_resume._native import PathLike
 from onnx_resume._options import ExportOptions, require_known
@@ -32,15 +34,23 @@ def _weighting_of_fit() -> dict[str, Any]:
 class SaveRun(keras.callbacks.Callback):  # type: ignore[misc]
     """Exports after each epoch, or after every `every` batches. `path` may hold {epoch} and {batch}, both from 1.
 
-    The graph is built and proved once, after the first batch.
+    The graph is built and proved once, after the first batch. Unless `wait` is set, files are written in the background,
+    and all are on disk when fit() returns.
     """
 
     def __init__(
-        self, path: PathLike, every: int | None = None, *, force: bool = False, **options: Unpack[ExportOptions]
+        self,
+        path: PathLike,
+        every: int | None = None,
+        *,
+        force: bool = False,
+        wait: bool = False,
+        **options: Unpack[ExportOptions],
     ) -> None:
         super().__init__()
         require_known(options)
         self.path, self.every, self.force, self.options = os.fspath(path), every, force, dict[str, Any](options)
+        self.wait = wait
         self._history: dict[str, list[Any]] = {}
         self._epoch = self._batches = 0
         self._exporter: Exporter | None = None
@@ -50,10 +60,14 @@ class SaveRun(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_begin(self, logs: Any = None) -> None:
         self._exporter, self._of_fit = None, _weighting_of_fit()
 
+    def on_train_end(self, logs: Any = None) -> None:
+        wait_for_saves()
+
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch + 1
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        raise_if_failed()
         self._batches += 1
         if self._exporter is None:
             self._prepare()
@@ -82,4 +96,5 @@ class SaveRun(keras.callbacks.Callback):  # type: ignore[misc]
         if exporter is None or (is_eager and settings_of(self.model) != self._settings):
             exporter = self._prepare()
         with reporting("cannot export the model"):
-            exporter.run(self._history).save(self.path.format(epoch=self._epoch, batch=self._batches), force=self.force)
+            run = exporter.run(self._history)
+        save_live(run, self.path.format(epoch=self._epoch, batch=self._batches), force=self.force, wait=self.wait)

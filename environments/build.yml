@@ -8,6 +8,7 @@ dependencies:
   - libprotobuf=7.35.1
   - libabseil=20260526.0
   - onnxruntime-cpp=1.24.2=*cpu*
+  - onednn=3.13.4=threadpool* # it runs on ONNX Runtime's threads
   - eigen=5.0.1
   - catch2=3.16.0
   - hdf5=2.2.0=nompi*

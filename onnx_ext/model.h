@@ -18,6 +18,8 @@ namespace onnx_resume {
 
 inline constexpr const char* kOwnProducer = "onnx-resume";
 inline constexpr const char* kOwnDomain = "onnx_resume";
+// The trainer's own kernels. No file has these nodes.
+inline constexpr const char* kKernelDomain = "onnx_resume.kernels";
 inline constexpr const char* kTrainingDomain = "ai.onnx.preview.training";
 // The oldest opset that has every operator our gradients need, and the newest that our ONNX Runtime loads.
 inline constexpr int64_t kBaseOpset = 17;

@@ -30,7 +30,10 @@ endif()
 onnx_resume_library(plugin ONLY "^(command|report|trainer)/" EXCEPT "/main\\.cc$")
 target_link_libraries(onnx_resume_plugin
   PUBLIC onnx_resume_converters onnx_resume_containers
-  PRIVATE onnxruntime::onnxruntime indicators::indicators CLI11::CLI11)
+  PRIVATE onnxruntime::onnxruntime indicators::indicators CLI11::CLI11 DNNL::dnnl)
+set_source_files_properties(
+  trainer/operators/elementwise.cc trainer/operators/lstm.cc trainer/operators/pooling.cc trainer/operators/rows.cc
+  PROPERTIES COMPILE_OPTIONS "${ONNX_RESUME_HOT_OPTIONS}" SKIP_UNITY_BUILD_INCLUSION ON)
 # ONNX Runtime's target leaves out the folder that its headers are in.
 find_path(ONNXRUNTIME_HEADERS onnxruntime_cxx_api.h PATH_SUFFIXES onnxruntime onnxruntime/core/session REQUIRED)
 target_include_directories(onnx_resume_plugin SYSTEM PRIVATE ${ONNXRUNTIME_HEADERS})

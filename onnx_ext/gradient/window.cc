@@ -116,10 +116,18 @@ Value BiasGradient(B b) {
   return Sum(b.g, axes);
 }
 
+Value WithShortcut(B b, Value gradient, const char* kernel, const Values& inputs, const Window& window) {
+  if (const Value faster = WindowKernel(kernel, inputs, window, b.x)) b.builder().SetShortcut(gradient, faster);
+  return gradient;
+}
+
 Value ConvGradient(B b) {
   if (b.input == 2) return BiasGradient(b);
   const Window window = WindowOf(b, b.In(0));
-  return b.input == 0 ? InputGradient(b.g, b.In(1), window, Spatial(b.x)) : KernelGradient(b.In(0), b.g, window);
+  if (b.input == 1)
+    return WithShortcut(b, KernelGradient(b.In(0), b.g, window), "ConvolutionKernelGradient", {b.In(0), b.g}, window);
+  const Values inputs = {b.g, b.In(1), Pack(b.builder(), DimsOf(b.x))};
+  return WithShortcut(b, InputGradient(b.g, b.In(1), window, Spatial(b.x)), "ConvolutionInputGradient", inputs, window);
 }
 
 Value ConvTransposeGradient(B b) {
@@ -139,7 +147,8 @@ Value MaxPoolGradient(B b) {
   with_indices.attributes.erase("storage_order");
   const Value indices = b.builder().Add(with_indices, {b.x})[1];
   const Dims flat = {Product(DimsOf(b.y))};
-  return ReshapeTo(ScatterAdd(ReshapeTo(b.g, flat), 0, ReshapeTo(indices, flat), Product(DimsOf(b.x))), DimsOf(b.x));
+  const Value scattered = ScatterAdd(ReshapeTo(b.g, flat), 0, ReshapeTo(indices, flat), Product(DimsOf(b.x)));
+  return WithShortcut(b, ReshapeTo(scattered, DimsOf(b.x)), "MaxPoolGradient", {b.x, b.g}, WindowOf(b, b.x));
 }
 
 // Pooling ones gives the share of each window's divisor that lies in the input. Summing ones gives that number.

@@ -153,7 +153,10 @@ Values GraphBuilder::Add(Node node, const Values& inputs, std::vector<TensorType
 
 // The first node.inputs.size() of node.in are explicit. An empty key keeps the node apart from equal ones.
 Values GraphBuilder::Insert(BuiltNode node, std::vector<TensorType> types, const std::string& key) {
-  if (const auto found = node_by_key_.find(key); found != node_by_key_.end()) return nodes_[found->second].out;
+  if (const auto found = node_by_key_.find(key); found != node_by_key_.end()) {
+    const Values& equal = nodes_[found->second].out;
+    return {equal.begin(), equal.begin() + std::ssize(node.outputs)};
+  }
   for (size_t i = 0; i < node.in.size(); ++i) {
     if (i < node.inputs.size()) node.inputs[i] = node.in[i] ? NameOf(node.in[i]) : "";
     if (node.in[i]) node.depth = std::max(node.depth, values_[node.in[i].id()].depth);
@@ -210,6 +213,21 @@ Values GraphBuilder::Scan(const Values& states, const Values& sequences,
   return Insert(std::move(node), std::move(types), key);
 }
 
+Value GraphBuilder::History(const BuiltNode& scan, Value inner) {
+  const int index = ProducerOf(scan.out[0]);
+  BuiltNode& node = nodes_[index];
+  ScanBody& body = node.body.value();  // NOLINT(bugprone-unchecked-optional-access)
+  for (size_t i = body.state_count; i < body.outputs.size(); ++i) {
+    if (nodes_[ProducerOf(body.outputs[i])].in[0].Is(inner)) return node.out[i];
+  }
+  body.nodes.push_back(ProducerOf(body.outputs.emplace_back(Distinct(inner))));
+  TensorType type = TypeOf(inner);
+  if (type.shape) type.shape->insert(type.shape->begin(), node.in.at(body.state_count).shape()[0]);
+  node.out.push_back(NewValue(node.outputs.emplace_back(UniqueName(prefix_ + "history")), type, node.depth));
+  values_.back().producer = index;
+  return node.out.back();
+}
+
 void GraphBuilder::Replay(const std::vector<int>& nodes, absl::flat_hash_map<int, Value>& replaced) {
   const auto current = [&](Value value) {
     return value && replaced.contains(value.id()) ? replaced[value.id()] : value;
@@ -259,6 +277,15 @@ void GraphBuilder::SetType(Value value, TensorType type) {
   Record& record = values_[value.id()];
   record.type = std::move(type);
   schemas_.Declare(record.name, record.type);
+}
+
+void GraphBuilder::SetShortcut(Value value, Value faster) {
+  if (!Fastest(faster).Is(value)) shortcuts_.try_emplace(value.id(), faster);
+}
+
+Value GraphBuilder::Fastest(Value value) const {
+  while (value && shortcuts_.contains(value.id())) value = shortcuts_.at(value.id());
+  return value;
 }
 
 Shape GraphBuilder::ShapeOf(Value value) const {

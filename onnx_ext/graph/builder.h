@@ -62,6 +62,8 @@ class GraphBuilder final : public Algebra {
   // Whatever does not depend on the body's inputs is computed once, outside.
   Values Scan(const Values& states, const Values& sequences, const std::function<Values(const Values&)>& body,
               bool reverse = false);
+  // What `inner`, a value of the body of `scan`, was at each step. The Scan gets one more output for it if need be.
+  Value History(const BuiltNode& scan, Value inner);
   // Builds the nodes again, with some values replaced. Adds their outputs to `replaced`, which is keyed by id.
   void Replay(const std::vector<int>& nodes, absl::flat_hash_map<int, Value>& replaced);
   Values ReplayBody(const ScanBody& body, const Values& inputs);
@@ -78,6 +80,11 @@ class GraphBuilder final : public Algebra {
   // For a type that is known by reasoning but not by inference.
   void SetType(Value value, TensorType type);
 
+  // Says that `faster` equals `value`, and is made with the trainer's own kernels.
+  void SetShortcut(Value value, Value faster);
+  // The end of its shortcuts, or else itself.
+  Value Fastest(Value value) const;
+
   const std::string& NameOf(Value value) const { return values_[value.id()].name; }
   const TensorType& TypeOf(Value value) const { return values_[value.id()].type; }
   ValueInfo InfoOf(Value value) const;
@@ -85,6 +92,7 @@ class GraphBuilder final : public Algebra {
   // -1 for a leaf.
   int ProducerOf(Value value) const { return values_[value.id()].producer; }
   const BuiltNode& node(int index) const { return nodes_[index]; }
+  int node_count() const { return static_cast<int>(nodes_.size()); }
   const std::vector<NamedTensor>& hyperparameters() const { return hyperparameters_; }
 
   // The nodes that `roots` need, in order, not looking behind `cuts`. With `values_only`, not those that only a later
@@ -129,6 +137,7 @@ class GraphBuilder final : public Algebra {
   absl::flat_hash_set<std::string> names_;
   absl::flat_hash_map<std::string, int> name_counts_;
   absl::flat_hash_map<std::string, Value> leaves_;
+  absl::flat_hash_map<int, Value> shortcuts_;
   std::map<std::string, int64_t> symbol_by_name_;
   std::vector<NamedTensor> hyperparameters_;
   std::string prefix_;

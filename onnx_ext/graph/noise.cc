@@ -1,5 +1,6 @@
 #include "onnx_ext/graph/noise.h"
 
+#include <algorithm>
 #include <numbers>
 
 namespace onnx_resume {
@@ -34,18 +35,30 @@ Value Noise::Uniform(const Dims& dims, Value item) {
   return ReshapeTo((ToFloat(hash / 256) + 0.5) / kLevels, dims);
 }
 
-Value Noise::IndicesOfDraw(const Node& node, const Values& inputs) {
-  if (!node.Is("", "Div")) return {};
-  const GraphBuilder& builder = BuilderOf(inputs.at(0));
-  const Tensor* divisor = builder.ConstantOf(inputs.at(1));
-  if (!divisor || divisor->count() != 1 || divisor->Item() != kLevels) return {};
-  Value value = inputs[0];
-  for (const char* op : {"Add", "Cast", "Div", "Mod", "Mul", "Add", "Mod", "Mul", "Add", "Mod", "Mul", "Add"}) {
-    const int producer = builder.ProducerOf(value);
-    if (producer < 0 || builder.node(producer).op != op) return {};
-    value = builder.node(producer).in.at(0);
+Noise::Draw Noise::DrawOf(const Node& node, const Values& inputs) {
+  // The first operand of such a node, if its second is that number.
+  const auto before = [](const Values& operands, double number) {
+    const Tensor* known = operands.size() == 2 ? BuilderOf(operands[1]).ConstantOf(operands[1]) : nullptr;
+    return known && known->shape().empty() && known->Item() == number ? operands[0] : Value();
+  };
+  const auto operands_of = [](Value value, const char* op) {
+    const BuiltNode* maker = MadeBy(value, op);
+    return maker && maker->Int("fmod") == 0 ? maker->in : Values();
+  };
+  if (!node.Is("", "Div") || inputs.at(0).dtype() != DType::kFloat32) return {};
+  const Values level = operands_of(before(operands_of(before(inputs, kLevels), "Add"), 0.5), "Cast");
+  Draw draw{before(operands_of(level.empty() ? Value() : level[0], "Div"), 256)};
+  for (int round = 0; round < kRounds; ++round) {
+    const Values factors = operands_of(before(operands_of(draw.indices, "Mod"), kPrime), "Mul");
+    if (factors.empty()) return {};
+    const Values first = operands_of(factors[0], "Add");
+    const Values second = operands_of(factors[1], "Add");
+    if (first.empty() || second.empty() || !first[0].Is(second[0]) || first[0].dtype() != DType::kInt64) return {};
+    draw.indices = first[0];
+    draw.keys.insert(draw.keys.begin(), {first[1], second[1]});
   }
-  return value;
+  const auto is_scalar = [](Value key) { return BuilderOf(key).TypeOf(key).shape == Shape(); };
+  return std::ranges::all_of(draw.keys, is_scalar) ? draw : Draw();
 }
 
 Value Noise::Normal(const Dims& dims, Value item) {

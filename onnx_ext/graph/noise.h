@@ -33,8 +33,12 @@ class Noise {
   // 0 with the probability `rate`, and otherwise 1 / (1 - rate).
   Value DropoutMask(const Dims& dims, double rate, Value item = {});
 
-  // If `node` gives the flat values of a uniform draw, the index of each; otherwise nothing.
-  static Value IndicesOfDraw(const Node& node, const Values& inputs);
+  struct Draw {
+    Value indices = {};
+    Values keys = {};  // Two for each round, as scalars.
+  };
+  // Empty unless `node` gives the flat values of a uniform draw.
+  static Draw DrawOf(const Node& node, const Values& inputs);
 
   Value seed() const { return seed_; }
   Value active() const { return active_; }

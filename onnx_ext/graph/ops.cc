@@ -173,8 +173,15 @@ Value ScatterAdd(Value updates, int64_t axis, Value indices, Dim extent) {
   const Value spread =
       dims.size() == 1 ? indices : ExpandTo(Unsqueeze(indices, AxisRange(1, updates.rank() - axis)), dims);
   dims[axis] = extent;
-  return Emit("ScatterElements", {Full(BuilderOf(updates), dims, 0, updates.dtype()), spread, updates},
-              {{"axis", axis}, {"reduction", "add"}});
+  GraphBuilder& builder = BuilderOf(updates);
+  const Value sums = Emit("ScatterElements", {Full(builder, dims, 0, updates.dtype()), spread, updates},
+                          {{"axis", axis}, {"reduction", "add"}});
+  if (updates.dtype() == DType::kFloat32 && dims.size() > 1 && axis >= 0) {
+    const Node kernel{.op = "ScatterAdd", .domain = kKernelDomain, .attributes = {{"axis", Ints{axis}}}};
+    const Values inputs = {updates, Cast(indices, DType::kInt64), extent.In(builder)};
+    builder.SetShortcut(sums, builder.Add(kernel, inputs, {builder.TypeOf(sums)})[0]);
+  }
+  return sums;
 }
 
 Value Reduce(const std::string& op, Value x, const Ints& axes, bool keep_axes) {

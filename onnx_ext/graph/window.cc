@@ -41,6 +41,26 @@ std::optional<Window> WindowOfPool(const Node& node, Value x) {
   return window;
 }
 
+Value WindowKernel(std::string op, Values inputs, const Window& window, Value like) {
+  constexpr size_t kMostAxes = 3;
+  GraphBuilder& builder = BuilderOf(like);
+  if (like.dtype() != DType::kFloat32 || !builder.TypeOf(like).shape || window.size.empty() ||
+      window.size.size() > kMostAxes || !IsStatic(window.size) || window.groups < 1 || !FitsAttribute(window.Pads()))
+    return {};
+  // A window that lies wholly in the padding is left to the standard nodes.
+  for (size_t axis = 0; axis < window.size.size(); ++axis) {
+    if (window.before[axis].AtLeast(window.after[axis]).number() >= window.Reach(axis)) return {};
+  }
+  std::erase_if(inputs, [](Value input) { return !input; });
+  const Attributes attributes = {{"size", window.size},
+                                 {"strides", window.strides},
+                                 {"dilations", window.dilations},
+                                 {"pads", Numbers(window.Pads())},
+                                 {"groups", Ints{window.groups}}};
+  return builder.Add({.op = std::move(op), .domain = kKernelDomain, .attributes = attributes}, inputs,
+                     {builder.TypeOf(like)})[0];
+}
+
 Value Convolve(Value x, Value kernel, const Window& window) {
   Attributes attributes = Movement(window);
   if (!FitsAttribute(window.Pads())) return Emit("Conv", {Pad(x, 2, window.before, window.after), kernel}, attributes);

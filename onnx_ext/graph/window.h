@@ -24,6 +24,9 @@ struct Window {
 // With the pads that the node lists. Nothing if its attributes do not fit x, which shape inference then reports.
 std::optional<Window> WindowOfPool(const Node& node, Value x);
 
+// That kernel of the trainer's, whose result has the type of `like`. Absent unless it takes the window and the inputs.
+Value WindowKernel(std::string op, Values inputs, const Window& window, Value like);
+
 // `kernel` is [output channels, input channels / groups, size...].
 Value Convolve(Value x, Value kernel, const Window& window);
 

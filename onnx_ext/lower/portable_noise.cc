@@ -159,7 +159,7 @@ Digits Counting(GraphBuilder& builder, Dim count) {
 }  // namespace
 
 Values DrawInFloats(const Node& node, const Values& inputs) {
-  const Value indices = Noise::IndicesOfDraw(node, inputs);
+  const Value indices = Noise::DrawOf(node, inputs).indices;
   if (!indices) return {};
   const Value first_key =
       OperandOf(inputs[0], {"Add", "Cast", "Div", "Mod", "Mul", "Add", "Mod", "Mul", "Add", "Mod", "Mul", "Add"}, 1);

@@ -6,6 +6,7 @@
 
 #include "base/refusal.h"
 #include "onnx_ext/graph/ops.h"
+#include "onnx_ext/lower/own_kernels.h"
 
 namespace onnx_resume {
 namespace {
@@ -30,7 +31,7 @@ class Splitter {
  public:
   explicit Splitter(TrainingStep& step) : step_(step), builder_(*step.builder) {}
 
-  SplitStep Split(const Values& also) && {
+  SplitStep Split(const Values& also, bool own_kernels) && {
     split_.update = std::make_unique<Program>();
     AddOutput(ToFloat(step_.loss));
     AddOutput(step_.rate ? ToFloat(Sum(step_.rate)) : builder_.Constant(NAN, DType::kFloat32));
@@ -53,7 +54,12 @@ class Splitter {
     }
 
     Values inputs = step_.data;
-    for (const TrainingStep::State& state : step_.state) inputs.push_back(state.now);
+    const Values read = builder_.LeavesOf(outputs_);
+    for (size_t i = 0; i < step_.state.size(); ++i) {
+      if (!std::ranges::binary_search(read, step_.state[i].now.id(), {}, &Value::id)) continue;
+      inputs.push_back(step_.state[i].now);
+      split_.front_state.push_back(i);
+    }
     // Weights go in as inputs, so that their bytes never pass through a message.
     constexpr size_t kLargestInitializer = 4096;
     std::vector<std::pair<Value, Tensor>> small;
@@ -65,14 +71,12 @@ class Splitter {
         split_.constants.push_back(tensor);
       }
     }
-    // ONNX Runtime runs first what the last node without a reader needs. Turned around, the nodes run in our order, in
-    // which each layer's activations die with its gradients. A Shape that is an output does not keep its tensor
-    // waiting.
-    for (const int index : builder_.Ancestors(outputs_, {}, /*values_only=*/true)) {
-      if (const BuiltNode& node = builder_.node(index); node.Is("", "Shape") && node.depth == 0) AddOutput(node.out[0]);
-    }
     split_.front = ModelOf(builder_, step_.opsets, inputs, small, outputs_);
+    if (own_kernels) UseOwnKernels(builder_, outputs_, split_.front);
+    AddShapeOutputs();
     NameReshapedAxes();
+    // ONNX Runtime runs first what the last node without a reader needs. Turned around, the nodes run in our order, in
+    // which each layer's activations die with its gradients.
     std::ranges::reverse(split_.front.graph.nodes = WithEarlyShapes(std::move(split_.front.graph.nodes)));
     return std::move(split_);
   }
@@ -83,12 +87,26 @@ class Splitter {
     return outputs_.size() - 1;
   }
 
+  // A Shape that is an output does not keep its tensor waiting.
+  void AddShapeOutputs() {
+    Graph& graph = split_.front.graph;
+    for (size_t i = 0, count = graph.nodes.size(); i < count; ++i) {
+      if (!graph.nodes[i].Is("", "Shape")) continue;
+      graph.outputs.push_back({builder_.UniqueName("shape"), {DType::kInt64}});
+      graph.nodes.push_back({"Identity", "", graph.nodes[i].outputs, {graph.outputs.back().name}});
+    }
+  }
+
   // ONNX Runtime loses track of an axis at a Reshape to a computed shape. It then reuses the memory of no later tensor,
   // and takes quadratic time to find that out.
   void NameReshapedAxes() {
+    absl::flat_hash_set<std::string_view> reshaped;
+    for (const Node& node : split_.front.graph.nodes) {
+      if (node.Is("", "Reshape")) reshaped.insert(node.outputs[0]);
+    }
     for (const int index : builder_.Ancestors(outputs_, {}, /*values_only=*/true)) {
       const BuiltNode& node = builder_.node(index);
-      if (!node.Is("", "Reshape") || node.depth > 0 || builder_.ConstantOf(node.in[1])) continue;
+      if (!reshaped.contains(node.outputs[0]) || builder_.ConstantOf(node.in[1])) continue;
       const ValueInfo info = builder_.InfoOf(node.out[0]);
       if (std::ranges::any_of(info.axis_names, [](const std::string& name) { return !name.empty(); }))
         split_.front.graph.value_info.push_back(info);
@@ -216,6 +234,8 @@ class Splitter {
 
 }  // namespace
 
-SplitStep Split(TrainingStep& step, const Values& also) { return Splitter(step).Split(also); }
+SplitStep Split(TrainingStep& step, const Values& also, bool own_kernels) {
+  return Splitter(step).Split(also, own_kernels);
+}
 
 }  // namespace onnx_resume

@@ -18,8 +18,10 @@ struct SplitStep {
     int64_t element_count;
   };
 
-  // Its inputs are the data, the state and the `constants`. Its first outputs are the loss, the rate and the checks.
+  // Its inputs are the data, some of the state and the `constants`. Its first outputs are the loss, the rate and the
+  // checks.
   Model front;
+  std::vector<size_t> front_state;
   std::vector<Tensor> constants;
 
   std::unique_ptr<Program> update;
@@ -30,6 +32,7 @@ struct SplitStep {
 };
 
 // The step must have a loss. The values of `also` are the outputs after the checks.
-SplitStep Split(TrainingStep& step, const Values& also = {});
+// With `own_kernels` the front needs the operators of kKernelDomain.
+SplitStep Split(TrainingStep& step, const Values& also = {}, bool own_kernels = false);
 
 }  // namespace onnx_resume

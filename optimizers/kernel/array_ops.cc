@@ -65,15 +65,13 @@ void ThreadPool::ParallelFor(int64_t count, absl::FunctionRef<void(int64_t)> tas
   done.Wait();
 }
 
-void ApplyElementwise(Op op, float* result, int64_t count, const float* a, const float* b, const float* c) {
+void ApplyElementwise(Op op, float* result, int64_t count, const float* a, const float* b) {
   Array out(result, count);
   const ConstArray x(a, count);
   const ConstArray y(b, count);
   switch (op) {
     case Op::kPow: out = x.pow(y); return;
     case Op::kSign: out = x.sign(); return;
-    case Op::kLess: out = (x < y).cast<float>(); return;
-    case Op::kWhere: out = (x != 0).select(y, ConstArray(c, count)); return;
     default: break;
   }
   // No rule spends its time in the remaining operations.

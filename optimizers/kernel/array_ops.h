@@ -24,7 +24,7 @@ class ThreadPool {
 };
 
 // For the operations that a StripMachine lacks. `result` may be the memory of an operand, and absent ones are null.
-void ApplyElementwise(Op op, float* result, int64_t count, const float* a, const float* b, const float* c);
+void ApplyElementwise(Op op, float* result, int64_t count, const float* a, const float* b);
 double SumElements(const float* data, int64_t count);
 
 void SumAxes(const float* data, const Shape& shape, const Ints& axes, float* result);

@@ -23,6 +23,7 @@ class Buffer {
 
 // Whether no element of a row-major tensor is NaN, infinite, or as large as 2^`exponent`.
 bool IsBelow(const Tensor& tensor, int exponent);
-inline bool IsFinite(const Tensor& tensor) { return IsBelow(tensor, 1024); }
+inline constexpr int kFiniteExponent = 1024;
+inline bool IsFinite(const Tensor& tensor) { return IsBelow(tensor, kFiniteExponent); }
 
 }  // namespace onnx_resume

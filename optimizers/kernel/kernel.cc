@@ -27,6 +27,8 @@ double ReadScalar(const void* memory, DType dtype) {
 // Then fused loops write all the assignments.
 class Kernel::Plan {
  public:
+  ThreadPool& threads() { return pool_; }
+
   Plan(const Program& program, const std::vector<Assignment>& assignments, int threads)
       : program_(program), instructions_(program.instructions()), pool_(threads) {
     storage_.scalars.resize(instructions_.size());
@@ -179,5 +181,7 @@ Kernel::Kernel(const Program& program, const std::vector<Assignment>& assignment
 Kernel::~Kernel() = default;
 
 void Kernel::Run(std::span<void* const> inputs) { plan_->Run(inputs); }
+
+ThreadPool& Kernel::threads() { return plan_->threads(); }
 
 }  // namespace onnx_resume

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "optimizers/kernel/array_ops.h"
 #include "optimizers/program.h"
 
 namespace onnx_resume {
@@ -24,6 +25,8 @@ class Kernel {
 
   // One row-major buffer for each input of the program, in order. Targets must not overlap other inputs.
   void Run(std::span<void* const> inputs);
+
+  ThreadPool& threads();
 
  private:
   class Plan;

@@ -11,12 +11,15 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 
 namespace onnx_resume {
 
 // The floats in the widest vector that this processor has: 4, 8 (AVX2) or 16 (AVX-512).
 // ONNX_RESUME_LANES in the environment may lower it.
 int VectorLanes();
+
+enum class If : uint8_t { kLess, kLessOrEqual, kEqual };
 
 template <int kLanes>
 struct Simd {
@@ -31,6 +34,22 @@ struct Simd {
   static Unaligned& At(float* memory) { return *reinterpret_cast<Unaligned*>(memory); }
 
   static void Abs(Vector& x) { x = reinterpret_cast<Vector>(reinterpret_cast<Bits>(x) & INT32_MAX); }
+  // result = a compares so with b ? then : otherwise. Written that way, GCC may do 16 lanes one by one.
+  static void Choose(If condition, Vector& result, const Vector& a, const Vector& b, const Vector& then,
+                     const Vector& otherwise) {
+    if (condition == If::kLess) result = a < b ? then : otherwise;
+    if (condition == If::kLessOrEqual) result = a <= b ? then : otherwise;
+    if (condition == If::kEqual) result = a == b ? then : otherwise;
+  }
+  // NaN wins.
+  static void Max(Vector& x, const Vector& y) {
+    Choose(If::kLess, x, x, y, y, x);
+    Choose(If::kEqual, x, y, y, x, y);
+  }
+  static void Min(Vector& x, const Vector& y) {
+    Choose(If::kLess, x, y, x, y, x);
+    Choose(If::kEqual, x, y, y, x, y);
+  }
   static void Sqrt(Vector& x) {
     for (int i = 0; i < kLanes; ++i) x[i] = std::sqrt(x[i]);
   }
@@ -48,6 +67,14 @@ template <>
 template <>
 [[gnu::target("avx512f")]] inline void Simd<16>::Sqrt(Vector& x) {
   x = _mm512_maskz_sqrt_ps(0xffff, x);
+}
+template <>
+[[gnu::target("avx512f")]] inline void Simd<16>::Choose(If condition, Vector& result, const Vector& a, const Vector& b,
+                                                        const Vector& then, const Vector& otherwise) {
+  const __mmask16 holds = condition == If::kLess    ? _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ)
+                          : condition == If::kEqual ? _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ)
+                                                    : _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ);
+  result = _mm512_mask_blend_ps(holds, otherwise, then);
 }
 #endif
 
@@ -80,6 +107,25 @@ void Vectorized(const Work& work) {
   if (VectorLanes() == 8) return simd::Avx2(work);
 #endif
   simd::Portable(work);
+}
+
+// Calls work(simd, load, store) for each vector of a row of floats. Those two take the start of the row.
+template <typename Work>
+void ForEachVector(int64_t count, const Work& work) {
+  Vectorized([&]<typename V>(V simd) {
+    using Vector = V::Vector;
+    int64_t at = 0;
+    for (; at + V::kCount <= count; at += V::kCount) {
+      work(
+          simd, [at](Vector& to, const float* row) { to = V::At(row + at); },
+          [at](float* row, const Vector& from) { V::At(row + at) = from; });
+    }
+    if (at == count) return;
+    const size_t rest = (count - at) * sizeof(float);
+    work(
+        simd, [=](Vector& to, const float* row) { std::memcpy(&(to = Vector{}), row + at, rest); },
+        [=](float* row, const Vector& from) { std::memcpy(row + at, &from, rest); });
+  });
 }
 
 }  // namespace onnx_resume

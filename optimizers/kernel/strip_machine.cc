@@ -4,7 +4,7 @@
 #include <cmath>
 #include <memory>
 
-#include "optimizers/kernel/simd.h"
+#include "optimizers/kernel/vector_math.h"
 
 namespace onnx_resume {
 namespace {
@@ -16,6 +16,13 @@ constexpr int kReadAhead = 512;
 
 // A strip of more than four cache lines would ask for memory in bursts, which is slower.
 constexpr int VectorsInStrip(int lanes) { return std::min(8, 4 * kLineFloats / lanes); }
+
+template <typename V, If kCondition>
+void Compare(typename V::Vector& a, const float* b) {
+  using Vector = V::Vector;
+  const Vector other = V::At(b);
+  V::Choose(kCondition, a, a, other, Vector{} + 1, Vector{});
+}
 
 }  // namespace
 
@@ -56,7 +63,18 @@ void StripMachine::Translate(Operation operation, const std::vector<double>& sca
     load();
     steps_.push_back({code, inputs[1]});
   };
+  const auto in_order = [&](Code code) {
+    load();
+    steps_.push_back({code, inputs[1]});
+  };
   switch (op) {
+    case Op::kLess: in_order(Code::kLess); break;
+    case Op::kLessOrEqual: in_order(Code::kLessOrEqual); break;
+    case Op::kEqual: binary(Code::kEqual, Code::kEqual); break;
+    case Op::kWhere:
+      in_order(Code::kSelect);
+      steps_.push_back({Code::kOperand, inputs[2]});
+      break;
     case Op::kAdd: binary(Code::kAdd, Code::kAdd); break;
     case Op::kSub: binary(Code::kSub, Code::kSubFrom); break;
     case Op::kMul: binary(Code::kMul, Code::kMul); break;
@@ -66,12 +84,13 @@ void StripMachine::Translate(Operation operation, const std::vector<double>& sca
     case Op::kNeg: unary(Code::kNeg); break;
     case Op::kAbs: unary(Code::kAbs); break;
     case Op::kSqrt: unary(Code::kSqrt); break;
+    case Op::kExp: unary(Code::kExp); break;
     case Op::kCast:
     case Op::kIdentity:
     case Op::kReshape: load(); break;
     default:
       steps_.push_back({Code::kOther, result, op});
-      for (const Place input : inputs) steps_.push_back({Code::kOperand, input});
+      for (const Place input : {inputs[0], inputs[1]}) steps_.push_back({Code::kOperand, input});
       held_ = result;
       return;
   }
@@ -89,7 +108,7 @@ void StripMachine::DropDeadStores() {
 
 void StripMachine::RunOther(const Step* step, int64_t offset) const {
   const auto at = [&](int i) { return step[i].memory ? step[i].memory + (offset & step[i].moves) : nullptr; };
-  ApplyElementwise(step->op, at(0), strip_, at(1), at(2), at(3));
+  ApplyElementwise(step->op, at(0), strip_, at(1), at(2));
 }
 
 void StripMachine::RunStrips(int64_t count) {
@@ -111,7 +130,7 @@ void StripMachine::RunStrips(int64_t count) {
         };
         // clang-format off
         switch (step->code) {
-          case Code::kOther: RunOther(step, offset); step += 3; [[fallthrough]];
+          case Code::kOther: RunOther(step, offset); step += 2; [[fallthrough]];
           case Code::kLoad: each([](Vector& a, float* b) { a = V::At(b); }); break;
           case Code::kStore: each([](Vector& a, float* b) { V::At(b) = a; }); break;
           case Code::kAdd: each([](Vector& a, float* b) { a += V::At(b); }); break;
@@ -120,13 +139,25 @@ void StripMachine::RunStrips(int64_t count) {
           case Code::kMul: each([](Vector& a, float* b) { a *= V::At(b); }); break;
           case Code::kDiv: each([](Vector& a, float* b) { a /= V::At(b); }); break;
           case Code::kDivInto: each([](Vector& a, float* b) { a = V::At(b) / a; }); break;
-          // NOLINTBEGIN(misc-redundant-expression): a NaN differs from itself, and stays.
-          case Code::kMax: each([](Vector& a, float* b) { a = (a >= V::At(b)) | (a != a) ? a : Vector(V::At(b)); }); break;
-          case Code::kMin: each([](Vector& a, float* b) { a = (a <= V::At(b)) | (a != a) ? a : Vector(V::At(b)); }); break;
-          // NOLINTEND(misc-redundant-expression)
+          case Code::kMax: each([](Vector& a, float* b) { const Vector other = V::At(b); V::Max(a, other); }); break;
+          case Code::kMin: each([](Vector& a, float* b) { const Vector other = V::At(b); V::Min(a, other); }); break;
           case Code::kNeg: each([](Vector& a, float*) { a = -a; }); break;
           case Code::kAbs: each([](Vector& a, float*) { V::Abs(a); }); break;
           case Code::kSqrt: each([](Vector& a, float*) { V::Sqrt(a); }); break;
+          case Code::kExp: each([](Vector& a, float*) { VectorMath<V>::Exp(a); }); break;
+          case Code::kLess: each([](Vector& a, float* b) { Compare<V, If::kLess>(a, b); }); break;
+          case Code::kLessOrEqual: each([](Vector& a, float* b) { Compare<V, If::kLessOrEqual>(a, b); }); break;
+          case Code::kEqual: each([](Vector& a, float* b) { Compare<V, If::kEqual>(a, b); }); break;
+          case Code::kSelect: {
+            ++step;
+            const float* const other = step->memory + (offset & step->moves);
+            each([&](Vector& a, float* b) {
+              const Vector then = V::At(b);
+              const Vector otherwise = V::At(other + (b - memory));
+              V::Choose(If::kEqual, a, a, Vector{}, otherwise, then);
+            });
+            break;
+          }
           default: __builtin_unreachable();
         }
         // clang-format on

@@ -45,7 +45,12 @@ class StripMachine {
     kNeg,
     kAbs,
     kSqrt,
-    kOther,  // Any other operation, from memory to memory. The steps after it name its inputs.
+    kExp,
+    kLess,
+    kLessOrEqual,
+    kEqual,
+    kSelect,  // The step after it names what a 0 selects.
+    kOther,   // Any other operation, from memory to memory. The steps after it name its inputs.
     kOperand,
   };
   struct Step {

@@ -1,5 +1,8 @@
 #include <algorithm>
+#include <atomic>
 #include <cmath>
+#include <cstdlib>
+#include <ranges>
 
 #include "base/platform/process.h"
 #include "base/refusal.h"
@@ -10,6 +13,11 @@
 
 namespace onnx_resume {
 namespace {
+
+bool UsesOwnKernels() {
+  const char* choice = std::getenv("ONNX_RESUME_FUSION");
+  return !choice || std::string_view(choice) != "0";
+}
 
 class KernelExecutor final : public Executor {
  public:
@@ -30,11 +38,10 @@ class KernelExecutor final : public Executor {
     std::vector<Tensor> inputs(batch.begin(), batch.end());
     if (part) AddPart(*part, inputs);
     last_ = part ? &parts_->engine : &whole_;
-    const size_t first_state = inputs.size();
-    inputs.insert(inputs.end(), state_.begin(), state_.end());
     if (!part || part->number == 0) moved_statistics_.clear();
-    for (size_t i = 0; i < moved_statistics_.size(); ++i)
-      inputs[first_state + parts_->statistics[i]] = moved_statistics_[i];
+    std::vector<Tensor> state = state_;
+    for (size_t i = 0; i < moved_statistics_.size(); ++i) state[parts_->statistics[i]] = moved_statistics_[i];
+    for (const size_t index : last_->split.front_state) inputs.push_back(std::move(state[index]));
     inputs.insert(inputs.end(), last_->split.constants.begin(), last_->split.constants.end());
     outputs_ = last_->session->Run(inputs);
     Reading reading{outputs_[0].Item(), outputs_[1].Item()};
@@ -86,7 +93,7 @@ class KernelExecutor final : public Executor {
   };
 
   Engine EngineFor(TrainingStep& step, const Values& also) const {
-    Engine engine{Split(step, also)};
+    Engine engine{Split(step, also, UsesOwnKernels())};
     step.builder.reset();
     for (Tensor& constant : engine.split.constants) constant = constant.InMemory();
     engine.session = Session::Create(std::exchange(engine.split.front, {}), options_.threads);
@@ -128,13 +135,29 @@ class KernelExecutor final : public Executor {
     }
   }
 
+  bool OutputsAreBelow(int exponent) const {
+    constexpr int64_t kTask = 1 << 18;
+    std::vector<Tensor> parts;
+    int64_t total = 0;
+    for (const Tensor& output : outputs_ | std::views::drop(2)) {
+      const int64_t count = IsFloat(output.dtype()) ? output.count() : 0;
+      for (int64_t begin = 0; begin < count; begin += kTask)
+        parts.push_back(count <= kTask ? output : output.Flat().Rows(begin, std::min(count, begin + kTask)));
+      total += count;
+    }
+    if (total <= kTask) return std::ranges::all_of(parts, [&](const Tensor& part) { return IsBelow(part, exponent); });
+    std::atomic<bool> holds = true;
+    last_->kernel->threads().ParallelFor(std::ssize(parts), [&](int64_t i) {
+      if (!IsBelow(parts[i], exponent)) holds = false;
+    });
+    return holds;
+  }
+
   bool MayGoBad() const {
-    if (dynamic_scale_) return !std::all_of(outputs_.begin() + 2, outputs_.end(), IsFinite);
+    if (dynamic_scale_) return !OutputsAreBelow(kFiniteExponent);
     // No product of a rate and two gradients below this overflows.
     constexpr int kSafeExponent = 40;
-    return std::abs(outputs_[1].Item()) > std::ldexp(1, kSafeExponent) ||
-           std::ranges::any_of(outputs_.begin() + 2, outputs_.end(),
-                               [](const Tensor& output) { return !IsBelow(output, kSafeExponent); });
+    return std::abs(outputs_[1].Item()) > std::ldexp(1, kSafeExponent) || !OutputsAreBelow(kSafeExponent);
   }
 
   void Update() {

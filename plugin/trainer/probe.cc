@@ -80,7 +80,7 @@ Probe::Probe(const Model& model, const Run& run, const Json& options, int thread
   };
   const auto intercept = [&](const Node& node, const Values& inputs) -> Values {
     if (node.Is(kTrainingDomain, "Gradient")) return inputs;
-    const Value indices = Noise::IndicesOfDraw(node, inputs);
+    const Value indices = Noise::DrawOf(node, inputs).indices;
     if (!indices) return {};
     // Draws of one size are now equal, but each is still counted.
     return {draws.emplace_back(BuilderOf(indices).Distinct(Repeated(table_in(BuilderOf(indices)), indices)))};

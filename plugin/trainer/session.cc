@@ -8,6 +8,7 @@
 #include "base/platform/process.h"
 #include "base/refusal.h"
 #include "onnx_ext/proto/onnx_tools.h"
+#include "plugin/trainer/operators/operators.h"
 #include "plugin/trainer/runtime.h"
 
 namespace onnx_resume {
@@ -69,7 +70,12 @@ void Session::Open(const Model& model, int threads) {
   const auto set = [&](const char* key, const char* value) {
     runtime_.Check(api.AddSessionConfigEntry(options.get(), key, value));
   };
-  runtime_.Check(api.SetIntraOpNumThreads(options.get(), platform::UsableThreads(threads)));
+  threads = platform::UsableThreads(threads);
+  runtime_.Check(api.SetIntraOpNumThreads(options.get(), threads));
+  if (model.opsets.contains(kKernelDomain)) {
+    kernels_ = NewKernelDomain(threads);
+    runtime_.Check(api.AddCustomOpDomain(options.get(), kernels_.get()));
+  }
   // Between runs the cores belong to the kernel's threads.
   set("session.force_spinning_stop", "1");
   // The pattern is a second block beside the arena that the first run has filled.

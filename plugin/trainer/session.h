@@ -7,6 +7,7 @@
 #include "onnx_ext/model.h"
 #include "plugin/trainer/provider.h"
 
+struct OrtCustomOpDomain;
 struct OrtSession;
 struct OrtValue;
 struct OrtMemoryInfo;
@@ -60,6 +61,7 @@ class Session {
 
   Runtime& runtime_;
   Provider provider_;
+  std::shared_ptr<OrtCustomOpDomain> kernels_;
   std::shared_ptr<OrtSession> session_;
   Strings inputs_;
   Strings outputs_;

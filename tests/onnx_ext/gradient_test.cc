@@ -133,6 +133,10 @@ const std::vector<Case>& Cases() {
       {R"(last, all = Scan <num_scan_inputs = 1, scan_input_directions = [1], body = step (float[?] h, float[?] x) => (float[?] next, float[?] out) {
             t = Mul (h, c) u = Add (t, x) next = Tanh (u) out = Mul (next, x) }> (b, a) y = Add (last, all))",
        {{-4, 3}, {3}, {3}}},
+      {R"(last, all = Scan <num_scan_inputs = 1, body = step (float[3, 3] h, float[3, 3] x) => (float[3, 3] next, float[3, 3] out) {
+            p = MatMul (h, c) q = Tanh (p) r = MatMul (q, c) s = MatMul (r, c) t = Mul (s, c) u = Add (t, x) next = Tanh (u)
+            out = MatMul (x, c) }> (b, a) y = Add (last, all))",
+       {{-4, 3, 3}, {3, 3}, {3, 3}}},
       {"h = Constant <value_float = 0.6> () t = Mul (a, h) p = Asin (t) q = Acos (t) r = Atanh (t) u = Mul (p, q) y = "
        "Add (u, r)"},
       {"p = Atan (a) q = Asinh (a) r = Sinh (a) s = Cosh (a) t = Tan (a) y = Sum (p, q, r, s, t)"},

@@ -152,9 +152,19 @@ Value ChannelsLast::Elementwise(const BuiltNode& node) {
   Values inputs = node.in;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const bool is_shape = node.op == "Expand" && i == 1;
-    inputs[i] = is_shape ? Emit("Gather", {inputs[i], builder_.Constant(OrderOfTwin(rank))}) : ToLast(inputs[i], rank);
+    inputs[i] =
+        is_shape ? Emit("Gather", {inputs[i], builder_.Constant(OrderOfTwin(rank))}) : OperandInTwin(inputs[i], rank);
   }
   return builder_.Add({.op = node.op, .attributes = node.attributes}, inputs, {TypeOfTwin(node.out[0])})[0];
+}
+
+// A number, or one for each channel, broadcasts there as it is.
+Value ChannelsLast::OperandInTwin(Value value, int64_t rank) {
+  if (!value || (value.rank() < 2 && value.shape() == Shape(value.rank(), 1))) return value;
+  const BuiltNode* widened = MadeBy(builder_.Fastest(value), "Unsqueeze");
+  const int64_t channels = value.rank() >= rank - 1 ? value.shape()[value.rank() - rank + 1] : 1;
+  if (widened && channels != 1 && builder_.TypeOf(widened->in[0]).shape == Shape{channels}) return widened->in[0];
+  return ToLast(value, rank);
 }
 
 Value ChannelsLast::TwinOf(Value value) const {
@@ -163,7 +173,6 @@ Value ChannelsLast::TwinOf(Value value) const {
 }
 
 Value ChannelsLast::ToLast(Value value, int64_t rank) {
-  if (!value || value.rank() == 0) return value;
   value = builder_.Fastest(value);
   if (value.rank() == rank) {
     if (const Value twin = TwinOf(value)) return twin;
@@ -171,10 +180,6 @@ Value ChannelsLast::ToLast(Value value, int64_t rank) {
     const BuiltNode* moved = MadeBy(value, "Transpose");
     if (moved && moved->Get<Ints>("perm") == AxesInTwin(AxisRange(0, rank), rank)) return moved->in[0];
   }
-  Shape shape = value.shape();
-  shape.insert(shape.begin(), rank - value.rank(), 1);
-  const BuiltNode* widened = MadeBy(value, "Unsqueeze");
-  if (widened && builder_.TypeOf(widened->in[0]).shape == Shape{shape[1]} && shape[1] != 1) return widened->in[0];
   return Transpose(Unsqueeze(value, AxisRange(0, rank - value.rank())), OrderOfTwin(rank));
 }
 

@@ -19,6 +19,7 @@ class ChannelsLast {
   Value OfReduction(const BuiltNode& node, Value x);
   Value OfShape(const BuiltNode& node, Value x);
   Value Elementwise(const BuiltNode& node);
+  Value OperandInTwin(Value value, int64_t rank);
 
   // The value in the other layout, if it has been made there.
   Value TwinOf(Value value) const;

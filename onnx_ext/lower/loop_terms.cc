@@ -26,7 +26,7 @@ Operations Powered(Value base, Value exponent) {
 Operations OperationsOf(const BuiltNode& node) {
   GraphBuilder& builder = BuilderOf(node.out[0]);
   const Values& in = node.in;
-  if (node.op == "Clip") {
+  if (node.op == "Clip" && std::ranges::all_of(in, [](Value input) { return !input || IsLoopValue(input); })) {
     Operations clipped = {{Op::kIdentity, {in[0]}}};
     for (size_t i = 1; i < in.size(); ++i) {
       if (in[i]) clipped.push_back({i == 1 ? Op::kMax : Op::kMin, {{}, in[i]}});

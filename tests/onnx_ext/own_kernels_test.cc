@@ -142,6 +142,14 @@ TEST_CASE("An image keeps its channels last between convolutions") {
   CHECK(operators.count("Transpose") <= 8);
 }
 
+TEST_CASE("A vector may be an image of one place") {
+  const auto formula = [](const Values& x) {
+    const Value image = Unsqueeze(x[0], {0, 2, 3});
+    return Concat({Convolve(image, x[1], {{1, 1}, {1, 1}, {1, 1}, {0, 0}, {0, 0}}) * image, image}, 1);
+  };
+  CHECK(CompareWithPlain({{3}, {3, 3, 1, 1}}, formula).count("own Convolution") == 1);
+}
+
 TEST_CASE("An LSTM computes what its Scan does, and other cells keep theirs") {
   const auto run = [](const char* op, int64_t gates, Attributes attributes) {
     const int64_t units = 19;

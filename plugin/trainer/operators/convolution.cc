@@ -1,5 +1,6 @@
 // Convolutions and their gradients on oneDNN. Images have their channels last.
 #include <algorithm>
+#include <array>
 
 #include "plugin/trainer/operators/onednn.h"
 #include "plugin/trainer/operators/sliding_window.h"
@@ -42,8 +43,8 @@ class Convolution {
       const Layouts given = {ImageLayout(x), RowMajor(kernel),
                              !to_input && in.size() > 2 ? RowMajor(in[2].shape) : Layout(), ImageLayout(y)};
       const std::vector<Pass::Operand> operands = OperandsOf(given, in, result);
-      if (!pass_ || x != x_) pass_.emplace(Fastest(given), operands);
-      x_ = x;
+      if (!pass_ || shapes_ != std::array{x, kernel, y}) pass_.emplace(Fastest(given), operands);
+      shapes_ = {x, kernel, y};
       pass_->Run(operands, stream, call);
     });
   }
@@ -108,7 +109,7 @@ class Convolution {
   Direction direction_;
   SlidingWindow window_;
   int64_t groups_;
-  Shape x_;
+  std::array<Shape, 3> shapes_;
   std::optional<Pass> pass_;
 };
 

@@ -86,7 +86,7 @@ def test_a_large_private_run_behind_a_link(tmp_path):
     for name in ("run.onnx", "log.csv", "step.onnx", "step.state.safetensors"):
         (tmp_path / name).symlink_to(f"disk/{name}")
     said = run(*training(tmp_path / "run.onnx", "--steps", 2, "--save-every", 1)).stdout
-    (data,) = disk.glob("run.onnx.*.data")
+    (data,) = disk.glob("*.data")
     assert data.name in said and step_of(disk / "run.onnx") == 2
     assert {stat.S_IMODE(file.stat().st_mode) for file in (data, disk / "run.onnx")} == {0o600}
     run("lower", tmp_path / "run.onnx", "-o", tmp_path / "step.onnx")

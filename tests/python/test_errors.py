@@ -116,7 +116,7 @@ def test_the_signature_has_the_commands_options_and_each_frameworks():
     for path in (ROOT / "plugin/python/onnx_resume").glob("*/_export.py"):
         functions = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.FunctionDef)]
         keywords |= {each.arg for node in functions for each in node.args.kwonlyargs}
-    assert {*inspect.signature(onnx_resume.export).parameters} == {"source", "path", "model", *keywords}
+    assert {*inspect.signature(onnx_resume.export).parameters} == {"source", "path", "model", "wait", *keywords}
     manual = (ROOT / "docs/python.md").read_text()
     assert [name for name in keywords if f"`{name}`" not in manual] == []
 

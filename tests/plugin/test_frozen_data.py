@@ -71,3 +71,13 @@ def test_a_private_run_does_not_share_with_a_public_one(path):
     onnx_resume.load(path).save(path)
     onnx_resume.load(path).save(private)
     assert sorted(each.stat().st_mode & 0o777 for each in shared(path)) == [0o600, 0o644]
+
+
+def test_the_files_that_train_names_are_the_whole_run(path):
+    (bucket := path.with_name("bucket")).mkdir()
+    said = run(*training(path, "--steps", 1, output=path.with_name("next.onnx"))).stdout
+    model, data = said.split("wrote ")[1].split(" at step")[0].split(" and ")
+    copy = shutil.copy(model, bucket)
+    assert "Keep the data file beside the model" in run("check", copy, status=1).stderr
+    shutil.copy(data, bucket)
+    run("check", copy)

@@ -60,8 +60,9 @@ DataFile::DataFile(const OutputFile& model, std::string stem, std::vector<Entry>
 }
 
 void DataFile::Write() {
-  ReadTensors(&written_.emplace(model_.Companion()));
-  written_->Sync();
+  OutputFile& file = written_.emplace(model_.Companion());
+  ReadTensors(&file);
+  file.Sync();
 }
 
 void DataFile::ReadTensors(OutputFile* copy) {

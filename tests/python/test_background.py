@@ -77,3 +77,27 @@ def test_the_exit_waits_and_tells_of_an_error(tmp_path, output):
     has_failed = output.startswith("absent")
     assert (done.returncode, "cannot write" in done.stderr) == (has_failed, has_failed)
     assert (tmp_path / output).exists() != has_failed
+
+
+@pytest.mark.parametrize("batches", [1, 200])
+def test_a_callback_raises_the_error_of_its_save(tmp_path, batches):
+    import lightning
+    import onnx_resume.lightning
+
+    class Job(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 1)
+
+        def training_step(self, batch):
+            return self.layer(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    saving = onnx_resume.lightning.SaveRun(tmp_path / "absent/run.onnx", every=1, graph=False)
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", callbacks=[saving], **quiet)
+    with pytest.raises(onnx_resume.ResourceError, match="absent"):
+        trainer.fit(Job(), torch.utils.data.DataLoader(torch.ones(batches, 2)))
+    assert trainer.global_step <= 2

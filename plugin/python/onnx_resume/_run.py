@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import json
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from onnx_resume import _background, _native, _structures
@@ -71,7 +71,7 @@ class Run:
             _background.wait_for_saves()
             _native.call(function, self._handle, path)
         else:
-            target = os.path.join(os.getcwd(), path)
+            target = Path(path).absolute()
             _background.start(lambda: _native.call(function, self._handle, target))
 
     def _ask(self, question: str, **arguments: Any) -> Any:

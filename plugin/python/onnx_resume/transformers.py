@@ -26,7 +26,7 @@ class SaveRun(TrainerCallback):  # type: ignore[misc]
     when train() returns.
     """
 
-    def __init__(
+    def __init__(  # type: ignore[misc]
         self, trainer: Any, example: Any, *, force: bool = False, wait: bool = False, **options: Unpack[ExportOptions]
     ) -> None:
         require_known(options)

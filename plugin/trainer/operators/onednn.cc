@@ -55,7 +55,7 @@ void OnThreads(OperatorCall& call, int threads, absl::FunctionRef<void(const dnn
     work(dnnl::threadpool_interop::make_stream(Processor(), &pool));
   } catch (const dnnl::error& error) {
     if (error.status == dnnl_out_of_memory) throw std::bad_alloc();
-    Strings shapes;
+    std::vector<std::string> shapes;
     for (const OperatorCall::Input& input : call.inputs) shapes.push_back(ShapeText(input.shape));
     Refuse(Invalid("the shapes ", absl::StrJoin(shapes, " and "), " do not fit each other (", error.what(), ")"));
   }

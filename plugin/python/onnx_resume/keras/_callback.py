@@ -34,8 +34,8 @@ def _weighting_of_fit() -> dict[str, Any]:
 class SaveRun(keras.callbacks.Callback):  # type: ignore[misc]
     """Exports after each epoch, or after every `every` batches. `path` may hold {epoch} and {batch}, both from 1.
 
-    The graph is built and proved once, after the first batch. Unless `wait` is set, files are written in the background,
-    and all are on disk when fit() returns.
+    The graph is built and proved once, after the first batch. Unless `wait` is set, files are written in the
+    background, and all are on disk when fit() returns.
     """
 
     def __init__(

@@ -92,11 +92,11 @@ Digits Scrambled(Digits x) {
   return x;
 }
 
-Value OperandOf(Value value, std::initializer_list<const char*> ops, size_t last_input = 0) {
-  for (size_t i = 0; const char* op : ops) {
+Value OperandOf(Value value, std::initializer_list<const char*> ops) {
+  for (const char* op : ops) {
     const BuiltNode* node = MadeBy(value, op);
     if (!node) return {};
-    value = node->in.at(++i == ops.size() ? last_input : 0);
+    value = node->in.at(0);
   }
   return value;
 }
@@ -159,11 +159,9 @@ Digits Counting(GraphBuilder& builder, Dim count) {
 }  // namespace
 
 Values DrawInFloats(const Node& node, const Values& inputs) {
-  const Value indices = Noise::DrawOf(node, inputs).indices;
+  const auto [indices, drawn_keys] = Noise::DrawOf(node, inputs);
   if (!indices) return {};
-  const Value first_key =
-      OperandOf(inputs[0], {"Add", "Cast", "Div", "Mod", "Mul", "Add", "Mod", "Mul", "Add", "Mod", "Mul", "Add"}, 1);
-  const Value start = Unscrambled(OperandOf(Unscrambled(OperandOf(first_key, {"Mod"})), {"Add"}));
+  const Value start = Unscrambled(OperandOf(Unscrambled(OperandOf(drawn_keys[0], {"Mod"})), {"Add"}));
   if (!start) return {};
   const std::vector<Digits> keys = KeysFrom(start);
   const BuiltNode* shaped = MadeBy(indices, "Reshape");

@@ -12,6 +12,7 @@
 #include "onnx_ext/run/checksums.h"
 #include "onnx_ext/run/manifest.h"
 #include "onnx_ext/run/open_order.h"
+#include "onnx_ext/run/state.h"
 #include "optimizers/custom_rule.h"
 #include "optimizers/update.h"
 
@@ -120,9 +121,9 @@ void RequireRulesSayAll(const Model& model, const Run& run) {
 
 std::string SaveRun(const Model& model, const std::filesystem::path& path) {
   WriteOptions options{.metadata = [&](const Checksums& checksums) { return SealedMetadata(model, checksums); }};
-  for (const auto& [name, tensor] : InitializersOf(model)) options.frozen.insert(name);
-  for (const Training& training : model.training) {
-    for (const auto& [name, next] : training.update_binding) options.frozen.erase(name);
+  const std::set<std::string> state = StateNames(model);
+  for (const auto& [name, tensor] : InitializersOf(model)) {
+    if (!state.contains(name)) options.frozen.insert(name);
   }
   return WriteModel(model, path, options);
 }

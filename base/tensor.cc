@@ -154,7 +154,7 @@ Tensor::Tensor(DType dtype, Shape shape, Bytes bytes)
     : dtype_(dtype), shape_(std::move(shape)), bytes_(std::move(bytes)) {}
 
 Tensor Tensor::View(DType dtype, Shape shape, Bytes bytes, Ints strides) {
-  if (dtype == DType::kUnknown) Refuse(Unsupported("the element type is not a plain number type"));
+  if (dtype == DType::kUnknown) Refuse(Unsupported("the element type is not a number type that ONNX has"));
   if (shape.size() > limits::kTensorRank)
     Refuse(Corrupt("it has ", shape.size(), " axes, and the limit is ", limits::kTensorRank, "; the file is damaged"));
   double count = 1;

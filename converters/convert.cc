@@ -66,7 +66,8 @@ Recipe RecipeOfOption(const Json& given) {
       recipe = ReadRecipe(call.contains("kwargs") ? Json{{"class_name", name}, {"config", kwargs}} : call);
       if (!recipe.differences.empty()) Refuse(Unsupported(recipe.differences[0], "."));
       if (recipe.rule().kind == "muon")
-        Refuse(Unsupported("Keras's Muon chooses its rule by the names of layers. Use torch's, by the name muon."));
+        Refuse(Unsupported(
+            "Keras's Muon chooses an optimizer for each layer by its name. Use PyTorch's Muon, with the name muon."));
     }
     return recipe;
   });
@@ -87,7 +88,7 @@ Conversion ConvertConfig(const Json& source, std::string_view target, bool appro
         "first steps");
   }
   if (!conversion.differences.empty() && !approximate) {
-    Refuse(Unsupported("a stock ", target, " optimizer would train differently. ",
+    Refuse(Unsupported("a built-in ", target, " optimizer would train differently. ",
                        absl::StrJoin(conversion.differences, "; "), ". ", insist, " to get the closest one."));
   }
   return conversion;

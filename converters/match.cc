@@ -40,7 +40,7 @@ void RequireTrainedWhole(const Json& links, const DescribedWeights& run, const D
     for (const Json& term : link["terms"]) names[trained.contains(term["parameter"])] = term["parameter"];
     if (names[0].empty() || names[1].empty()) continue;
     Refuse(Unsupported("the run trains ", names[1], " and not ", names[0], ", and the model has both in ",
-                       model[link["target"]].name, ". Give the model a weight for each, or go on with to_torch()."));
+                       model[link["target"]].name, ". Give the model a weight for each, or resume with to_torch()."));
   }
 }
 

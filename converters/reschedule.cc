@@ -1,10 +1,9 @@
 #include "converters/reschedule.h"
 
-#include <absl/strings/str_join.h>
-
 #include <ranges>
 
 #include "base/folder.h"
+#include "converters/name_schedule.h"
 #include "converters/torch/optimizer/schedulers.h"
 #include "converters/torch/stock_layout.h"
 #include "onnx_ext/lower/forward_part.h"
@@ -36,13 +35,16 @@ class Rescheduler {
     if (present == 0 && !groups_[0].group->rate.schedules.empty())
       Refuse(Invalid(
           "the schedule has come to 0, so no factor gives that learning rate. Give a new schedule too, or 'hold'."));
+    const ScheduleNames names(run_);
     for (const auto& [optimizer, group] : groups_) {
       if (present == 0 && group->rate != Scheduled{}) RefuseWithoutRatio();
       Scheduled& own = group->rate;
       if (own.schedules.empty()) {
         own.base = present == 0 ? rate : rate * (own.base / present);
       } else {
+        const std::string call = names.Of(*group, own).call;
         own.schedules.push_back(torch::Ramp(rate / present, rate / present, 1));
+        NoteOrigin(own, {absl::StrCat(call, " times ", rate / present), run_.step}, run_.source);
       }
     }
   }
@@ -74,6 +76,7 @@ class Rescheduler {
       place.group->clock = {.period = period};
       place.group->rate = state.is_null() ? Scheduled{options[i]["lr"], torch::NamedSchedule(call, options[0]["lr"])}
                                           : RateUnder(state, options[i], i);
+      NoteOrigin(place.group->rate, {CallText(torch::CallOfNamedSchedule(call)), run_.step}, run_.source);
       ++i;
     }
   }
@@ -151,12 +154,6 @@ void RequireRateIsRead(const Run& run) {
           Unsupported("the optimizer sets its own step sizes, so a new learning rate would change nothing. Change it "
                       "in your framework."));
   }
-}
-
-std::string CallText(const Json& call) {
-  Strings settings;
-  for (const auto& [key, value] : Member(call, "kwargs").items()) settings.push_back(key + "=" + DumpJson(value));
-  return absl::StrCat(TextMember(call, "name"), settings.empty() ? "" : ":", absl::StrJoin(settings, ","));
 }
 
 }  // namespace

@@ -92,7 +92,7 @@ const std::vector<SourceEntry>& Sources() {
 namespace {
 
 constexpr Vocabulary kVocabulary = {keras::LossOnGraphOutput, RecipeOfOption, torch::NamedSchedule,
-                                    torch::NewOptimizers};
+                                    torch::CallOfNamedSchedule, torch::NewOptimizers};
 
 const SourceEntry* SourceOf(const Input& input) {
   const auto found = std::ranges::find_if(Sources(), [&](const SourceEntry& each) {
@@ -138,9 +138,9 @@ OpenSource OpenFile(const std::filesystem::path& path, const Json& options, bool
     Refuse(Corrupt(path.string(), " is empty. Copy or save the checkpoint again."));
   return At(path.string(), [&] {
     if (entry) return OpenSource(*entry, input, options, as_keywords);
-    Refuse(Invalid(
-        "this is not a checkpoint that we read. Give one from Keras, TensorFlow, PyTorch or Flax, or an ONNX model; "
-        "`onnx-resume support` lists the formats."));
+    Refuse(
+        Invalid("this is not a checkpoint in a supported format. Give one from Keras, TensorFlow, PyTorch or Flax, or "
+                "an ONNX model; `onnx-resume support` lists the formats."));
   });
 }
 
@@ -172,7 +172,7 @@ Exported ExportCheckpoint(const std::filesystem::path& path, const Json& options
 Exported ExportLive(const Json& state, const std::vector<NamedTensor>& tensors, const Json& options) {
   const Input input{.state = state, .tensors = tensors};
   const SourceEntry* entry = SourceOf(input);
-  if (!entry) Refuse(Invalid("'", TextMember(state, "framework"), "' is no framework whose live state we read."));
+  if (!entry) Refuse(Invalid("'", TextMember(state, "framework"), "' is not a supported framework."));
   // A live module may give only the graph, for the weights and the optimizer of a checkpoint.
   const std::string checkpoint = TextMember(state, "checkpoint");
   OpenSource source = checkpoint.empty() ? OpenSource(*entry, input, options, /*as_keywords=*/true)

@@ -42,7 +42,7 @@ SlotSpec DeclaredTensor(std::string_view text, const Shape& weight) {
     if (number < 0 && (is_axis || extent != "?")) RefuseDeclaration(text);
     if (is_axis && number >= std::ssize(weight)) {
       Refuse(Invalid("'", text, "' names an axis that a weight of the shape ", ShapeText(weight),
-                     " lacks. Put such weights in a group with another rule."));
+                     " lacks. Put such weights in a group with another optimizer."));
     }
     slot.shape.push_back(is_axis ? weight[number] : number);
   }
@@ -97,7 +97,8 @@ std::vector<SlotSpec> SharedStateOf(const Optimizer& optimizer) {
     for (SlotSpec& tensor : DeclaredTensors(group.rule.Text(kSharedState), {})) {
       const auto [owner, is_new] = owners.emplace(tensor.name, group.rule.Text("name"));
       if (owner->second != group.rule.Text("name"))
-        Refuse(Invalid("two rules of ", optimizer.name, " have the state '", tensor.name, "'. Rename one."));
+        Refuse(
+            Invalid("two custom optimizers of ", optimizer.name, " have the state '", tensor.name, "'. Rename one."));
       if (tensor.dtype == DType::kUnknown) tensor.dtype = DType::kFloat32;
       if (is_new) state.push_back(tensor);
     }

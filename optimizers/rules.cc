@@ -490,12 +490,12 @@ const std::vector<RuleEntry>& Rules() {
         Optional<std::string>(kSharedState), Optional<std::string>(kSharedMeasure),
         Optional<std::string>(kSharedAdvance)},
        [](const Spec& rule, const Shape& shape) { return DeclaredTensors(rule.Text("slots"), shape); },
-       [](RuleCall&) { Refuse(Unsupported("a custom rule runs only in a graph")); }},
+       [](RuleCall&) { Refuse(Unsupported("a custom update rule runs only in a graph")); }},
       {kTracedRule,
        {Required<std::string>("name"), Required<std::string>("slots"), Required<std::string>(kSharedState),
         Optional<std::string>("function"), Optional("beta1"), Optional("momentum"), Optional<bool>(kTakesNaN)},
        TracedSlots,
-       [](RuleCall&) { Refuse(Unsupported("a traced rule runs only in a graph")); }},
+       [](RuleCall&) { Refuse(Unsupported("a traced update rule runs only in a graph")); }},
       {"schedule_free_adam",
        over_root + DeclaredSettings{Optional("warmup_steps"), OneOf("x_from", {"old_z", "new_z"})},
        [](const Spec&, const Shape& shape) { return Slots{{"z", shape, 0, /*starts_as_weight=*/true}, {"v", shape}}; },
@@ -523,7 +523,8 @@ bool SlotSpec::Fits(const Tensor& tensor) const {
 
 Tensor SlotSpec::Fresh(const Tensor& weight) const {
   if (!IsStatic(shape))
-    Refuse(Invalid("the rule leaves the shape of '", name, "' open, so it cannot start by itself. Give that tensor."));
+    Refuse(Invalid("the update rule leaves the shape of '", name,
+                   "' open, so it cannot start by itself. Give that tensor."));
   const DType type = dtype != DType::kUnknown                   ? dtype
                      : shape.empty() && !weight.shape().empty() ? DType::kFloat32
                                                                 : weight.dtype();

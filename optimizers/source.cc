@@ -12,11 +12,12 @@ const std::map<std::string, std::string Source::*>& TextFields() {
 }
 
 constexpr std::array kJsonFields = {
-    std::pair("loss", &Source::loss),       std::pair("loss_weights", &Source::loss_weights),
-    std::pair("history", &Source::history), std::pair("model_config", &Source::model_config),
-    std::pair("layout", &Source::layout),   std::pair("optimizer_config", &Source::optimizer_config),
-    std::pair("origins", &Source::origins), std::pair("call", &Source::call),
-    std::pair("loop", &Source::loop),       std::pair("weighting", &Source::weighting)};
+    std::pair("loss", &Source::loss),          std::pair("loss_weights", &Source::loss_weights),
+    std::pair("history", &Source::history),    std::pair("model_config", &Source::model_config),
+    std::pair("layout", &Source::layout),      std::pair("optimizer_config", &Source::optimizer_config),
+    std::pair("origins", &Source::origins),    std::pair("call", &Source::call),
+    std::pair("loop", &Source::loop),          std::pair("weighting", &Source::weighting),
+    std::pair("schedules", &Source::schedules)};
 
 }  // namespace
 

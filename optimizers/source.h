@@ -31,6 +31,8 @@ struct Source {
   Json call;
   // Of a job: what `import` needs to write for its "trainer" or "lightning" again, and its "accumulation".
   Json loop;
+  // What it called its schedules. See converters/config/schedule_origin.h.
+  Json schedules;
   // The run's settings have changed since, so those in the layout are out of date.
   bool settings_edited = false;
 

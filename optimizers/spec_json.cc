@@ -14,7 +14,7 @@ Setting SettingFromJson(const std::string& kind, const std::string& key, const J
   if (json.is_array() && std::ranges::all_of(json, &Json::is_number)) return json.get<std::vector<double>>();
   // JSON has no infinity, so such a hyperparameter is written as null and then taken from the graph.
   if (json.is_null()) return double{NAN};
-  if (!json.is_number()) Refuse(Corrupt("'", key, "' of ", kind, " is no flag, number, text or list of numbers."));
+  if (!json.is_number()) Refuse(Corrupt("'", key, "' of ", kind, " is not a flag, number, text or list of numbers."));
   // JSON does not tell 1 from 1.0, and other programs write either.
   const double number = json;
   const DeclaredSetting* declared = FindDeclared(kind, key);

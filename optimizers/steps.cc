@@ -90,7 +90,7 @@ const std::vector<StepEntry>& Steps() {
   static const DeclaredSettings norm_limit = {Required("limit"), {"epsilon", 0.0}};
   static const std::vector<StepEntry> steps = {
       {"accumulate",
-       "Applies the rule to the mean gradient of every `batches` batches",
+       "Updates the weights with the mean gradient of every `batches` batches",
        {InRange(Required<int64_t>("batches"), 1, limits::kCount), {"count_batches", false}},
        kBeforeRule,
        Accumulate,
@@ -124,7 +124,7 @@ const std::vector<StepEntry>& Steps() {
 const std::vector<WeightDecayEntry>& WeightDecays() {
   static const std::vector<WeightDecayEntry> decays = {
       {"coupled", "`g += amount * w`", [](Value amount, Value, Value& w, Value& g) { g = g + amount * w; }},
-      {"rate_scaled", "`w -= rate * amount * w`",
+      {"rate_scaled", "`w -= learning_rate * amount * w`",
        [](Value amount, Value rate, Value& w, Value&) { w = w - w * (amount * rate); }},
       {"plain", "`w -= amount * w`", [](Value amount, Value, Value& w, Value&) { w = w - amount * w; }},
   };

@@ -26,8 +26,8 @@ struct Update {
 // The check that holds while they are, and its message.
 inline constexpr const char* kScheduleCheck = "schedule";
 inline constexpr const char* kScheduleHasEnded =
-    "the run does not know its learning rate from here on. Export the live loop with a larger schedule_steps; or go on "
-    "in PyTorch or Keras, with a schedule of your own.";
+    "the recorded learning rate schedule has ended. Export the live loop with a larger schedule_steps; or resume in "
+    "PyTorch or Keras, with your own schedule.";
 
 // Lets an algebra stand something else in for a rule's formulas. Only a graph can run a custom rule.
 struct RuleRunner {

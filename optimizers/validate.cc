@@ -36,7 +36,7 @@ void ValidateScheduled(const Scheduled& number) {
 }
 
 void ValidateClock(const Run& run, const Optimizer& optimizer, const Group& group) {
-  const std::string clock = "the clock of " + group.name;
+  const std::string clock = "the scheduler's step counter of " + group.name;
   CheckRange("the period of " + clock, group.clock.period, 1);
   CheckRange("the offset of " + clock, group.clock.offset, -limits::kCount);
   return CheckRange("the stride of " + clock, group.clock.stride, 0,
@@ -81,7 +81,7 @@ void ValidateGroup(const Run& run, const Optimizer& optimizer, const Group& grou
   for (const auto& [key, scheduled] : group.scheduled_settings) {
     if (const auto held = group.rule.settings.find(key);
         held == group.rule.settings.end() || !std::holds_alternative<double>(held->second))
-      Refuse(Invalid("'", key, "' has a schedule, but is no hyperparameter of this ", group.rule.kind, "."));
+      Refuse(Invalid("'", key, "' has a schedule, but is not a hyperparameter of this ", group.rule.kind, "."));
     ValidateScheduled(scheduled);
   }
   if (group.decay) {

@@ -1,17 +1,20 @@
 """The manual, followed as it is written."""
 
 import importlib.metadata
+import inspect
+import os
 import re
-import shutil
-import subprocess
 import sys
+from pathlib import Path
 
-import numpy as np
+import onnx_resume
 import pytest
 from support.command import ROOT, run
+from support.guides import CODE_BLOCK, assert_prints_what_it_shows
+from support.runtimes import software_gpu
 
+LAYERS = ("base", "optimizers", "onnx_ext", "converters", "plugin")
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
-CODE_BLOCK = re.compile(r"```(\w+)\n(.*?)```", re.DOTALL)
 
 
 def blocks(page):
@@ -40,25 +43,49 @@ def test_the_tested_versions_are_the_installed_ones():
 
 
 def test_the_examples_of_extending_are_in_the_source():
-    source = "".join(
-        path.read_text()
-        for name in ("base", "optimizers", "onnx_ext", "converters")
-        for path in (ROOT / name).rglob("*.cc")
-    )
+    source = "".join(path.read_text() for name in LAYERS for path in (ROOT / name).rglob("*.cc"))
     examples = blocks(ROOT / "docs/extending.md")
     assert len(examples) == 6 and all(code in source for _, code in examples)
 
 
-@pytest.mark.parametrize("guide", ["old-keras", "keras-to-pytorch", "pytorch-to-onnx-runtime", "your-runtime"])
-def test_a_guide(record, tmp_path, guide):
-    if guide in ("old-keras", "your-runtime"):
-        recording = record("legacy", "rmsprop")
-        shutil.copy(recording.checkpoint, tmp_path / "model.h5")
-        np.savez(tmp_path / "data.npz", **recording.data)
-        recording.export(tmp_path / "run.onnx")
-    script = "import subprocess\n"
-    for language, code in blocks(ROOT / f"docs/guides/{guide}.md"):
-        if not code.startswith("./dev"):  # The samples have tests of their own.
-            script += code if language == "python" else f"subprocess.run(['bash', '-ec', {code!r}], check=True)\n"
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0 and (tmp_path / "next.onnx").exists(), done.stdout[-2000:] + done.stderr[-2000:]
+QUICK_GUIDES = ["old-keras", "keras-to-pytorch", "pytorch-to-jax", "pytorch-to-onnx-runtime", "your-runtime", "browser"]
+SLOW_GUIDES = ["hugging-face", "clusters", "onnxruntime-training"]
+
+
+def test_every_guide_is_run_and_listed():
+    guides = {path.stem for path in (ROOT / "docs/guides").iterdir()}
+    assert guides == {*QUICK_GUIDES, *SLOW_GUIDES, "cpp-trainer"}  # test_package.py installs the library for the last.
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)}" not in readme] == []
+
+
+@pytest.mark.parametrize("guide", [*QUICK_GUIDES, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW_GUIDES)])
+def test_a_guide(tmp_path, monkeypatch, guide):
+    local_spark = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
+    for name, value in (software_gpu() if guide == "browser" else local_spark).items():
+        monkeypatch.setenv(name, value)
+    if guide == "onnxruntime-training":
+        monkeypatch.setenv("PATH", str(Path(os.environ["ONNX_RESUME_LIBRARIES_PYTHON"]).parent), prepend=os.pathsep)
+    assert_prints_what_it_shows(guide, tmp_path)
+
+
+def test_the_python_reference_has_each_public_name_and_argument():
+    manual = (ROOT / "docs/python.md").read_text()
+    assert [name for name in onnx_resume.__all__ if not re.search(rf"\b{name}\b", manual)] == []
+    functions = [getattr(onnx_resume, name) for name in onnx_resume.__all__ if name.islower() and name != "export"]
+    for owner in onnx_resume.Run, onnx_resume.Trainer:
+        members = {name: getattr(owner, name) for name in vars(owner) if not name.startswith("_")}
+        assert [name for name in members if not re.search(rf"[`.]{name}\b", manual)] == []
+        functions += filter(inspect.isroutine, members.values())
+    for function in filter(callable, functions):
+        own = inspect.signature(function).parameters.values()
+        bare = [each.replace(annotation=each.empty) for each in own if each.name != "self"]
+        signature = f"{function.__name__}{inspect.Signature(bare)}".replace("'", '"')
+        assert signature in re.sub(r"\n +", " ", manual)
+
+
+def test_troubleshooting_quotes_real_messages():
+    files = [path for name in LAYERS for kind in ("cc", "h", "py") for path in (ROOT / name).rglob(f"*.{kind}")]
+    source = re.sub(r"[\"']\n\s*f?[\"']", "", "".join(path.read_text() for path in files))
+    quoted = re.findall(r'^\| "(.*?)"', (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    assert len(quoted) > 30 and [text for text in quoted if text not in source] == []

@@ -10,6 +10,7 @@ from pathlib import Path
 import onnx_resume
 import pytest
 from support.command import ROOT
+from support.guides import assert_prints_what_it_shows
 from support.plain_runs import chain
 
 pytestmark = pytest.mark.xdist_group("package")
@@ -89,6 +90,14 @@ def test_the_manual_s_examples_run(prefix, tmp_path):
     options = [f"-I{prefix}/include", f"-I{TOOLS}/include/eigen3", f"-L{libraries}", "-lonnx_resume_lite"]
     call("g++", "-std=c++20", tmp_path / "main.cc", "-o", tmp_path / "main", *options)
     assert call("env", "-C", tmp_path, "./main", LD_LIBRARY_PATH=libraries) == "1 0.00055 12"
+
+
+def test_the_guide(prefix, tmp_path):
+    # A shell would split the space in the prefix.
+    (tmp_path / "prefix").symlink_to(prefix)
+    folder = next(tmp_path.glob("prefix/lib*/pkgconfig"))
+    environment = {"PATH": "/usr/bin:/bin", "PKG_CONFIG_PATH": str(folder), "LD_LIBRARY_PATH": str(folder.parent)}
+    assert_prints_what_it_shows("cpp-trainer", tmp_path, environment)
 
 
 @pytest.mark.parametrize("package", ["onnx_resume", "onnx_resume_lite"])

@@ -10,6 +10,10 @@
 
 #include "base/refusal.h"
 
+#ifdef ONNX_RESUME_LINUX
+#include <malloc.h>
+#endif
+
 namespace onnx_resume::platform {
 
 char* AllocateAligned(size_t size) {
@@ -43,6 +47,15 @@ std::filesystem::path LibraryThatExports(const char* symbol) {
 void SetVariableIfUnset(const char* name, const char* value) { setenv(name, value, /*overwrite=*/0); }
 
 bool ErrorsGoToTerminal() { return isatty(STDERR_FILENO) != 0; }
+
+void TuneProcess() {
+#if defined(ONNX_RESUME_LINUX) && defined(M_MXFAST)
+  // Merging the small free blocks later takes longer than merging each at once.
+  mallopt(M_MXFAST, 0);
+  // Without it, the date of each member of a zip archive reads the time zone's file again.
+  SetVariableIfUnset("TZ", ":/etc/localtime");
+#endif
+}
 
 void SurviveFileSizeLimit() { std::signal(SIGXFSZ, SIG_IGN); }
 

@@ -30,6 +30,9 @@ void SetVariableIfUnset(const char* name, const char* value);
 
 bool ErrorsGoToTerminal();
 
+// For a process that is ours alone. It sets the C library up for many small objects and many members of archives.
+void TuneProcess();
+
 // A limit on the size of files then fails a write, as a full disk does.
 void SurviveFileSizeLimit();
 

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "converters/assemble/questions.h"
+#include "converters/config/schedule_origin.h"
 #include "converters/graph/batch_checks.h"
 #include "converters/graph/module_names.h"
 #include "onnx_ext/lower/lower.h"
@@ -30,7 +31,7 @@ class Assembler : private Assembly {
     }
     if (!lacks_optimizer.empty() && !options.replaces_optimizer()) Refuse(Invalid(lacks_optimizer));
     if (options.fresh_optimizer && !is_graph_alone && !options.live)
-      run.answers.emplace_back("The optimizer starts afresh, and the run leaves its old loss curve.");
+      run.answers.emplace_back("The optimizer is freshly initialized, so the run does not follow its old loss curve.");
 
     BindGraph();
     frozen = Matching("--freeze", options.freeze);
@@ -130,7 +131,8 @@ class Assembler : private Assembly {
       RequireBound(binding, weights, trained, repairs->Remedy());
       if (std::ranges::any_of(trained, [&](size_t weight) { return binding.found[weight].differs; })) {
         run.Conclude(
-            "The graph has other values than the checkpoint, as if from another step. The run takes the checkpoint's.");
+            "The graph has different values than the checkpoint, as if from another step. The run takes the "
+            "checkpoint's.");
       }
       Forward forward = BuildForward(*graph, binding, repairs->Hooks(), run);
       repairs->Finish(forward);
@@ -138,7 +140,7 @@ class Assembler : private Assembly {
       network = std::move(forward.network);
     }
     if (!network) network = std::make_unique<Network>(run.parameters);
-    if (options.no_graph) run.Assume("The run has no forward graph. Gradients come from outside.");
+    if (options.no_graph) run.Assume("The run has no forward graph, so your code must supply the gradients.");
     ScaleLoss();
     uses = network->loss ? UsesOf(*network) : std::vector(run.parameters.size(), Use::kDense);
     // If such a weight is trained, the fault is the graph's, and not that the loss has no use for it.
@@ -166,6 +168,7 @@ class Assembler : private Assembly {
       if (options.fresh_optimizer) StartFresh(optimizer, run.parameters);
       for (Group& group : options.schedule.is_null() ? std::span<Group>() : optimizer.groups) {
         group.rate = {group.rate.base, vocabulary_.schedule(options.schedule, group.rate.base)};
+        NoteOrigin(group.rate, {CallText(vocabulary_.schedule_call(options.schedule))}, run.source);
         group.clock = {.period = options.steps_per_epoch.value_or(1)};
       }
     }
@@ -187,7 +190,7 @@ class Assembler : private Assembly {
     }
     const std::vector<Group>& groups = run.optimizers[0].groups;
     if (options.steps_per_epoch > 1 && groups.at(0).rate.schedules.empty())
-      run.Conclude("--steps-per-epoch changes nothing, since the rate has no schedule.");
+      run.Conclude("--steps-per-epoch has no effect, since the learning rate has no schedule.");
     // Rprop reads only the signs.
     const bool ignores_scale =
         std::ranges::all_of(groups, [](const Group& group) { return group.rule.kind == "rprop" && !group.decay; });
@@ -244,11 +247,23 @@ void ClipInLoop(double limit, bool comes_first, Run& run) {
   }
 }
 
+std::future<void> StartChecking(const Model& model) {
+  constexpr size_t kLeastNodesForThread = 5000;
+  const auto check = [&model] {
+    ValidateTraining(model);
+    CheckLowers(model);
+  };
+  if (model.training.at(0).algorithm.nodes.size() >= kLeastNodesForThread)
+    return std::async(std::launch::async | std::launch::deferred, check);
+  check();
+  return std::async(std::launch::deferred, [] {});
+}
+
 Model TrainableModel(const Run& run, std::unique_ptr<Network> network) {
   Model model = BuildRunModel(run, *network);
+  std::future<void> checks = StartChecking(model);
   network.reset();
-  ValidateTraining(model);
-  CheckLowers(model);
+  checks.get();
   return model;
 }
 

@@ -2,6 +2,8 @@
 // optimizer, clipping and overridden schedules.
 #pragma once
 
+#include <future>
+
 #include "converters/assemble/assembly.h"
 #include "converters/assemble/named_losses.h"
 #include "converters/config/recipe.h"
@@ -13,6 +15,7 @@ struct Vocabulary {
   OtherLoss other_loss;
   Recipe (*optimizer)(const Json& given);
   std::vector<Spec> (*schedule)(const Json& call, double peak);
+  Json (*schedule_call)(const Json& call);  // As its library spells it.
   // For a new optimizer that `import` is to write back as the class that was named.
   std::unique_ptr<PendingOptimizers> (*classes)(Assembly&);
 };
@@ -34,5 +37,7 @@ void ClipInLoop(double limit, bool comes_first, Run& run);
 
 // The run file's content. Nothing is returned that could not be trained.
 Model TrainableModel(const Run& run, std::unique_ptr<Network> network);
+// The checks of TrainableModel. For a large graph they run in another thread, and the future throws their refusal.
+std::future<void> StartChecking(const Model& model);
 
 }  // namespace onnx_resume

@@ -16,10 +16,9 @@ namespace {
 
 constexpr const char* kExportCall =
     "This call keeps every parameter: torch.onnx.export(copy.deepcopy(model), (example,), \"graph.onnx\", "
-    "dynamo=False, "
-    "training=torch.onnx.TrainingMode.TRAINING, do_constant_folding=False, opset_version=17, input_names=[\"x\"], "
-    "dynamic_axes={\"x\": {0: \"batch\"}}). "
-    "If the forward pass does not use a weight, hold it with --freeze.";
+    "dynamo=False, training=torch.onnx.TrainingMode.TRAINING, do_constant_folding=False, opset_version=17, "
+    "input_names=[\"x\"], dynamic_axes={\"x\": {0: \"batch\"}}). If the forward pass does not use a weight, freeze it "
+    "with --freeze.";
 
 // As people write one: 0.1, 0.05.
 bool HasOneDigit(double number) {

@@ -124,9 +124,9 @@ Value OutputLoss(const Json& loss, OtherLoss other, Value prediction, const std:
   const NamedLoss* entry = FindLoss(name);
   if (!entry) {
     if (const Value value = other(loss, prediction, target, network, run)) return value;
-    Refuse(Unsupported(
-        "'", name, "' is neither an output of the graph nor a loss that we know (", EntryNames(NamedLosses()),
-        ", or one of Keras's). Compute the loss in the exported model, and give the name of that output."));
+    Refuse(
+        Unsupported("'", name, "' is neither an output of the graph nor a supported loss (", EntryNames(NamedLosses()),
+                    ", or one of Keras's). Compute the loss in the exported model, and give the name of that output."));
   }
   return At("the loss " + name, [&] {
     const bool is_torch_name = name == entry->name || name.find('.') != std::string::npos;

@@ -77,10 +77,10 @@ void SettleQuestions(const ExportOptions& options, Run& run) {
     }
   }
   if (lists[0].empty() && lists[1].empty()) return;
-  std::string message =
-      options.live ? "nothing shows how your training loop runs:" : "it does not record how its training loop ran:";
+  std::string message = options.live ? "the export cannot see what your training loop does:"
+                                     : "it does not record how its training loop ran:";
   if (!lists[0].empty())
-    absl::StrAppend(&message, lists[0], "\n  Add ", plain_loop, " to answer no to each of these that you leave open.");
+    absl::StrAppend(&message, lists[0], "\n  Add ", plain_loop, " to answer no to the remaining questions.");
   if (!lists[1].empty()) absl::StrAppend(&message, "\n  ", plain_loop, " cannot answer:", lists[1]);
   Refuse(Invalid(message));
 }

@@ -47,7 +47,7 @@ void CarryAverage(const std::optional<SavedAverage>& average, const ExportOption
   if (!decay || !(*decay >= 0 && *decay <= 1)) {
     OpenQuestion question = QuestionOnSideCopy(average->key);
     question.text = "Do you need the average of the weights under '" + average->key +
-                    "'? If it moves after every update, --average-decay N carries it on. To leave it out:";
+                    "'? If it moves after every update, --average-decay N keeps updating it. To leave it out:";
     return run.Ask(question);
   }
   std::map<size_t, Tensor> found;
@@ -61,11 +61,12 @@ void CarryAverage(const std::optional<SavedAverage>& average, const ExportOption
     if (found.contains(index)) continue;
     if (!options.average_decay) return run.Ask(QuestionOnSideCopy(average->key));
     Refuse(Invalid("the average under '", average->key, "' lacks ", run.parameters[index].name,
-                   ", so it cannot be carried on. Leave it out with --ignore-key."));
+                   ", so it cannot be updated. Leave it out with --ignore-key."));
   }
   for (const auto& [index, tensor] : found) run.parameters[index].slots["average"] = tensor;
   for (Optimizer& optimizer : run.optimizers) optimizer.steps.push_back({"ema", {{"momentum", *decay}}});
-  run.Conclude(absl::StrCat("The average under '", average->key, "' goes on with the decay ", *decay, "."));
+  run.Conclude(
+      absl::StrCat("The average under '", average->key, "' keeps being updated, with the decay ", *decay, "."));
   if (found.size() < run.parameters.size())
     run.Assume("Only the trained weights are averaged. The averaged model takes the others as they are in training.");
 }

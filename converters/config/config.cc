@@ -125,7 +125,7 @@ void Config::RequireOff(std::initializer_list<std::string_view> keys) {
   for (const std::string_view key : keys) {
     const Json& value = Get(key);
     if (value.empty() || value == false || value == 0) continue;
-    Refuse(Unsupported("'", key, "' is ", Excerpt(value), ", which we cannot continue exactly."));
+    Refuse(Unsupported("'", key, "' is ", Excerpt(value), ", which cannot be resumed exactly."));
   }
 }
 
@@ -136,7 +136,7 @@ void Config::Finish() {
     unread.push_back(absl::StrCat("'", key, "' (", Excerpt(value), ")"));
   }
   if (unread.empty()) return;
-  Refuse(Unsupported("the setting ", absl::StrJoin(unread, ", "), " is unknown to us, and might change training."));
+  Refuse(Unsupported("the setting ", absl::StrJoin(unread, ", "), " is unknown, and might change training."));
 }
 
 int64_t WholeSteps(double steps) {

@@ -25,7 +25,7 @@ std::string DifferenceIn(const Spec& spec, const std::string& key, const std::op
     return absl::StrCat("epsilon: the source adds it ", places.at(spec.Text(key)), ", and $0 ",
                         places.at(TextOf(*theirs)));
   if (key == "rate_in_buffer") {
-    return absl::StrCat("momentum: $0 applies the rate ", spec.Flag(key) ? "after" : "before",
+    return absl::StrCat("momentum: $0 applies the learning rate ", spec.Flag(key) ? "after" : "before",
                         " the momentum and the source does not, which matters under a schedule");
   }
   if (key == "amsgrad_of") return "amsgrad: $0 takes the maximum before bias correction";
@@ -60,16 +60,16 @@ double Recipe::DecayAs(const std::string& kind) {
   }
   if (!converts) return amount.base;
   if (!has_constant_rate() || group.rate.base == 0)
-    Differs(absl::StrCat("weight_decay: in only one of the source and ", target, " does it follow the rate"));
+    Differs(absl::StrCat("weight_decay: in only one of the source and ", target, " does it follow the learning rate"));
   return kind == "plain" ? amount.base * group.rate.base : group.rate.base == 0 ? 0 : amount.base / group.rate.base;
 }
 
 void Recipe::Drop(std::string_view what) {
-  Differs(absl::StrCat(what, ": ", target, " has no stock form of it with these settings, so it is left out"));
+  Differs(absl::StrCat(what, ": ", target, " has no built-in equivalent with these settings, so it is left out"));
 }
 
 void Recipe::RefuseRule() const {
-  Refuse(Unsupported(target, " has no stock optimizer with the rule '", rule().kind,
+  Refuse(Unsupported(target, " has no built-in optimizer of the kind '", rule().kind,
                      "', even approximately. Choose another target, or resume with `onnx-resume train`."));
 }
 

@@ -55,7 +55,7 @@ class Reader {
     if (object_facts.type != H5O_TYPE_GROUP) return node;
 
     if (!groups_.emplace(reinterpret_cast<const char*>(&object_facts.token), sizeof(object_facts.token)).second)
-      Refuse(Unsupported("the group '", name, "' is linked in two places. Save a file that is a plain tree."));
+      Refuse(Unsupported("the group '", name, "' is linked in two places. Save the file without links."));
     H5G_info_t group_facts;
     CheckedHdf5(H5Gget_info(object, &group_facts));
     if ((entries_ += std::min<uint64_t>(group_facts.nlinks, INT32_MAX)) > limits::kEntries)

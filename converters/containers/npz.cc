@@ -59,7 +59,7 @@ Tensor ReadNpy(const Bytes& bytes) {
   const std::string descr = header["descr"].is_string() ? TextMember(header, "descr") : DumpJson(header["descr"]);
   const DType dtype = DTypeFromDescr(descr);
   if (dtype == DType::kUnknown)
-    Refuse(Invalid("its type '", descr.substr(0, 40), "' is not a plain number. Convert it with astype."));
+    Refuse(Invalid("its type '", descr.substr(0, 40), "' is not numeric. Convert it with astype."));
   const auto shape = header["shape"].get<Shape>();
   const size_t start = 8 + count_width + header_size;
   Bytes data = bytes.Slice(start, bytes.size() - start);

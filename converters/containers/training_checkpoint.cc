@@ -24,7 +24,7 @@ class FlatCheckpointReader {
       Refuse(Corrupt("it is cut short or damaged, or has over ", limits::kEntries, " weights. Copy or save it again."));
     const stored::Checkpoint& root = *stored::GetCheckpoint(start);
     if (root.version() != 1 && root.version() != 2)
-      Refuse(Unsupported("it has the format version ", root.version(), ", and we read 1 and 2."));
+      Refuse(Unsupported("it has the format version ", root.version(), ", and only 1 and 2 are supported."));
     TrainingCheckpoint checkpoint{
         .trained = {}, .frozen = {}, .has_only_names = root.weights()->has_only_names(), .groups = {}};
     if (checkpoint.has_only_names) return checkpoint;
@@ -67,7 +67,7 @@ class FlatCheckpointReader {
       const DType dtype = DTypeFromOnnx(array->dtype());
       const size_t rank = array->shape() ? array->shape()->size() : 0;
       if (dtype == DType::kUnknown || rank > limits::kTensorRank)
-        Refuse(Unsupported(name, " is no tensor of plain numbers, which a run could hold."));
+        Refuse(Unsupported(name, " is not a numeric tensor, so a run cannot hold it."));
       // The verifier does not check that a list of int64 is aligned.
       Shape shape(rank);
       if (rank > 0) std::memcpy(shape.data(), array->shape()->Data(), rank * sizeof(int64_t));

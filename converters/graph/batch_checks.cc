@@ -160,7 +160,7 @@ std::string FaultOf(const IndexRange& range) {
                                  : "that is out of range";
   return absl::StrCat("holds ", range.noun, " ", bounds,
                       range.ignored ? absl::StrCat(", other than the ignored ", *range.ignored) : "",
-                      ". Mend the data, or leave those rows out.");
+                      ". Fix the data, or leave those rows out.");
 }
 
 void RequireInRange(Value indices, const IndexRange& range, Network& network, Run& run) {

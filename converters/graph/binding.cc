@@ -345,7 +345,8 @@ void RequireBound(const Binding& binding, const std::vector<NamedWeight>& weight
     const std::string& name = weights[weight].names[0];
     if (!found.rivals.empty()) {
       Refuse(Invalid("the binding is ambiguous: by its values, ", name, " may or may not be the graph's ",
-                     SomeOf(found.rivals), ". Settle it with lines `weight = initializer` in --param-names. ", remedy));
+                     SomeOf(found.rivals), ". Resolve it with lines `weight = initializer` in --param-names. ",
+                     remedy));
     }
     if (!found.initializer) missing.push_back(name);
     if (found.differs) changed.push_back(name);

@@ -367,7 +367,7 @@ Forward BuildForward(const SourceGraph& source, Binding binding, const ForwardHo
         "are float32.");
   }
   if (forward.has_dropout)
-    run.Assume("Dropout goes on at the graph's rates, with other random numbers than the source's.");
+    run.Assume("Dropout keeps the graph's dropout rates, but draws different random numbers than the source.");
   return forward;
 }
 

@@ -98,7 +98,8 @@ Value Shifted(E e) {
   const Value factor = Cast(Pow(2, ToDouble(Min(e.in[1], 62))), DType::kInt64);
   if (e.op() == "shift_left") return Wrapped(e, e.x * factor, /*may_be_large=*/true);
   const size_t bits = 8 * SizeOf(DTypeFromName(e.source_type()));
-  if (bits == 64 && e.op() == "shift_right_logical") Refuse(Unsupported("we shift only integers of up to 32 bits."));
+  if (bits == 64 && e.op() == "shift_right_logical")
+    Refuse(Unsupported("shifts are supported only for integers of up to 32 bits."));
   const Value x = e.op() == "shift_right_logical" ? Mod(e.x, std::ldexp(1, static_cast<int>(bits))) : e.x;
   return Wrapped(e, (x - Mod(x, factor)) / factor, /*may_be_large=*/true);
 }
@@ -140,7 +141,7 @@ Value WithPrecision(E e) {
   const std::pair bits(e.Int("exponent_bits"), e.Int("mantissa_bits"));
   if (e.source_type() != "float32" || bits.second >= 23) return e.x;
   if (bits != std::pair<int64_t, int64_t>(8, 7) && bits != std::pair<int64_t, int64_t>(5, 10))
-    Refuse(Unsupported("we round only to bfloat16 and float16."));
+    Refuse(Unsupported("rounding is supported only to bfloat16 and float16."));
   return ToFloat(Cast(e.x, bits.first == 8 ? DType::kBFloat16 : DType::kFloat16));
 }
 

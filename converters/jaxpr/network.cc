@@ -118,7 +118,8 @@ void BuildNetwork(const Json& program, const std::vector<NamedTensor>& tensors,
   std::erase_if(network.lookups, [](const auto& entry) { return entry.second.empty(); });
 
   if (!training.draws.empty())
-    run.Assume("Dropout and other random layers go on as they were set, with other random numbers than the source's.");
+    run.Assume(
+        "Dropout and other random layers keep their settings, but draw different random numbers than the source.");
   run.source.precision = program.at("precision");
   if (run.source.precision != "float32")
     run.Assume("The source computed in " + run.source.precision +

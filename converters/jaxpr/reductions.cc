@@ -9,7 +9,7 @@ Value Numeric(Value x) { return x.dtype() == DType::kBool ? ToFloat(x) : x; }
 std::function<Outputs(E)> ReducedBy(const char* op) {
   return [op](E e) {
     if (e.dtype() == DType::kInt64 && (e.op() == "reduce_and" || e.op() == "reduce_or"))
-      Refuse(Unsupported("we reduce only bools in this way."));
+      Refuse(Unsupported("this reduction is supported only for bools."));
     return Reduce(op, Numeric(e.x), e.IntList("axes"));
   };
 }

@@ -65,7 +65,7 @@ class Walker {
     }
     const auto found = PrimitivesByName().find(op);
     if (found == PrimitivesByName().end())
-      Refuse(Unsupported("we have no translation of this primitive. Write it in others; docs/support.md lists them."));
+      Refuse(Unsupported("this primitive is not supported. Rewrite it with those that docs/support.md lists."));
     Values results = found->second.translate(e).values;
     results[0] = WithDropoutSwitch(e, results[0]);
     return results;

@@ -29,7 +29,7 @@ Value Convolution(E e) {
   const Value kernel = Transpose(ToFloat(e.in[1]), orders.at(1));
   const Shape taps = kernel.shape();
   if (e.Int("batch_group_count") != 1 || x.rank() < 3 || x.rank() > 5 || !IsStatic(taps))
-    Refuse(Unsupported("we take one to three spatial axes, a kernel of a fixed size, and no batch groups."));
+    Refuse(Unsupported("it needs one to three spatial axes, a kernel of a fixed size, and no batch groups."));
   Window window{.size = {taps.begin() + 2, taps.end()},
                 .strides = e.IntList("window_strides"),
                 .dilations = e.IntList("rhs_dilation"),
@@ -53,7 +53,7 @@ Value Convolution(E e) {
 Value Pooled(E e) {
   const bool sums = e.op() == "reduce_window_sum";
   const bool is_least = e.op() == "reduce_window_min";
-  if (!AreOnes(e.IntList("base_dilation"))) Refuse(Unsupported("we do not pool over an input with gaps."));
+  if (!AreOnes(e.IntList("base_dilation"))) Refuse(Unsupported("pooling over a dilated input is not supported."));
   Window window;
   Ints moving;
   for (int64_t axis = 0; axis < e.x.rank(); ++axis) {
@@ -71,7 +71,7 @@ Value Pooled(E e) {
   }
   if (moving.empty()) return e.x;
   if (moving.size() > 3 || (sums && !AreOnes(window.dilations)))
-    Refuse(Unsupported("we pool over up to three axes, and sum only over windows without gaps."));
+    Refuse(Unsupported("pooling is supported over up to three axes, and sums only over windows without dilation."));
   const Ints still = AxesExcept(e.x.rank(), moving);
   Value x = Transpose(ToFloat(is_least ? -e.x : e.x), Joined(still, moving));
   if (still.size() != 2) x = ReshapeTo(x, Join({Product(DimsAt(e.x, still)), 1}, DimsAt(e.x, moving)));

@@ -108,7 +108,7 @@ class CheckpointReader : public PendingOptimizers {
                 absl::StrCat("It trains as Keras ", dialect.major, ".15 does.")});
     }
     if (dialect.AtLeast(3, 17))
-      run_.Assume("Keras " + checkpoint_.version + " trains as 3.16 does, the newest version that we know.");
+      run_.Assume("Keras " + checkpoint_.version + " trains as 3.16 does, the newest supported version.");
     if (dialect.backend.empty() && DumpJson(checkpoint_.optimizer_config).find("backend.torch") != std::string::npos) {
       dialect.backend = "torch";
       run_.Conclude("The optimizer is that of the torch backend.");
@@ -179,8 +179,8 @@ class CheckpointReader : public PendingOptimizers {
     if (discovered.ok() || options_.live) return OrRefuse(discovered);
     Refuse({discovered.status().code(),
             absl::StrCat(absl::StripSuffix(discovered.status().message(), "."),
-                         ". Give the same network in layers that we know with --model-config, "
-                         "or an exported one with --graph, or keep only the optimizer's state with --no-graph.")});
+                         ". Give the same network in built-in layers with --model-config, or an exported one with "
+                         "--graph, or keep only the weights and the optimizer state with --no-graph.")});
   }
 
   void ReadWeights() {
@@ -284,8 +284,8 @@ class CheckpointReader : public PendingOptimizers {
       if (has_slots && !unsettled_.empty() && options_.param_names.empty()) {
         Refuse(Invalid(
             "in ", absl::StrJoin(unsettled_, ", "),
-            " several sublayers have the same shapes, and this format does not keep their order, so "
-            "their slots cannot be told apart. List the trainable weights in the order of model.trainable_weights with "
+            " several sublayers have the same shapes, and this format does not keep their order, so their optimizer "
+            "states cannot be told apart. List the trainable weights in the order of model.trainable_weights with "
             "--param-names (`onnx-resume inspect` lists their names), or save to .h5."));
       }
       RestoreState(checkpoint_, setup_, weights, run_);
@@ -322,7 +322,7 @@ class CheckpointReader : public PendingOptimizers {
           "This Keras loses a layer's activity_regularizer when it saves, so the run has none, as after load_model. "
           "Add it in --model-config.");
     }
-    if (options_.no_graph) run_.Assume("Gradients from outside are dense, and weight constraints are not applied.");
+    if (options_.no_graph) run_.Assume("Supplied gradients are dense, and weight constraints are not applied.");
   }
 
   Checkpoint checkpoint_;

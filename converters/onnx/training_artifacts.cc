@@ -61,8 +61,8 @@ std::string PrefixOfArtifacts(const fs::path& folder, const fs::path& graph) {
   const std::vector<fs::path> found = graph.empty() ? FilesIn(folder, IsTrainingModel) : std::vector{graph};
   if (found.size() != 1 || !IsTrainingModel(found[0])) {
     Refuse(
-        Invalid("its models are not beside it, or several sets are. Give the training_model.onnx of one with "
-                "--graph, beside its eval_model.onnx and optimizer_model.onnx."));
+        Invalid("its folder has no set of models, or several. Give one training_model.onnx with --graph, in a folder "
+                "with its eval_model.onnx and optimizer_model.onnx."));
   }
   return std::string(absl::StripSuffix(found[0].string(), kTrainingModel));
 }
@@ -87,7 +87,7 @@ Optimizer OptimizerOfModel(const Model& model) {
       if (decay != 0 && !is_as_torch) group.rule.settings["decay_after"] = decay;
     } else {
       Refuse(Unsupported("its optimizer has ", node.op, node.op == "AdamWOptimizer" ? " without bias correction" : "",
-                         ", which a run cannot. Go on with --fresh-optimizer --optimizer NAME."));
+                         ", which a run cannot. Start a new optimizer with --fresh-optimizer --optimizer NAME."));
     }
   }
   if (optimizer.groups.size() != 1) Refuse(Corrupt("optimizer_model.onnx does not have one optimizer."));

@@ -14,15 +14,16 @@ Scheduled ReadRate(const Json& given);
 
 Scheduled ReadSchedule(const std::string& name, Config& c) {
   c.RequireOff({"transition_begin"});
-  if (c.Number("exponent", 1) != 1) Refuse(Unsupported("no other dialect has 'exponent'."));
+  if (c.Number("exponent", 1) != 1) Refuse(Unsupported("no other framework has 'exponent'."));
   if (name == "constant_schedule") return {c.Number("value")};
   const StockClass* type = FindEntry(ScheduleClasses(), name);
-  if (!type) Refuse(Unsupported("no other dialect has this schedule."));
+  if (!type) Refuse(Unsupported("no other framework has this schedule."));
   if (type->FindArgument("schedules")) {
     std::vector<double> values;
     for (const Json& part : c.Get("schedules")) {
       const Scheduled constant = ReadRate(part);
-      if (!constant.schedules.empty()) Refuse(Unsupported("only constant schedules can be joined in another dialect."));
+      if (!constant.schedules.empty())
+        Refuse(Unsupported("only constant schedules can be joined in another framework."));
       values.push_back(constant.base);
     }
     c.Set("schedules", values);
@@ -38,7 +39,7 @@ Spec ReadTransformation(const std::string& name, Config& c) {
   for (const Transformation& type : Transformations()) {
     if (type.name == name && (!type.flag || c.Flag(type.flag))) return type.Read(c);
   }
-  Refuse(Unsupported("no other dialect has it."));
+  Refuse(Unsupported("no other framework has it."));
 }
 
 Scheduled ReadRate(const Json& given) {
@@ -78,7 +79,7 @@ class ChainReader {
 
   Recipe Finish() && {
     if (stage_ < Stage::kRate)
-      Refuse(Invalid("'chain' must apply a rate, as optax.sgd or optax.scale_by_learning_rate does."));
+      Refuse(Invalid("'chain' must apply a learning rate, as optax.sgd or optax.scale_by_learning_rate does."));
     return std::move(recipe_);
   }
 
@@ -96,7 +97,7 @@ class ChainReader {
 
   void Reach(Stage stage) {
     if (stage < stage_ || (stage == stage_ && stage != Stage::kClipping))
-      Refuse(Unsupported("no other dialect has it at this place in a chain."));
+      Refuse(Unsupported("no other framework has it at this place in a chain."));
     stage_ = stage;
   }
 
@@ -107,7 +108,7 @@ class ChainReader {
 
   void Decay(double amount) {
     if (amount == 0) return;
-    if (recipe_.group.decay) Refuse(Unsupported("no other dialect decays twice."));
+    if (recipe_.group.decay) Refuse(Unsupported("no other framework decays twice."));
     const bool after_rate = stage_ >= Stage::kRate;
     const bool first = stage_ == Stage::kClipping;
     Reach(first ? Stage::kCoupledDecay : after_rate ? Stage::kPlainDecay : Stage::kScaledDecay);
@@ -120,7 +121,7 @@ class ChainReader {
     const bool late = stage_ >= Stage::kRate;
     const bool carries_decay = late && recipe_.group.decay && recipe_.group.decay->kind == "rate_scaled";
     if ((rule.kind != "sgd" && (rule.kind != "rmsprop" || nesterov)) || rule.Has("momentum") || carries_decay) {
-      Refuse(Unsupported("no other dialect has this momentum with this rule."));
+      Refuse(Unsupported("no other framework has this momentum with this optimizer."));
     }
     Reach(late ? Stage::kLateTrace : Stage::kTrace);
     if (rule.kind == "sgd") rule = {"momentum", {{"nesterov", nesterov}}};
@@ -130,7 +131,7 @@ class ChainReader {
   void TrustRatio() {
     Spec& rule = recipe_.group.rule;
     if (rule.kind != "adam" || rule.Is("amsgrad", true) || stage_ >= Stage::kRate)
-      Refuse(Unsupported("other dialects have it only after Adam's scaling, as LAMB."));
+      Refuse(Unsupported("other frameworks have it only after Adam's scaling, as LAMB."));
     rule.kind = "lamb";
     rule.settings["trust_ratio"] = true;
     if (auto& decay = recipe_.group.decay; decay && decay->kind == "rate_scaled") {
@@ -161,7 +162,7 @@ class ChainReader {
         {"rmsprop", {"rms", 0}},
         {"adadelta", {"adadelta", 0}},
         {"lion", {"lion", 1e-3}}};
-    if (!scaling_and_decay.contains(name)) Refuse(Unsupported("no other dialect has it."));
+    if (!scaling_and_decay.contains(name)) Refuse(Unsupported("no other framework has it."));
     const auto& [scaling, default_decay] = scaling_and_decay.at(name);
     const double decay = c.Number("weight_decay", default_decay);
     if (name.starts_with("nadam") && !c.Has("nesterov")) c.Set("nesterov", true);

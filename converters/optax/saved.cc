@@ -49,7 +49,7 @@ Json ChainOfOption(const Json& given) {
   if (given.is_array()) return given;
   Json call = given.is_string() ? ParseCall(given.get<std::string>()) : given;
   if (!call.contains("name"))
-    Refuse(Invalid("--optimizer must be in Optax's words here. `onnx-resume convert FILE --to optax` gives those."));
+    Refuse(Invalid("--optimizer must be in Optax's format here. `onnx-resume convert FILE --to optax` gives those."));
   call["name"] = absl::StrCat("optax.", absl::StripPrefix(TextMember(call, "name"), "optax."));
   return Json::array({call});
 }
@@ -163,7 +163,7 @@ class TreeReader {
 
   void TakeOptimizer() {
     if (!is_plain_ || counts_.size() > 1 || !unknown_.empty()) {
-      Refuse(Unsupported("its optimizer state is not that of one plain chain",
+      Refuse(Unsupported("its optimizer state is not that of a single optax.chain",
                          unknown_.empty() ? "" : ": it has " + SomeOf(unknown_), ".", kUseTransformation));
     }
     if (a_.options.optimizer.is_null()) {

@@ -90,7 +90,7 @@ void AddChain(const Chain& given, Run& run) {
 Json StockPlan(const Run& run) {
   if (std::ranges::any_of(run.parameters, [](const Parameter& each) { return each.sparse_rows.has_value(); })) {
     Refuse(
-        Unsupported("the source updates an embedding row by row, and JAX gives only dense gradients. Continue in "
+        Unsupported("the source updates an embedding row by row, and JAX gives only dense gradients. Resume in "
                     "PyTorch, in Keras on TensorFlow, or with `train`."));
   }
   if (!HasOnePlainGroup(run)) return nullptr;

@@ -85,7 +85,7 @@ Strings ArithmeticOperators() {
 }
 
 DType Evaluator::Widened(DType dtype) const {
-  if (dtype == DType::kUnknown) Refuse(Unsupported("it computes with text or other values that are no plain numbers."));
+  if (dtype == DType::kUnknown) Refuse(Unsupported("it computes with text or other values that are not numeric."));
   if (dtype == DType::kBool || (dtype == DType::kFloat64 && keeps_float64_)) return dtype;
   return IsFloat(dtype) ? DType::kFloat32 : DType::kInt64;
 }
@@ -118,7 +118,7 @@ Flow Evaluator::Known(Port port) const {
   if (found == known_.end()) Refuse(Unsupported("it has a loop, as a recurrent layer does."));
   if (found->second.empty()) return {};
   if (std::cmp_greater_equal(port.output, found->second.size()))
-    Refuse(Unsupported("it reads output ", port.output, " of ", graph_[port].op, ", which we do not compute."));
+    Refuse(Unsupported("it reads output ", port.output, " of ", graph_[port].op, ", which is not supported."));
   return found->second[port.output];
 }
 
@@ -169,7 +169,7 @@ Flows Evaluator::Evaluate(const TfNode& node) {
       outputs.empty() && node.op == "Const" && constant.shape().empty())
     outputs = {Scalar(constant.dtype() == DType::kUnknown ? 0 : constant.Item(), constant.dtype())};
   if (const auto result = outputs.empty() ? Arithmetic(node, inputs) : std::nullopt) outputs = {*result};
-  if (outputs.empty()) Refuse(Unsupported("we do not translate this operator."));
+  if (outputs.empty()) Refuse(Unsupported("this operator is not supported."));
   for (Flow& output : outputs) output.taken = taken;
   return outputs;
 }

@@ -23,7 +23,8 @@ double NumberOfLeaf(int index, Session& s) {
   if (node.IsPlaceholder()) {
     const Json& fed = s.FeedOf(node);
     if (!fed.is_number()) s.assembly.run.Ask({"What did the loop feed " + node.name + "?", "feed", {node.name + "=N"}});
-    if (fed.is_number()) AskIfConstant("Did the loop feed " + node.name + " other values as it went on?", node.name, s);
+    if (fed.is_number())
+      AskIfConstant("Did the loop feed " + node.name + " other values during training?", node.name, s);
     return fed.is_number() ? fed.get<double>() : 0;
   }
   if (!s.saved.contains(index) || s.saved[index].count() != 1)
@@ -32,7 +33,7 @@ double NumberOfLeaf(int index, Session& s) {
   const std::vector<int> in_step = s.graph.Ancestors(s.train_ops, TfGraph::Edges::kAll);
   if (std::ranges::find_first_of(writers, in_step) != writers.end())
     Refuse(Unsupported("each step changes this variable, and a schedule can only follow the global step."));
-  if (!writers.empty()) AskIfConstant("Does the loop go on changing " + node.name + "?", node.name, s);
+  if (!writers.empty()) AskIfConstant("Does the loop keep changing " + node.name + "?", node.name, s);
   return s.saved[index].Item();
 }
 
@@ -191,7 +192,7 @@ std::vector<Spec> ClippingOf(std::vector<Port>& gradients, Session& session) {
     if (!is_alike || !first ||
         (first->step.kind == "clip_global_norm" && !IsNormOf(first->norm.node, gradients, session))) {
       Refuse(Unsupported("the gradients pass through ", name, " before the update, and that is not one clipping of ",
-                         "them all. To go on with another optimizer, add --fresh-optimizer --optimizer NAME."));
+                         "them all. To continue with another optimizer, add --fresh-optimizer --optimizer NAME."));
     }
     steps.insert(steps.begin(), first->step);
   }

@@ -161,7 +161,7 @@ class NetworkBuilder {
     const TfNode& node = g_[index];
     GraphBuilder& builder = network_->builder;
     const DType dtype = node.TypeIn("dtype");
-    if (dtype == DType::kUnknown) Refuse(Unsupported("the placeholder ", node.name, " takes no plain numbers."));
+    if (dtype == DType::kUnknown) Refuse(Unsupported("the placeholder ", node.name, " is not numeric."));
     Strings axis_names(shape.size());
     if (shape[0] < 0) axis_names[0] = "batch";
     data_[index] =
@@ -192,7 +192,7 @@ class NetworkBuilder {
     if (const std::optional<Port> undropped = InputOfDropout(node, g_)) {
       const Value x = evaluator(*undropped).value;
       if (!training) return {{x}};
-      run_.Assume("Dropout goes on at the graph's rates, with other random numbers than the source's.");
+      run_.Assume("Dropout keeps the graph's dropout rates, but draws different random numbers than the source.");
       return {{network_->noise.IfActive(ReshapeTo(evaluator.Arithmetic(node, inputs).value_or(Flow()).value, DimsOf(x)),
                                         x)}};
     }

@@ -39,7 +39,7 @@ int LossOfSeed(int seed, const std::vector<int>& backward, const TfGraph& graph)
     const bool is_named = reader.name.starts_with(scope) && end != std::string::npos && end > scope.size();
     const std::optional<int> term =
         is_named ? graph.Find(reader.name.substr(scope.size(), end - scope.size())) : std::nullopt;
-    if (!term) Refuse(Unsupported("we cannot tell which node is its loss."));
+    if (!term) Refuse(Unsupported("nothing shows which node is its loss."));
     terms.insert(*term);
   }
   // A node comes after its inputs.
@@ -52,7 +52,7 @@ int LossOfSeed(int seed, const std::vector<int>& backward, const TfGraph& graph)
     }
     if (reached[index] == terms) return index;
   }
-  Refuse(Unsupported("we cannot tell which node is its loss."));
+  Refuse(Unsupported("nothing shows which node is its loss."));
 }
 
 // What a value depends on, apart from shapes.

@@ -112,8 +112,8 @@ Reader OpenSaver(const Input& input, const ExportOptions& /*options*/) {
       Read(*graph, variables, assembly);
     } else {
       Refuse(
-          Invalid("its .meta file is missing, and only that has the model and the optimizer's settings. Put it "
-                  "beside the checkpoint, or write it again with tf.train.export_meta_graph."));
+          Invalid("its .meta file is missing, and only that has the model and the optimizer's settings. Put it in the "
+                  "checkpoint's folder, or write it again with tf.train.export_meta_graph."));
     }
   };
 }

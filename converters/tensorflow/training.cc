@@ -180,7 +180,7 @@ class TrainingReader {
     }
     if (updates.empty()) {
       Refuse(Unsupported("the train op ", g_[train_op].name,
-                         " applies none of tf.train's optimizers, so its rule is code."));
+                         " applies none of tf.train's optimizers, so its optimizer is custom code."));
     }
     std::ranges::sort(updates, {}, &VariableUpdate::variable);
     for (const VariableUpdate& update : updates) {
@@ -313,8 +313,9 @@ class TrainingReader {
       if (!s_.trained.contains(variable) || s_.updates.contains(writer) || node.name == g_[variable].name + "/Assign")
         continue;
       if (in_step.contains(writer) && !options_.replaces_optimizer()) {
-        Refuse(Unsupported("each step also changes ", g_[variable].name, " with ", node.name, ", as a constraint or a ",
-                           "rule of its own would. To go on without that, add --fresh-optimizer --optimizer NAME."));
+        Refuse(
+            Unsupported("each step also changes ", g_[variable].name, " with ", node.name, ", as a constraint or a ",
+                        "custom optimizer would. To continue without that, add --fresh-optimizer --optimizer NAME."));
       }
       // Loading a value into a variable reads none.
       if (absl::StrContains(node.op, "Apply") || absl::StrContains(node.name, "/update_") || node.in.size() < 2)

@@ -56,9 +56,10 @@ void AddSlot(Slots& slots, std::string_view name, const Pickled& value) {
     }
   } else if (value.is(Kind::kCall)) {
     if (value.items.size() > 1 && value.Item(1).text.starts_with("torchao."))
-      Refuse(Unsupported("the slot '", name, "' is one of torchao's quantized optimizer states, of 8 or 4 bits, which ",
+      Refuse(Unsupported("the optimizer state '", name,
+                         "' is one of torchao's quantized optimizer states, of 8 or 4 bits, which ",
                          "round after every update. Leave the optimizer out with --ignore-key, and start a new one."));
-    Refuse(Unsupported("the slot '", name, "' is no dense tensor of plain numbers, but a ", value.text,
+    Refuse(Unsupported("the optimizer state '", name, "' is not a dense numeric tensor, but a ", value.text,
                        ". Save it as one, with to_dense() or full_tensor()."));
   }
 }
@@ -149,12 +150,12 @@ class Finder {
   }
 
   void AskOnScheduler(const std::string& path) {
-    checkpoint_.questions.push_back(
-        {.text = "'" + path +
-                 "' looks like a scheduler that we cannot read. If it is none, use --ignore-key. What is the schedule?",
-         .option = "schedule",
-         .values = {"KIND:KEY=VALUE,..."},
-         .leaves_state_unread = true});
+    checkpoint_.questions.push_back({.text = "'" + path +
+                                             "' looks like a scheduler that is not supported. If it is not a "
+                                             "scheduler, use --ignore-key. What is the schedule?",
+                                     .option = "schedule",
+                                     .values = {"KIND:KEY=VALUE,..."},
+                                     .leaves_state_unread = true});
   }
 
   void VisitDict(const Pickled& dict, const std::string& path, int depth) {
@@ -238,8 +239,8 @@ class Finder {
     if (!dicts_.empty() && std::ranges::all_of(dicts_, is_average))
       checkpoint_.only_average = dicts_[0].path.empty() ? "n_averaged" : dicts_[0].path;
     if (dicts_.empty())
-      Refuse(
-          Invalid("it holds no state_dict of a model. Save that beside the optimizer's, in one file or one folder."));
+      Refuse(Invalid(
+          "it holds no state_dict of a model. Save it together with the optimizer's, in one file or one folder."));
     Strings paths;
     for (const StateDict& dict : dicts_) {
       if (!dict.unread.empty()) {

@@ -122,7 +122,7 @@ void Read(Checkpoint checkpoint, Assembly& assembly) {
   if (!checkpoint.only_average.empty() && !checkpoint.optimizers.empty() && !options.fresh_optimizer) {
     Refuse(Invalid("its only weights, under '", checkpoint.only_average,
                    "', are an average. The optimizer's state belongs to the trained ones, which it lacks. Save those "
-                   "too; or go on from the average with --fresh-optimizer."));
+                   "too; or start from the average with --fresh-optimizer."));
   }
   if (options.replaces_optimizer()) {
     checkpoint.optimizers.clear();

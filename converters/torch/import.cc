@@ -66,7 +66,7 @@ void RequireStockMomentum(const Run& run, const Json& layout) {
   if (layout["optimizers"].size() == 1 && schedulers.size() == 1 && schedulers[0].contains("lr_lambdas") &&
       std::ranges::any_of(run.optimizers.at(0).groups, moves_momentum)) {
     Refuse(
-        Unsupported("its momentum follows a schedule that none of torch's schedulers has. Go on with "
+        Unsupported("its momentum follows a schedule that none of torch's schedulers has. Resume with "
                     "onnx_resume.load(path).to_torch()."));
   }
 }

@@ -63,7 +63,7 @@ Spec InCommonTerms(Spec curve, R r) {
   }
   if (curve.kind != "ramp") return curve;
   if (curve.Text("shape") == "cosine") {
-    r.Differs("CosineAnnealingLR: its rate rises again after T_max, and the target's stays at the minimum");
+    r.Differs("CosineAnnealingLR: its learning rate rises again after T_max, and the target's stays at the minimum");
     return {"cosine", {{"steps", curve.Number("steps")}, {"alpha", curve.Number("to")}}};
   }
   const double peak = std::exchange(r.group.rate.base, r.group.rate.base * curve.Number("from"));
@@ -79,13 +79,13 @@ void TakeScheduler(const Json& link, R r) {
   const Spec schedule = InCommonTerms(ReadScheduler(state, options, 0).rate.schedules.at(0), r);
   // One that goes straight to a value cannot follow another.
   if (!r.has_constant_rate() && schedule.kind != "exponential")
-    Refuse(Unsupported("it follows another schedule, and no other dialect can combine the two."));
+    Refuse(Unsupported("it follows another schedule, and no other framework can combine the two."));
   r.group.rate.schedules.push_back(schedule);
 }
 
 void TakeClipping(const StockClass& type, Config& c, R r) {
   if (r.steps.emplace_back(type.Read(c)).settings.erase("epsilon") == 0) return;
-  if (c.Number("norm_type", 2) != 2) Refuse(Unsupported("no other dialect clips by another norm than the Euclidean."));
+  if (c.Number("norm_type", 2) != 2) Refuse(Unsupported("no other framework clips by a norm other than L2."));
   r.Differs("clip_grad_norm_: torch adds 1e-6 to the norm, and the target does not");
 }
 
@@ -112,7 +112,7 @@ void TakeLink(const std::string& name, const Json& link, R r) {
   } else if (own == "GradScaler") {
     TakeGradScaler(config, r);
   } else {
-    Refuse(Unsupported("no other dialect has it. Besides optimizers, these of torch convert: ", schedulers,
+    Refuse(Unsupported("no other framework has it. Besides optimizers, these of torch convert: ", schedulers,
                        EntryNames(ClippingFunctions()), ", GradScaler."));
   }
   config.Finish();

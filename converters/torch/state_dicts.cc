@@ -54,7 +54,7 @@ std::optional<Run> Averaged(Run run) {
 
 void WriteOptimizer(const Run& run, const Json& layout, SaveWriter& out) {
   const OptimizerClass* type = FindOptimizerClass(TextMember(layout, "class"));
-  if (!type) Refuse(Corrupt("the manifest names an optimizer class that we do not know. Upgrade onnx-resume."));
+  if (!type) Refuse(Corrupt("the manifest names an unknown optimizer class. Upgrade onnx-resume."));
   std::map<size_t, int64_t> counts;
   for (const Optimizer& optimizer : run.optimizers) {
     for (const Group& group : optimizer.groups) {

@@ -15,7 +15,7 @@ namespace onnx_resume::torch {
 namespace {
 
 [[noreturn]] void RefuseInexact(std::string_view cause) {
-  Refuse(Unsupported("no stock PyTorch optimizer continues this run exactly: ", cause,
+  Refuse(Unsupported("no built-in PyTorch optimizer resumes this run exactly: ", cause,
                      ". The Python package does: onnx_resume.load(path).to_torch()."));
 }
 
@@ -69,7 +69,7 @@ void ConvertSlots(const Group& group, Parameter& parameter) {
   if (parameter.sparse_rows)
     RefuseInexact("TensorFlow updates the looked-up rows of " + parameter.name + " in its own way");
   if (rule.Is("rate_in_buffer", true) && parameter.slots.contains("momentum")) {
-    if (group.rate.base == 0) RefuseInexact("its momentum holds the rate, which is 0");
+    if (group.rate.base == 0) RefuseInexact("its momentum buffer includes the learning rate, which is 0");
     parameter.slots["momentum"] =
         parameter.slots["momentum"].Affine((rule.kind == "momentum" ? -1 : 1) / group.rate.base, 0);
   }
@@ -81,7 +81,7 @@ void ConvertSlots(const Group& group, Parameter& parameter) {
 Json StockOptimizer(const Run& run, const Optimizer& optimizer, const Group& group) {
   Recipe recipe{group, optimizer.steps, run.loss_scale};
   const auto config = Attempt([&] { return WriteConfig(recipe); });
-  if (!config.ok()) RefuseInexact("it has the rule " + group.rule.kind);
+  if (!config.ok()) RefuseInexact("it has the update rule " + group.rule.kind);
   if (!recipe.differences.empty()) RefuseInexact(absl::StrJoin(recipe.differences, "; "));
   Json stock = {{"schedulers", Json::array()}, {"state", Json::array()}};
   for (const Json& link : Member(*config, "chain")) {
@@ -185,12 +185,12 @@ Json StockLayout(Run& run) {
   Json layout = run.source.layout.is_null() ? DerivedLayout(run) : KeptLayout(run);
   for (const Json& optimizer : layout["optimizers"]) {
     if (!optimizer.contains("places")) continue;
-    Refuse(Unsupported("the run has the rule of ", TextMember(optimizer, "class"),
+    Refuse(Unsupported("the run has the update rule of ", TextMember(optimizer, "class"),
                        ", whose state dict only that class ",
                        "can write. Fill one with onnx_resume.load(path).to_torch(module, optimizer=yours)."));
   }
   if (DumpJson(layout["optimizers"]).find("\"_opaque\"") != std::string::npos)
-    RefuseInexact("its scheduler is custom code, whose state we cannot advance");
+    RefuseInexact("its scheduler is custom code, whose state cannot be advanced");
   return layout;
 }
 

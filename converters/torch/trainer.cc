@@ -43,7 +43,7 @@ void TakeTrainerArguments(Checkpoint& checkpoint, ExportOptions& options, Run& r
   run.Conclude("The Trainer's arguments give the clipping and the schedule.");
   if (!options.no_graph && !options.loss_factor) {
     run.Ask(
-        {"Did the Trainer divide the loss by another number than that of its labels? For GPT-2 on rows of T tokens "
+        {"Did the Trainer divide the loss by something other than the number of labels? For GPT-2 on rows of T tokens "
          "the factor is (T - 1) / T; for a classifier it may be the number of accumulated batches.",
          "loss-factor",
          {"N"},

@@ -166,7 +166,8 @@ struct Rows {
 Rows AsRows(Value data, Value indices, int64_t batch_axes) {
   GraphBuilder& builder = BuilderOf(data);
   const int64_t depth = indices.shape().back();
-  if (depth < 0) Refuse(Unsupported("the last extent of its indices is unknown. Give it in the model's value_info."));
+  if (depth < 0)
+    Refuse(Unsupported("the size of the last axis of its indices is unknown. Give it in the model's value_info."));
   const Dims batches = DimsOf(data, 0, batch_axes);
   Value numbers = ReshapeTo(Iota(builder, Product(batches)), Join(batches, Dims(indices.rank() - 1 - batch_axes, 1)));
   for (int64_t i = 0; i < depth; ++i) {

@@ -105,7 +105,7 @@ Values Importer::Import(const Node& node, const Values& inputs, Scope& scope) {
   }
   if (IsGradientMarker(node)) {
     if (inputs.size() != (node.op == "WithGradient" ? 4 : 1) || !std::ranges::all_of(inputs, &Value::operator bool))
-      Refuse(Invalid(node.Label(), " has the wrong number of inputs. Mend the program that wrote it."));
+      Refuse(Invalid(node.Label(), " has the wrong number of inputs. Fix the program that wrote it."));
     return builder_.Add({node.op, kOwnDomain}, inputs, {builder_.TypeOf(inputs[0])});
   }
   if (node.Is("", "Constant") && !node.attributes.empty()) return {builder_.Constant(ConstantValue(node))};

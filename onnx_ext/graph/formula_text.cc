@@ -66,7 +66,7 @@ std::string UpdateFunctionText(const Values& inputs, const Strings& output_names
                     " = Cast <to = ", static_cast<int>(input.dtype()), "> (", name, ")\n");
   }
   FormulaWriter formula(builder, names, [](const Node& node) {
-    Refuse(Unsupported("it needs ", node.Label(), ", which an update cannot hold. Go on with another optimizer."));
+    Refuse(Unsupported("it needs ", node.Label(), ", which an exported optimizer cannot use. Use another optimizer."));
   });
   std::string ending;
   for (size_t i = 0; const std::string& result : formula.NamesOf(outputs))

@@ -20,6 +20,11 @@ const BuiltNode* MadeBy(Value value, std::string_view op) {
   return producer >= 0 && BuilderOf(value).node(producer).Is("", op) ? &BuilderOf(value).node(producer) : nullptr;
 }
 
+Value Unreshaped(Value x) {
+  while (const BuiltNode* reshape = MadeBy(x, "Reshape")) x = reshape->in[0];
+  return x;
+}
+
 Dim Dim::Combine(Op op, Dim a, Dim b) {
   if (op == Op::kDiv && b.known() && b.number_ == 0) Refuse(Invalid("a size or stride is zero"));
   if (a.known() && b.known()) {

@@ -13,6 +13,8 @@ Value Emit(const std::string& op, const Values& inputs, Attributes attributes = 
 
 // The node that gives `value`, if it is that default-domain operator.
 const BuiltNode* MadeBy(Value value, std::string_view op);
+// What `x` was before any Reshape.
+Value Unreshaped(Value x);
 
 // An extent: a number, or an int64 tensor of the shape [1] if it is known only at run time.
 class Dim {

@@ -100,7 +100,7 @@ std::unique_ptr<Network> NetworkOf(const Model& model, const Run& run) {
       return weight.Is(cast ? cast->in[0] : inputs[0]);
     });
     if (table == network->parameters.end())
-      Refuse(Unsupported(node.Label(), " looks up rows in something that is no weight."));
+      Refuse(Unsupported(node.Label(), " looks up rows in something that is not a weight."));
     auto& lookups = network->lookups[table - network->parameters.begin()];
     const Value ids = lookups.empty() ? inputs.at(1) : builder.Distinct(inputs.at(1));
     return {lookups.emplace_back(inputs[1], Emit("Gather", {inputs[0], ids})).rows};

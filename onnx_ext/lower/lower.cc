@@ -45,7 +45,7 @@ void CheckFits(const TrainingStep::State& state) {
       (next.shape && !std::ranges::equal(*next.shape, shape, fits))) {
     Refuse(Invalid("update_binding assigns ", NameOf(next.dtype), ShapeText(next.shape.value_or(Shape{-1})), " to '",
                    state.name, "', which is ", NameOf(state.saved.dtype()), ShapeText(shape),
-                   ". Mend the program that wrote the file."));
+                   ". Fix the program that wrote the file."));
   }
 }
 
@@ -184,7 +184,7 @@ class StepBuilder {
       const std::string output = kCheckPrefix + check.name;
       const Value holds = conditions_.contains(output) ? conditions_[output] : importer.Find(output);
       if (holds.dtype() != DType::kBool || step_.builder->TypeOf(holds).shape != Shape{})
-        Refuse(Invalid("the output '", output, "' must be one bool. Mend the program that wrote it."));
+        Refuse(Invalid("the output '", output, "' must be one bool. Fix the program that wrote it."));
       step_.checks.emplace_back(check, holds);
     }
   }

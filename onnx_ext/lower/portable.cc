@@ -42,8 +42,8 @@ bool HoldsDoubles(const Model& model) {
 void RefuseOwnRandomness(const Node& node) {
   if (!IsRandom(node)) return;
   Refuse(Unsupported("the step draws random numbers with ", node.op,
-                     ", which runtimes treat differently. Export the model with --fresh-optimizer, which gives it a "
-                     "stream of our own; or switch dropout off."));
+                     ", which runtimes treat differently. Export the model with --fresh-optimizer, which makes its "
+                     "random numbers reproducible; or turn dropout off."));
 }
 
 }  // namespace
@@ -155,7 +155,7 @@ std::string ObstaclesToPortability(const Model& model) {
   if (others.empty()) return "";
   return absl::StrCat("the step also needs ", absl::StrJoin(others, ", "), ", which some runtimes lack",
                       others.contains("Scan") ? absl::StrCat(". With fixed shapes, a loop of up to ",
-                                                             kMostUnrolledTurns, " turns is unrolled")
+                                                             kMostUnrolledTurns, " iterations is unrolled")
                                               : "");
 }
 

@@ -7,11 +7,6 @@
 namespace onnx_resume::portable {
 namespace {
 
-Value Unreshaped(Value x) {
-  while (const BuiltNode* reshape = MadeBy(x, "Reshape")) x = reshape->in[0];
-  return x;
-}
-
 // With `step` - 1 zeros between its items along an axis of a known length.
 Value Spread(Value x, int64_t axis, int64_t step) {
   Dims dims = DimsOf(x);

@@ -237,8 +237,7 @@ void ToProto(const ValueInfo& info, onnx::ValueInfoProto& proto) {
   }
 }
 
-onnx::ModelProto ToProto(const Model& model, const ExternalWriter& external) {
-  onnx::ModelProto proto;
+void ToProto(const Model& model, onnx::ModelProto& proto, const ExternalWriter& external) {
   Restore(proto, model.rest);
   proto.set_ir_version(model.ir_version);
   proto.set_producer_name(model.producer);
@@ -269,10 +268,9 @@ onnx::ModelProto ToProto(const Model& model, const ExternalWriter& external) {
     entry.set_key(key);
     entry.set_value(value);
   }
-  return proto;
 }
 
-ValueInfo FromProto(onnx::ValueInfoProto proto) {
+ValueInfo FromProto(onnx::ValueInfoProto&& proto) {
   const onnx::TypeProto::Tensor& type = proto.type().tensor_type();
   ValueInfo info{proto.name(), {DTypeFromOnnx(type.elem_type())}};
   if (info.type.dtype != DType::kUnknown) {
@@ -290,7 +288,7 @@ ValueInfo FromProto(onnx::ValueInfoProto proto) {
   return info;
 }
 
-Function FromProto(onnx::FunctionProto proto, const ExternalReader& external) {
+Function FromProto(onnx::FunctionProto&& proto, const ExternalReader& external) {
   Function function{{proto.name(), proto.domain(), ToVector<Strings>(proto.input()), ToVector<Strings>(proto.output())},
                     TakeNodes(*proto.mutable_node(), external),
                     TakeOpsets(*proto.mutable_opset_import())};
@@ -300,7 +298,7 @@ Function FromProto(onnx::FunctionProto proto, const ExternalReader& external) {
   return function;
 }
 
-Model FromProto(onnx::ModelProto proto, const ExternalReader& external) {
+Model FromProto(onnx::ModelProto&& proto, const ExternalReader& external) {
   Model model{.ir_version = proto.ir_version(),
               .opsets = TakeOpsets(*proto.mutable_opset_import()),
               .graph = TakeGraph(*proto.mutable_graph(), external),

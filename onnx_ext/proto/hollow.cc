@@ -19,6 +19,8 @@ using google::protobuf::io::CodedInputStream;
 using google::protobuf::io::CodedOutputStream;
 
 constexpr size_t kLargestInline = 4096;
+// Memory that is never written to costs nothing, and growing a string copies it.
+constexpr size_t kMostReserved = size_t{16} << 20;
 
 enum class Message : uint8_t { kModel, kTraining, kGraph, kTensor, kData };
 
@@ -51,6 +53,7 @@ class Hollower {
   std::string Rewrite(std::string_view bytes, Message message) {
     CodedInputStream input(reinterpret_cast<const uint8_t*>(bytes.data()), static_cast<int>(bytes.size()));
     std::string out;
+    out.reserve(std::min(bytes.size(), kMostReserved));
     for (size_t start = 0; start < bytes.size(); start = input.CurrentPosition()) {
       const uint32_t tag = input.ReadTag();
       CodedInputStream field(reinterpret_cast<const uint8_t*>(bytes.data()) + input.CurrentPosition(),

@@ -43,7 +43,7 @@ Bytes ReadExternal(const fs::path& model, std::map<std::string, MappedData>& fil
   if (!files.contains(location)) {
     const absl::StatusOr<Bytes> file = Attempt([&] { return MapBeside(model, location); });
     if (absl::IsNotFound(file.status()))
-      Refuse(Invalid(file.status().message(), ". Keep the data file beside the model, under that name."));
+      Refuse(Invalid(file.status().message(), ". Keep the data file in the model's folder, under that name."));
     files[location] = {OrRefuse(file)};
   }
   auto& [bytes, sha1] = files[location];
@@ -87,12 +87,13 @@ std::list<DataFile> WriteDataFiles(const Model& model, const OutputFile& file, c
   return files;
 }
 
-onnx::ModelProto ProtoBeside(const Model& model, const std::list<DataFile>& files, Checksums& checksums) {
+Checksums ToProtoBeside(const Model& model, const std::list<DataFile>& files, onnx::ModelProto& result) {
+  Checksums checksums;
   absl::flat_hash_map<const Tensor*, std::pair<const DataFile*, const DataFile::Entry*>> places;
   for (const DataFile& file : files) {
     for (const DataFile::Entry& entry : file.entries()) places[entry.tensor] = {&file, &entry};
   }
-  return ToProto(model, [&](const Tensor& tensor, onnx::TensorProto& proto) {
+  ToProto(model, result, [&](const Tensor& tensor, onnx::TensorProto& proto) {
     const auto place = places.find(&tensor);
     if (place == places.end()) {
       checksums[proto.name()] = ChecksumOf(proto.name(), tensor, [](std::string_view) {});
@@ -106,6 +107,7 @@ onnx::ModelProto ProtoBeside(const Model& model, const std::list<DataFile>& file
     AddEntry(*proto.add_external_data(), "location", file->name());
     return true;
   });
+  return checksums;
 }
 
 Model ParseFile(const Bytes& bytes, const fs::path& path, bool copy_inline) {
@@ -113,7 +115,8 @@ Model ParseFile(const Bytes& bytes, const fs::path& path, bool copy_inline) {
   absl::StatusOr<std::string> hollow = Attempt([&] { return Hollowed(bytes.view()); });
   if (absl::IsInvalidArgument(hollow.status())) Refuse(hollow.status());
   bytes.Release(bytes.view());
-  onnx::ModelProto proto;
+  ArenaModel arena;
+  onnx::ModelProto& proto = arena.proto();
   if (!hollow.ok() || !proto.ParseFromString(std::exchange(*hollow, {})) || !proto.has_graph() ||
       proto.opset_import().empty()) {
     Refuse(LooksLikeOnnx(bytes.view())
@@ -141,7 +144,8 @@ Model ReadModel(const fs::path& path, bool copy_inline) {
 }
 
 std::optional<ModelOutline> OutlineOfFile(const Bytes& bytes, std::string_view counter) {
-  onnx::ModelProto proto;
+  ArenaModel arena;
+  onnx::ModelProto& proto = arena.proto();
   const auto hollow = Attempt([&] { return Hollowed(bytes.view()); });
   if (!hollow.ok() || !proto.ParseFromString(*hollow) || proto.opset_import().empty()) return std::nullopt;
   ModelOutline outline{.producer = proto.producer_name(), .has_training = !proto.training_info().empty()};
@@ -160,8 +164,9 @@ std::string WriteModel(const Model& model, const fs::path& given, const WriteOpt
   OutputFile file = OutputFile::Create(given);
   const fs::path& path = file.destination();
   std::list<DataFile> data_files = WriteDataFiles(model, file, options);
-  Checksums checksums;
-  onnx::ModelProto proto = ProtoBeside(model, data_files, checksums);
+  ArenaModel arena;
+  onnx::ModelProto& proto = arena.proto();
+  const Checksums checksums = ToProtoBeside(model, data_files, proto);
   if (options.metadata) {
     proto.clear_metadata_props();
     for (const auto& [key, value] : options.metadata(checksums)) AddEntry(*proto.add_metadata_props(), key, value);
@@ -171,6 +176,7 @@ std::string WriteModel(const Model& model, const fs::path& given, const WriteOpt
     Refuse(Unsupported("the graph, without its tensors, exceeds ONNX's limit of 2 GB"));
   file.Write(bytes);
   file.Sync();
+  if (options.confirm) options.confirm();
 
   auto lock = std::make_unique<FolderLock>(path);
   std::set<std::string> outdated = DataFilesOf(path);

@@ -40,6 +40,8 @@ struct WriteOptions {
   std::set<std::string> frozen = {};
   // Gives the metadata, once the tensors have passed.
   std::function<std::map<std::string, std::string>(const Checksums&)> metadata = {};
+  // May refuse, when all is written and nothing in the folder has changed yet.
+  std::function<void()> confirm = {};
   // Runs when all is on disk, just before the file gets its name. Its argument is the content of the file.
   std::function<void(const FolderLock&, std::string_view)> before_rename = {};
 };

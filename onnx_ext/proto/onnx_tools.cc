@@ -19,7 +19,7 @@ namespace onnx_resume {
 namespace {
 
 // The tools need the values of shapes and axes, but not of weights. Those become inputs.
-onnx::ModelProto WithoutWeights(Model model) {
+void ToProtoWithoutWeights(Model model, onnx::ModelProto& proto) {
   constexpr int64_t kLargestShapeTensor = 64;
   std::set<std::string> inputs;
   for (const ValueInfo& input : model.graph.inputs) inputs.insert(input.name);
@@ -31,7 +31,7 @@ onnx::ModelProto WithoutWeights(Model model) {
   });
   // Writers stamp today's version on any model. What a later one adds, such as a type, is refused where it is met.
   model.ir_version = std::min<int64_t>(model.ir_version, onnx::IR_VERSION);
-  return ToProto(model);
+  ToProto(model, proto);
 }
 
 // The checker skips the operators that ONNX once had on trial, but names them on standard output, which is not ours to
@@ -60,8 +60,10 @@ void WithOnnx(std::string_view failure, Work work) {
 
 }  // namespace
 
-void RunChecker(const Model& model) {
-  onnx::ModelProto proto = WithoutWeights(model);
+void RunChecker(Model model) {
+  ArenaModel arena;
+  onnx::ModelProto& proto = arena.proto();
+  ToProtoWithoutWeights(std::move(model), proto);
   proto.add_opset_import()->set_domain(kTrialDomain);
   HideTrialOperators(*proto.mutable_graph()->mutable_node());
   for (onnx::FunctionProto& function : *proto.mutable_functions()) {
@@ -102,7 +104,9 @@ std::string SerializeModel(const Model& model) {
   uint64_t total = 0;
   for (const auto& [name, tensor] : InitializersOf(model)) total += tensor->byte_size();
   std::string bytes;
-  if (total > INT_MAX || !ToProto(model).SerializeToString(&bytes))
+  ArenaModel arena;
+  if (total <= INT_MAX) ToProto(model, arena.proto());
+  if (total > INT_MAX || !arena.proto().SerializeToString(&bytes))
     Refuse(Unsupported("it exceeds ONNX's limit of 2 GB in one piece. Save it to a file instead."));
   return bytes;
 }
@@ -117,7 +121,7 @@ Model ParseModel(std::string_view bytes) {
 Model Normalize(const Model& model) {
   const int64_t opset = model.opsets.contains("") ? model.opsets.at("") : kBaseOpset;
   if (opset > kNewestOpset) {
-    Refuse(Unsupported("the model has opset ", opset, ", and the newest we run is ", kNewestOpset,
+    Refuse(Unsupported("the model has opset ", opset, ", and the newest that is supported is ", kNewestOpset,
                        ". Export it at an older one."));
   }
   Model result = model;
@@ -128,7 +132,8 @@ Model Normalize(const Model& model) {
 
   Model before = result;
   before.opsets[""] = opset;
-  onnx::ModelProto proto = WithoutWeights(std::move(before));
+  onnx::ModelProto proto;
+  ToProtoWithoutWeights(std::move(before), proto);
   WithOnnx("the model's functions cannot be inlined",
            [&] { onnx::inliner::InlineLocalFunctions(proto, /*convert_version=*/true); });
   if (opset < kBaseOpset) {

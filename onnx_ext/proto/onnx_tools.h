@@ -8,7 +8,7 @@
 namespace onnx_resume {
 
 // The checker ignores training_info, so give it Concatenated(model) too.
-void RunChecker(const Model& model);
+void RunChecker(Model model);
 
 // An entry of the node's metadata_props, or empty.
 std::string MetadataOf(const Node& node, std::string_view key);

@@ -16,8 +16,8 @@ namespace onnx_resume {
 namespace {
 
 [[noreturn]] void RefuseAdoption(std::string_view cause) {
-  Refuse(Unsupported("no framework can take this file's step, since ", cause,
-                     ". Continue it with `train`, `lower` or run.trainer()."));
+  Refuse(Unsupported("no framework can resume this file's training step, since ", cause,
+                     ". Resume it with `train`, `lower` or run.trainer()."));
 }
 
 class Adopter {
@@ -139,7 +139,9 @@ class Adopter {
       if (!taken_.contains(id)) RefuseAdoption(absl::StrCat("its state '", state.name, "' belongs to no one weight"));
     }
     run_.optimizers = {optimizer};
-    run_.Assume("The rule is the file's own update, with its own learning rate inside. The rate here multiplies that.");
+    run_.Assume(
+        "The optimizer is the file's own update, which has its own learning rate. The learning rate shown here "
+        "multiplies that one.");
   }
 
   Spec RuleOf(const Importer& importer, size_t index) {

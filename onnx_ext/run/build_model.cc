@@ -47,6 +47,7 @@ class RunModelBuilder {
     Model model = NewModel(builder_.opset());
     model.opsets.insert(network_.other_opsets.begin(), network_.other_opsets.end());
     model.metadata = network_.metadata;
+    if (network_.noise.has_grids()) model.metadata.insert(kGridStreamEntry);
     model.graph = InferenceGraph();
     model.training = {Algorithm()};
     model.opsets[kTrainingDomain] = 1;

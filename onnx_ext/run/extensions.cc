@@ -140,10 +140,11 @@ void RegisterRule(const RuleDefinition& definition) {
   const std::string state = JoinDeclarations(definition.state);
   Spec rule{kCustomRule, {{"name", definition.name}, {"slots", slots}, {"function", definition.update}}};
   if (state.empty() != definition.advance.empty() || (state.empty() && !definition.measure.empty()))
-    Refuse(Invalid("a rule has `state` and `advance` together or neither, and `measure` only with them."));
+    Refuse(Invalid("an update rule needs both `state` and `advance`, or neither. `measure` needs both."));
   std::set<std::string> given = {"weight", "gradient", "learning_rate", "count"};
   const auto give = [&](const std::string& name) {
-    if (!given.insert(name).second) Refuse(Invalid("the rule has two tensors with the name '", name, "'. Rename one."));
+    if (!given.insert(name).second)
+      Refuse(Invalid("the update rule has two tensors with the name '", name, "'. Rename one."));
   };
   constexpr size_t kMostAxes = 16;
   for (const SlotSpec& slot : DeclaredTensors(slots, Shape(kMostAxes, 1))) give(slot.name);
@@ -201,7 +202,7 @@ std::map<std::string, Value> AdvanceInGraph(std::vector<RuleCall>& calls) {
     }
   }
   if (!first.settings->Has(kSharedAdvance))
-    Refuse(Invalid("the custom rule has state, and no function to advance it."));
+    Refuse(Invalid("the custom update rule has state, but no function to advance it."));
   const Function advance = Parse(first.settings->Text(kSharedAdvance));
   Named next;
   std::vector<std::pair<std::string, Value*>> replaced;

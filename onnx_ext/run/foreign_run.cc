@@ -214,16 +214,16 @@ ForeignRun DescribeForeign(const Model& model) {
     if (InitializationOf(training)) {
       run.Assume(AwaitsInitialization(model)
                      ? "The weights are zeros, so its initialization graph gives the first ones."
-                     : "It goes on from the stored weights, without its initialization graph.");
+                     : "It resumes from the stored weights. Its initialization graph is not run.");
     }
   }
   run.step = StepOf(model, found);
   found.rules_say_all &= !run.optimizers.empty();
   if (!found.rules_say_all && !model.training.empty()) {
-    run.Assume(
-        run.optimizers.empty()
-            ? "The graph updates its weights without a standard optimizer; `train` follows it as written."
-            : "The graph's update does more than these rules show, such as clipping; `train` follows it as written.");
+    run.Assume(run.optimizers.empty()
+                   ? "The graph updates its weights without a standard optimizer; `train` follows it as written."
+                   : "The graph's update does more than these optimizers show, such as clipping; `train` follows it as "
+                     "written.");
   }
   return found;
 }

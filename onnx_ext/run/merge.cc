@@ -87,7 +87,7 @@ Tensor Averaged(const Terms& terms) {
 
 [[noreturn]] void RefuseUnrelated(const std::string& first, const std::string& other, std::string_view what) {
   Refuse(Invalid(first, " and ", other, " differ in ", what,
-                 ". Merge only runs that went on from the same one; `onnx-resume diff` shows how two differ."));
+                 ". Merge only runs that were resumed from the same run; `onnx-resume diff` shows how two differ."));
 }
 
 Model MergeShares(const std::vector<Branch>& branches) {

@@ -67,11 +67,11 @@ void ValidateTraining(const Model& model) {
       }
       // An algorithm need not state the types of its outputs, and lowering finds any that no node makes.
       joined.graph.outputs.clear();
-      RunChecker(joined);
+      RunChecker(std::move(joined));
     }
   });
   if (!status.ok())
-    Refuse(Invalid(status.message(), "\nMend the program that wrote the file, or export the run again."));
+    Refuse(Invalid(status.message(), "\nFix the program that wrote the file, or export the run again."));
 }
 
 Model LoadVerified(const std::filesystem::path& path) {
@@ -100,7 +100,7 @@ Run DescribeFile(const std::filesystem::path& path, const Model& model) {
 }
 
 void RequireRulesSayAll(const Model& model, const Run& run) {
-  constexpr const char* kRemedy = ", so only its graph says what a step does. Continue it with `train` or `lower`.";
+  constexpr const char* kRemedy = ", so only its graph says what a step does. Resume it with `train` or `lower`.";
   if (!model.metadata.contains(kManifestKey))
     Refuse(Unsupported("the file has no manifest. Give it one with onnx_resume_run_revise, without changes."));
   RequireSettledOrder(run);
@@ -116,11 +116,12 @@ void RequireRulesSayAll(const Model& model, const Run& run) {
       }
     }
   }
-  if (has_more_state) Refuse(Unsupported("the run has optimizer state that its rules do not name", kRemedy));
+  if (has_more_state) Refuse(Unsupported("the run has optimizer state that its optimizers do not use", kRemedy));
 }
 
-std::string SaveRun(const Model& model, const std::filesystem::path& path) {
-  WriteOptions options{.metadata = [&](const Checksums& checksums) { return SealedMetadata(model, checksums); }};
+std::string SaveRun(const Model& model, const std::filesystem::path& path, std::function<void()> confirm) {
+  WriteOptions options{.metadata = [&](const Checksums& checksums) { return SealedMetadata(model, checksums); },
+                       .confirm = std::move(confirm)};
   const std::set<std::string> state = StateNames(model);
   for (const auto& [name, tensor] : InitializersOf(model)) {
     if (!state.contains(name)) options.frozen.insert(name);

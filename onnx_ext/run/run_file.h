@@ -18,7 +18,7 @@ Model LoadVerified(const std::filesystem::path& path);
 Model LoadLazily(const std::filesystem::path& path);
 
 // Seals the model and writes it. Returns the names of the files, for a message.
-std::string SaveRun(const Model& model, const std::filesystem::path& path);
+std::string SaveRun(const Model& model, const std::filesystem::path& path, std::function<void()> confirm = {});
 
 // From the manifest, with the graph's numbers wherever they differ; or from the standard operators of a foreign file.
 Run DescribeRun(const Model& model);

@@ -45,7 +45,8 @@ Model WithState(Model model, const std::vector<NamedTensor>& state) {
   const auto initializers = InitializersOf(model);
   for (const auto& [name, tensor] : state) {
     if (!initializers.contains(name))
-      Refuse(Invalid("the run has no tensor '", name, "'. `onnx-resume inspect` lists its weights and slots."));
+      Refuse(
+          Invalid("the run has no tensor '", name, "'. `onnx-resume inspect` lists its weights and optimizer state."));
     Tensor& old = *initializers.at(name);
     if (tensor.shape() != old.shape() || IsFloat(tensor.dtype()) != IsFloat(old.dtype()))
       Refuse(Misfit(name, old, tensor));
@@ -73,13 +74,13 @@ Model WithStepState(Model model, const std::vector<NamedTensor>& state) {
       CheckValues(name, old, tensor);
       old = tensor;
     } else if (GapBetween(old, tensor).unequal > 0) {
-      Refuse(Invalid("'", name, "' has another value than in the run, but no step changes it. Leave it out."));
+      Refuse(Invalid("'", name, "' has a different value than in the run, but no step changes it. Leave it out."));
     }
   }
   if (!missing.empty()) {
     Refuse(Invalid("it lacks '", *missing.begin(), "'",
                    missing.size() > 1 ? absl::StrCat(" and ", missing.size() - 1, " more") : "",
-                   ". Save every state tensor of the step, with the slots and counters."));
+                   ". Save every state tensor of the step, including the optimizer state and the counters."));
   }
   return model;
 }

@@ -46,6 +46,7 @@ class StripMachine {
     kAbs,
     kSqrt,
     kExp,
+    kFloor,
     kLess,
     kLessOrEqual,
     kEqual,

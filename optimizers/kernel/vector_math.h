@@ -26,6 +26,17 @@ struct VectorMath {
     V::Choose(If::kLess, x, given, least, Vector{}, x);
   }
 
+  static void Floor(Vector& x) {
+    // From it on, every float is whole.
+    constexpr float kWhole = 0x1p23F;
+    Vector size = x;
+    V::Abs(size);
+    const Bits sign = reinterpret_cast<Bits>(x) & INT32_MIN;
+    auto nearest = reinterpret_cast<Vector>(reinterpret_cast<Bits>(size + kWhole - kWhole) | sign);
+    V::Choose(If::kLess, nearest, x, nearest, nearest - 1, nearest);
+    V::Choose(If::kLess, x, size, Vector{} + kWhole, nearest, x);
+  }
+
   static void Sigmoid(Vector& x) {
     Exp(x = -x);
     x = 1 / (x + 1);

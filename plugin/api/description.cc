@@ -42,7 +42,7 @@ Scheduled NumberNamed(const Group& group, const std::string& setting) {
   const auto held = rule.settings.find(setting);
   if (held != rule.settings.end() && std::holds_alternative<double>(held->second))
     return {std::get<double>(held->second)};
-  Refuse(Invalid("'", setting, "' is not learning_rate, weight_decay or a number of the rule of ", group.name, "."));
+  Refuse(Invalid("'", setting, "' is not learning_rate, weight_decay or a hyperparameter of ", group.name, "."));
 }
 
 }  // namespace

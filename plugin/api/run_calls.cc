@@ -175,7 +175,7 @@ OnnxResumeStatus onnx_resume_run_lower_with(const OnnxResumeRun* run, const Onnx
     OnnxResumeAnswer*& result = Required(answer);
     const OnnxResumeLowering& given = Required(lowering);
     if (given.evaluation != 0 && !given.path)
-      Refuse(Invalid("the evaluation model goes beside the step. Give a path."));
+      Refuse(Invalid("the evaluation model is written next to the step. Give a path."));
     LoweringChoices choices{.portable = given.portable != 0, .evaluation = given.evaluation != 0};
     for (const OnnxResumeShape& shape : ListAt(given.shapes, given.shape_count))
       std::ranges::copy(ListAt(shape.sizes, shape.rank), std::back_inserter(choices.shapes[TextAt(shape.name)]));

@@ -122,7 +122,7 @@ Capability CapabilityFrom(const OnnxResumeSpec& given) {
   if (!FindRegisteredRule(kind) && !FindEntry(Rules(), kind) && !FindEntry(Schedules(), kind) &&
       !FindEntry(Steps(), kind) && !FindEntry(WeightDecays(), kind) && !FindEntry(Constraints(), kind) &&
       std::ranges::count(kOtherCapabilities, kind) == 0) {
-    Refuse(Invalid("'", kind, "' is no kind in docs/support.md, no registered rule, and none of ",
+    Refuse(Invalid("'", kind, "' is no kind in docs/support.md, no registered optimizer, and none of ",
                    absl::StrJoin(kOtherCapabilities, ", "), "."));
   }
   Capability capability{EmptySpec(kind)};

@@ -33,8 +33,7 @@ Tensor Borrow(const DLTensor* tensor) {
     Refuse(Invalid("a tensor is not in CPU memory. Copy it there first."));
   const DType dtype = DTypeOf(tensor->dtype);
   const Shape shape(tensor->shape, tensor->shape + tensor->ndim);
-  if (dtype == DType::kUnknown || !IsStatic(shape))
-    Refuse(Invalid("a tensor has a negative extent, or is not of plain numbers"));
+  if (dtype == DType::kUnknown || !IsStatic(shape)) Refuse(Invalid("a tensor has a negative size, or is not numeric"));
   const Ints strides = StridesOf(*tensor);
   if (!IsStatic(strides)) Refuse(Invalid("a tensor has a negative stride. Copy it into row-major order first."));
   size_t reach = ElementCount(shape) == 0 ? 0 : 1;

@@ -1,8 +1,11 @@
 // export, inspect and convert: the commands that take what a framework wrote.
+#include <absl/strings/strip.h>
+
 #include "base/refusal.h"
 #include "converters/convert.h"
 #include "converters/reschedule.h"
 #include "onnx_ext/proto/model_file.h"
+#include "onnx_ext/run/build_model.h"
 #include "onnx_ext/run/checksums.h"
 #include "onnx_ext/run/run_file.h"
 #include "plugin/command/source.h"
@@ -31,9 +34,11 @@ void Export(const SourceArguments& source, const std::string& output, bool force
   CheckDistinct(output, {replaces_run ? "" : source.path, TextMember(source.options, "model_config"),
                          TextMember(source.options, "graph")});
   Exported exported = ExportCheckpoint(source.path, WithFilesRead(source.options));
-  const Model model = TrainableModel(exported.run, std::move(exported.network));
+  const Model model = BuildRunModel(exported.run, *exported.network);
+  std::future<void> checks = StartChecking(model);
+  exported.network.reset();
   if (!force) RequireNoProgressLost(output, model, exported.run.step, kForce);
-  const absl::StatusOr<std::string> written = Attempt([&] { return SaveRun(model, output); });
+  const absl::StatusOr<std::string> written = Attempt([&] { return SaveRun(model, output, [&] { checks.get(); }); });
   OrRefuse(absl::IsDataLoss(written.status()) ? Within(source.path, written.status()) : written.status());
   for (const std::string& line : report::DescribeAsText(exported.run, /*with_table=*/false)) Say(line);
   Say("wrote         " + *written);
@@ -42,37 +47,34 @@ void Export(const SourceArguments& source, const std::string& output, bool force
 void Inspect(const SourceArguments& source, bool as_json, const std::string& page) {
   CheckDistinct(page, {source.path, TextMember(source.options, "model_config"), TextMember(source.options, "graph")});
   Run run;
-  std::string obstacle;
+  report::Obstacles obstacles;
   if (IsOnnxFile(source.path)) {
     const Model model = ReadModel(source.path);
     run = At(source.path, [&] { return DescribeRun(model); });
     // Validating a huge graph would take longer than all the rest, and `check` does it.
     constexpr size_t kMostNodesValidated = 10'000;
     const bool is_huge = !model.training.empty() && model.training[0].algorithm.nodes.size() > kMostNodesValidated;
-    obstacle = Attempt([&] {
-                 if (!is_huge) ValidateTraining(model);
-                 if (!page.empty()) VerifyChecksums(model);
-               }).message();
+    obstacles.to_resume = Attempt([&] {
+                            if (!is_huge) ValidateTraining(model);
+                            if (!page.empty()) VerifyChecksums(model);
+                          }).message();
   } else {
     const Json options = WithFilesRead(source.options);
     absl::StatusOr<PartialExport> reading = Attempt([&] { return ReadPartially(source.path, options); });
     if (!reading.ok()) return NameFormat(source.path, reading.status(), as_json, /*wants_more=*/!page.empty());
     run = std::move(reading->exported.run);
-    obstacle = reading->obstacle.message();
+    obstacles.to_resume = reading->obstacle.message();
+    obstacles.to_optimizer = absl::StripPrefix(reading->optimizer_obstacle.message(), source.path + ": ");
   }
   if (!page.empty()) {
     const std::filesystem::path path = (std::filesystem::absolute(source.path) / ".").lexically_normal().parent_path();
-    const std::string html = At(source.path, [&] { return report::Page(run, path.filename(), obstacle); });
+    const std::string html = At(source.path, [&] { return report::Page(run, path.filename(), obstacles); });
     OutputFile::WriteWhole(page, html);
   }
-  if (as_json) {
-    Json json = report::DescribeAsJson(run);
-    if (!obstacle.empty()) json["obstacle"] = obstacle;
-    return SayJson(json);
-  }
-  for (const std::string& line : report::DescribeAsText(run, /*with_table=*/page.empty())) Say(line);
+  if (as_json) return SayJson(report::DescribeAsJson(run, obstacles));
+  for (const std::string& line : report::DescribeAsText(run, /*with_table=*/page.empty(), obstacles)) Say(line);
   if (!page.empty()) Say("wrote         " + page);
-  if (!obstacle.empty()) Note("cannot be resumed as it is: " + obstacle);
+  if (!obstacles.to_resume.empty()) Note("cannot be resumed as it is: " + obstacles.to_resume);
 }
 
 void Convert(const std::string& config, const std::string& dialect, bool approximate) {

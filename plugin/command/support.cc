@@ -64,43 +64,42 @@ void Support() {
   std::ranges::copy_if(Sources(), std::back_inserter(sources),
                        [](const SourceEntry& each) { return !each.written_by.empty(); });
   Table("Sources", "Written by", sources, &SourceEntry::written_by);
-  Table("Rules", "Settings", Rules(), [](const RuleEntry& rule) { return SettingsText(rule.settings); });
-  std::cout << "\nLeaving out an optional setting chooses another formula. `custom` also has a number for each "
-               "hyperparameter of [its function](c-interface.md#a-rule-of-your-own). A class with the rule `momentum` "
-               "gives `sgd` if its "
+  Table("Optimizers", "Settings", Rules(), [](const RuleEntry& rule) { return SettingsText(rule.settings); });
+  std::cout << "\nThese are the names of the update rules in a run file. Leaving out an optional setting selects a "
+               "different formula. `custom` also has a number for each hyperparameter of [its "
+               "function](c-interface.md#custom-optimizers). A class of the kind `momentum` becomes `sgd` if its "
                "momentum is 0.\n";
-  Table("Steps around a rule", "Effect", Steps(), WithSettings(&StepEntry::effect));
-  Table("Weight decay", "Effect, before the rule", WeightDecays(), &WeightDecayEntry::effect);
+  Table("Clipping, accumulation and averaging", "Effect", Steps(), WithSettings(&StepEntry::effect));
+  Table("Weight decay", "Effect, before the optimizer's update", WeightDecays(), &WeightDecayEntry::effect);
   Table("Constraints", "Effect, after everything else", Constraints(), WithSettings(&ConstraintEntry::effect));
-  Table("Schedules", "Value, from the incoming value `L` and the count `n`", Schedules(),
+  Table("Learning rate schedules", "Value, from the incoming value `L` and the count `n`", Schedules(),
         WithSettings(&ScheduleEntry::formula));
   std::cout << "\nEvery schedule also has " << SettingsText(ScheduleRange())
             << ". It applies to the counts from `start` and before `stop`, and counts from `start`.\n";
-  Table("Keras optimizers", "Rule", keras::OptimizerClasses(), RuleAndGenerations);
+  Table("Keras optimizers", "Optimizer", keras::OptimizerClasses(), RuleAndGenerations);
   Table("Keras schedules", "Schedule", keras::ScheduleClasses(), KindOf);
   List("Keras layers", keras::Layers());
   List("Keras operations", keras::Operations(),
        "In Keras 2, the TensorFlow functions of the same meaning, except `tf.split` and `tf.einsum`.");
   List("Keras activations", keras::Activations());
   List("Keras losses", keras::Losses());
-  Table("PyTorch optimizers", "Rule", torch::OptimizerClasses(),
+  Table("PyTorch optimizers", "Optimizer", torch::OptimizerClasses(),
         [](const torch::OptimizerClass& type) { return absl::StrCat(KindOf(type), ", from `", type.module, "`"); });
   List("PyTorch schedulers", torch::SchedulerClasses());
   std::cout << "\n## Schedules of transformers\n\n" << torch::NamedScheduleKinds() << ".\n";
   Table("PyTorch losses", "Short names", NamedLosses(),
         [](const NamedLoss& loss) { return absl::StrJoin(loss.short_names, ", "); });
-  Table("TensorFlow 1 optimizers", "Rule", tf1::ApplyEntries(),
+  Table("TensorFlow 1 optimizers", "Optimizer", tf1::ApplyEntries(),
         [](const tf1::ApplyEntry& entry) { return absl::StrCat("`", entry.rule.kind, "`"); });
   std::cout << "\n## TensorFlow 1 operators\n\n" << absl::StrJoin(tf1::KnownOperators(), ", ") << ".\n";
-  Table("Optax transformations", "Rule or step", optax::Transformations(), KindOf);
+  Table("Optax transformations", "Optimizer or transform", optax::Transformations(), KindOf);
   Table("Optax schedules", "Schedule", optax::ScheduleClasses(), KindOf);
   std::cout << "\n## JAX primitives\n\n" << absl::StrJoin(jaxpr::Primitives(), ", ") << ".\n";
   const std::vector<std::string_view> operators = DifferentiableOperators();
   std::cout << "\n## Operators with a gradient\n\n"
             << operators.size() << " operators: " << absl::StrJoin(operators, ", ")
             << ".\n\nAn `If` on data computes both branches, whose results must have one shape. What a `Loop` carries "
-               "must keep "
-               "its shape. Positions in a sequence must follow from constants and fixed extents.\n";
+               "must keep its shape. Positions in a sequence must follow from constants and fixed sizes.\n";
 }
 
 }  // namespace onnx_resume::command

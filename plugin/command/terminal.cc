@@ -16,7 +16,7 @@ void SayJson(const Json& json) {
 }
 
 bool DropoutFor(const Model& model, std::optional<bool> asked) {
-  if (!asked && !TrainsWithDropout(model)) Note("dropout stays off, as in the last training; --dropout switches it on");
+  if (!asked && !TrainsWithDropout(model)) Note("dropout stays off, as in the last training; --dropout turns it on");
   return asked.value_or(TrainsWithDropout(model));
 }
 

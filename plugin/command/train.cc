@@ -66,7 +66,7 @@ class Loop {
       output.replace_extension(".diverged" + output.extension().string());
       if (!arguments_.force) RequireSameKind(output, OutputKind::kRun, kForce);
       stopped = Invalid(stopped.message(), stopped.ok() ? "" : "\n  ", *divergence, " So ", arguments_.output,
-                        " stays as it was. Go on from it with a lower learning rate, or without the outliers.");
+                        " stays as it was. Resume from it with a lower learning rate, or without the outliers.");
     }
     const std::string written = Save(DueModel(), output);
     if (done_ < total && stopped.ok()) Note("interrupted");
@@ -194,7 +194,7 @@ int Train(const TrainArguments& arguments) {
   if (!arguments.hold_rate && !torch::PlateauState(run).is_null()) {
     Refuse(Invalid(arguments.run,
                    " is under ReduceLROnPlateau, which needs metrics that `train` does not have. Add --hold-rate to "
-                   "keep the present learning rate; or go on in PyTorch."));
+                   "keep the current learning rate; or resume in PyTorch."));
   }
   const Json position =
       model.metadata.contains(kPositionKey)
@@ -239,7 +239,7 @@ int Train(const TrainArguments& arguments) {
   if (const std::string change = order.GoOnFrom(position, [&] { return data.StoredChecksum(); }); !change.empty()) {
     Note("a new epoch starts, since " + change);
   } else if (order.batch_in_epoch() > 0) {
-    Note(absl::StrCat("the data goes on at batch ", order.batch_in_epoch() + 1, " of ", order.batches_per_epoch()));
+    Note(absl::StrCat("resuming the data at batch ", order.batch_in_epoch() + 1, " of ", order.batches_per_epoch()));
   }
   StepLog log(arguments.log, step, was_trained, validation ? validation->evaluator.metric_names() : Strings());
   return Loop(arguments, *trainer, data, validation.get(), std::move(order), std::move(log), step).Run();

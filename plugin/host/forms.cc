@@ -115,7 +115,7 @@ class Adapter {
       Note(group.name, {"the run schedules its weight decay or a hyperparameter, as with `scheduled_settings`"});
     if (Has("any_schedule") || group.rate.schedules.empty()) return;
     if (group.clock != Clock{} || group.rate.known_before)
-      Note(group.name, {"the run's schedule has a clock of its own or an end, as with `any_schedule`"});
+      Note(group.name, {"the run's schedule has its own step counter or an end, as with `any_schedule`"});
     for (const Spec& schedule : group.rate.schedules) Note(group.name, Differences(schedule));
   }
 
@@ -212,13 +212,13 @@ void RequirePlainRun(const Run& run) {
   if (!torch::PlateauState(run).is_null()) {
     Refuse(
         Unsupported("the run is under ReduceLROnPlateau, which a host cannot take over. Export it with "
-                    "schedule=\"hold\" to keep the present learning rate."));
+                    "schedule=\"hold\" to keep the current learning rate."));
   }
   for (const Parameter& weight : run.parameters) {
     if (!weight.sparse_rows && weight.missed_updates == 0) continue;
     Refuse(Unsupported("a host cannot take over ", weight.name, ", since ",
                        weight.sparse_rows ? "the run updates it row by row"
-                                          : "some updates have passed it over, so that it has a count of its own",
+                                          : "it has missed some updates, so it has its own step count",
                        ". Step the run with a trainer."));
   }
 }

@@ -24,7 +24,7 @@ void CompleteState(const std::string& owner, std::string_view noun, const std::v
                    const Tensor& weight, StateTensors& given) {
   for (const auto& [key, tensor] : given) {
     if (!FindEntry(kept, key)) {
-      Refuse(Invalid("the rule of ", owner, " has no ", noun, " '", key, "'. It has ",
+      Refuse(Invalid("the optimizer of ", owner, " has no ", noun, " '", key, "'. It has ",
                      kept.empty() ? "none" : EntryNames(kept), "."));
     }
   }
@@ -161,7 +161,7 @@ Run HostRun::Present() const {
   const std::vector<size_t> trained = TrainedParameters(run);
   for (size_t i = 0; const Parameter& weight : run.parameters) {
     if (!std::ranges::binary_search(trained, i++) && (!weight.slots.empty() || weight.constraint))
-      Refuse(Invalid(weight.name, " has a slot or a constraint, but is in no group. Add it to one."));
+      Refuse(Invalid(weight.name, " has optimizer state or a constraint, but is in no group. Add it to one."));
   }
   ValidateRun(run);
   return run;

@@ -122,7 +122,7 @@ class Restorer {
           Note(target.name, {"the run's optimizers have other weights, and a norm or a state is taken over all those"});
         if (source->count != (*partners[&target].begin())->count)
           Note(target.name, {"the run has its weights in optimizers that have made different numbers of updates"});
-        Note(target.name, HowListsDiffer("steps around the rule", source->steps, target.steps));
+        Note(target.name, HowListsDiffer("clipping and other transforms", source->steps, target.steps));
         target.count = source->count;
         for (const auto& [key, tensor] : source->state) tensors_.push_back({StateName(target.name, key), tensor});
       }
@@ -186,7 +186,7 @@ class Restorer {
     const bool reads_axes = kind == "adafactor" || kind == "muon" || kind == kCustomRule || kind == kTracedRule ||
                             (target.constraint && target.constraint->Has("axes"));
     if (reads_axes && !pair.moved.value.IsSameView(pair.original->value))
-      Note(target.name, {"the run has it in another layout, and its rule or constraint depends on that"});
+      Note(target.name, {"the run has it in another layout, and its optimizer or constraint depends on that"});
     const std::pair groups(a.group, b.group);
     if (!forms_.contains(groups)) forms_.emplace(groups, CompareGroups(a, b));
     forms_.at(groups).MoveSlots(pair.moved);

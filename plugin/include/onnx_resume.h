@@ -85,7 +85,7 @@ typedef struct {
   size_t setting_count;
 } OnnxResumeSpec;
 
-/* A number that may change as training goes on: `base`, passed through each schedule in turn. */
+/* A number that may change during training: `base`, passed through each schedule in turn. */
 typedef struct {
   double base;
   const OnnxResumeSpec* schedules;

@@ -81,7 +81,7 @@ void RequireNoProgressLost(const std::filesystem::path& path, const Model& model
   const auto there = WasTrained(model.metadata) ? std::nullopt : OutlineOfFile(MapIfFile(path), kStepName);
   if (!there || !WasTrained(there->metadata) || there->count <= step) return;
   Refuse(Invalid("writing ", path.string(), " would replace a run that has been trained to step ", there->count,
-                 " with one at step ", step, ". Go on with that run, choose another name, or ", force, "."));
+                 " with one at step ", step, ". Resume that run, choose another name, or ", force, "."));
 }
 
 }  // namespace onnx_resume

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "converters/assemble/questions.h"
+#include "converters/name_schedule.h"
 #include "onnx_ext/run/manifest.h"
 #include "optimizers/schedules.h"
 #include "optimizers/spec_text.h"
@@ -12,19 +13,36 @@
 namespace onnx_resume::report {
 namespace {
 
-std::string Text(const Scheduled& scheduled, int64_t count) {
-  return absl::StrCat(ValueAt(scheduled, count), scheduled.schedules.empty() ? "" : " now, from " + TextOf(scheduled));
+Fields GroupFields(const Run& run, const Optimizer& optimizer, const Group& group, const ScheduleNames& names) {
+  const int64_t now = ScheduleCount(run, optimizer, group);
+  const auto present = [&](const Scheduled& number) {
+    return absl::StrCat(ValueAt(number, now), number.schedules.empty() ? "" : " now");
+  };
+  Fields fields = {{"optimizer", TextOf(group.rule) + (group.maximize ? ", maximizing" : "")},
+                   {"learning rate", present(group.rate)}};
+  if (std::string call = names.Of(group, group.rate).call; !call.empty()) fields.emplace_back("schedule", call);
+  if (group.clock.period > 1) fields.emplace_back("stepped", absl::StrCat("once in ", group.clock.period, " steps"));
+  if (const auto end = group.rate.known_before)
+    fields.emplace_back("known for", absl::StrCat(std::max<int64_t>(*end - now, 0), " more steps of the schedule"));
+  for (const auto& [key, number] : group.scheduled_settings) fields.emplace_back(key, present(number) + ", scheduled");
+  if (const auto& decay = group.decay) {
+    const std::string call = names.Of(group, decay->amount).call;
+    fields.emplace_back("weight decay", absl::StrCat(present(decay->amount), " (", decay->kind, ")",
+                                                     call.empty() ? "" : ", by ", call));
+  }
+  for (const Spec& step : optimizer.steps) fields.emplace_back("with", TextOf(step));
+  return fields;
 }
 
-void AddTable(const Run& run, std::vector<std::string>& lines) {
+void AddTable(const Run& run, const char* absent, std::vector<std::string>& lines) {
   const std::vector<std::string> groups = GroupNames(run);
-  std::vector<std::array<std::string, 4>> rows = {{"weight", "type", "group", "slots"}};
+  std::vector<std::array<std::string, 4>> rows = {{"weight", "type", "group", "optimizer state"}};
   for (size_t i = 0; i < run.parameters.size(); ++i) {
     const Parameter& parameter = run.parameters[i];
     std::vector<std::string> slots;
     for (const auto& [slot, tensor] : parameter.slots) slots.push_back(slot);
-    rows.push_back({Printable(parameter.name), TypeText(parameter.value), groups[i].empty() ? "-" : groups[i],
-                    slots.empty() ? "-" : absl::StrJoin(slots, ", ")});
+    rows.push_back({Printable(parameter.name), TypeText(parameter.value), groups[i].empty() ? absent : groups[i],
+                    slots.empty() ? absent : absl::StrJoin(slots, ", ")});
   }
   std::array<int, 3> widths{};
   for (const auto& row : rows) {
@@ -49,12 +67,14 @@ std::vector<std::string> GroupNames(const Run& run) {
   return names;
 }
 
-Fields RunFields(const Run& run) {
+Fields RunFields(const Run& run, const Obstacles& obstacles) {
   const Source& from = run.source;
   std::vector<std::string> source = {from.format, from.version, from.written_by, from.backend, from.optimizer};
   if (from.precision != "float32") source.push_back(from.precision);
   std::erase(source, "");
-  Fields fields = {{"source", absl::StrJoin(source, ", ")}, {"step", absl::StrCat(run.step)}};
+  Fields fields = {{"source", absl::StrJoin(source, ", ")},
+                   {"step", obstacles.to_optimizer.empty() ? absl::StrCat(run.step) : "unknown"}};
+  if (!obstacles.to_optimizer.empty()) fields.emplace_back("optimizer", "unknown: " + obstacles.to_optimizer);
   if (const auto& scale = run.loss_scale) {
     fields.emplace_back("loss scale", absl::StrCat(scale->scale, scale->growth_steps > 0
                                                                      ? absl::StrCat(", raised after ",
@@ -73,54 +93,50 @@ Fields RunFields(const Run& run) {
   return fields;
 }
 
-std::string GroupHeading(const Run& run, const Optimizer& optimizer, const Group& group) {
-  return absl::StrCat(group.name, ": ", group.parameters.size(), " of ", run.parameters.size(), " weights, count ",
-                      optimizer.count);
-}
-
-Fields GroupFields(const Run& run, const Optimizer& optimizer, const Group& group) {
-  const int64_t now = ScheduleCount(run, optimizer, group);
-  Fields fields = {{"rule", TextOf(group.rule) + (group.maximize ? ", maximizing" : "")},
-                   {"rate", Text(group.rate, now)}};
-  for (const auto& [key, scheduled] : group.scheduled_settings) fields.emplace_back(key, Text(scheduled, now));
-  if (const auto end = group.rate.known_before)
-    fields.emplace_back("known for", absl::StrCat(std::max<int64_t>(*end - now, 0), " more steps of the schedule"));
-  if (group.clock.period > 1) fields.emplace_back("scheduled", absl::StrCat("once in ", group.clock.period, " steps"));
-  if (const auto& decay = group.decay)
-    fields.emplace_back("decay", absl::StrCat(decay->kind, " ", Text(decay->amount, now)));
-  for (const Spec& step : optimizer.steps) fields.emplace_back("with", TextOf(step));
-  return fields;
-}
-
-std::vector<std::string> DescribeAsText(const Run& run, bool with_table) {
-  std::vector<std::string> lines;
-  const auto add = [&](std::string_view label, std::string_view value) {
-    lines.push_back(absl::StrFormat("%-14s%s", label, value));
-  };
-  for (const auto& [label, value] : RunFields(run)) add(label, value);
+std::vector<std::pair<std::string, Fields>> GroupSections(const Run& run) {
+  const ScheduleNames names(run);
+  std::vector<std::pair<std::string, Fields>> sections;
   for (const Optimizer& optimizer : run.optimizers) {
     for (const Group& group : optimizer.groups) {
-      add("group", GroupHeading(run, optimizer, group));
-      for (const auto& [label, value] : GroupFields(run, optimizer, group)) add("  " + label, value);
+      sections.emplace_back(absl::StrCat(group.name, ": ", group.parameters.size(), " of ", run.parameters.size(),
+                                         " weights, ", optimizer.count, " updates so far"),
+                            GroupFields(run, optimizer, group, names));
     }
   }
+  return sections;
+}
+
+std::vector<std::string> DescribeAsText(const Run& run, bool with_table, const Obstacles& obstacles) {
+  std::vector<std::string> lines;
+  const auto add = [&](std::string_view label, std::string_view value) {
+    lines.push_back(absl::StrFormat("%-13s %s", label, value));
+  };
+  for (const auto& [label, value] : RunFields(run, obstacles)) add(label, value);
+  for (const auto& [heading, fields] : GroupSections(run)) {
+    add("group", heading);
+    for (const auto& [label, value] : fields) add(absl::StrFormat("  %-14s", label), value);
+  }
   for (const std::string& assumption : run.assumptions) add("assumed", assumption);
-  if (with_table) AddTable(run, lines);
+  if (with_table) AddTable(run, obstacles.to_optimizer.empty() ? "-" : "unknown", lines);
   return lines;
 }
 
-Json DescribeAsJson(const Run& run) {
-  Json json = {{"step", run.step}};
+Json DescribeAsJson(const Run& run, const Obstacles& obstacles) {
+  Json json = {{"step", obstacles.to_optimizer.empty() ? Json(run.step) : Json()}};
   json.update(RunToJson(run));
+  if (!obstacles.to_resume.empty()) json["obstacle"] = obstacles.to_resume;
+  if (!obstacles.to_optimizer.empty()) json["optimizer_obstacle"] = obstacles.to_optimizer;
   for (const OpenQuestion& question : run.questions) json["questions"].push_back(TextOf(question));
-  json["source"].erase("model_config");
-  json["source"].erase("layout");
+  for (const char* key : {"model_config", "layout", "schedules"}) json["source"].erase(key);
+  const ScheduleNames names(run);
   for (size_t i = 0; i < run.optimizers.size(); ++i) {
     const Optimizer& optimizer = run.optimizers[i];
     json["optimizers"][i]["count"] = optimizer.count;
     for (size_t k = 0; k < optimizer.groups.size(); ++k) {
-      json["optimizers"][i]["groups"][k]["learning_rate"]["current"] =
-          ValueAt(optimizer.groups[k].rate, ScheduleCount(run, optimizer, optimizer.groups[k]));
+      const Group& group = optimizer.groups[k];
+      Json& rate = json["optimizers"][i]["groups"][k]["learning_rate"];
+      rate["current"] = ValueAt(group.rate, ScheduleCount(run, optimizer, group));
+      if (std::string call = names.Of(group, group.rate).call; !call.empty()) rate["source_schedule"] = call;
     }
   }
   if (run.loss_scale)

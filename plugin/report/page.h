@@ -2,11 +2,11 @@
 
 #include <string>
 
-#include "optimizers/run.h"
+#include "plugin/report/describe.h"
 
 namespace onnx_resume::report {
 
 // One HTML page that loads nothing and runs nothing. It reads every tensor; failures are refusals.
-std::string Page(const Run& run, const std::string& title, const std::string& obstacle);
+std::string Page(const Run& run, const std::string& title, const Obstacles& obstacles);
 
 }  // namespace onnx_resume::report

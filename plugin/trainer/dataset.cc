@@ -93,9 +93,9 @@ void RefuseUnusedWeights(const std::string& name, const Tensor& array, const std
   if (!holds_weights || std::ranges::count(inputs, name, &ValueInfo::name) > 0 ||
       GapBetween(array, Tensor::Filled(array.dtype(), array.shape(), 1)).unequal == 0)
     return;
-  Refuse(Unsupported("the run's loss does not read the array '", name,
-                     "'. Leave it out to train without weights; or go on in your framework, or export a loss that "
-                     "takes it."));
+  Refuse(Unsupported(
+      "the run's loss does not read the array '", name,
+      "'. Leave it out to train without weights; or resume in your framework, or export a loss that takes it."));
 }
 
 void Dataset::Column::Add(const Tensor& shard) {

@@ -80,9 +80,9 @@ Losses LossesOnMadeUpData(const Model& first, const Model& second, bool dropout)
 void RequireSameLoss(const Model& run, const Model& other, std::string_view other_name) {
   const Losses losses = LossesOnMadeUpData(run, other, /*dropout=*/false);
   if (losses.agree()) return;
-  Refuse(Unsupported(other_name, " computes this model in another way: on the same batch its loss is ", losses.second,
+  Refuse(Unsupported(other_name, " computes this model differently: on the same batch its loss is ", losses.second,
                      ", and the run's is ", losses.first,
-                     ". Continue with `train`, or with onnx_resume.load(path).to_torch()."));
+                     ". Resume with `train`, or with onnx_resume.load(path).to_torch()."));
 }
 
 }  // namespace onnx_resume

@@ -78,12 +78,18 @@ Probe::Probe(const Model& model, const Run& run, const Json& options, int thread
   const auto table_in = [&](GraphBuilder& builder) {
     return table ? table : table = builder.Leaf({builder.UniqueName(kDrawsName), {DType::kFloat32, Shape{-1}}});
   };
+  // Draws of one size are now equal, but each is still counted.
+  const auto draw_at = [&](Value indices) {
+    return draws.emplace_back(BuilderOf(indices).Distinct(Repeated(table_in(BuilderOf(indices)), indices)));
+  };
   const auto intercept = [&](const Node& node, const Values& inputs) -> Values {
     if (node.Is(kTrainingDomain, "Gradient")) return inputs;
-    const Value indices = Noise::DrawOf(node, inputs).indices;
-    if (!indices) return {};
-    // Draws of one size are now equal, but each is still counted.
-    return {draws.emplace_back(BuilderOf(indices).Distinct(Repeated(table_in(BuilderOf(indices)), indices)))};
+    if (const Value indices = Noise::DrawOf(node, inputs).indices) return {draw_at(indices)};
+    // The source draws for each element of a mask, and so must we.
+    const Noise::Grid grid = Noise::GridOf(node, inputs);
+    if (std::erase_if(draws, [&](Value draw) { return draw.Is(grid.draw); }) == 0) return {};
+    const Dims dims = DimsOf(inputs[1]);
+    return {LessOrEqual(grid.rate, ReshapeTo(draw_at(Iota(BuilderOf(grid.draw), Product(dims))), dims))};
   };
   TrainingStep step = LowerStep(WithoutUpdate(model, run), {.intercept = intercept});
   GraphBuilder& builder = *step.builder;

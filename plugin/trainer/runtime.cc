@@ -47,7 +47,7 @@ Runtime& Runtime::At(const std::filesystem::path& library) {
   const auto load = [&] {
     const OrtApiBase* base = library.empty() ? OrtGetApiBase() : BaseIn(library);
     const std::string description = absl::StrCat("ONNX Runtime ", base->GetVersionString(), " (",
-                                                 library.empty() ? "our own" : library.string(), ")");
+                                                 library.empty() ? "the bundled one" : library.string(), ")");
     const OrtApi* api = base->GetApi(kApiVersion);
     if (!api) Refuse(Unsupported(description, " is too old. Install 1.", kApiVersion, " or later."));
     return new Runtime(*api, description);

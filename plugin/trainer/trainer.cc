@@ -65,9 +65,9 @@ TrainingStep Trainer::Lowered() const {
                                               : LowerStep(WithShapes(model_, options_.shapes), Lowering());
   if (!step.loss && options_.takes_gradients) step.loss = step.builder->Constant(0, DType::kFloat32);
   if (step.loss) return step;
-  Refuse(Invalid(
-      "the run has no forward graph, so there is no loss to train on. Export it with --model-config; or `lower` it "
-      "and feed the gradients from your own model."));
+  Refuse(
+      Invalid("the run has no forward graph, so there is no loss to train on. Export it with --model-config; or "
+              "`lower` it and feed the gradients from your own model."));
 }
 
 const Model& Trainer::model() {

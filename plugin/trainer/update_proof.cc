@@ -172,7 +172,8 @@ class UpdateProver {
     if (gap.largest <= allowed && MagnitudeOf(theirs).not_finite == 0) return;
     Refuse(Unsupported(absl::StrFormat(
         "the host's update is not the one that it has described: the change of %s differs by %.3g%% %s. Check the "
-        "rule and its settings, the schedule, the weight decay and the clipping; or register the host's own formula.",
+        "optimizer and its settings, the schedule, the weight decay and the clipping; or register the host's own "
+        "formula.",
         start.name, std::isfinite(gap.largest) ? 100 * gap.largest / std::max(moved, gap.largest) : 100, trial.label)));
   }
 

@@ -49,7 +49,7 @@ def main(folder: Path) -> int:
             resumed.scheduler.step()
             losses.append(loss.item())
         resumed.to_run().save(folder / "back.onnx")
-        print(f"PyTorch went on with {type(resumed.optimizer).__name__}.")
+        print(f"PyTorch resumed with {type(resumed.optimizer).__name__}.")
         return losses
 
     expected, first = in_cpp(END, "whole.onnx"), in_cpp(HAND_OVER, "run.onnx")
@@ -59,10 +59,10 @@ def main(folder: Path) -> int:
     slots = {name: 0 * value for name, value in run.state().items() if name.endswith(("/m", "/v"))}
     cold = first + in_pytorch(run.updated(slots)) + in_cpp(END, "end.onnx", "back.onnx")
 
-    print("step  runtime  uninterrupted  relayed  cold optimizer")
+    print("step  runtime  uninterrupted  relayed  fresh optimizer")
     for step in range(4, END, 5):
         runtime = "PyTorch" if HAND_OVER <= step < TAKE_BACK else "C++"
-        print(f"{step + 1:4}  {runtime:7}  {expected[step]:13.5f}  {relay[step]:7.5f}  {cold[step]:14.5f}")
+        print(f"{step + 1:4}  {runtime:7}  {expected[step]:13.5f}  {relay[step]:7.5f}  {cold[step]:15.5f}")
     return int(not np.allclose(relay, expected, rtol=1e-4) or np.allclose(cold, expected, rtol=1e-4))
 
 

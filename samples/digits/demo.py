@@ -69,7 +69,7 @@ def plot(path: Path, keras: list[float], resumed: list[float], cold: list[float]
     before, after = range(first + 1, len(keras) + 1), range(STEPS_BEFORE + 1, len(keras) + 1)
     axes.plot(before, keras[first:], color="#9ec5ee", linewidth=5, label="Keras, uninterrupted")
     axes.plot(after, resumed, ".-", color="#0b3d73", linewidth=1, label="Resumed on ONNX Runtime")
-    axes.plot(after, cold, "--", color="#e07b00", label="The same weights, with a cold optimizer")
+    axes.plot(after, cold, "--", color="#e07b00", label="The same weights, with a freshly initialized optimizer")
     axes.axvline(STEPS_BEFORE + 0.5, color="gray", linestyle=":", linewidth=1)
     axes.annotate(" checkpoint", (STEPS_BEFORE + 0.5, 0.03), xycoords=("data", "axes fraction"), color="gray")
     axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
@@ -89,11 +89,11 @@ def main(folder: Path) -> int:
     uninterrupted, cold, resumed = np.array(keras[STEPS_BEFORE:]), resume(folder, cold=True), resume(folder, cold=False)
     plot(folder / "curves.svg", keras, resumed, cold)
 
-    print("\nstep  uninterrupted    resumed  cold restart")
+    print("\nstep  uninterrupted    resumed  fresh optimizer")
     for step, losses in enumerate(zip(uninterrupted, resumed, cold, strict=True), STEPS_BEFORE + 1):
-        print("{:4}  {:13.6f}  {:9.6f}  {:12.6f}".format(step, *losses))
+        print("{:4}  {:13.6f}  {:9.6f}  {:15.6f}".format(step, *losses))
     resumed_gap, cold_gap = (float(np.max(np.abs(curve / uninterrupted - 1))) for curve in (resumed, cold))
-    print(f"\nLargest relative gap: resumed {resumed_gap:.1e}, cold restart {cold_gap:.1e}")
+    print(f"\nLargest relative gap: resumed {resumed_gap:.1e}, fresh optimizer {cold_gap:.1e}")
     return 0 if resumed_gap < 1e-4 < cold_gap else 1
 
 

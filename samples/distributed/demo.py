@@ -1,4 +1,4 @@
-"""Two FSDP ranks save a sharded checkpoint. One process of ONNX Runtime goes on with it, and hands it back to them."""
+"""Two FSDP ranks save a sharded checkpoint. One process of ONNX Runtime resumes it, and hands it back to them."""
 
 import csv
 import json
@@ -74,7 +74,7 @@ def main(folder: Path) -> int:
         ("back in two ranks", (back, cold_back), uninterrupted[STEPS_ALONE:]),
     ]:
         resumed, cold = (float(np.max(np.abs(curve / expected - 1))) for curve in curves)
-        print(f"  {place}: resumed {resumed:.1e}, cold restart {cold:.1e}")
+        print(f"  {place}: resumed {resumed:.1e}, fresh optimizer {cold:.1e}")
         exact &= resumed < 1e-4 < cold
     return 0 if exact else 1
 

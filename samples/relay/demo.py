@@ -20,7 +20,7 @@ Leg = tuple[onnx_resume.Run, list[float]]
 
 
 def in_pytorch(batches: Batches) -> tuple[onnx_resume.Run, onnx_resume.Run, list[float]]:
-    """The run after the first leg, the same with a cold optimizer, and the losses of all the batches."""
+    """The run after the first leg, the same with a fresh optimizer, and the losses of all the batches."""
     torch.manual_seed(0)
     features = torch.nn.Conv2d(1, 8, 3, bias=False), torch.nn.BatchNorm2d(8), torch.nn.GELU(), torch.nn.Flatten()
     model, loss = torch.nn.Sequential(*features, torch.nn.Linear(288, 10)), torch.nn.CrossEntropyLoss()
@@ -82,7 +82,7 @@ def plot(path: Path, uninterrupted: list[float], legs: dict[str, list[float]], c
     axes.plot(steps, uninterrupted, color="#d0d0d0", linewidth=6, label="PyTorch, uninterrupted")
     for own_steps, (name, losses) in zip(steps.reshape(-1, STEPS_EACH)[1:], legs.items(), strict=True):
         axes.plot(own_steps, losses, ".-", linewidth=1, label=f"Resumed in {name}")
-    axes.plot(steps[STEPS_EACH:], cold, "k--", linewidth=0.7, label="With a cold optimizer")
+    axes.plot(steps[STEPS_EACH:], cold, "k--", linewidth=0.7, label="With a fresh optimizer")
     axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
     axes.legend(frameon=False)
     figure.savefig(path)
@@ -105,7 +105,7 @@ def main(folder: Path) -> int:
         gaps.append(gap(legs[name], first))
         print(f"Steps {first + 1} to {run.step} in {name}: the largest relative gap is {gaps[-1]:.1e}")
     cold = in_onnx_runtime(cold_run, batches[STEPS_EACH:])[1]
-    print(f"With a cold optimizer it is {gap(cold, STEPS_EACH):.1e}")
+    print(f"With a fresh optimizer it is {gap(cold, STEPS_EACH):.1e}")
     folder.mkdir(parents=True, exist_ok=True)
     plot(folder / "relay.svg", uninterrupted, legs, cold)
     return 0 if max(gaps) < 1e-4 < gap(cold, STEPS_EACH) else 1

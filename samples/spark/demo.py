@@ -1,4 +1,4 @@
-"""Stops a PyTorch run on digits, and goes on with it on two partitions of a Spark DataFrame."""
+"""Stops a PyTorch run on digits, and resumes it on two partitions of a Spark DataFrame."""
 
 import os
 import sys

@@ -37,15 +37,13 @@ def test_eigen_trainer():
 
 def test_cpp_and_pytorch():
     printed = demo("cpp_and_pytorch")
-    assert "The update is the host's own" in printed and "PyTorch went on with AdamW" in printed
+    assert "The update is the host's own" in printed and "PyTorch resumed with AdamW" in printed
 
 
 def test_digits_and_what_the_readme_does_with_it(tmp_path):
-    assert "cold restart" in demo("digits", tmp_path / "out")
+    assert "fresh optimizer" in demo("digits", tmp_path / "out")
     for plot in (tmp_path / "out/curves.svg", ROOT / "docs/curves.svg"):
-        assert all(label in plot.read_text() for label in ("uninterrupted", "Resumed", "cold optimizer"))
-    commands = re.findall(r"```sh\n(export PATH.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
-    done = subprocess.run(["bash", "-ec", commands], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0 and "wrote         next.keras" in done.stdout.splitlines()[-1], (
-        done.stdout + done.stderr
-    )
+        assert all(label in plot.read_text() for label in ("uninterrupted", "Resumed", "freshly initialized optimizer"))
+    commands = re.findall(r"```sh\n(onnx-resume .*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+    done = subprocess.run(["bash", "-ec", commands], cwd=tmp_path / "out", capture_output=True, text=True)
+    assert done.returncode == 0 and "next.onnx" in done.stdout.splitlines()[-1], done.stdout + done.stderr

@@ -46,7 +46,7 @@ std::vector<Dialect> Readers(const Dialect& source, const Target& target) {
   if (target.version.empty() && source.keras3()) return {source};
   if (target.version.empty()) return {Dialect::FromVersion(kWrittenVersion), Dialect::FromVersion("3.16")};
   Dialect named = Dialect::FromVersion(target.version);
-  if (named.major != 3) Refuse(Invalid("'", target.version, "' is no version of Keras 3. Name one such as 3.16."));
+  if (named.major != 3) Refuse(Invalid("'", target.version, "' is not a version of Keras 3. Name one such as 3.16."));
   if (source.keras3()) named.backend = source.backend;
   return {named};
 }
@@ -111,7 +111,7 @@ Strings Write(const Run& run, const std::filesystem::path& path, const Target& t
   const std::vector<WeightSpec> weights = DiscoverWeights(plain, readers[0]);
   if (!std::ranges::equal(weights, run.parameters, {}, &WeightSpec::shape,
                           [](const Parameter& each) { return each.value.shape(); })) {
-    Refuse(Unsupported("in Keras 3 this model has other weights. Continue it with `train`, or in Keras 2."));
+    Refuse(Unsupported("in Keras 3 this model has other weights. Resume it with `train`, or in Keras 2."));
   }
 
   const std::vector<Use> uses = ConfirmReaders(run, plain, objective, weights, readers, confirm);

@@ -118,7 +118,7 @@ Flow Activate(LayerCall& call, Value x, std::string_view key, const std::string&
   if (given == kOldHardSigmoid || TextMember(given, "config") == kOldHardSigmoid) return {HardSigmoid(x, {.major = 2})};
   if (name.ends_with("_v2")) name.resize(name.size() - 3);  // tf.nn.softmax is saved as softmax_v2.
   const ActivationEntry* entry = FindEntry(Activations(), name);
-  if (!entry) Refuse(Unsupported("its activation ", name, " is custom code, or one that we do not know."));
+  if (!entry) Refuse(Unsupported("its activation ", name, " is custom code, or is not supported."));
   if (name == "linear" && call.class_name() == "Activation") return call.input();
   return {entry->apply(x, call.dialect()), {}, name == "softmax" || name == "sigmoid" ? x : Value()};
 }

@@ -141,9 +141,10 @@ const LayerEntry& FindLayer(const Json& layer, const Dialect& dialect) {
                                                     : !Member(layer, "config").contains("trainable"));
   const LayerEntry* entry = IsBuiltIn(layer) ? FindEntry(is_operation ? Operations() : Layers(), name) : nullptr;
   if (!entry && IsBuiltIn(layer) && is_operation && !layer.contains("module")) entry = FindEntry(Layers(), name);
-  if (name == "Lambda") Refuse(Unsupported("it holds Python code, which we never run."));
+  if (name == "Lambda") Refuse(Unsupported("it holds Python code, which is never run."));
   if (!entry)
-    Refuse(Unsupported("it is a custom layer, or one that we do not know (docs/support.md lists those that we do)."));
+    Refuse(Unsupported(
+        "it is a custom layer, or one that is not supported (docs/support.md lists the supported layers)."));
   return *entry;
 }
 

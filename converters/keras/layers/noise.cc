@@ -62,8 +62,8 @@ Flows AlphaDropout(LayerCall& c) {
 
 Noise& NoiseOf(LayerCall& call) {
   call.run().Assume(
-      "The source's random state is not in the file. Dropout and noise go on with the same distribution, from a stream "
-      "of their own.");
+      "The source's random state is not in the file. Dropout and noise keep their distribution, but draw different "
+      "random numbers.");
   return call.network().noise;
 }
 

@@ -283,7 +283,7 @@ LayerEntry OperationOfFunction(const std::string& function) {
                                           [&](const LayerEntry& operation) { return Folded(operation.name) == name; });
   // tf.split and tf.einsum take their arguments in another order or sense.
   if (entry == SharedOperations().end() || name == "split" || name == "einsum")
-    Refuse(Unsupported("we do not know the function tf.", function, "."));
+    Refuse(Unsupported("there is no support for the function tf.", function, "."));
   return *entry;
 }
 

@@ -142,7 +142,7 @@ Value Reduced(LossCall& call, Value values, Value weights) {
       Refuse(Unsupported("the sample weights ", ShapeText(weights.shape()), " do not fit its losses ",
                          ShapeText(values.shape()), "."));
     if (call.dialect.standalone())
-      Refuse(Unsupported("we do not weigh samples as Keras before 2.4 did. Leave the weights out."));
+      Refuse(Unsupported("sample weights are not supported for Keras before 2.4. Leave the weights out."));
     values = values * weights;
     if (reduction == "mean_with_sample_weight") {
       const Value total = Sum(kept ? Where(kept, weights, 0) : weights);
@@ -210,8 +210,8 @@ const LossEntry& FindLoss(const Json& loss, Config& config) {
       return entry;
   }
   Refuse(Unsupported("the loss '", name,
-                     "' is custom code, or one that we do not know. If one of Keras's own computes the same, "
-                     "give it with --loss; or keep only the optimizer's state with --no-graph."));
+                     "' is custom code, or is not supported. If one of Keras's own computes the same, give it with "
+                     "--loss; or keep only the optimizer's state with --no-graph."));
 }
 
 Value LossOnGraphOutput(const Json& loss, Value prediction, const std::string& target, Network& network, Run& run) {

@@ -60,7 +60,7 @@ Spec ConstraintSpec(const Json& constraint, int64_t rank) {
              {"max", config.Number("max_value", kind == "maxnorm" ? 2 : 1)},
              {"rate", config.Number("rate", 1)}}};
   } else {
-    Refuse(Unsupported("the constraint ", DumpJson(constraint), " is not one that we know."));
+    Refuse(Unsupported("the constraint ", DumpJson(constraint), " is not supported."));
   }
   if (kind != "nonneg") {
     std::vector<double> axes;

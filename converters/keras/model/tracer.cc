@@ -176,11 +176,11 @@ Flows Tracer::CallLayer(const Json& layer, const Place& place, Arguments argumen
   if (const std::string policy = PolicyName(call.config.Get("dtype"));
       !policy.empty() && !policy.starts_with("int") && policy != "bool") {
     if (!IsFloat(DTypeFromName(policy.starts_with("mixed_") ? policy.substr(6) : policy))) {
-      Refuse(Unsupported("it has the dtype policy '", policy, "', which we cannot continue."));
+      Refuse(Unsupported("it has the dtype policy '", policy, "', which cannot be resumed."));
     }
     policies.insert(policy);
   } else if (policy.find("_from_") != std::string::npos) {
-    Refuse(Unsupported("it is quantized ('", policy, "'), which we cannot continue."));
+    Refuse(Unsupported("it is quantized ('", policy, "'), which cannot be resumed."));
   }
   network_->builder.SetPrefix(place.path);
   Flows outputs = entry.build(call);

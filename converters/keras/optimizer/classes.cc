@@ -20,10 +20,10 @@ void AdamW(Config& config, O o) { DecayBy("rate_scaled", config, o, 0.004); }
 
 void Muon(Config& config, O o) {
   if (config.Mentions("muon_a") && !config.Mentions("rms_rate")) {
-    Refuse(Unsupported("Muon from before Keras 3.13 has another formula, which we do not have."));
+    Refuse(Unsupported("Muon from before Keras 3.13 has a different formula, which is not supported."));
   }
   if (o.group.rule.Integer("iterations") > limits::kMuonIterations)
-    Refuse(Invalid("'ns_steps' is above our limit of ", limits::kMuonIterations, "."));
+    Refuse(Invalid("'ns_steps' is above the limit of ", limits::kMuonIterations, "."));
   DecayBy("rate_scaled", config, o, config.Mentions("weight_decay") ? 0 : 0.004);
 
   Group& adam = o.other_group.emplace("", Spec{"adam"}, o.group.rate);
@@ -227,9 +227,10 @@ Scheduled ReadScheduled(Config& config, const char* key, std::optional<double> f
   }
   const StockClass* type = IsBuiltIn(given) ? FindEntry(ScheduleClasses(), name) : nullptr;
   if (!type) {
-    Refuse(Unsupported("the schedule '", name,
-                       "' is custom code: the file holds its arguments but not its formula. Give the optimizer's "
-                       "config with --optimizer FILE.json, with a built-in schedule or a constant rate in its place."));
+    Refuse(
+        Unsupported("the schedule '", name,
+                    "' is custom code: the file holds its arguments but not its formula. Give the optimizer's config "
+                    "with --optimizer FILE.json, with a built-in schedule or a constant learning rate in its place."));
   }
   return At(name, [&] {
     Config settings(Member(given, "config"));

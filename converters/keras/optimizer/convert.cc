@@ -115,7 +115,7 @@ bool OnlyKeras3Has(const Json& serialized) {
 Recipe ReadConfig(const Json& serialized) {
   const OptimizerSetup setup = ReadOptimizer(Untangle(serialized), {});
   if (setup.routing != OptimizerSetup::Routing::kSingle) {
-    Refuse(Unsupported("a MultiOptimizer is no single optimizer of the target. Convert each of its inner optimizers."));
+    Refuse(Unsupported("a MultiOptimizer has no equivalent in the target. Convert each of its inner optimizers."));
   }
   const KerasOptimizer& optimizer = setup.optimizers[0];
   Recipe recipe{optimizer.group, optimizer.steps, setup.loss_scale};

@@ -62,7 +62,7 @@ std::optional<SparseRows> SparseBehaviour(const KerasOptimizer& optimizer, const
 // The torch backend shows in the optimizer's class, and JAX compiles its step unless it is told not to.
 void AskForBackend(const Dialect& dialect, Run& run) {
   if (dialect.compiled == false) return run.Conclude("The step was not compiled, so the backend was tensorflow.");
-  run.Ask({"With this optimizer and model, the backends train differently. Was it another than tensorflow?",
+  run.Ask({"With this optimizer and model, the backends train differently. Was the backend other than tensorflow?",
            "keras-backend",
            {"tensorflow|jax|torch"},
            dialect.compiled ? "" : "The backend was tensorflow."});

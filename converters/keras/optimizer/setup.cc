@@ -87,7 +87,7 @@ void ReadAccumulation(Config& config, const Dialect& dialect, KerasOptimizer& op
   // Earlier versions clip each batch, count batches in place of updates, and decay after every batch.
   if (optimizer.group.decay)
     Refuse(
-        Unsupported("before Keras 3.5, weight decay with gradient accumulation works in a way that we do not have."));
+        Unsupported("before Keras 3.5, weight decay with gradient accumulation works in a way that is not supported."));
   accumulate.settings["count_batches"] = true;
   optimizer.steps.push_back(accumulate);
 }
@@ -112,9 +112,9 @@ const OptimizerClass& FindClass(const Named& named, Generation generation) {
     if (!named.custom && Folded(type.name) == named.name && type.In(generation) && (type.addons || !named.addons))
       return type;
   }
-  Refuse(Unsupported("the optimizer '", named.given, "' is custom code, or not one that we know in ",
-                     NameOf(generation),
-                     ". If one in docs/support.md has the same rule, give its config with --optimizer FILE.json."));
+  Refuse(
+      Unsupported("the optimizer '", named.given, "' is custom code, or is not supported in ", NameOf(generation),
+                  ". If one in docs/support.md has the same update rule, give its config with --optimizer FILE.json."));
 }
 
 KerasOptimizer ReadPlain(Named& named, const OptimizerContext& context, OptimizerSetup& setup) {
@@ -182,7 +182,7 @@ void ReadAddonsWrapper(Named& named, const OptimizerContext& context, OptimizerS
   ReadInto(config.Get("optimizer"), {context.dialect, kLegacy}, setup);
   KerasOptimizer& optimizer = setup.optimizers.back();
   if (!optimizer.wrapper_slot.empty() || setup.routing != OptimizerSetup::Routing::kSingle) {
-    Refuse(Unsupported("one Addons wrapper is inside another, which we cannot continue."));
+    Refuse(Unsupported("one Addons wrapper is inside another, which cannot be resumed."));
   }
   optimizer.without_decay.clear();
   if (optimizer.group.rule.kind == "lamb")

@@ -17,7 +17,7 @@ using Kind = VariableRole::Kind;
 using Routing = OptimizerSetup::Routing;
 using enum Generation;
 
-constexpr const char* kOrFresh = " To go on with a new optimizer instead, add --fresh-optimizer.";
+constexpr const char* kOrFresh = " To continue with a new optimizer instead, add --fresh-optimizer.";
 
 class Restorer {
  public:
@@ -76,13 +76,12 @@ class Restorer {
   }
 
   [[noreturn]] void RefuseLayout(const std::vector<StoredVariable>& variables, size_t ways) const {
-    Refuse(Invalid(
-        "the ", variables.size(), " stored variables of the optimizer ",
-        ways == 0 ? "do not fit " : "fit in more than one way ", setup_.optimizers[0].type->name, " (",
-        NameOf(setup_.optimizers[0].generation), ") over the ", weights_.size(),
-        " trainable weights. Perhaps layers were frozen or thawed after compile(). List the weights that the optimizer "
-        "has, in its order, with --param-names.",
-        kOrFresh));
+    Refuse(Invalid("the ", variables.size(), " stored variables of the optimizer ",
+                   ways == 0 ? "do not fit " : "fit in more than one way ", setup_.optimizers[0].type->name, " (",
+                   NameOf(setup_.optimizers[0].generation), ") over the ", weights_.size(),
+                   " trainable weights. Perhaps layers were frozen or unfrozen after compile(). List the weights that "
+                   "the optimizer has, in its order, with --param-names.",
+                   kOrFresh));
   }
 
   void Take(const VariableRole& role, const StoredVariable& variable) {
@@ -121,9 +120,9 @@ class Restorer {
     if (own.find('/') == std::string::npos ||
         NamesWeight(slot, layer.substr(layer.rfind('/') + 1) + own.substr(layer.size())))
       return;
-    Refuse(Invalid("by its position the slot ", slot, " belongs to ", own,
-                   ", but its name says otherwise. Perhaps layers were frozen or "
-                   "thawed after compile(). List the weights that the optimizer has, in its order, with --param-names.",
+    Refuse(Invalid("by its position the optimizer state ", slot, " belongs to ", own,
+                   ", but its name says otherwise. Perhaps layers were frozen or unfrozen after compile(). List the "
+                   "weights that the optimizer has, in its order, with --param-names.",
                    kOrFresh));
   }
 
@@ -183,10 +182,11 @@ class Restorer {
       stored.erase(owner);
     }
     if (stored.size() > 1) {
-      run_.Ask({"Does the checkpoint list the inner optimizers without slots in another order than the config?",
-                "optimizer",
-                {"FILE.json"},
-                "The inner optimizers are in the order of the config."});
+      run_.Ask(
+          {"Does the checkpoint list the inner optimizers that have no state in a different order than the config?",
+           "optimizer",
+           {"FILE.json"},
+           "The inner optimizers are in the order of the config."});
     }
     for (size_t i = 0, next = 0; i < chosen.size(); ++i) FromBundle(chosen[i] ? *chosen[i] : *stored[next++], i);
   }
@@ -229,8 +229,8 @@ class Restorer {
       }
     }
     if (taken != stored.linked_slots.size()) {
-      Refuse(Invalid("the checkpoint has ", stored.linked_slots.size(), " slots, of which ", source.type->name,
-                     " over the trainable weights uses ", taken,
+      Refuse(Invalid("the checkpoint has ", stored.linked_slots.size(), " tensors of optimizer state, of which ",
+                     source.type->name, " over the trainable weights uses ", taken,
                      ". Give the true configs with --optimizer and --model-config.", kOrFresh));
     }
   }
@@ -264,9 +264,9 @@ class Restorer {
       }
       const Scheduled decay = group.decay.value_or(WeightDecay()).amount;
       if (!counts_[index] && !(group.rate.schedules.empty() && decay.schedules.empty())) {
-        Refuse(Invalid("the rate depends on the iteration count, which this Keras does not save for ",
-                       source.type->name,
-                       ". Give the config with --optimizer FILE.json, with the current rate and no decay.", kOrFresh));
+        Refuse(Invalid(
+            "the learning rate depends on the iteration count, which this Keras does not save for ", source.type->name,
+            ". Give the config with --optimizer FILE.json, with the current learning rate and no decay.", kOrFresh));
       }
     }
     if (!counts_[index])
@@ -278,13 +278,13 @@ class Restorer {
     std::string advice = "Save the model after training, with include_optimizer=True.";
     if (setup_.routing == Routing::kByName) {
       advice =
-          "Addons' MultiOptimizer saves no slot of its inner optimizers. Save a tf.train.Checkpoint that lists each of "
-          "them.";
+          "Addons' MultiOptimizer does not save the state (the slot variables) of its inner optimizers. Save a "
+          "tf.train.Checkpoint that lists each of them.";
     } else if (source.generation == kLegacy && checkpoint_.layout == Checkpoint::Layout::kByClass) {
       advice = "A legacy optimizer leaves no state in a .keras file or a pickle. Save to .h5 instead.";
     }
-    Refuse(Invalid("the file has the config of the optimizer ", source.type->name,
-                   ", but not its state: there are no slots for ", parameter.name, ". ", advice, kOrFresh));
+    Refuse(Invalid("the file has the config of the optimizer ", source.type->name, ", but no optimizer state for ",
+                   parameter.name, ". ", advice, kOrFresh));
   }
 
   double MomentumProduct(size_t index, const Group& group) {
@@ -303,8 +303,8 @@ class Restorer {
     }
     if (stored < 0)
       run_.Conclude(
-          "The file does not hold Nadam's product of momenta. By now it has all but vanished, as it does in a "
-          "compiled fit().");
+          "The file does not hold Nadam's product of momenta. By now it is almost zero, as it does in a compiled "
+          "fit().");
     return product;
   }
 

@@ -152,7 +152,7 @@ void Call::Assert(Value holds, std::string message) {
 void Call::Finish() const {
   for (const auto& [key, value] : arguments_.items()) {
     if (!read_.contains(key) && value != false)
-      Refuse(Unsupported("we cannot translate its argument `", key, "`. Leave that out."));
+      Refuse(Unsupported("there is no support for its argument `", key, "`. Leave that out."));
   }
 }
 

@@ -134,7 +134,7 @@ Value Embedding(C c) {
 
 Results EmbeddingBag(C c) {
   enum Mode : uint8_t { kSum, kMean, kMax };
-  if (c.Flag("scale_grad_by_freq")) Refuse(Unsupported("we cannot translate scale_grad_by_freq. Switch it off."));
+  if (c.Flag("scale_grad_by_freq")) Refuse(Unsupported("scale_grad_by_freq is not supported. Turn it off."));
   const Value ids = c.Tensor("indices");
   const Value offsets = c.Tensor("offsets");
   const Dim count = DimOf(ids, 0);

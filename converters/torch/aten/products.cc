@@ -46,7 +46,7 @@ Value GroupedProduct(C c) {
   const Value matrices = Factor(c, {"mat2", "weight"});
   if (x.rank() == 3 && matrices.rank() == 3) return MatMul(x, matrices);
   if (x.rank() != 2 || matrices.rank() != 3 || matrices.shape()[0] < 0)
-    Refuse(Unsupported("we translate it only for rows in groups, with a matrix for each group."));
+    Refuse(Unsupported("it is supported only for rows in groups, with a matrix for each group."));
   const int64_t groups = matrices.shape()[0];
   const Value ends = Concat({c.Tensor("offs"), DimOf(x, 0).In(c.builder)}, 0);
   const Values parts = c.builder.Add({.op = "Split", .outputs = Strings(groups + 1)},

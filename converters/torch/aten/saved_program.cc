@@ -59,7 +59,8 @@ class ProgramReader {
   AtenProgram Read() && {
     const Json model = JsonAt("models/model.json");
     if (const Json& version = model.at("schema_version").at("major"); version != kSchemaVersion)
-      Refuse(Unsupported("its schema has the version ", version.dump(), ", and we read 8. Export the live module."));
+      Refuse(Unsupported("its schema has the version ", version.dump(),
+                         ", and only 8 is supported. Export the live module."));
     const Json& graph = model.at("graph_module").at("graph");
     const Json& signature = model["graph_module"].at("signature");
     for (const Json& input : signature.at("input_specs")) AddInput(input.begin().key(), input.front(), graph);
@@ -93,7 +94,7 @@ class ProgramReader {
     const Json& meta = entry.at("tensor_meta");
     const DType dtype = DTypeFromName(TypeName(meta));
     if (entry.at("use_pickle") == true || dtype == DType::kUnknown)
-      Refuse(Unsupported(name, " is no plain tensor of real numbers. Export the model before quantization."));
+      Refuse(Unsupported(name, " is not an ordinary tensor of real numbers. Export the model before quantization."));
     const Bytes& bytes = BytesAt(absl::StrCat("data/", folder, "/", TextMember(entry, "path_name")));
     const size_t offset = std::min(ArgumentOf(meta.at("storage_offset")).get<size_t>(), bytes.size()) * SizeOf(dtype);
     return Tensor::View(dtype, ArgumentOf(meta.at("sizes")).get<Shape>(), bytes.Slice(offset, bytes.size() - offset),

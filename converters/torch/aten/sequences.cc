@@ -27,7 +27,7 @@ Results PackSequences(C c) {
   const Value x = c.Flag("batch_first") ? MoveAxis(c.x(), 0, 1) : c.x();
   const Value lengths = c.Tensor("lengths");
   c.RejectIf(lengths, Or(Less(lengths, 1), Greater(lengths, DimOf(x, 0).In(c.builder))),
-             "holds a length of 0, or one beyond its sequence. Mend the data, or leave those rows out.");
+             "holds a length of 0, or one beyond its sequence. Fix the data, or leave those rows out.");
   c.RejectIf(lengths, Less(Slice(lengths, 0, 0, -1), Slice(lengths, 0, 1, INT64_MAX)),
              "holds lengths that are not in falling order. Sort them, or pass enforce_sorted=False.");
   const Value times = Iota(c.builder, AsDim(Reduce("ReduceMax", lengths, {0})));

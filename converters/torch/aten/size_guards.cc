@@ -47,7 +47,7 @@ class GuardParser {
  private:
   [[noreturn]] void Fail() const {
     Refuse(Unsupported("it holds only if ", whole_.substr(0, 200),
-                       ", which we cannot check. Export it with fewer dynamic axes, or export the live module."));
+                       ", which cannot be checked. Export it with fewer dynamic axes, or export the live module."));
   }
 
   bool Take(std::string_view text) {

@@ -127,7 +127,7 @@ class Translator {
     Entry& entry = EntryOf(name);
     if (!entry.storage->value) {
       Refuse(Unsupported(entry.storage->version == 0
-                             ? "it reads a result that we do not compute, such as a pool's indices."
+                             ? "it reads a result that is not supported, such as a pool's indices."
                              : "it reads a tensor that a change in place may or may not have reached. Clone that."));
     }
     if (std::exchange(entry.version, entry.storage->version) != entry.storage->version)
@@ -178,7 +178,7 @@ class Translator {
         shape[axis] = extents[axis].is_number() ? extents[axis].get<int64_t>() : SymbolFor(extents[axis]);
     }
     if (shape.size() != extents.size())
-      Refuse(Unsupported("we cannot translate this form of it. Write it in other operations."));
+      Refuse(Unsupported("this form of it is not supported. Rewrite it with other operations."));
     if (builder_.TypeOf(value).shape != shape) builder_.SetType(value, {dtype, shape});
     return value;
   }
@@ -193,7 +193,7 @@ class Translator {
     const bool is_in_place = op.starts_with("aten.") && op.ends_with('_') && !op.ends_with("__");
     const auto found = OperatorsByName().find(is_in_place ? op.substr(0, op.size() - 1) : op);
     if (found == OperatorsByName().end()) {
-      Refuse(Unsupported("we have no translation of it. Export the live module, so that PyTorch can decompose it."));
+      Refuse(Unsupported("it is not supported. Export the live module, so that PyTorch can decompose it."));
     }
     const Operator& row = found->second;
     Strings read;

@@ -159,8 +159,7 @@ const Pickled& ReadOldFormat(const Bytes& bytes, PickleStore& store) {
   Storages storages(bytes);
   for (const Pickled* key : store.Read(bytes, position).items) {
     const size_t width = SizeOf(types[key->KeyText()]);
-    if (width == 0)
-      Refuse(Unsupported("it has a tensor that is not of plain numbers. Save it again in torch's zip format."));
+    if (width == 0) Refuse(Unsupported("it has a tensor that is not numeric. Save it again in torch's zip format."));
     uint64_t count = 0;
     std::memcpy(&count, bytes.Slice(position, sizeof(count)).view().data(), sizeof(count));
     const Bytes& content = storages.by_key[key->KeyText()] =

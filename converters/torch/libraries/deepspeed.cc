@@ -216,7 +216,7 @@ class ZeroReader {
     }
     const int64_t spare = weights.size() - (is_stage_3_ ? offset * std::ssize(ranks_) : offset);
     if (spare < 0 || spare >= (is_stage_3_ ? 1 : 2 * std::ssize(ranks_)))
-      Refuse(Corrupt("the ranks' parts do not add up to the weights.", kCopyAllRanks));
+      Refuse(Corrupt("the ranks' shards do not add up to the weights.", kCopyAllRanks));
   }
 
   // Stage 3 leaves only placeholders in the module.

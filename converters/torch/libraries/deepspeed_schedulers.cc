@@ -86,6 +86,7 @@ LibrarySchedule ScheduleOfConfig(const Json& config, int64_t position, const Jso
   c.Ignore({"last_batch_iteration"});
   // A step that overflows is skipped by the scheduler too.
   LibrarySchedule schedule{.clock = {.offset = position - q.updates.value_or(q.run.step)}};
+  schedule.origin.call = CallText({{"name", type}, {"kwargs", Member(config, "params")}});
   for (size_t i = 0; i < q.groups.size(); ++i) {
     if (type == "WarmupLR" || type == "WarmupDecayLR") {
       schedule.rates.push_back(WarmupRate(c, type == "WarmupDecayLR", i, type == "WarmupLR" ? usual : 1e-3));

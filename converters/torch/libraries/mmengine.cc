@@ -39,11 +39,11 @@ void TakeClipping(const std::string& wrapper, Checkpoint& checkpoint) {
   } else if (limit.is_number() && (SettingIn(clipping, "norm_type").empty() || NumberIn(clipping, "norm_type") == 2)) {
     checkpoint.clip_global_norm = limit;
   } else {
-    checkpoint.questions.push_back({"It clipped with " + clipping +
-                                        ", which a run from a checkpoint cannot. To go on "
-                                        "with another clipping, or 0 for none:",
-                                    "clip-global-norm",
-                                    {"N"}});
+    checkpoint.questions.push_back(
+        {"It clipped with " + clipping +
+             ", which a run from a checkpoint cannot. To continue with another clipping, or 0 for none:",
+         "clip-global-norm",
+         {"N"}});
   }
 }
 

@@ -123,7 +123,7 @@ Mover MoverOf(const Json& state, const Json& group, double base, int64_t period)
     mover.shape = RestartShape(c, base, least);
     mover.sets = true;
   } else {
-    Refuse(Unsupported("one waits for metrics, or is of a class that we do not know."));
+    Refuse(Unsupported("one waits for metrics, or is of a class that is not supported."));
   }
   c.Finish();
   return mover;
@@ -206,6 +206,22 @@ class PiecewiseCurve {
   int64_t now_;
 };
 
+// A state does not name its class, but has keys that only that class has among those after it.
+std::string MMEngineCallText(const Json& state) {
+  static const std::vector<std::pair<const char*, const char*>> classes = {
+      {"start_factor", "LinearLR"},   {"factor", "ConstantLR"},           {"power", "PolyLR"},
+      {"T_max", "CosineAnnealingLR"}, {"milestones", "MultiStepLR"},      {"step_size", "StepLR"},
+      {"gamma", "ExponentialLR"},     {"_schedule_phases", "OneCycleLR"}, {"periods", "CosineRestartLR"}};
+  const auto type = std::ranges::find_if(classes, [&](const auto& each) { return state.contains(each.first); });
+  Json kwargs = state;
+  for (const auto& [key, value] : state.items()) {
+    if (key.starts_with('_') || value.is_null()) kwargs.erase(key);
+  }
+  for (const char* key : {"param_name", "base_values", "last_step", "verbose", "total_iters", "cumulative_periods"})
+    kwargs.erase(key);
+  return CallText({{"name", type == classes.end() ? "a custom scheduler" : type->second}, {"kwargs", kwargs}});
+}
+
 LibrarySchedule ScheduleOfRunner(const Json& states, int64_t batches, std::optional<int64_t> length,
                                  int64_t accumulated, const ScheduleQuery& q) {
   if (q.options.steps_per_epoch)
@@ -228,6 +244,11 @@ LibrarySchedule ScheduleOfRunner(const Json& states, int64_t batches, std::optio
   if (batches % accumulated != 0 || missing < 0 || missing > 20 + batches / 100 || (missing > 0 && !q.run.loss_scale))
     Refuse(Unsupported("the loop has seen ", batches, " batches, which are not those of its updates."));
   q.run.step = batches / accumulated;
+  // Where several have acted at once, the curve only outlines the past.
+  schedule.origin.known_from = states.size() > 1 && !q.options.fresh_optimizer ? q.run.step : 0;
+  for (std::string& text = schedule.origin.call; const Json& state : states) {
+    if (state["param_name"] == "lr") absl::StrAppend(&text, text.empty() ? "" : ", ", MMEngineCallText(state));
+  }
   for (const std::string setting : {"lr", "momentum"}) {
     for (const Json& group : q.groups) {
       const double base = group.value("initial_" + setting, group.value(setting, 0.0));
@@ -239,7 +260,7 @@ LibrarySchedule ScheduleOfRunner(const Json& states, int64_t batches, std::optio
       const int64_t now = q.options.fresh_optimizer ? 0 : batches;
       Scheduled curve = movers.empty() || base == 0 ? Scheduled{base} : PiecewiseCurve(base, now).Of(movers);
       if (setting != "lr" && !IsAt(curve, batches, group.at(setting)))
-        Refuse(Unsupported("the momentum is not where they would have taken it."));
+        Refuse(Unsupported("the saved momentum differs from what the schedulers give."));
       (setting == "lr" ? schedule.rates : schedule.momenta).push_back(std::move(curve));
     }
   }

@@ -58,7 +58,7 @@ Value AfterTimmWarmup(Config& c, double peak, Value t) {
   if (c.Has("stable_fn")) return WarmupStableDecay(c, peak, t - c.Number("warmup_t"));
   if (c.Flag("warmup_prefix")) t = t - c.Number("warmup_t");
   if (c.Has("cycle_limit")) return Cycles(c, peak, t);
-  if (!c.Has("decay_t")) Refuse(Unsupported("it waits for metrics, or is a class that we do not know."));
+  if (!c.Has("decay_t")) Refuse(Unsupported("it waits for metrics, or is a class that is not supported."));
   if (!c.Get("decay_t").is_array()) return peak * Pow(c.Number("decay_rate"), Floor(t / c.Number("decay_t")));
   Value rate = t.algebra().Constant(peak, DType::kFloat64);
   for (const double milestone : c.Numbers("decay_t"))
@@ -93,6 +93,21 @@ std::vector<Scheduled> TimmRates(const Json& state, const Json& groups, double l
   }
   c.Finish();
   return rates;
+}
+
+ScheduleOrigin TimmOrigin(const Json& state) {
+  const char* name = state.contains("stable_fn")           ? "WSDLRScheduler"
+                     : state.contains("lb")                ? "TanhLRScheduler"
+                     : state.contains("power")             ? "PolyLRScheduler"
+                     : state.contains("cycle_limit")       ? "CosineLRScheduler"
+                     : Member(state, "decay_t").is_array() ? "MultiStepLRScheduler"
+                                                           : "StepLRScheduler";
+  Json kwargs = Json::object();
+  for (const auto& [key, value] : state.items()) {
+    const bool is_derived = key.ends_with("param_group_field") || key == "base_values" || key == "warmup_steps";
+    if (!is_derived && !value.is_null() && !key.starts_with("noise")) kwargs[key] = value;
+  }
+  return {CallText({{"name", name}, {"kwargs", kwargs}})};
 }
 
 // The scheduler's state, as timm's create_scheduler_v2 makes it. `unit` is the count's steps in an epoch.
@@ -166,7 +181,7 @@ LibrarySchedule ScheduleOfScript(const Json& arguments, int64_t epoch, bool has_
   // A recovery file is written before the scheduler's step_update.
   if (!AreAt(rates, position, q.groups) && (has_ended_epoch || !by_update || !AreAt(rates, position - 1, q.groups)))
     RefuseOtherRate(rates, position, q.groups);
-  return {rates, {}, {.counts_batches = true, .period = by_update ? 1 : *length}};
+  return {rates, {}, {.counts_batches = true, .period = by_update ? 1 : *length}, TimmOrigin(state)};
 }
 
 // timm's schedulers keep no count. The loop tells them one, and many loops are one behind.
@@ -175,7 +190,7 @@ LibrarySchedule ScheduleOfOwnLoop(const Json& state, std::optional<int64_t> epoc
   const std::optional<int64_t> length = q.options.steps_per_epoch;
   const bool by_epoch = Member(state, "t_in_epochs") != false;
   const bool is_counted = q.updates || q.run.step > 0;
-  if (!is_counted && !epoch) Refuse(Unsupported("nothing shows how far it has come. Save the count as `step`."));
+  if (!is_counted && !epoch) Refuse(Unsupported("nothing shows its step. Save the count as `step`."));
   if (!length && (by_epoch || !is_counted)) {
     q.run.Ask(QuestionOnEpochLength());
     return {};
@@ -208,7 +223,7 @@ LibrarySchedule ScheduleOfOwnLoop(const Json& state, std::optional<int64_t> epoc
                {"saved:lag=1|0"},
                has_stepped ? "The loop tells the scheduler the number of the next epoch or update." : ""});
   }
-  return {rates, {}, {.counts_batches = true, .period = period}};
+  return {rates, {}, {.counts_batches = true, .period = period}, TimmOrigin(state)};
 }
 
 }  // namespace
@@ -228,11 +243,11 @@ void TakeTimm(const Pickled& root, Conventions& conventions) {
   checkpoint.keeps_model_order = true;
   const std::string clip_mode = a.Text("clip_mode", "norm");
   if (a.Has("clip_grad") && clip_mode != "norm") {
-    checkpoint.questions.push_back({"It clipped by '" + clip_mode +
-                                        "', which a run from a checkpoint cannot. To go on "
-                                        "with another clipping, or 0 for none:",
-                                    "clip-global-norm",
-                                    {"N"}});
+    checkpoint.questions.push_back(
+        {"It clipped by '" + clip_mode +
+             "', which a run from a checkpoint cannot. To continue with another clipping, or 0 for none:",
+         "clip-global-norm",
+         {"N"}});
   } else if (a.Mentions("clip_grad")) {
     checkpoint.clip_global_norm = a.Number("clip_grad", 0);
   }

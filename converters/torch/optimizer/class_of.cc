@@ -29,7 +29,7 @@ const OptimizerClass& OnItsDevice(const OptimizerClass& type, const Checkpoint& 
   }
   if (type.module != "bitsandbytes.cuda") return type;
   if (gpus.is_null()) {
-    run.Ask({"Did bitsandbytes run on another device than CUDA? Its weight decay differs there.",
+    run.Ask({"Did bitsandbytes run on a device other than CUDA? Its weight decay differs there.",
              "optimizer",
              {"bitsandbytes.cpu.AdamW"},
              "bitsandbytes ran on CUDA."});
@@ -64,17 +64,16 @@ const OptimizerClass& ClassOf(const StoredOptimizer& stored, const Checkpoint& c
     if (type) return *type;
     if (options.optimizer.is_null())
       Refuse(Unsupported("the optimizer ", stored.class_name,
-                         " is custom code. If one of torch's has the same rule, name it with --optimizer."));
+                         " is custom code. If one in torch.optim has the same update rule, name it with --optimizer."));
   }
   SlotNames slots;
   for (const auto& [id, own] : stored.state) {
     for (const auto& [name, tensor] : own) slots.insert(name);
   }
   if (slots.contains("qmap1")) {
-    Refuse(
-        Unsupported("its optimizer state is bitsandbytes' 8-bit one, which is rounded block by block after every "
-                    "update, and a run would not be. To go on with a new optimizer, add --fresh-optimizer "
-                    "--optimizer adamw:lr=N."));
+    Refuse(Unsupported(
+        "its optimizer state is bitsandbytes' 8-bit one, which is rounded block by block after every update, and a run "
+        "would not be. To continue with a new optimizer, add --fresh-optimizer --optimizer adamw:lr=N."));
   }
   if (options.optimizer.is_null()) return ShownClass(stored, slots, checkpoint, run);
   const OptimizerClass* named =

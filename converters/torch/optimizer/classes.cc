@@ -32,7 +32,7 @@ void MuonAdjustment(Config& c, Spec& rule) {
 }
 
 void RequireBiasCorrection(Config& c, Spec& /*rule*/) {
-  if (!c.Flag("correct_bias")) Refuse(Unsupported("'correct_bias' is off, which we cannot continue exactly."));
+  if (!c.Flag("correct_bias")) Refuse(Unsupported("'correct_bias' is off, which cannot be resumed exactly."));
 }
 
 // As the Trainer sets Adafactor up.
@@ -191,7 +191,7 @@ const OptimizerClass& RecognizeOptimizer(const Json& groups, const std::set<std:
   const Json& first = groups.at(0);
   if (first.contains("history_size"))
     Refuse(
-        Unsupported("LBFGS evaluates the loss several times in a step, which a run cannot. Go on with "
+        Unsupported("LBFGS evaluates the loss several times in a step, which a run cannot. Start a new optimizer with "
                     "--fresh-optimizer --optimizer NAME."));
   const auto shown = [&](std::string_view sign) { return first.contains(sign) || slots.contains(std::string(sign)); };
   const auto type = std::ranges::find_if(

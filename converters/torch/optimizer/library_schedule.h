@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "converters/assemble/export_options.h"
-#include "optimizers/run.h"
+#include "converters/config/schedule_origin.h"
 
 namespace onnx_resume::torch {
 
@@ -20,6 +20,7 @@ struct LibrarySchedule {
   std::vector<Scheduled> rates = {};
   std::vector<Scheduled> momenta = {};
   Clock clock = {};
+  ScheduleOrigin origin = {};
 };
 
 // It may set the run's step. What it refuses as unsupported becomes a question for --schedule.

@@ -71,6 +71,7 @@ std::vector<Spec> WarmupStableDecay(A a) {
 
 struct Entry {
   std::string_view name;
+  std::string_view function;
   std::vector<Spec> (*build)(A);
 };
 
@@ -80,21 +81,23 @@ std::vector<Spec> ConstantAfterWarmup(A a) {
 
 const std::vector<Entry>& Entries() {
   static const std::vector<Entry> entries = {
-      {"constant", ConstantAfterWarmup},
-      {"constant_with_warmup", ConstantAfterWarmup},
-      {"linear", [](A a) { return a.After(Ramp(a.Span() > 0 ? 1 : 0, 0, a.Span())); }},
-      {"cosine", [](A a) { return a.After(Waves(a, 0)); }},
-      {"cosine_with_restarts", Restarts},
-      {"cosine_with_min_lr", [](A a) { return a.After(Waves(a, a.Floor())); }},
-      {"cosine_warmup_with_min_lr", CosineWarmupWithFloor},
-      {"polynomial", PolynomialAfterWarmup},
-      {"inverse_sqrt",
+      {"constant", "get_constant_schedule", ConstantAfterWarmup},
+      {"constant_with_warmup", "get_constant_schedule_with_warmup", ConstantAfterWarmup},
+      {"linear", "get_linear_schedule_with_warmup",
+       [](A a) { return a.After(Ramp(a.Span() > 0 ? 1 : 0, 0, a.Span())); }},
+      {"cosine", "get_cosine_schedule_with_warmup", [](A a) { return a.After(Waves(a, 0)); }},
+      {"cosine_with_restarts", "get_cosine_with_hard_restarts_schedule_with_warmup", Restarts},
+      {"cosine_with_min_lr", "get_cosine_with_min_lr_schedule_with_warmup",
+       [](A a) { return a.After(Waves(a, a.Floor())); }},
+      {"cosine_warmup_with_min_lr", "get_cosine_with_min_lr_schedule_with_warmup_lr_rate", CosineWarmupWithFloor},
+      {"polynomial", "get_polynomial_decay_schedule_with_warmup", PolynomialAfterWarmup},
+      {"inverse_sqrt", "get_inverse_sqrt_schedule",
        [](A a) {
          return a.After(
              {"inverse_sqrt",
               {{"steps", a.config.Number("timescale", a.warmup > 0 ? static_cast<double>(a.warmup) : 10000)}}});
        }},
-      {"warmup_stable_decay", WarmupStableDecay},
+      {"warmup_stable_decay", "get_wsd_schedule", WarmupStableDecay},
   };
   return entries;
 }
@@ -102,6 +105,16 @@ const std::vector<Entry>& Entries() {
 }  // namespace
 
 std::string NamedScheduleKinds() { return EntryNames(Entries()); }
+
+Json CallOfNamedSchedule(const Json& call) {
+  const Entry* entry = FindEntry(Entries(), TextMember(call, "name"));
+  if (!entry) return call;
+  Json kwargs = Json::object();
+  for (const auto& [key, value] : Member(call, "kwargs").items())
+    kwargs[key == "warmup" ? "num_warmup_steps" : key == "total" ? "num_training_steps" : key] = value;
+  kwargs.erase("lr");
+  return {{"name", entry->function}, {"kwargs", kwargs}};
+}
 
 std::vector<Spec> NamedSchedule(const Json& call, double peak) {
   const std::string name = TextMember(call, "name");

@@ -19,7 +19,7 @@ void TakeScheduleFreeState(StoredOptimizer& stored) {
   for (const Json& options : stored.groups) {
     if (!options.contains("weight_sum")) continue;
     if (!options.contains("scheduled_lr"))
-      Refuse(Unsupported("schedulefree had another rule before version 1.3. Export the live optimizer."));
+      Refuse(Unsupported("schedulefree had a different update rule before version 1.3. Export the live optimizer."));
     const double weight = WeightOfUpdate(options);
     const Slots shared = {
         {"step", Tensor::Scalar(DType::kFloat64, options["k"])},

@@ -26,7 +26,7 @@ struct SchedulerCall {
   // A rate as a factor of the base.
   double Share(double rate) const {
     if (base() == 0 && rate != 0)
-      Refuse(Unsupported("a group's base rate is 0, and its scheduler moves it from there."));
+      Refuse(Unsupported("a group's initial learning rate is 0, and its scheduler moves it from there."));
     return rate == 0 ? 0 : rate / base();
   }
   Curve Multiplies(Spec schedule) const { return {Curve::Kind::kMultiplies, {base(), {std::move(schedule)}}}; }
@@ -42,7 +42,7 @@ double Whole(std::string_view key, double steps) {
   if (steps == std::floor(steps)) return steps;
   Refuse(Unsupported("'", key, "' is ", absl::StrFormat("%.17g", steps),
                      ", between two steps, where PyTorch leaves the scheduler's formula. Make it a whole number; or "
-                     "keep the present rate with --schedule hold."));
+                     "keep the current learning rate with --schedule hold."));
 }
 
 // Once it is over, the present rate shows where it ended.
@@ -186,7 +186,7 @@ std::optional<Scheduled> AsFormula(const std::string& terms, const Scheduled& ta
 Curve Tabulated(C c) {
   const auto table = [&](const Json& all) {
     auto values = all.at(c.index).get<std::vector<double>>();
-    if (values.empty()) Refuse(Corrupt("its table of rates is empty."));
+    if (values.empty()) Refuse(Corrupt("its table of learning rates is empty."));
     const double peak = std::ranges::max(values);
     for (double& value : values) value = peak == 0 ? 0 : value / peak;
     return Scheduled{peak, {Confined({"table", {{"values", values}}}, c.Int("last_epoch"))}};
@@ -307,7 +307,7 @@ const std::vector<SchedulerClass>& SchedulerClasses() {
       {{"CyclicLR"}, {"total_size", "step_ratio"}, Cyclic},
       {{"CosineAnnealingWarmRestarts", {"cosine_restarts", {{"peak_factor", 1.0}}},
         {{"T_0", "steps", {}, kWhole}, {"T_mult", "period_factor", 1, kWhole}, eta_min},
-        {}, {LeastRate}, {{"peak_factor", "m_mul: torch's restarts all begin at the same rate"}}}, {"T_0", "T_cur"},
+        {}, {LeastRate}, {{"peak_factor", "m_mul: torch's restarts all begin at the same learning rate"}}}, {"T_0", "T_cur"},
         WarmRestarts},
       {{"CosineAnnealingLR", {"cosine"}, {{"T_max", "steps", {}, kWhole}, eta_min},
         {}, {LeastRate}, {{"warmup_target", no_warmup}, {"warmup_steps", no_warmup}}}, {"T_max", "eta_min"}, Cosine},

@@ -47,6 +47,8 @@ void AdvanceScheduler(Json& state, int64_t position, const Json& rates);
 // One of transformers' schedules. `peak` is the rate that the optimizer was made with.
 std::vector<Spec> NamedSchedule(const Json& call, double peak);
 std::string NamedScheduleKinds();
+// The same call with the names that transformers gives the function and its arguments. Any other call stays as it is.
+Json CallOfNamedSchedule(const Json& call);
 
 Spec Ramp(double from, double to, double steps, const char* shape = "line");
 // Limits a schedule to the counts from `start` and before `stop`, if that is given.

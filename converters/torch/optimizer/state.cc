@@ -21,9 +21,10 @@ namespace {
 std::optional<int64_t> StepOf(const Slots& slots) {
   const auto step = slots.find("step");
   if (step == slots.end()) return std::nullopt;
-  if (step->second.count() != 1 || !(step->second.Item() >= 0 && step->second.Item() < 0x1p53))
-    Refuse(Corrupt("a parameter's step is no count. Save the checkpoint again."));
-  return step->second.ToInts()[0];
+  const double number = step->second.count() == 1 ? step->second.Item() : -1;
+  if (!(number >= 0 && number < 0x1p53))
+    Refuse(Corrupt("a parameter's step is not a whole number. Save the checkpoint again."));
+  return static_cast<int64_t>(number);
 }
 
 // The weight's shape, as far as its slots show it.
@@ -86,7 +87,7 @@ StateReader::StateReader(Checkpoint& checkpoint, const ExportOptions& options, c
   if (HasStepped() == false && !progress.empty() && !options.fresh_optimizer && !options.live) {
     Refuse(Invalid("it was saved at ", progress,
                    ", but its optimizer has no state, as when a new one was made for the save. Save the one that "
-                   "trained; or start it afresh with --fresh-optimizer."));
+                   "trained; or start a new one with --fresh-optimizer."));
   }
   for (size_t i = 0; i < classes_.size(); ++i) absl::StrAppend(&run.source.optimizer, i > 0 ? ", " : "", ClassName(i));
 }
@@ -126,9 +127,10 @@ void StateReader::ReadTraced(size_t index, const Traced& traced) {
     const Json& options = stored.groups[number++];
     for (size_t i = 0; const Json& id : options["params"]) {
       const Slots& slots = stored.state.at(IdText(id));
-      entries_.push_back({index, IdText(id), options["param_names"].at(i++), &slots});
+      const std::optional<int64_t> step = StepOf(slots);
+      entries_.push_back({index, IdText(id), options["param_names"].at(i++), &slots, step});
       entrants_.push_back({optimizer_.groups.size() - 1, std::nullopt, true});
-      if (const auto step = StepOf(slots)) updates_ = std::max(updates_.value_or(0), *step);
+      if (step) updates_ = std::max(updates_.value_or(0), *step);
     }
   }
 }
@@ -156,7 +158,7 @@ void StateReader::ReadOptimizer(size_t index) {
     for (const auto& [key, value] : options.items()) {
       if (value == true && !config.WasRead(key) && !options_.live) {
         Refuse(Unsupported("its groups have '", key, "' switched on, which torch's ", type.name,
-                           " lacks. So it is another library's optimizer. To go on with a new one, add "
+                           " lacks. So it is another library's optimizer. To continue with a new optimizer, add "
                            "--fresh-optimizer --optimizer NAME."));
       }
     }
@@ -170,13 +172,14 @@ void StateReader::ReadOptimizer(size_t index) {
     const bool keeps_state = has_state && group.rule.kind != "sgd";
     for (size_t i = 0; const Json& id : options["params"]) {
       const auto found = stored.state.find(IdText(id));
-      const Slots* slots =
-          keeps_state && found != stored.state.end() && was_updated(found->second) ? &found->second : nullptr;
+      const bool is_stored = keeps_state && found != stored.state.end() && !found->second.empty();
+      const std::optional<int64_t> step = is_stored ? StepOf(found->second) : std::nullopt;
+      const Slots* slots = is_stored && step != 0 ? &found->second : nullptr;
       const Json& name = options.contains("param_names") ? options["param_names"].at(i++) : id;
-      entries_.push_back({index, IdText(id), name.is_string() ? name.get<std::string>() : "", slots});
+      entries_.push_back({index, IdText(id), name.is_string() ? name.get<std::string>() : "", slots, step});
       entrants_.push_back({optimizer_.groups.size() - 1, slots ? ShapeOf(*slots) : std::nullopt,
                            slots || !keeps_state || options_.live});
-      if (const auto step = slots ? StepOf(*slots) : std::nullopt) updates_ = std::max(updates_.value_or(0), *step);
+      if (slots && step) updates_ = std::max(updates_.value_or(0), *step);
     }
   }
   if (!has_state && type.counts_steps()) updates_ = updates_.value_or(0);
@@ -205,8 +208,8 @@ void StateReader::PlaceByName(const Strings& listed) {
                      "' is not a weight of the model. Give the weights' names with --param-names; `onnx-resume "
                      "inspect` lists them."));
     if (!fits(i, *weight)) {
-      Refuse(Invalid("the slots of parameter ", named[i], " do not have the shape of ", names[i], ", ",
-                     ShapeText(checkpoint_.weights[*weight].value.shape()),
+      Refuse(Invalid("the optimizer state tensors of parameter ", named[i], " do not have the shape of ", names[i],
+                     ", ", ShapeText(checkpoint_.weights[*weight].value.shape()),
                      ". List the names in the optimizer's order."));
     }
   }
@@ -271,7 +274,7 @@ void StateReader::PlaceByNumber(const SourceGraph* graph, const Binding* binding
   if (!by_order.ok() && std::erase_if(candidates.order, [&](size_t weight) { return frozen_[weight]; }) > 0)
     by_order = attempt();
   if (OrRefuse(by_order) && !checkpoint_.keeps_model_order) {
-    run_.Ask({"Was the optimizer given weights of one shape in another order than the model's?",
+    run_.Ask({"Was the optimizer given weights of one shape in a different order than the model's?",
               "param-names",
               {"FILE"},
               "The optimizer has the weights in the model's order."});
@@ -290,9 +293,9 @@ void StateReader::TakeSlots(const Entrant& entrant, const Entry& entry) {
   for (const SlotSpec& slot : SlotsOf(optimizer_, optimizer_.groups[entrant.group], parameter.value.shape())) {
     const auto taken = stored.extract(type.slots.at(slot.name));
     if (!taken || taken.mapped().count() != ElementCount(slot.shape)) {
-      Refuse(Invalid("the optimizer has no slot '", type.slots.at(slot.name), "' of the shape ", ShapeText(slot.shape),
+      Refuse(Invalid("the optimizer state has no '", type.slots.at(slot.name), "' of the shape ", ShapeText(slot.shape),
                      " for ", parameter.name, ", so it is not ", type.FullName(),
-                     ". To go on with a new one, add --fresh-optimizer --optimizer NAME."));
+                     ". To continue with a new optimizer, add --fresh-optimizer --optimizer NAME."));
     }
     const Tensor& value = taken.mapped();
     parameter.slots[slot.name] = value.shape() == slot.shape ? value : value.Reshaped(slot.shape);
@@ -304,7 +307,7 @@ void StateReader::TakeSlots(const Entrant& entrant, const Entry& entry) {
     if (name != "step" && name != "RMS")
       Refuse(Unsupported(
           "the optimizer keeps '", name, "', which ", type.FullName(),
-          " with these options does not. To go on with a new one, add --fresh-optimizer --optimizer NAME."));
+          " with these options does not. To continue with a new optimizer, add --fresh-optimizer --optimizer NAME."));
   }
 }
 
@@ -351,8 +354,8 @@ void StateReader::AskOnMissedUpdates(const std::vector<bool>& goes_on, bool has_
                 "These have missed some updates, and are trained from here on: " + SomeOf(behind[i]) + "."});
     } else {
       run_.Ask(
-          {"One optimizer has taken fewer steps than another, and a run steps all on every batch. Leave out the "
-           "graph, to keep their paces in a loop of your own. Or does it step with the others from here on?",
+          {"One optimizer has taken fewer steps than another, and a run steps all on every batch. To step them at "
+           "their own intervals in your own loop, leave out the graph. Or does it step with the others from here on?",
            "train", behind[i], "", true});
     }
   }
@@ -391,7 +394,7 @@ Json StateReader::Finish(const std::vector<Use>& uses, const std::vector<bool>& 
                        options_.live ? "A backward hook or a custom autograd.Function can cut it off: remove that. If "
                                        "the loop no longer trains it, "
                                        "pass `freeze`."
-                                     : "Give --loss a loss for each output; or hold it with --freeze."));
+                                     : "Give --loss a loss for each output; or freeze it with --freeze."));
       }
       unused.push_back(parameter.name);
       continue;
@@ -406,7 +409,7 @@ Json StateReader::Finish(const std::vector<Use>& uses, const std::vector<bool>& 
                                                                                      : 0x1p-7;
     }
     if (group.rule.kind == "muon" && parameter.value.shape().size() != 2)
-      Refuse(Invalid("Muon takes only matrices, and ", parameter.name, " is not one. Hold it with --freeze."));
+      Refuse(Invalid("Muon takes only matrices, and ", parameter.name, " is not one. Freeze it with --freeze."));
     layout[entry.optimizer]["state"].push_back(Json::array({entry.id, weight}));
     if (!entry.slots || options_.fresh_optimizer) starting.groups[entrants_[i].group].parameters.push_back(weight);
   }
@@ -416,7 +419,7 @@ Json StateReader::Finish(const std::vector<Use>& uses, const std::vector<bool>& 
     Parameter* parameter = entrants_[i].trained ? &run_.parameters[entrants_[i].weight.value_or(0)] : nullptr;
     if (!parameter || parameter->slots.empty()) continue;
     parameter->missed_updates =
-        optimizer_.count - (entries_[i].slots ? StepOf(*entries_[i].slots).value_or(optimizer_.count) : 0);
+        optimizer_.count - (entries_[i].slots ? entries_[i].step.value_or(optimizer_.count) : 0);
   }
   AskOnMissedUpdates(goes_on, has_graph);
   if (!unused.empty())

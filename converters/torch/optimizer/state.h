@@ -40,6 +40,7 @@ class StateReader {
     std::string id;
     std::string name;    // If the checkpoint has it.
     const Slots* slots;  // Null if it was never updated.
+    std::optional<int64_t> step;
   };
 
   void ReadOptimizer(size_t index);

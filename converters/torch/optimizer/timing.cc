@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "base/refusal.h"
+#include "converters/config/schedule_origin.h"
+#include "converters/torch/optimizer/scheduler_call.h"
 #include "converters/torch/optimizer/schedulers.h"
 #include "optimizers/schedules.h"
 
@@ -13,7 +15,8 @@ namespace {
 using enum Curve::Kind;
 
 constexpr const char* kScheduleRemedy =
-    "Give it with --schedule, such as linear:warmup=100,total=5000; or keep the present rate with --schedule hold.";
+    "Give it with --schedule, such as linear:warmup=100,total=5000; or keep the current learning rate with --schedule "
+    "hold.";
 
 // torch's cosine falls from wherever the rate is to the minimum, and only then rises to its own peak again.
 void FitCosine(Scheduled& rate, int64_t position, double stored) {
@@ -39,9 +42,7 @@ class Scheduling {
     if (stored_.library_scheduler && (schedule.is_null() || TextMember(schedule, "name") == "saved"))
       return FollowLibrary(groups);
     if (schedule.is_null() && stored_.schedulers.empty()) return RequireUnscheduled();
-    const Json saved = stored_.schedulers.size() == 1 ? stored_.schedulers[0]
-                       : stored_.schedulers.empty()   ? Json()
-                                                      : Json{{"_schedulers", stored_.schedulers}};
+    const Json saved = SavedState();
     position_ =
         saved.is_null() ? progress_.batches.value_or(0) / options_.steps_per_epoch.value_or(1) : PositionOf(saved);
     if (schedule.is_null() && Member(saved, "T_cur").is_number_float()) TakeFractionalEpochs(saved);
@@ -49,24 +50,31 @@ class Scheduling {
     if (std::ranges::count(curves, kUnknown, &Curve::kind) > 0) {
       AskForSchedule(
           "The checkpoint does not hold the scheduler's formula, as with LambdaLR, transformers' schedules, CyclicLR's "
-          "scale_fn, a class of your own, or several that take turns.");
+          "scale_fn, a custom class, or several that take turns.");
       run_.questions.back().leaves_state_unread = true;
       return;
     }
     if (schedule.is_null() && DumpJson(saved).find("\"step_ratio\"") != std::string::npos)
       AskForSchedule("Does CyclicLR have a scale_fn, which it does not save?", "CyclicLR has no scale_fn.");
     if (DumpJson(saved).find("\"patience\"") != std::string::npos && schedule.is_null()) {
-      run_.Conclude("ReduceLROnPlateau goes on only in PyTorch, since it needs your metrics.");
+      run_.Conclude("ReduceLROnPlateau resumes only in PyTorch, since it needs your metrics.");
     }
+    const Json live_call = Member(saved, "_call");
     for (Json& state : stored_.schedulers) {
-      for (const char* key : {"_rates", "_momenta", "_known_steps", "_formulas"}) state.erase(key);
+      for (const char* key : {"_rates", "_momenta", "_known_steps", "_formulas", "_call"}) state.erase(key);
     }
     if (curves[0].kind == kHolds) return;
+    const Json bare = SavedState();
     const Clock clock =
         options_.fresh_optimizer ? Clock{true, 0, ticks_ > 1 ? 1 : options_.steps_per_epoch.value_or(1)} : FindClock();
     for (size_t i = 0; i < groups.size(); ++i) {
+      const Scheduled as_made = curves[i].rate;
       if (!options_.fresh_optimizer) Fit(curves[i], groups[i].rate.base, /*set_by_hand=*/saved.is_null());
       groups[i].rate = curves[i].rate;
+      const Json call = !schedule.is_null()    ? CallOfNamedSchedule(schedule)
+                        : !live_call.is_null() ? live_call
+                                               : CallOfScheduler(bare, stored_.groups[i], i);
+      NoteOrigin(groups[i].rate, {CallText(call), groups[i].rate == as_made ? 0 : run_.step}, run_.source);
       groups[i].clock = clock;
       if (const auto& momentum = curves[i].momentum) {
         RequireMomentum(*momentum, groups[i], saved, stored_.groups[i]);
@@ -76,6 +84,11 @@ class Scheduling {
   }
 
  private:
+  Json SavedState() const {
+    if (stored_.schedulers.empty()) return {};
+    return stored_.schedulers.size() == 1 ? stored_.schedulers[0] : Json{{"_schedulers", stored_.schedulers}};
+  }
+
   void FollowLibrary(std::span<Group> groups) {
     run_.step = progress_.batches.value_or(0);
     const std::optional<int64_t> updates = progress_.exact ? progress_.batches : std::nullopt;
@@ -83,7 +96,7 @@ class Scheduling {
     if (options_.fresh_optimizer) run_.step = 0;
     if (!read.ok() && !absl::IsUnimplemented(read.status())) Refuse(read.status());
     if (!read.ok()) {
-      AskForSchedule(absl::StrCat("We cannot follow its schedule: ", read.status().message()));
+      AskForSchedule(absl::StrCat("Its schedule is not supported: ", read.status().message()));
       run_.questions.back().leaves_state_unread = true;
       return;
     }
@@ -92,6 +105,7 @@ class Scheduling {
     Json bases = Json::array();
     for (size_t i = 0; i < read->rates.size(); ++i) {
       groups[i].rate = read->rates[i];
+      NoteOrigin(groups[i].rate, read->origin, run_.source);
       groups[i].clock = clock;
       if (read->rates[i].schedules.empty() && read->momenta.empty()) continue;
       bases.push_back(*stored_.groups[i].emplace("initial_lr", read->rates[i].base).first);
@@ -115,7 +129,7 @@ class Scheduling {
   }
 
   void AskForSchedule(const std::string& text, const std::string& plain_answer = "") const {
-    run_.Ask({text + " Give its schedule, or 'hold' to keep the present rate.",
+    run_.Ask({text + " Give its schedule, or 'hold' to keep the current learning rate.",
               "schedule",
               {"KIND:KEY=VALUE,..."},
               plain_answer,
@@ -169,7 +183,7 @@ class Scheduling {
     if (unscheduled && position_ > 0 && peak.is_null() && !stored_.groups[0].contains("initial_lr") &&
         !options_.fresh_optimizer) {
       Refuse(
-          Invalid("the checkpoint does not hold the schedule's peak rate. Add it to --schedule, as in "
+          Invalid("the checkpoint does not hold the schedule's peak learning rate. Add it to --schedule, as in "
                   "cosine:warmup=100,total=5000,lr=6e-4."));
     }
     Json bases = Json::array();
@@ -201,13 +215,16 @@ class Scheduling {
     if (curve.kind == kMultiplies && expected != 0) curve.rate.base *= rate / expected;
     if (curve.kind == kCosine) FitCosine(curve.rate, position_, rate);
     if (!IsAt(curve.rate, position_, rate)) {
-      Refuse(Invalid("after ", position_, " steps the schedule gives the rate ", expected, ", but the checkpoint has ",
-                     rate, ". So that is not the run's schedule, or CyclicLR has a scale_fn. ", kScheduleRemedy));
+      Refuse(Invalid("after ", position_, " steps the schedule gives the learning rate ", expected,
+                     ", but the checkpoint has ", rate,
+                     ". So that is not the run's schedule, or CyclicLR has a scale_fn. ", kScheduleRemedy));
     }
-    run_.Conclude("The rate is not where its scheduler alone would have taken it. The scheduler goes on from there.");
+    run_.Conclude(
+        "The learning rate differs from what the scheduler alone would give. The scheduler resumes from the saved "
+        "learning rate.");
     if (options_.schedule.is_null())
-      AskForSchedule("Does the loop go on changing the rate beside the scheduler?",
-                     "Only the scheduler changes the rate.");
+      AskForSchedule("Does the training loop also change the learning rate, in addition to the scheduler?",
+                     "Only the scheduler changes the learning rate.");
   }
 
   Clock FindClock() {

@@ -16,7 +16,7 @@ namespace {
 void LoadPlugin(const std::string& path) {
   const auto init =
       reinterpret_cast<decltype(&onnx_resume_plugin_init)>(platform::LoadSymbol(path, "onnx_resume_plugin_init"));
-  if (!init) Refuse(Invalid(path, " is no plugin: it does not define onnx_resume_plugin_init."));
+  if (!init) Refuse(Invalid(path, " is not a plugin: it does not define onnx_resume_plugin_init."));
   if (init() != ONNX_RESUME_OK) Refuse(Invalid("the plugin ", path, " failed to start: ", onnx_resume_last_error()));
 }
 

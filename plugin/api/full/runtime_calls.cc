@@ -212,10 +212,10 @@ OnnxResumeStatus onnx_resume_trainer_snapshot(const OnnxResumeTrainer* trainer, 
     auto& held = const_cast<OnnxResumeTrainer&>(Required(trainer));
     std::unique_lock lock(held.mutex);
     const bool is_in_doubt = held.trainer->may_have_diverged();
-    const auto divergence = !is_in_doubt ? std::nullopt
-                            : IsExiting()
-                                ? std::optional<std::string>("the run may have diverged: its last loss was far off.")
-                                : held.Ready(held.options.fed).Divergence();
+    const auto divergence =
+        !is_in_doubt  ? std::nullopt
+        : IsExiting() ? std::optional<std::string>("the run may have diverged: its last loss was extremely large.")
+                      : held.Ready(held.options.fed).Divergence();
     if (!held.options.provider.IsDefault()) held.Ready(held.options.fed);
     Model model = WithOwnMemory(held.trainer->model());
     lock.unlock();

@@ -1,4 +1,4 @@
-// A stopped run, and the ways to go on with it. Trainer, Export, Predict and Diff need the full library.
+// A stopped run, and the ways to resume it. Trainer, Export, Predict and Diff need the full library.
 #pragma once
 
 #include <filesystem>

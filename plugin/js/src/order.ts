@@ -1,4 +1,4 @@
-// Which rows make each batch. It is the order of `onnx-resume train`, so that either goes on where the other has stopped.
+// Which rows make each batch. It is the order of `onnx-resume train`, so that either resumes where the other has stopped.
 import { xxhash3 } from "hash-wasm";
 
 import type { Columns } from "./batches.js";
@@ -63,7 +63,7 @@ export function epochOrder(rows: number, { shuffle, seed, step, batch }: Positio
   return order;
 }
 
-/** With the same data and settings the epoch goes on. Otherwise a new one starts. */
+/** With the same data and settings the epoch continues. Otherwise a new one starts. */
 export function goingOn(saved: Position | undefined, start: Position): Position {
   const keys = ["data", "batch_size", "shuffle", "step", ...(start.shuffle ? (["seed"] as const) : [])] as const;
   return saved && keys.every((key) => saved[key] === start[key]) ? { ...start, batch: saved.batch } : start;

@@ -107,7 +107,7 @@ export class Trainer {
   /** `step` is a path or a URL. Its state and its external data lie beside it. */
   static async open(ort: Runtime, step: string | URL, options: OpenOptions = {}): Promise<Trainer> {
     const location = String(step);
-    const remedy = "`onnx-resume lower` writes it beside the step.";
+    const remedy = "`onnx-resume lower` writes it next to the step.";
     const start = readSafetensors(await readBytes(withEnding(location, ".state.safetensors"), options.read, remedy));
     const optionsFor = (outline: Outline) => {
       const assigned = outline.outputs.filter((name) => name.startsWith("next/"));
@@ -141,7 +141,7 @@ export class Trainer {
     return this.#inTurn(() => this.#step(columns, this.#now.position));
   }
 
-  /** Steps through the data in batches. With the same data and settings, the next call goes on where this one ends. */
+  /** Steps through the data in batches. With the same data and settings, the next call resumes where this one ends. */
   async *train(data: Data, options: TrainOptions): AsyncGenerator<StepResult, void> {
     const { batchSize, steps, epochs, shuffle = true, signal } = options;
     for (const [name, value] of Object.entries({ steps, epochs, seed: options.seed })) {

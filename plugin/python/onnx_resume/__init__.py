@@ -1,4 +1,4 @@
-"""Stop training in one framework, and carry on in another on the same loss curve."""
+"""Stop training in one framework and resume in another, on the same loss curve."""
 
 from onnx_resume._background import wait_for_saves
 from onnx_resume._convert import convert

@@ -1,4 +1,4 @@
-"""Saves that go on while the caller trains. There is one at a time, so they land in order and hold one copy."""
+"""Saves that run while the caller trains. There is one at a time, so they finish in order and hold one copy."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Optimizer configs, from one framework's words to another's."""
+"""Converts optimizer configs between frameworks."""
 
 from __future__ import annotations
 
@@ -16,10 +16,15 @@ from onnx_resume._run import with_infinities
 
 
 def convert(config: Mapping[str, Any] | PathLike, to: str, *, approximate: bool = False) -> dict[str, Any]:
-    """As the command `convert`, for a config, its JSON or its file.
+    """Converts an optimizer config to another framework.
 
-    `to` is keras3, keras2, keras2-legacy, torch or optax. A config that would train differently is refused.
-    With `approximate`, each difference is a warning.
+    Args:
+        config: A dict, its JSON, or the path of a JSON file.
+        to: "keras3", "keras2", "keras2-legacy", "torch" or "optax".
+        approximate: If no config is exact, return the closest one and warn of each difference.
+
+    Raises:
+        UnsupportedError: No built-in optimizer of the target trains the same way.
     """
     text = config if isinstance(config, (str, os.PathLike)) else json.dumps(to_json(config, "config"))
     answer = _native.read(_native.Handle("answer", "convert", text, to, ctypes.c_int(approximate)))[0]

@@ -1,4 +1,4 @@
-"""One call to leave any framework."""
+"""Exports a model and its optimizer from any framework."""
 
 from __future__ import annotations
 
@@ -33,26 +33,24 @@ def export(
     wait: bool = True,
     **options: Unpack[ExportOptions],
 ) -> Run | None:
-    """Writes a live run to `path`, straight from the framework's memory. Without a path it returns a copy.
+    """Exports a model with its optimizer state and learning rate schedule, as a run file at `path` or as a Run.
 
-    Keras:      export(model, path, example=None, loss=None, graph=True)
-    PyTorch:    export(module, path, optimizer=..., scheduler=None, loss=..., example=(x, y), scaler=None, graph=True,
-                       clip_global_norm=None, steps_per_epoch=None, step=None, forward=None, training=None,
-                       dynamic_shapes=None)
-    JAX:        export(params, path, optimizer=transformation, state=..., objective=loss_fn, example=(x, y),
-                       model_state=None, rng=None, apply=None, recipe=None)
-    Checkpoint: export("checkpoint.pt", path, **the command's options, with underscores)
-                export("checkpoint.pt", path, model=module, loss=..., example=(x, y)), which needs no graph file
-                export("orbax_folder", path, optimizer=transformation), also for Flax's msgpack
-    Run file:   export("run.onnx", path, learning_rate=..., schedule=...) changes those
+        Keras: export(model, path, example=(x, y))
+        PyTorch: export(module, path, optimizer=optimizer, scheduler=scheduler, loss=loss_fn, example=(x, y))
+        JAX: export(params, path, optimizer=tx, state=opt_state, objective=loss_fn, example=(x, y))
+        A checkpoint: export("checkpoint.pt", path, model=module, loss=loss_fn, example=(x, y))
+        A new learning rate: export("run.onnx", path, learning_rate=1e-4)
 
-    A live run is first compared with your own objects, and refused if it would train differently. `prove=False` skips
-    that. `example` may be a list of batches.
-    `graph` may also be False, the path of an ONNX model, or what `onnx_resume.torch.trace` returned.
-    Whatever `to_torch`, `to_keras` or `to_optax` returned needs only its optimizer, and its state in Optax.
-    `force` replaces a file of another kind, or a run that a trainer has taken further.
-    With wait=False it returns as soon as it has a copy in memory, and writes that in the background. An error there
-    is raised by `wait_for_saves()`, by the next `export`, `save` or `load`, or at exit.
+    Args:
+        source: A Keras model, a torch.nn.Module, JAX parameters, or the path of a checkpoint or a run file.
+        path: The run file to write. Without it, a Run with its own copy of the tensors is returned.
+        force: Overwrite a file of another kind, or a run that has been trained further.
+        wait: If False, copy the tensors and write them in the background. See `wait_for_saves`.
+        **options: What the source needs, such as `optimizer`, `loss` and `example`. docs/python.md lists them all.
+
+    Raises:
+        InvalidError: An option is missing, unknown or wrong. The message names it.
+        UnsupportedError: The exported run would train differently from the source.
     """
     require_known(options)
     return export_known(source, path, dict(options), force=force, wait=wait)

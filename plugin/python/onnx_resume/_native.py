@@ -25,19 +25,19 @@ _CPU = 1
 
 
 class Error(ValueError):
-    """A refusal or a failure. The message gives the cause and the remedy."""
+    """The base class of all errors. The message gives the cause and the fix."""
 
 
 class InvalidError(Error):
-    """The input is whole, but wrong or not enough."""
+    """An argument or a file is wrong, or something is missing."""
 
 
 class CorruptError(Error):
-    """The input is damaged."""
+    """A file is damaged."""
 
 
 class UnsupportedError(Error):
-    """The input is right, but cannot be continued exactly."""
+    """The input is valid, but cannot be resumed exactly."""
 
 
 class ResourceError(Error):
@@ -113,7 +113,7 @@ def lend(arrays: Mapping[str, Any] | list[tuple[str, Any]]) -> tuple[Any, c_size
     for tensor, (name, given) in zip(tensors, arrays if isinstance(arrays, list) else arrays.items()):
         array = np.asarray(given)
         if array.dtype.kind not in _KINDS or (array.dtype.kind == "V" and array.dtype.name != "bfloat16"):
-            raise InvalidError(f"'{name}' is of the type {array.dtype}, and not of plain numbers.")
+            raise InvalidError(f"'{name}' is of the type {array.dtype}, which is not numeric.")
         if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
         kept.append(array)
@@ -176,5 +176,5 @@ def widened(array: Array) -> Array:
 
 
 def load_plugin(path: PathLike) -> None:
-    """Loads a shared library that registers rules or gradients."""
+    """Loads a shared library that registers custom optimizers or gradients."""
     call("load_plugin", path)

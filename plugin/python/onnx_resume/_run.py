@@ -1,4 +1,4 @@
-"""A stopped run, and the ways to go on with it."""
+"""A stopped run, and the ways to resume it."""
 
 from __future__ import annotations
 
@@ -35,20 +35,25 @@ def _dropout(wanted: bool | None) -> ctypes.c_int:
 
 
 class LoweredStep(NamedTuple):
-    """The bytes of an ONNX model, and read-only arrays for its inputs other than the data."""
+    """One training step as the bytes of an ONNX model, and the read-only state that it starts from."""
 
     model: bytes
     state: dict[str, Array]
 
 
 class Run:
-    """Weights, optimizer, schedule, slots and step, and usually the model's graph and loss. It never changes."""
+    """A stopped training run. It is immutable.
+
+    It holds the weights, the optimizer with its state, the learning rate schedule and the step, and usually the model's
+    graph and loss.
+    """
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Run:
+        """Opens the bytes of a run file."""
         return cls(Handle("run", "run_from_bytes", bytes(data), ctypes.c_size_t(len(data))))
 
     def to_bytes(self) -> bytes:
@@ -62,9 +67,10 @@ class Run:
         return f"<Run at step {self.step} with {len(self.description['parameters'])} weights>"
 
     def save(self, path: PathLike, *, force: bool = False, wait: bool = True) -> None:
-        """Without `force` it keeps a file of another kind, and a run that is better than this one.
+        """Writes the run file.
 
-        With wait=False it writes in the background, as `export` does.
+        `force` overwrites a file of another kind, or a run that has been trained further. With wait=False, the file is
+        written in the background.
         """
         function = "run_save_over" if force else "run_save"
         if wait:
@@ -104,26 +110,27 @@ class Run:
 
     @property
     def proved(self) -> list[str]:
-        """What the export compared with the live model and optimizer."""
+        """What the export verified against the live model and optimizer."""
         return list(self.description.get("proved", ()))
 
     @property
     def step(self) -> int:
+        """The number of batches trained so far."""
         return int(self.description["step"])
 
     @property
     def assumptions(self) -> list[str]:
-        """Differences that no move can avoid, such as the random stream and rounding."""
+        """Unavoidable differences from the source, such as random numbers and rounding."""
         return list(self.description["assumptions"])
 
     @property
     def evidence(self) -> list[str]:
-        """What the source shows of its training loop without saying it."""
+        """What the export inferred about the training loop."""
         return list(self.description.get("evidence", ()))
 
     @property
     def answers(self) -> list[str]:
-        """What the export was told."""
+        """What you told the export about the training loop."""
         return list(self.description.get("answers", ()))
 
     @property
@@ -132,11 +139,11 @@ class Run:
         return dict(with_infinities(self.description["source"].get("history", {})))
 
     def state(self) -> dict[str, Array]:
-        """Read-only views of the weights, slots, counters and hyperparameters. bfloat16 comes as float32."""
+        """Read-only weights, optimizer state, counters and hyperparameters, by name. bfloat16 comes as float32."""
         return {name: _native.widened(array) for name, array in self._ask_with_tensors("state")[1]}
 
     def updated(self, state: Mapping[str, Any]) -> Run:
-        """The same run with copies of these values in place of its own."""
+        """A new run in which copies of these tensors replace those of the same names."""
         return Run(Handle("run", "run_update", self._handle, *_native.lend(state)))
 
     def _revised(self, changes: str, forward: Run | None = None) -> Run:
@@ -144,7 +151,7 @@ class Run:
         return Run(Handle("run", "run_revise", self._handle, handle, changes, borrows=(self, forward)))
 
     def _adopted(self) -> Run:
-        """Another writer's file as a run of ours, whose rules a framework can take."""
+        """Another writer's file as a run of ours, whose optimizer a framework can take."""
         return self if self.description["has_manifest"] else self._revised("{}")
 
     def predict(self, *inputs: Any) -> list[Array]:
@@ -178,11 +185,15 @@ class Run:
         evaluation: bool = False,
         force: bool = False,
     ) -> LoweredStep | None:
-        """One training step as an ordinary ONNX model, and the state that it starts from.
+        """Converts the run to one training step that any ONNX runtime can execute.
 
-        With a `path` it writes both, as the command `lower` does. Dropout stays off if the run was last trained so.
-        `portable` keeps to the operators that most runtimes have. `shapes` fixes the shapes of inputs, or the sizes of
-        axes, by name. `evaluation` also writes a model for held-out data.
+        Args:
+            path: Where to write the step, with its state next to it. Without it, both are returned.
+            dropout: Turns dropout on or off. By default it stays as it was last trained.
+            portable: Use only the operators that most runtimes have.
+            shapes: Fixed shapes of inputs, or sizes of axes, by name.
+            evaluation: Also write a model that computes the validation loss.
+            force: Overwrite files of another kind.
         """
         asked = _structures.lowering(_dropout(dropout), portable, shapes or {}, path, evaluation, force)
         answer = Handle("answer", "run_lower_with", self._handle, ctypes.byref(asked))
@@ -197,7 +208,7 @@ class Run:
         if not hold_rate and self._ask("plateau") is not None:
             raise _native.UnsupportedError(
                 "the run is under ReduceLROnPlateau, which needs metrics that a trainer does not have. Pass "
-                'hold_rate=True, or export with schedule="hold", to keep the present learning rate; or use to_torch.'
+                'hold_rate=True, or export with schedule="hold", to keep the current learning rate; or use to_torch.'
             )
 
     def trainer(
@@ -211,10 +222,16 @@ class Run:
         provider_library: PathLike | None = None,
         runtime: PathLike | None = None,
     ) -> Trainer:
-        """Goes on with ONNX Runtime, as the command `train` does. Dropout stays off if it was last trained so.
+        """Resumes training on ONNX Runtime.
 
-        `provider` is an execution provider, such as "cuda" or "webgpu". It comes from your onnxruntime packages, or
-        from the shared libraries `provider_library` and `runtime`.
+        Args:
+            threads: The number of threads, or 0 for one per core.
+            dropout: Turns dropout on or off. By default it stays as it was last trained.
+            hold_rate: Keep the learning rate constant, for a run with ReduceLROnPlateau.
+            provider: An execution provider, such as "cuda" or "webgpu".
+            provider_options: Its options, such as {"device_id": 1}.
+            provider_library: The provider's plugin. By default, the one installed in this Python.
+            runtime: The ONNX Runtime library. By default, the one installed in this Python.
         """
         self._require_no_plateau(hold_rate)
         device = _structures.provider(provider, provider_options or {}, provider_library, runtime)
@@ -232,12 +249,19 @@ class Run:
         scheduler: Any = None,
         prove: bool = True,
     ) -> TorchResumed:
-        """Goes on in PyTorch, with a module that is built from the graph, or with yours.
+        """Resumes training in PyTorch. Returns the model, the optimizer, the scheduler and the loss.
 
-        `mapping` goes from the run's weights or layers to the module's. `example` has the run's inputs, and perhaps
-        its targets. The two are compared on that, or else on made-up data. `forward` is as for `export`. With
-        prove=False, it does not compare how they train. A new `optimizer` and `scheduler` of yours, or lists of them,
-        are filled in place of ours.
+        Args:
+            module: Your module, which gets the run's weights. By default, one is built from the run's graph.
+            mapping: From the names of the run's weights or layers to your module's.
+            example: A batch on which to compare your module with the run. By default, random data.
+            forward: Calls the module, as in `export`.
+            optimizer: Your own new optimizer, or a list of them, to load the optimizer state into.
+            scheduler: Your own new scheduler, or a list of them, to advance to the run's step.
+            prove: If False, compare only the outputs in eval mode, and not the gradients.
+
+        Raises:
+            Error: Your module, optimizer or scheduler would train differently from the run.
         """
         resume = module_of("torch", "_resume").resume
         return resume(self._adopted(), module, mapping, example, forward, prove, optimizer, scheduler)  # type: ignore[no-any-return]
@@ -251,11 +275,19 @@ class Run:
         loss: Any = None,
         prove: bool = True,
     ) -> Any:
-        """A compiled Keras 3 model: yours, or one from the run's config or graph. `loss` replaces the run's."""
+        """Resumes training in Keras 3. Returns a compiled model.
+
+        Args:
+            model: Your model, which gets the run's weights. By default, one is built from the run.
+            mapping: From the names of the run's weights or layers to your model's.
+            example: A batch on which to compare your model with the run. By default, random data.
+            loss: Replaces the run's loss.
+            prove: If False, compare only the outputs in inference, and not the gradients.
+        """
         return module_of("keras", "_resume").resume(self._adopted(), model, mapping, example, loss, prove)
 
     def to_jax(self, *, hold_rate: bool = False) -> Any:
-        """Goes on in JAX with the run's own graph: `state, loss = resumed.step(resumed.state, *batch)`."""
+        """Resumes training in JAX, with no model code: `state, loss = resumed.step(resumed.state, *batch)`."""
         self._require_no_plateau(hold_rate)
         return module_of("optax", "_step").JaxResumed(self._adopted())
 
@@ -270,11 +302,16 @@ class Run:
         model_state: Any = None,
         prove: bool = True,
     ) -> OptaxResumed:
-        """Parameters like `params`, a transformation and its state.
+        """Resumes training in your own JAX model. Returns `params, optimizer, state`.
 
-        `apply(params, *inputs)` lets them be checked. Where training differs from that, as with dropout or a penalty,
-        also give `objective(params, *inputs, *targets)`, which is the loss. A `model_state` like the exported
-        one is filled too, and is then the result's attribute of that name.
+        Args:
+            params: A pytree shaped like your parameters. By default, a dict with the run's names.
+            mapping: From the names of the run's weights or layers to yours.
+            apply: `apply(params, *inputs)`, your model in inference. It is compared with the run.
+            objective: `objective(params, *inputs, *targets)`, your loss. Needed with dropout or a penalty.
+            example: A batch for those comparisons. By default, random data.
+            model_state: Your running statistics. The filled ones are the result's `model_state`.
+            prove: If False, compare only the outputs in inference, and not the gradients.
         """
         resume: Callable[..., OptaxResumed] = module_of("optax", "_resume").resume
         return resume(self._adopted(), params, mapping, apply, objective, example, model_state, prove)
@@ -282,10 +319,10 @@ class Run:
 
 @dataclass(frozen=True)
 class TorchResumed:
-    """Clipping is inside `optimizer.step()`. `scaler` is there if the source had a GradScaler, and need not be used.
+    """What `Run.to_torch` returns. Step `scheduler` after every batch. `optimizer.step()` also clips the gradients.
 
-    `plateau` is the source's ReduceLROnPlateau, if it had one. Step it with your metric, as before.
-    `optimizers` has each of the source's as an object of its own, and `optimizer` steps them all.
+    `scaler` is the source's GradScaler, if it had one; using it is optional. `plateau` is its ReduceLROnPlateau, which
+    you step with your metric. If it had several optimizers, `optimizers` lists them and `optimizer` steps them all.
     """
 
     model: torch.nn.Module
@@ -297,7 +334,7 @@ class TorchResumed:
     optimizers: Sequence[torch.optim.Optimizer] = ()
 
     def to_run(self) -> Run:
-        """The run as it is now, with the graph and the source that it had."""
+        """The run with its current weights and optimizer state."""
         return getattr(self.optimizer, RESUMED_RUN).revised()  # type: ignore[no-any-return]
 
 
@@ -308,13 +345,13 @@ class _OptaxParts(NamedTuple):
 
 
 class OptaxResumed(_OptaxParts):
-    """It unpacks into those three."""
+    """What `Run.to_optax` returns. It unpacks into `params, optimizer, state`."""
 
     model_state: Any = None
 
 
 class Trainer:
-    """A run's state on ONNX Runtime. Threads take turns on it."""
+    """Trains a run on ONNX Runtime. It is thread-safe."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
@@ -322,11 +359,16 @@ class Trainer:
     def step(
         self, batch: Mapping[str, Any] | Sequence[Mapping[str, Any]], shares: Sequence[float] | None = None
     ) -> float:
-        """Takes the inputs and targets by name, and returns the loss before the update.
+        """Takes one optimizer step, and returns the loss before the update.
 
-        A list of batches is one update, as under gradient accumulation. Each one's loss is multiplied by its share:
-        as in the source if that was transformers' Trainer, and otherwise 1 / len(batch).
-        A run without a graph takes "gradient/<weight>" for each weight, and returns 0.
+        Args:
+            batch: The inputs and targets by name, or a list of such micro-batches for gradient accumulation. A run
+                without a graph takes "gradient/<weight>" for each weight, and returns 0.
+            shares: The factor on each micro-batch's loss. By default, as in transformers' Trainer if the run came from
+                there, and otherwise 1 / len(batch).
+
+        Raises:
+            Error: The batch is invalid, or the loss is not finite. The weights and the optimizer state are unchanged.
         """
         loss = ctypes.c_double()
         if isinstance(batch, Mapping) and shares is None:
@@ -344,17 +386,17 @@ class Trainer:
         return loss.value
 
     def evaluate(self, data: Mapping[str, Any], batch_size: int = 32) -> dict[str, float]:
-        """The loss on held-out data, and the accuracy where it applies, as the command `eval` gives them."""
+        """The loss on validation data, and for a cross-entropy the accuracy."""
         answer = Handle("answer", "trainer_evaluate", self._handle, *_native.lend(data), ctypes.c_int64(batch_size))
         return dict(with_infinities(json.loads(_native.text_of(answer))))
 
     @property
     def placement(self) -> dict[str, Any] | None:
-        """With a provider: its name, the step's `nodes`, how many of each operator are `left_on_cpu`, and whether it
-        keeps the `state_on_device`."""
+        """With a provider: its name, the number of `nodes`, those `left_on_cpu`, and `state_on_device`."""
         return json.loads(_native.text_of(Handle("answer", "trainer_placement", self._handle)))  # type: ignore[no-any-return]
 
     def to_run(self) -> Run:
+        """A snapshot of the current weights and optimizer state."""
         return Run(Handle("run", "trainer_snapshot", self._handle))
 
 
@@ -369,7 +411,7 @@ def load(path: PathLike) -> Run:
 
 
 def merge(runs: Sequence[Run], weights: Sequence[float] | None = None) -> Run:
-    """The weighted average of runs that went on from the same one, with the counters of the one furthest along."""
+    """Averages runs that were resumed from the same run. The counters are those of the one at the highest step."""
     if weights is not None and len(weights) != len(runs):
         raise _native.InvalidError(f"there are {len(runs)} runs and {len(weights)} weights. Give one for each.")
     handles = (ctypes.c_void_p * len(runs))(*(run._handle._as_parameter_ for run in runs))

@@ -30,7 +30,7 @@ class Target(NamedTuple):
 
 @dataclass(frozen=True)
 class Verification:
-    """The loss before each update. It is true if the target stays within `tolerance` of the source."""
+    """The losses before each update. It is truthy if the target stays within `tolerance` of the source."""
 
     source: list[float]
     target: list[float]
@@ -52,7 +52,7 @@ class Verification:
 
     @property
     def cold_gap(self) -> float | None:
-        """What losing the optimizer's state would have cost. Unless this is larger, the batches show little."""
+        """The gap with a freshly initialized optimizer. If it is small too, the batches prove little."""
         return self._gap_of(self.cold) if self.cold else None
 
     def __bool__(self) -> bool:
@@ -62,10 +62,10 @@ class Verification:
         verdict = "on the same curve" if self else "NOT on the same curve"
         lines = [f"{verdict}: the largest gap in {len(self.source)} losses is {self.gap:.1e}, relative"]
         if self.cold_gap is not None:
-            weak = ", so these batches would not show a lost state" if self.cold_gap <= self.tolerance else ""
-            lines.append(f"with a new optimizer it is {self.cold_gap:.1e}{weak}")
+            weak = ", so these batches would not reveal lost optimizer state" if self.cold_gap <= self.tolerance else ""
+            lines.append(f"with a freshly initialized optimizer it is {self.cold_gap:.1e}{weak}")
         elif self.cold_refusal:
-            lines.append(f"with a new optimizer it stops: {self.cold_refusal}")
+            lines.append(f"with a freshly initialized optimizer it stops: {self.cold_refusal}")
         return "\n".join([*lines, *(f"assumed: {assumption}" for assumption in self.assumptions)])
 
 
@@ -73,7 +73,7 @@ def _in_runtime(run: Run, batches: Sequence[Any], target: Target) -> list[float]
     if target.build or target.mapping or target.loss:
         raise InvalidError("`build`, `mapping` and `target_loss` go with to='torch', 'keras' or 'optax'.")
     if not run.outputs:
-        raise InvalidError("the run has no forward graph, so it cannot go on in ONNX Runtime. Give `to` and `build`.")
+        raise InvalidError("the run has no forward graph, so it cannot train in ONNX Runtime. Give `to` and `build`.")
     trainer = run.trainer(hold_rate=True)
     return [trainer.step(arrays_for(run, batch)) for batch in batches]
 
@@ -90,19 +90,25 @@ def verify(
     tolerance: float = 1e-4,
     **options: Unpack[ExportOptions],
 ) -> Verification:
-    """Tries a move on a few batches, with dropout off on both sides. The source is left as it was.
+    """Trains the source and its export on the same batches, without dropout, and compares their losses.
 
-    `source` and `options` are those of `export`, and each batch is `(x, y)`, or what a model takes that returns its
-    own loss. An Optax source also needs `objective(params, x, y)`.
-    `to` is "onnxruntime", "torch", "keras" or "optax". `build()` makes your own model or parameters there, and
-    `adapt(batch)` a batch for it. `target_loss` replaces the run's loss; for Optax it is an objective, and is needed.
+    Args:
+        source: As for `export`. It is left unchanged.
+        batches: At least three. Each is `(x, y)`, or the inputs of a model that returns its loss.
+        to: Where to resume: "onnxruntime", "torch", "keras" or "optax".
+        build: Returns your own model or parameters in the target.
+        mapping: From the names of the run's weights or layers to those of that model.
+        adapt: Converts a batch for the target.
+        target_loss: Replaces the run's loss. Optax needs it, as `target_loss(params, x, y)`.
+        tolerance: The largest relative difference that passes.
+        **options: As for `export`. An Optax source needs `objective(params, x, y)`.
     """
     require_known(options)
     if to != _RUNTIME and to not in FRAMEWORKS:
         raise InvalidError(f"`to` is '{to}', and must be one of {_RUNTIME}, {', '.join(FRAMEWORKS)}.")
     steps = list(batches)
     if len(steps) < 3:
-        raise InvalidError("the optimizer shows only from the second loss on. Give at least 3 batches; 10 are better.")
+        raise InvalidError("the optimizer affects only the second and later losses. Give at least 3 batches; 10 are better.")
     framework = module_of(framework_of(source, options), "_verify")
     target = Target(build, mapping, target_loss or (options.get("objective") if to == "optax" else None))
     go_on = _in_runtime if to == _RUNTIME else module_of(to, "_verify").train_target

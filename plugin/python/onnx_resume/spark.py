@@ -1,4 +1,4 @@
-"""Goes on with a run on each partition of a Spark DataFrame, and merges the results."""
+"""Resumes a run on each partition of a Spark DataFrame, and averages the results."""
 
 from __future__ import annotations
 
@@ -178,10 +178,16 @@ def train(
     dropout: bool | None = None,
     loop: Loop | None = None,
 ) -> Trained:
-    """Each partition goes on from `run` through its rows in order. The results are merged, weighted by their rows.
+    """Trains a copy of `run` on each partition, and averages the copies, weighted by their rows.
 
-    `columns` goes from the run's inputs and targets to the DataFrame's columns, where the names differ.
-    `loop(run, batches)` replaces ONNX Runtime on the workers, and returns the later run and the losses.
+    Args:
+        run: The run to resume.
+        frame: The data. Each partition is read in order.
+        batch_size: Rows per batch.
+        epochs: Passes over each partition before the average.
+        columns: From the run's inputs and targets to the DataFrame's columns, where the names differ.
+        dropout: Turns dropout on or off. By default it stays as it was last trained.
+        loop: `loop(run, batches)` replaces ONNX Runtime on the workers. It returns the trained run and the losses.
     """
     if batch_size < 1 or epochs < 1:
         raise InvalidError("batch_size and epochs must be at least 1.")

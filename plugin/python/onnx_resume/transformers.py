@@ -32,7 +32,7 @@ class SaveRun(TrainerCallback):  # type: ignore[misc]
         require_known(options)
         if trainer.args.neftune_noise_alpha:
             raise UnsupportedError(
-                "the Trainer adds NEFTune noise to the embeddings, which a run cannot repeat. Switch it off."
+                "the Trainer adds NEFTune noise to the embeddings, which a run cannot repeat. Turn it off."
             )
         self.trainer, self.example, self.options = trainer, example, dict[str, Any](options)
         self.force, self.wait = force, wait

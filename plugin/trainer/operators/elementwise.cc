@@ -49,7 +49,7 @@ Operator NewLoop(AttributeReader attribute) {
       const bool is_shape = input.dtype == DType::kInt64;
       inputs.push_back({is_shape ? nullptr : input.data, input.dtype == DType::kBool,
                         is_shape ? Shape(input.integers().begin(), input.integers().end()) : std::move(input.shape)});
-      if (!IsStatic(inputs.back().shape)) Refuse(Invalid("Expand is given a negative extent"));
+      if (!IsStatic(inputs.back().shape)) Refuse(Invalid("Expand is given a negative size"));
     }
     RunBroadcastLoop(
         formula, inputs, [&](size_t index, const Shape& shape) { return call.Output(index, shape); },

@@ -17,7 +17,7 @@ def _listed(x: Any) -> Any:
     if isinstance(x, jax.core.Tracer):
         raise UnsupportedError(
             "a shape in the run's graph depends on the batch's values, as after a mask, and JAX cannot compile "
-            "that. Go on with to_torch() or run.trainer()."
+            "that. Resume with to_torch() or run.trainer()."
         )
     return x.tolist()
 

@@ -51,7 +51,7 @@ class Forward(Program):
     def require_operators(self, framework: str, remedy: str) -> None:
         if self.unknown_operators:
             raise UnsupportedError(
-                f"the graph uses {', '.join(self.unknown_operators)}, which we cannot express in {framework}. {remedy}"
+                f"the graph uses {', '.join(self.unknown_operators)}, which cannot be expressed in {framework}. {remedy}"
             )
 
     def checks_reading(self, names: Collection[str], known: Container[str] = ()) -> list[str]:
@@ -95,7 +95,7 @@ class Forward(Program):
         ):
             raise InvalidError(
                 f"'{name}' has the shape {list(tensor.shape)}, but the run's graph needs {shape}, where -1 may vary. "
-                "Give batches of that shape, or go on with your own model and loss."
+                "Give batches of that shape, or resume with your own model and loss."
             )
         return (
             xp.reshape(tensor, [size if fixed < 0 else fixed for fixed, size in zip(shape, xp.shape(tensor))])

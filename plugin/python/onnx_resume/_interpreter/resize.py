@@ -59,7 +59,7 @@ def resize(xp: Library, a: Settings, x: Any, _: Any = None, scales: Any = None, 
     coordinates = a["coordinate_transformation_mode"]
     if coordinates.startswith("tf_") or a.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise UnsupportedError(
-            "a Resize that crops or keeps the aspect ratio needs a model of your own, or run.trainer()."
+            "a Resize that crops or keeps the aspect ratio needs your own model, or run.trainer()."
         )
     for i, axis in enumerate(a.get("axes", range(x.ndim))):
         extent = x.shape[axis]

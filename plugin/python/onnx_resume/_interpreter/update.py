@@ -27,7 +27,7 @@ class Update:
         self._program = Program(program["nodes"], tensors)
         if unknown := self._program.unknown_operators:
             raise UnsupportedError(
-                f"the run's rule uses {', '.join(unknown)}, which only ONNX Runtime computes. Go on with run.trainer()."
+                f"the run's optimizer uses {', '.join(unknown)}, which only ONNX Runtime computes. Resume with run.trainer()."
             )
 
     def require_narrow_integers(self, target: str) -> None:
@@ -36,7 +36,7 @@ class Update:
             if entry["dtype"] in ("int64", "uint32", "uint64") and entry["name"] not in self.counters:
                 raise UnsupportedError(
                     f"the optimizer state '{entry['name']}' is {entry['dtype']}, which {target} would keep as int32. "
-                    "Declare it as int32 in the rule, or go on with to_torch() or run.trainer()."
+                    "Declare it as int32 in the update rule, or resume with to_torch() or run.trainer()."
                 )
 
     def __call__(

@@ -199,7 +199,7 @@ def _holding(place: Place, value: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _drawing(generator: Any, word: int) -> Iterator[None]:
-    """Its next 600 words are all the same. The others keep it from repeating them for ever."""
+    """Its next 600 words are all the same. The others keep it from repeating them forever."""
     old = _generator_state(generator)
     words = [word] * 600 + np.random.default_rng(0).integers(2**32, size=24).tolist()
     state = (3, (*words, 0), None) if hasattr(generator, "getstate") else ("MT19937", words, 0)
@@ -257,5 +257,5 @@ class Watch:
 
 DRAWS_IN_PYTHON = (
     "the forward pass depends on Python's or NumPy's random numbers, as LayerDrop and SpecAugment do, and a run cannot "
-    "draw those. Switch that off, or move it to the data"
+    "draw those. Turn that off, or move it to the data"
 )

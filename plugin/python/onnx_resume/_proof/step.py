@@ -179,7 +179,7 @@ class _Comparison:
         if not steady:
             changed = ", ".join(place.label for place, *_ in watch.counters()[:3])
             raise UnsupportedError(
-                "the model gives another result each time that it is called on one batch, and a run cannot follow "
+                "the model gives a different result each time that it is called on one batch, and a run cannot follow "
                 f"that. It draws random numbers of its own, or keeps state outside its buffers{changed and ': '}"
                 f"{changed}. Make that an input of the model."
             )
@@ -261,7 +261,7 @@ def prove_step(
         try:
             comparison.ours(_Trial(batches[0], _HIGH_FIRST))
         except FailedCheckError as error:
-            comparison.refuse(f"the model branches on a random number, as LayerDrop does: {error} Switch that off.")
+            comparison.refuse(f"the model branches on a random number, as LayerDrop does: {error} Turn that off.")
     for index, batch in enumerate(batches[1:], 2):
         trial, which = _Trial(batch, _HIGH_FIRST), f"example {index}"
         comparison.require_same(trial, which, *comparison.both(trial, which))

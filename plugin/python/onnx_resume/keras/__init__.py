@@ -1,4 +1,4 @@
-"""Leaving and entering Keras. Importing this registers what a .keras file of ours may need."""
+"""Export from Keras and resume in it. Import this before `load_model`, to register the classes of onnx-resume."""
 
 import keras
 

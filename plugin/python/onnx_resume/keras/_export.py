@@ -194,7 +194,7 @@ class Exporter:
                 self._to_run(_NO_GRAPH, asks_origins=True)
         raise UnsupportedError(
             f"no graph trains as the model does. {' '.join(causes)} Change that part of the model; or export with "
-            "graph=False, and go on in a model of your own."
+            "graph=False, and resume in your own model."
         )
 
     def require_fresh_step(self) -> None:

@@ -84,8 +84,8 @@ def trained_weights(keras: Keras, model: Any) -> list[Any]:
         has_more = keras.is_keras3 and len(known) < len(weights) and not has_own(model, "train_step")
         if has_more or any(layer.trainable != was for layer, was in compiled.items() if hasattr(layer, "trainable")):
             raise InvalidError(
-                "a layer was frozen or unfrozen after the model was compiled, and Keras goes on with the step that it "
-                "compiled. Compile the model again."
+                "a layer was frozen or unfrozen after the model was compiled, and Keras keeps using the compiled "
+                "step. Compile the model again."
             )
     return known
 

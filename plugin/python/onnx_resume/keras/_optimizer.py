@@ -40,9 +40,10 @@ class _Program:
 
 @keras.saving.register_keras_serializable("onnx_resume")
 class ExactOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
-    """Executes a run's own update. `to_keras` and `import --to keras` make it, and fill its variables.
+    """Executes a run's own update, where no built-in optimizer is exact. `to_keras` and `import --to keras` create
+    it.
 
-    `learning_rate` is the first group's base rate. Changing it scales every group, before any schedule.
+    `learning_rate` is the first group's, before any schedule. Changing it scales that of every group.
     """
 
     def __init__(self, outline: str, order: Sequence[int], links: str | None = None, name: str | None = None) -> None:

@@ -26,7 +26,7 @@ _EXPORT = Wording("the run's step is not the model's", "", UnsupportedError)
 _RESUME = Wording(
     "the model does not train as the run does",
     "Give it the run's dropout rates, regularizers, frozen layers and momentum of batch normalization, which in Keras "
-    "is 1 minus PyTorch's. If it needs real inputs, give `example`. To go on regardless, pass prove=False.",
+    "is 1 minus PyTorch's. If it needs real inputs, give `example`. To resume anyway, pass prove=False.",
 )
 
 

@@ -82,7 +82,7 @@ def prove_optimizer(keras: Keras, model: Any) -> Record:
             stock = next(kind for kind in type(each).__mro__ if live.is_stock(kind)).__name__
             raise UnsupportedError(
                 f"{name} does not update weights as {stock} does with its settings: {difference}. It probably "
-                "overrides the update. Use the stock class, or register the rule through the C interface."
+                "overrides the update. Use the built-in class, or register the update rule through the C interface."
             )
         proved = f"The update is {name}'s, with small and large gradients{', and at later counts' * bool(later)}."
         record += Record([proved]) + _prove_schedule(keras, each, updater, compiled=is_compiled(model))

@@ -145,11 +145,11 @@ def _fill(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any,
 def resume(run: Run, model: Any, mapping: Mapping[str, str] | None, example: Any, loss: Any, prove: bool) -> Any:
     if not hasattr(keras, "ops"):
         raise UnsupportedError(
-            f"to_keras needs Keras 3, and this is Keras {keras.__version__}. Upgrade it, or go on with run.trainer()."
+            f"to_keras needs Keras 3, and this is Keras {keras.__version__}. Upgrade it, or resume with run.trainer()."
         )
     if model is None:
         if mapping or loss is not None or example is not None:
-            raise InvalidError("`mapping`, `example` and `loss` go with a model of your own.")
+            raise InvalidError("`mapping`, `example` and `loss` go with your own model.")
         # Keras 3 cannot build every config of Keras 2.
         with contextlib.suppress(UnsupportedError):
             model = _from_config(run) if run.description["has_keras_config"] else None

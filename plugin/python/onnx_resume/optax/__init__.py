@@ -1,4 +1,4 @@
-"""Leaving and entering Optax."""
+"""Export from JAX and resume in it."""
 
 from __future__ import annotations
 

@@ -71,7 +71,7 @@ def _by_transformation(tree: Any, optimizer: Any, ignore_key: Collection[str] = 
     holders = _with_state(tree)
     keys = [key for holder in holders for key in ("params", "model", "flax_model") if key in holder]
     if len(holders) != 1 or len(keys) != 1:
-        raise InvalidError(f"the checkpoint does not have one `opt_state` with its `params` beside it. {_RESTORE_IT}")
+        raise InvalidError(f"the checkpoint does not have one `opt_state` next to its `params`. {_RESTORE_IT}")
     rest = {key: each for key, each in holders[0].items() if key not in ignore_key}
     params, saved = rest.pop(keys[0]), rest.pop("opt_state")
     fresh = jax.eval_shape(optimizer.init, only(params, is_trained))

@@ -40,7 +40,7 @@ def _resumed(loop: Loop, graph: Any, others: Mapping[str, Any]) -> Run:
     if given or loop.step not in (None, run.step):
         raise InvalidError(
             f"a transformation from to_optax continues its run as that is, so `{[*given, 'step'][0]}` cannot apply. "
-            "Leave it out; or go on with a transformation of your own."
+            "Leave it out; or use your own transformation."
         )
     return run._revised('{"no_graph": true}') if graph is False else run  # type: ignore[no-any-return]
 

@@ -43,7 +43,7 @@ def fields_of(state: Any, params: Any) -> tuple[int | None, dict[str, list[Any]]
     if len(counts) > 1 or len(fields) < sum(name != "count" for name, _ in found):
         raise UnsupportedError(
             "the state has several counts or repeats a field, as under MultiSteps or multi_transform. A recipe "
-            "names only a plain chain. Leave it out, and give the transformation as `optimizer`."
+            "can describe only a single chain. Leave it out, and give the transformation as `optimizer`."
         )
     return min(counts, default=None), fields
 

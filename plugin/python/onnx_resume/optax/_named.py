@@ -51,7 +51,7 @@ def _schedule(function: Any) -> dict[str, Any]:
     (_, rise), (_, fall) = parts
     warmup, peak = rise["transition_steps"], fall["init_value"]
     if (rise["end_value"], rise["power"], rise["transition_begin"], list(kept["boundaries"])) != (peak, 1, 0, [warmup]):
-        raise UnsupportedError("it is no plain warm-up.")
+        raise UnsupportedError("it is not a simple warm-up.")
     settings = {"init_value": rise["init_value"], "peak_value": peak, "end_value": fall["alpha"] * peak}
     settings |= {"warmup_steps": warmup, "decay_steps": warmup + fall["decay_steps"], "exponent": fall["exponent"]}
     return _call("warmup_cosine_decay_schedule", settings)

@@ -26,7 +26,7 @@ _TRACED = Wording(
 _RESUME = Wording(
     "your function does not train as the run does",
     "Where training differs from `apply`, as with dropout, batch normalization or a penalty, also give the loss as "
-    "`objective`, with the run's settings. To go on regardless, pass prove=False.",
+    "`objective`, with the run's settings. To resume anyway, pass prove=False.",
 )
 
 

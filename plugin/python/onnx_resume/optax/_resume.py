@@ -200,7 +200,7 @@ def _resume(
     prove: bool,
 ) -> OptaxResumed:
     if mapping and params is None:
-        raise InvalidError("`mapping` goes with parameters of your own.")
+        raise InvalidError("`mapping` goes with your own parameters.")
     if not apply and (objective or example is not None):
         raise InvalidError("`objective` and `example` go with `apply`.")
     plan, saved = run._ask("optax_optimizer"), run.state()

@@ -36,7 +36,7 @@ class JaxResumed:
 
     def __init__(self, run: Run) -> None:
         self._run, self._forward = run, Forward(run)
-        self._forward.require_operators("JAX", "Go on with run.trainer(), or with to_optax and a model of your own.")
+        self._forward.require_operators("JAX", "Resume with run.trainer(), or with to_optax and your own model.")
         self._update, saved = Update(run._ask("outline"), rates_are_given=False), run.state()
         self._update.require_narrow_integers("JAX")
         self.inputs, self.targets = run.inputs, run.targets

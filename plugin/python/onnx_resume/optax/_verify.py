@@ -71,6 +71,6 @@ def train_target(run: Run, batches: Sequence[Any], target: Target) -> list[float
             losses.append(float(loss))
         return losses
     if not callable(target.loss):
-        raise InvalidError("parameters of your own need `target_loss(params, x, y)`, which is the loss.")
+        raise InvalidError("your own parameters need `target_loss(params, x, y)`, which is the loss.")
     resumed = run.to_optax(target.build() if target.build else None, mapping=target.mapping)
     return _train(Loop(*resumed, objective=target.loss), batches)

@@ -1,4 +1,4 @@
-"""Leaving and entering PyTorch."""
+"""Export from PyTorch and resume in it."""
 
 from onnx_resume._run import TorchResumed as Resumed
 from onnx_resume.torch._module import GraphModule

@@ -30,7 +30,7 @@ def _mapped(item: Any, name: str, change: Callable[[str, Tensor], Any]) -> Any:
         return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
     if not isinstance(item, _CONSTANTS):
         raise InvalidError(
-            f"the example holds a {type(item).__name__}, whose values the graph would keep for ever. Give tensors, in "
+            f"the example holds a {type(item).__name__}, whose values the graph would keep forever. Give tensors, in "
             "tuples, lists or dicts, and build anything else in `forward=`."
         )
     return item

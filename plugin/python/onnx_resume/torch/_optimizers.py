@@ -35,7 +35,7 @@ def groups_of(run_groups: Sequence[Sequence[str]], links: Links, tensors: Sequen
 
 
 class ExactOptimizer(torch.optim.Optimizer):
-    """Executes a run's own update, with its clipping, averaging and constraints. `lr` is each group's present rate."""
+    """Executes a run's own update, with its clipping, averaging and constraints. `lr` is the current learning rate."""
 
     def __init__(self, run: Run, links: Links, tensors: Sequence[Tensor]) -> None:
         self._outline, self._links = run._ask("outline"), links
@@ -188,7 +188,7 @@ class Exact:
 
 
 class Schedule(torch.optim.lr_scheduler.LRScheduler):
-    """Sets the rates, and any momentum that follows a schedule. Step it after every batch, whatever the source did."""
+    """Sets the learning rates, and any scheduled momentum. Step it after every batch, whatever the source did."""
 
     def __init__(
         self, run: Run, optimizer: torch.optim.Optimizer, counters: Callable[[int], tuple[int, list[int]]]

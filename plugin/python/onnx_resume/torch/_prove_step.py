@@ -25,13 +25,13 @@ from onnx_resume.torch._source import Setup, source_of
 
 _EXPORT = Wording(
     "the exported step does not train as the model does",
-    "Change that part of the model, or export with graph=False and go on in a module of your own.",
+    "Change that part of the model, or export with graph=False and resume in your own module.",
     UnsupportedError,
 )
 _RESUME = Wording(
     "the module does not train as the run does",
     "Give it the run's dropout rates, frozen layers (in eval mode) and momentum of batch normalization, which in "
-    "PyTorch is 1 minus Keras's. If it needs real inputs, give `example`. To go on regardless, pass prove=False.",
+    "PyTorch is 1 minus Keras's. If it needs real inputs, give `example`. To resume anyway, pass prove=False.",
 )
 
 

@@ -218,7 +218,7 @@ def prove_rule(optimizer: Optimizer) -> Record:
     difference, record = rule_difference(optimizer)
     if difference:
         raise UnsupportedError(
-            f"{type(optimizer).__name__} does not update weights as our rule of that name does with its settings: "
+            f"{type(optimizer).__name__} updates weights differently from the exported optimizer of that name: "
             f"{difference}. If nothing has patched the class, please report it."
         )
     return record

@@ -112,7 +112,7 @@ def _fill(run: Run, module: nn.Module, links: Links, tensors: Sequence[Tensor], 
 
 
 def _stays_exact(run: Run, plan: Mapping[str, Any] | None, links: Links) -> bool:
-    """Whether a stock optimizer is still exact on weights that were moved, split or packed."""
+    """Whether a built-in optimizer is still exact on weights that were moved, split or packed."""
     if plan is None:
         return False
     missed = {each["name"]: each.get("missed_updates", 0) for each in run.description["parameters"]}
@@ -179,7 +179,7 @@ def _filled(run: Run, adapter: Stock, schedulers: Sequence[Any]) -> None:
         described = run.description["optimizers"][0]["groups"][first : first + len(part.param_groups)]
         if not its and any(group["learning_rate"]["schedules"] for group in described):
             raise InvalidError(f"the run has a schedule for {type(part).__name__} too. Pass all schedulers, or none.")
-        remedy = "Make the scheduler and the optimizer as the source did; or leave `scheduler` out, and use ours."
+        remedy = "Make the scheduler and the optimizer as the source did; or leave `scheduler` out, and use the one that to_torch returns."
         steps = min(TABLE_STEPS, clocks[first]["known_before"] - position - 1)
         Schedulers(part, counted, steps, may_be_named=False).prove(run, first, remedy)
 
@@ -209,7 +209,7 @@ def resume(
     call: Call | None = None
     if own is None:
         if mapping or forward or example is not None:
-            raise InvalidError("`mapping`, `example` and `forward` go with a module of your own.")
+            raise InvalidError("`mapping`, `example` and `forward` go with your own module.")
         module = built = GraphModule(run, trained)
         named = {name: tensor for name, tensor in built.tensors().items() if name != "step"}
         found = Fit(Links.identity(list(named)), ((None, ""),) * len(run.outputs))

@@ -52,7 +52,7 @@ def _require_same_loss(module: GraphModule, loss: Any, inputs: Sequence[Array], 
     if not (ours - theirs).norm() <= TOLERANCE * theirs.norm():
         raise UnsupportedError(
             "`loss` is not the loss of the run that this module was built from, and such a module cannot be traced "
-            "anew. Resume with to_torch(a module of your own), or export with graph=False."
+            "anew. Resume with to_torch(your own module), or export with graph=False."
         )
 
 
@@ -185,7 +185,7 @@ class ResumedRun:
         optimizer, run, links = self._adapter.optimizer, self._run, self._found.links
         if self._present_members() != self._members:
             raise InvalidError(
-                "the optimizer has other parameters than it had from to_torch. Export with a new optimizer."
+                "the optimizer has different parameters than it had from to_torch. Export with a new optimizer."
             )
         if schedule not in (None, "hold"):
             raise InvalidError('after to_torch, `schedule` can only be "hold". Pass a scheduler as `scheduler`.')
@@ -209,7 +209,7 @@ class ResumedRun:
             if has_left and self._scheduler in schedulers and not schedule:
                 raise InvalidError(
                     f"the learning rate of group {index} is not the scheduler's, whose next step would set it back. "
-                    "Step the scheduler after every batch; or leave `scheduler` out to keep this rate."
+                    "Step the scheduler after every batch; or leave `scheduler` out to keep this learning rate."
                 )
             if new.schedulers or (described[index]["learning_rate"]["schedules"] and (has_left or schedule)):
                 edits[index]["lr"] = float(group["lr"])

@@ -67,11 +67,19 @@ def _named_schedule(schedulers: Sequence[Any]) -> dict[str, Any] | None:
     if getattr(function, "__module__", "") != "transformers.optimization" or function.__name__ not in _TRANSFORMERS:
         return None
     name = _TRANSFORMERS[function.__name__]
-    if name == "cosine_with_min_lr":
-        kwargs.setdefault("min_lr_rate", 0.0)
+    if name == "cosine_with_min_lr" and not kwargs.get("min_lr_rate"):
+        name, kwargs = "cosine", {key: value for key, value in kwargs.items() if key != "min_lr_rate"}
     if "lr_init" in kwargs:
         kwargs["lr_end"] *= scheduler.base_lrs[0] / kwargs.pop("lr_init")
     return {"name": name, "kwargs": kwargs}
+
+
+def _call_of(scheduler: Any) -> dict[str, Any]:
+    """Its class, with those of its arguments that it keeps as plain attributes."""
+    scheduler = getattr(scheduler, "told", scheduler)
+    kept = {key: getattr(scheduler, key, None) for key in inspect.signature(type(scheduler)).parameters}
+    plain = {key: value for key, value in kept.items() if isinstance(value, (int, float, str)) and key != "last_epoch"}
+    return {"name": type(scheduler).__name__, "kwargs": to_json(plain)}
 
 
 def _counting(scheduler: Any) -> Any:
@@ -121,8 +129,8 @@ def require_readable(schedulers: Sequence[Any], optimizers: Sequence[Optimizer])
     for scheduler in schedulers:
         if not _counting(scheduler) or not all(hasattr(scheduler, key) for key in ("optimizer", "step", "state_dict")):
             raise InvalidError(
-                f"`scheduler` is a {type(scheduler).__name__}, which is no torch.optim.lr_scheduler.LRScheduler. Give "
-                'its formula as a LambdaLR; or leave it out, and keep the present rate with schedule="hold".'
+                f"`scheduler` is a {type(scheduler).__name__}, which is not a torch.optim.lr_scheduler.LRScheduler. Give "
+                'its formula as a LambdaLR; or leave it out, and keep the current learning rate with schedule="hold".'
             )
         if not any(unwrapped(scheduler.optimizer, "optimizer") is each for each in optimizers):
             raise InvalidError("a scheduler belongs to another optimizer than those that were passed.")
@@ -249,7 +257,8 @@ class Schedulers:
             return states
         state = states[0] if len(states) == 1 else {"_schedulers": states}
         opaque = {} if len(schedulers) == 1 and _is_stock(schedulers[0]) else {"_opaque": True}
-        return [state | {"last_epoch": _counting(schedulers[0]).last_epoch} | opaque | self._table()]
+        call = {"_call": _call_of(schedulers[0])} if opaque and len(schedulers) == 1 else {}
+        return [state | {"last_epoch": _counting(schedulers[0]).last_epoch} | opaque | call | self._table()]
 
     def prove(self, run: Run, first_group: int, remedy: str = _AS_A_LAMBDA) -> Record:
         # A loop that steps with fractions of an epoch has no next step that we could take for it.

@@ -176,7 +176,7 @@ class ModuleSource:
                 yield Disturbance(
                     functools.partial(AlteredReads, [site], alter),
                     f"the forward pass takes a tensor's value into Python at {described(site)}, and the graph would "
-                    "keep that number for ever. Leave it a tensor, with detach()",
+                    "keep that number forever. Leave it a tensor, with detach()",
                 )
 
 

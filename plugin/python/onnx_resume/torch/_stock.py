@@ -85,7 +85,7 @@ class Stock:
             if wanted != given:
                 listed = "; ".join(", ".join(names[:3]) + ", ..." * (len(names) > 3) for names in self._members)
                 raise InvalidError(
-                    f"your optimizer has other parameter groups than the run, whose groups are: {listed}. Make it with "
+                    f"your optimizer has different parameter groups than the run, whose groups are: {listed}. Make it with "
                     "those, from this module; or leave `optimizer` out."
                 )
 

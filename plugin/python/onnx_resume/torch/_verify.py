@@ -77,7 +77,7 @@ def _train(
             losses.append(value.item())
         if not torch.equal(random, torch.get_rng_state()):
             raise UnsupportedError(
-                "the model draws random numbers other than dropout's, so no two runs agree. Switch that off."
+                "the model draws random numbers other than dropout's, so no two runs agree. Turn that off."
             )
     return losses
 

@@ -140,8 +140,8 @@ class Guards:
 
 def _other_branch() -> str:
     return (
-        f"the batch takes another branch than the example did, at {described(caller())}. Write that branch with "
-        "torch.where, or go on in your own module."
+        f"the batch takes a different branch than the example did, at {described(caller())}. Write that branch with "
+        "torch.where, or resume in your own module."
     )
 
 

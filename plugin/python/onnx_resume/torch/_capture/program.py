@@ -181,7 +181,7 @@ def _attempted(module: nn.Module, example: Example, others: Sequence[Any], prefi
     for batch, keeps_floats in attempts:
         with contextlib.suppress(Exception):
             return _exported(module, batch, others, keeps_floats, prefix)
-    remedy = "Check `example`; or pass a graph of your own as `graph`, or graph=False."
+    remedy = "Check `example`; or pass your own graph as `graph`, or graph=False."
     with reporting("PyTorch cannot export the model", UnsupportedError, remedy, calls_model=True):
         return _exported(module, last[0], others, last[1], prefix)
 

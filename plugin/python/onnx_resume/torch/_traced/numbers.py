@@ -23,7 +23,7 @@ from onnx_resume.torch._capture.places import caller, described
 def refuse_to_read(*_: Any) -> NoReturn:
     raise UnsupportedError(
         f"the optimizer needs the value of a number that changes, at {described(caller())}, as an index or for a "
-        "function that we cannot follow. Compute that with arithmetic, `math` or torch."
+        "function that cannot be traced. Compute that with arithmetic, `math` or torch."
     )
 
 

@@ -70,7 +70,7 @@ class TracedOptimizer:
             elif kind == "param_groups":
                 new.param_groups[path[0]].pop(path[1], None)
             elif kind != "state" and isinstance(entry["kind"], str):
-                raise UnsupportedError(f"we cannot tell how {self.name} starts. Make a new one, and export that.")
+                raise UnsupportedError(f"nothing shows how {self.name} starts. Make a new one, and export that.")
         return TracedOptimizer(new, self.weights, self._moved, self._number)
 
     def described(self, add: Callable[[Any], int]) -> dict[str, Any]:

@@ -64,7 +64,7 @@ class _Learned(Exception):
 
 
 class _FormulaWriter(Writer):
-    subject, way_out = "the optimizer's step", "go on with another optimizer"
+    subject, way_out = "the optimizer's step", "use another optimizer"
 
     def _type(self, value: Any) -> dict[str, Any]:
         is_number = isinstance(value, Tensor) and value.dtype == torch.float64 and value.ndim == 0
@@ -113,7 +113,7 @@ class _Tracer:
             if isinstance(value, _UNFOLLOWED):
                 raise UnsupportedError(
                     f"{self._name} holds a {type(value).__name__} ({place.path[-1]}), whose changes a trace cannot "
-                    "follow. Go on with another optimizer."
+                    "follow. Use another optimizer."
                 )
         own = [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]
         kinds = [kind for each in (optimizer, *own) for kind in type(each).__mro__ if kind not in Optimizer.__mro__]
@@ -207,7 +207,7 @@ class _Tracer:
     def _add_stage(self, optimizer: Optimizer, weights: Sequence[Tensor]) -> None:
         if len(self._objects) == _MOST_STAGES:
             raise UnsupportedError(
-                f"{self._name} keeps adding to its state, and a run's is of a fixed size. Go on with another optimizer."
+                f"{self._name} keeps adding to its state, and a run's has a fixed size. Use another optimizer."
             )
 
         def plain(_: Place, value: Any) -> Any:
@@ -252,7 +252,7 @@ class _Tracer:
         return TracedStep(layout, program, writer.constants, sets_rate)
 
     def draws(self) -> UnsupportedError:
-        return UnsupportedError(f"{self._name} draws random numbers, which a run's update cannot. Switch that off.")
+        return UnsupportedError(f"{self._name} draws random numbers, which a run's update cannot. Turn that off.")
 
     def trace(self) -> TracedStep:
         with torch.no_grad(), taking_numbers(self._modules):

@@ -59,7 +59,9 @@ def test_every_guide_is_run_and_listed():
     assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)}" not in readme] == []
 
 
-@pytest.mark.parametrize("guide", [*QUICK_GUIDES, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW_GUIDES)])
+@pytest.mark.parametrize(
+    "guide", [*QUICK_GUIDES, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW_GUIDES)]
+)
 def test_a_guide(tmp_path, monkeypatch, guide):
     local_spark = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
     for name, value in (software_gpu() if guide == "browser" else local_spark).items():

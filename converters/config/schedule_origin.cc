@@ -12,7 +12,11 @@ namespace {
 std::string ArgumentText(const Json& value) {
   if (value.is_null()) return "None";
   if (value.is_boolean()) return value == true ? "True" : "False";
-  if (value.is_number_float()) return absl::StrFormat("%.10g", value.get<double>());
+  if (value.is_number_float()) {
+    // A fraction that was stored as float32 has only seven digits.
+    const double number = value.get<double>();
+    return absl::StrFormat("%.*g", std::abs(number) < 1 && number == static_cast<float>(number) ? 7 : 10, number);
+  }
   if (!value.is_structured()) return DumpJson(value);
   if (value.contains("name")) return CallText(value);
   std::vector<std::string> items;

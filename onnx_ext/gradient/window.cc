@@ -1,6 +1,8 @@
 // Convolutions and pooling.
 #include "onnx_ext/graph/window.h"
 
+#include <bit>
+
 #include "base/refusal.h"
 #include "onnx_ext/gradient/rules.h"
 
@@ -142,13 +144,55 @@ Value ConvTransposeGradient(B b) {
   return Convolve(b.g, b.In(1), window);
 }
 
-Value MaxPoolGradient(B b) {
+Value UnpooledByIndices(B b) {
   Node with_indices{.op = "MaxPool", .outputs = {"", ""}, .attributes = b.node.attributes};
   with_indices.attributes.erase("storage_order");
   const Value indices = b.builder().Add(with_indices, {b.x})[1];
   const Dims flat = {Product(DimsOf(b.y))};
-  const Value scattered = ScatterAdd(ReshapeTo(b.g, flat), 0, ReshapeTo(indices, flat), Product(DimsOf(b.x)));
-  return WithShortcut(b, ReshapeTo(scattered, DimsOf(b.x)), "MaxPoolGradient", {b.x, b.g}, WindowOf(b, b.x));
+  return ReshapeTo(ScatterAdd(ReshapeTo(b.g, flat), 0, ReshapeTo(indices, flat), Product(DimsOf(b.x))), DimsOf(b.x));
+}
+
+// Runtimes are slow to find and scatter indices. Where the windows are tiles of the input, comparisons find the first
+// maximum of each. Nothing for other windows.
+Value UnpooledByComparison(B b, const Window& window) {
+  GraphBuilder& builder = b.builder();
+  const Dims extents = Spatial(b.x);
+  const Dims places = Spatial(b.y);
+  if (b.x.dtype() != DType::kFloat32 || window.size != window.strides || ElementCount(window.dilations) != 1 ||
+      !AllKnown(extents) || !AllKnown(places) || !AllKnown(window.before) || extents.size() != 2)
+    return {};
+  Dims spare;
+  Dims cropped;
+  Value priority = builder.Constant(0, DType::kInt64);
+  for (size_t axis = 0; axis < extents.size(); ++axis) {
+    const int64_t size = window.size[axis];
+    const int64_t covered = places[axis].number() * size;
+    if (window.before[axis].number() != 0 || covered > extents[axis].number() || covered == 0) return {};
+    spare.push_back(extents[axis] - covered);
+    cropped.push_back(Dim(covered) - extents[axis]);
+    priority =
+        Unsqueeze(priority * static_cast<double>(size), {-1}) + Mod(Iota(builder, covered), static_cast<double>(size));
+  }
+  priority = static_cast<double>(ElementCount(window.size)) - ToFloat(priority);
+
+  // The first of these two ways to repeat is the faster one, and is safe from rounding only for powers of two.
+  const Attributes nearest =
+      std::has_single_bit(static_cast<uint64_t>(ElementCount(window.size)))
+          ? Attributes{{"coordinate_transformation_mode", "asymmetric"}, {"nearest_mode", "floor"}}
+          : Attributes();
+  const Value scales =
+      builder.Constant(Tensor::FromInts({4}, Ints{1, 1, window.size[0], window.size[1]}).Cast(DType::kFloat32).Owned());
+  const auto repeated = [&](Value pooled) { return Emit("Resize", {pooled, {}, scales}, nearest); };
+  const Dims none(extents.size(), 0);
+  const Value claims = ToFloat(Equal(Pad(b.x, 2, none, cropped), repeated(b.y))) * priority;
+  const Value winners = Emit("MaxPool", {claims}, {{"kernel_shape", window.size}, {"strides", window.size}});
+  return Pad(ToFloat(Equal(repeated(winners), priority)) * repeated(b.g), 2, none, spare);
+}
+
+Value MaxPoolGradient(B b) {
+  const Window window = WindowOf(b, b.x);
+  const Value compared = UnpooledByComparison(b, window);
+  return WithShortcut(b, compared ? compared : UnpooledByIndices(b), "MaxPoolGradient", {b.x, b.g}, window);
 }
 
 // Pooling ones gives the share of each window's divisor that lies in the input. Summing ones gives that number.

@@ -31,7 +31,7 @@ class Splitter {
  public:
   explicit Splitter(TrainingStep& step) : step_(step), builder_(*step.builder) {}
 
-  SplitStep Split(const Values& also, bool own_kernels) && {
+  SplitStep Split(const Values& also, bool own_kernels, size_t most_segments) && {
     split_.update = std::make_unique<Program>();
     AddOutput(ToFloat(step_.loss));
     AddOutput(step_.rate ? ToFloat(Sum(step_.rate)) : builder_.Constant(NAN, DType::kFloat32));
@@ -71,13 +71,17 @@ class Splitter {
         split_.constants.push_back(tensor);
       }
     }
-    split_.front = ModelOf(builder_, step_.opsets, inputs, small, outputs_);
-    if (own_kernels) UseOwnKernels(builder_, outputs_, split_.front);
-    AddShapeOutputs();
-    NameReshapedAxes();
-    // ONNX Runtime runs first what the last node without a reader needs. Turned around, the nodes run in our order, in
-    // which each layer's activations die with its gradients.
-    std::ranges::reverse(split_.front.graph.nodes = WithEarlyShapes(std::move(split_.front.graph.nodes)));
+    Model front = ModelOf(builder_, step_.opsets, inputs, small, outputs_);
+    if (own_kernels) UseOwnKernels(builder_, outputs_, front);
+    NameReshapedAxes(front.graph);
+    front.graph.nodes = WithEarlyShapes(std::move(front.graph.nodes));
+    split_.front = CutIntoSegments(std::move(front), builder_, most_segments);
+    for (Model& segment : split_.front.models) {
+      AddShapeOutputs(segment.graph);
+      // ONNX Runtime runs first what the last node without a reader needs. Turned around, the nodes run in our order,
+      // in which each layer's activations die with its gradients.
+      std::ranges::reverse(segment.graph.nodes = WithEarlyShapes(std::move(segment.graph.nodes)));
+    }
     return std::move(split_);
   }
 
@@ -88,8 +92,7 @@ class Splitter {
   }
 
   // A Shape that is an output does not keep its tensor waiting.
-  void AddShapeOutputs() {
-    Graph& graph = split_.front.graph;
+  void AddShapeOutputs(Graph& graph) {
     for (size_t i = 0, count = graph.nodes.size(); i < count; ++i) {
       if (!graph.nodes[i].Is("", "Shape")) continue;
       graph.outputs.push_back({builder_.UniqueName("shape"), {DType::kInt64}});
@@ -99,9 +102,9 @@ class Splitter {
 
   // ONNX Runtime loses track of an axis at a Reshape to a computed shape. It then reuses the memory of no later tensor,
   // and takes quadratic time to find that out.
-  void NameReshapedAxes() {
+  void NameReshapedAxes(Graph& graph) const {
     absl::flat_hash_set<std::string_view> reshaped;
-    for (const Node& node : split_.front.graph.nodes) {
+    for (const Node& node : graph.nodes) {
       if (node.Is("", "Reshape")) reshaped.insert(node.outputs[0]);
     }
     for (const int index : builder_.Ancestors(outputs_, {}, /*values_only=*/true)) {
@@ -109,7 +112,7 @@ class Splitter {
       if (!reshaped.contains(node.outputs[0]) || builder_.ConstantOf(node.in[1])) continue;
       const ValueInfo info = builder_.InfoOf(node.out[0]);
       if (std::ranges::any_of(info.axis_names, [](const std::string& name) { return !name.empty(); }))
-        split_.front.graph.value_info.push_back(info);
+        graph.value_info.push_back(info);
     }
   }
 
@@ -234,8 +237,8 @@ class Splitter {
 
 }  // namespace
 
-SplitStep Split(TrainingStep& step, const Values& also, bool own_kernels) {
-  return Splitter(step).Split(also, own_kernels);
+SplitStep Split(TrainingStep& step, const Values& also, bool own_kernels, size_t most_segments) {
+  return Splitter(step).Split(also, own_kernels, most_segments);
 }
 
 }  // namespace onnx_resume

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "onnx_ext/lower/lower.h"
+#include "onnx_ext/lower/segments.h"
 #include "optimizers/kernel/kernel.h"
 
 namespace onnx_resume {
@@ -20,7 +21,7 @@ struct SplitStep {
 
   // Its inputs are the data, some of the state and the `constants`. Its first outputs are the loss, the rate and the
   // checks.
-  Model front;
+  Segments front;
   std::vector<size_t> front_state;
   std::vector<Tensor> constants;
 
@@ -33,6 +34,6 @@ struct SplitStep {
 
 // The step must have a loss. The values of `also` are the outputs after the checks.
 // With `own_kernels` the front needs the operators of kKernelDomain.
-SplitStep Split(TrainingStep& step, const Values& also = {}, bool own_kernels = false);
+SplitStep Split(TrainingStep& step, const Values& also, bool own_kernels, size_t most_segments);
 
 }  // namespace onnx_resume

@@ -49,7 +49,7 @@ class RunModelBuilder {
     model.metadata = network_.metadata;
     if (network_.noise.has_grids()) model.metadata.insert(kGridStreamEntry);
     model.graph = InferenceGraph();
-    model.training = {Algorithm()};
+    model.training.push_back(Algorithm());
     model.opsets[kTrainingDomain] = 1;
     model.functions = functions_.functions();
     for (const char* text : kGradientMarkers) {

@@ -31,14 +31,16 @@ Trace TraceOf(ValueAtStep value_at, int64_t first, int64_t last, int64_t columns
     const int64_t begin = trace.points.back().step;
     const int64_t end = first + (last - first) * column / columns;
     const int64_t parts = std::min(kSamples, end - begin);
-    // One at a random place in each part, since no period fits those.
-    std::vector<Point> samples = {trace.points.back()};
+    // Two steps at each edge show the slope there. Those between are at random places, since no period fits those.
+    std::vector<Point> samples = {trace.points.back(), {begin + 1, value_at(begin + 1)}};
     for (int64_t part = 0; part < parts; ++part) {
       const int64_t from = begin + (end - begin) * part / parts;
       const int64_t to = begin + (end - begin) * (part + 1) / parts;
-      const int64_t step = part + 1 == parts ? end : to - static_cast<int64_t>(random()) % (to - from);
-      samples.push_back({step, value_at(step)});
+      const int64_t step = to - static_cast<int64_t>(random()) % (to - from);
+      if (step < end) samples.push_back({step, value_at(step)});
     }
+    if (end - 1 > samples.back().step) samples.push_back({end - 1, value_at(end - 1)});
+    samples.push_back({end, value_at(end)});
     if (!std::ranges::is_sorted(samples, {}, &Point::value) &&
         !std::ranges::is_sorted(samples, std::greater(), &Point::value)) {
       const auto [lowest, highest] = std::ranges::minmax(samples, {}, &Point::value);

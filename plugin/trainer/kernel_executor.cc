@@ -10,6 +10,7 @@
 #include "onnx_ext/run/run_file.h"
 #include "optimizers/kernel/buffer.h"
 #include "plugin/trainer/executor.h"
+#include "plugin/trainer/session_chain.h"
 
 namespace onnx_resume {
 namespace {
@@ -82,7 +83,7 @@ class KernelExecutor final : public Executor {
  private:
   struct Engine {
     SplitStep split;
-    std::unique_ptr<Session> session = {};
+    std::unique_ptr<SessionChain> session = {};
     std::unique_ptr<Kernel> kernel = {};
   };
   // After the checks, its outputs are the sums of the gradients, and then the next values of the `statistics`.
@@ -93,10 +94,10 @@ class KernelExecutor final : public Executor {
   };
 
   Engine EngineFor(TrainingStep& step, const Values& also) const {
-    Engine engine{Split(step, also, UsesOwnKernels())};
+    Engine engine{Split(step, also, UsesOwnKernels(), SessionChain::MostSegments(options_.threads))};
     step.builder.reset();
     for (Tensor& constant : engine.split.constants) constant = constant.InMemory();
-    engine.session = Session::Create(std::exchange(engine.split.front, {}), options_.threads);
+    engine.session = std::make_unique<SessionChain>(std::exchange(engine.split.front, {}), options_.threads);
     engine.kernel = std::make_unique<Kernel>(*engine.split.update, engine.split.assignments,
                                              platform::UsableThreads(options_.threads));
     return engine;

@@ -143,7 +143,9 @@ Probe::Probe(const Model& model, const Run& run, const Json& options, int thread
   for (const auto& [leaf, tensor] : step.fixed) weights_.push_back({builder.NameOf(inputs.emplace_back(leaf)), tensor});
   inputs.push_back(table_in(builder));
   weights_.push_back({kDrawsName, Tensor::Filled(DType::kFloat32, {1}, 0.5)});
-  session_ = Session::Create(ModelOf(builder, step.opsets, inputs, {}, outputs), threads);
+  session_ = std::make_unique<SessionChain>(
+      CutIntoSegments(ModelOf(builder, step.opsets, inputs, {}, outputs), builder, SessionChain::MostSegments(threads)),
+      threads);
 }
 
 Json Probe::Step(const std::vector<NamedTensor>& given, std::vector<NamedTensor>& results) {

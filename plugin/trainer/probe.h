@@ -5,7 +5,7 @@
 
 #include "base/json.h"
 #include "onnx_ext/lower/lower.h"
-#include "plugin/trainer/session.h"
+#include "plugin/trainer/session_chain.h"
 
 namespace onnx_resume {
 
@@ -20,7 +20,7 @@ class Probe {
   Json Step(const std::vector<NamedTensor>& given, std::vector<NamedTensor>& results);
 
  private:
-  std::unique_ptr<Session> session_;
+  std::unique_ptr<SessionChain> session_;
   std::vector<ValueInfo> data_inputs_;
   size_t model_input_count_ = 0;
   std::vector<NamedTensor> weights_;

@@ -1,5 +1,6 @@
 #include "plugin/trainer/session.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_join.h>
 
 #include <atomic>
@@ -62,7 +63,25 @@ std::unique_ptr<Session> Session::Create(const Model& model, int threads, const 
   return session;
 }
 
-void Session::Open(const Model& model, int threads) {
+std::vector<std::unique_ptr<Session>> Session::CreateWithOneArena(std::span<const Model> models, int threads) {
+  // The environment offers one arena at a time. The sessions that take it keep it alive.
+  static auto* const offering = new std::mutex;
+  const std::scoped_lock lock(*offering);
+  Runtime& runtime = Runtime::At({});
+  const OrtApi& api = runtime.api();
+  const auto memory =
+      runtime.Make(api.ReleaseMemoryInfo, api.CreateCpuMemoryInfo, OrtArenaAllocator, OrtMemTypeDefault);
+  runtime.Check(api.CreateAndRegisterAllocator(runtime.environment(), memory.get(), nullptr));
+  const absl::Cleanup withdraw = [&] {
+    api.ReleaseStatus(api.UnregisterAllocator(runtime.environment(), memory.get()));
+  };
+  std::vector<std::unique_ptr<Session>> sessions;
+  for (const Model& model : models)
+    sessions.emplace_back(new Session(runtime, {}))->Open(model, threads, /*shares_arena=*/true);
+  return sessions;
+}
+
+void Session::Open(const Model& model, int threads, bool shares_arena) {
   const OrtApi& api = runtime_.api();
   for (const ValueInfo& input : model.graph.inputs) inputs_.push_back(input.name);
   for (const ValueInfo& output : model.graph.outputs) outputs_.push_back(output.name);
@@ -76,6 +95,7 @@ void Session::Open(const Model& model, int threads) {
     kernels_ = NewKernelDomain(threads);
     runtime_.Check(api.AddCustomOpDomain(options.get(), kernels_.get()));
   }
+  if (shares_arena) set("session.use_env_allocators", "1");
   // Between runs the cores belong to the kernel's threads.
   set("session.force_spinning_stop", "1");
   // The pattern is a second block beside the arena that the first run has filled.

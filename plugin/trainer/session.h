@@ -34,6 +34,8 @@ class Session {
 
   // Any provider but the default one must be Completed.
   static std::unique_ptr<Session> Create(const Model& model, int threads, const Provider& provider = {});
+  // On the CPU. Memory that one frees can serve the others.
+  static std::vector<std::unique_ptr<Session>> CreateWithOneArena(std::span<const Model> models, int threads);
 
   // Empty for the default provider.
   const Placement& placement() const { return placement_; }
@@ -46,6 +48,8 @@ class Session {
   // The same, but each result stays where it was computed.
   std::vector<Held> RunHeld(std::span<const Held> inputs) const;
   Held Lend(const Tensor& tensor) const;
+  // Of a value in the memory of the host. It lasts as long as the value.
+  Tensor ViewOf(const Held& value) const;
   // On the device. Without one, it shares the tensor's bytes.
   Held Upload(const Tensor& tensor);
   // A copy.
@@ -53,10 +57,9 @@ class Session {
 
  private:
   Session(Runtime& runtime, Provider provider) : runtime_(runtime), provider_(std::move(provider)) {}
-  void Open(const Model& model, int threads);
+  void Open(const Model& model, int threads, bool shares_arena = false);
   void FindPlacement();
   bool IsOnHost(const OrtMemoryInfo* memory) const;
-  Tensor ViewOf(const Held& value) const;
   Session& CopierOf(DType dtype);
 
   Runtime& runtime_;

@@ -123,6 +123,7 @@ const std::vector<Case>& Cases() {
       {"y = ConvTranspose <strides = [2, 1], dilations = [1, 2], pads = [1, 0, 0, 1], output_padding = [1, 0], group = "
        "2> (a, b, c)",
        {{-2, 4, 2, 3}, {4, 1, 3, 2}, {2}}},
+      {"y = MaxPool <kernel_shape = [3, 2], strides = [3, 2]> (a)", {{-2, 2, 7, 4}}},
       {"y = MaxPool <kernel_shape = [3, 2], strides = [2, 2], pads = [1, 0, 1, 1]> (a)", {any_images}},
       {"y = AveragePool <kernel_shape = [3, 2], strides = [2, 3], pads = [1, 0, 1, 1]> (a)", {any_images}},
       // Before opset 19, the runtime's own kernel counts what hangs over the padding.

@@ -114,6 +114,29 @@ def test_dropout_has_the_masks_of_train(tmp_path, runtime, seed, shapes):
     np.testing.assert_allclose(theirs["next/1.weight"], ours, rtol=1e-4)
 
 
+@pytest.mark.parametrize("runtime", ["cpu", *OTHERS])
+@pytest.mark.parametrize(("size", "extents"), [(2, (6, 7)), (3, (9, 11)), ((2, 5), (4, 10))])
+def test_pooling_in_tiles_gives_the_first_maximum_its_gradient(tmp_path, runtime, size, extents):
+    class Pooling(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.randint(3, (2, *extents)).float())
+
+        def forward(self, x):
+            return torch.nn.functional.max_pool2d(self.weight * x, size).square().sum()
+
+    torch.manual_seed(0)
+    model, x = Pooling(), torch.randint(-2, 3, (3, 2, 1, 1)).float()
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    onnx_resume.export(model, optimizer=optimizer, example=x, plain_loop=True).lower(
+        tmp_path / "step.onnx", portable=runtime != "cpu"
+    )
+    assert all(len(node.output) == 1 for node in onnx.load(tmp_path / "step.onnx").graph.node)
+    model(x).backward()
+    stepped = steps_on(runtime, tmp_path / "step.onnx", [{"x": x.numpy()}])[0]["next/weight"]
+    np.testing.assert_array_equal(stepped, (model.weight - model.weight.grad).detach())
+
+
 @pytest.mark.parametrize("runtime", ["cpu", *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)])
 def test_the_masks_agree_at_many_steps(tmp_path, runtime):
     """At about one step in thirty, the int64 hash wraps around."""

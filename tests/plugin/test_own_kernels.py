@@ -60,3 +60,26 @@ def test_a_step_equals_the_lowered_one(tmp_path, monkeypatch, name):
     assert fused[1] == fused[2]
     monkeypatch.setenv("ONNX_RESUME_FUSION", "0")
     assert trained(1) != fused[0]
+
+
+def test_a_graph_that_is_cut_into_segments_follows_pytorch():
+    """Tied weights, a Scan's outer values and a residual all cross the cuts."""
+
+    class Long(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.last = nn.GRUCell(4, 4), nn.GRU(4, 4, batch_first=True)
+
+        def forward(self, x):
+            h = x[:, 0]
+            for step in range(150):
+                h = self.cell(x[:, step % 3], h)
+            return self.last(x + h[:, None])[0].mean(1)
+
+    torch.manual_seed(0)
+    module, data = Long(), [(torch.randn(rows, 3, 4), torch.randn(rows, 4)) for rows in (5, 7, 2, 5, 5)]
+    optimizer = torch.optim.Adam(module.parameters(), 0.05)
+    nn.functional.mse_loss(module(data[0][0]), data[0][1]).backward()
+    optimizer.step()
+    check = onnx_resume.verify(module, data, optimizer=optimizer, loss=nn.functional.mse_loss)
+    assert check and check.cold_gap > 1e-3, str(check)

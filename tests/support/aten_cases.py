@@ -45,6 +45,15 @@ def recurrent(kind, h, *, packed=False, **settings):
     return rnn.pad_packed_sequence(output, True, 0.5, 5) if packed else output, state
 
 
+def cell(kind, h):
+    """Three steps from no state, and one on a single sample."""
+    weights, state = {name: weight * (1 + h.mean()) for name, weight in CELLS[kind].named_parameters()}, None
+    for step in range(3):
+        state = torch.func.functional_call(CELLS[kind], weights, (h[:, 0, step], state))
+    return state, torch.func.functional_call(CELLS[kind], weights, (h[0, 0, 0],))
+
+
+CELLS = {nn.GRUCell: nn.GRUCell(6, 3), nn.LSTMCell: nn.LSTMCell(6, 3, bias=False)}
 RECURRENT = {
     (nn.LSTM, ()): nn.LSTM(6, 3, 2, batch_first=True, bidirectional=True, dropout=0.3),
     (nn.GRU, ()): nn.GRU(6, 3, bias=False),
@@ -360,6 +369,7 @@ CASES = {
     "sequences": [
         lambda h: [recurrent(nn.LSTM, h), recurrent(nn.GRU, h), recurrent(nn.RNN, h)],
         lambda h: [recurrent(nn.LSTM, h, packed=True), recurrent(nn.RNN, h, packed=True, relu=True)],
+        lambda h: [cell(nn.GRUCell, h), cell(nn.LSTMCell, h)],
     ],
     "random": [
         lambda h: [F.dropout(h, 0.3), F.dropout2d(h, 0.4), F.alpha_dropout(h, 0.2, True), F.dropout(h, 0.5, False)],

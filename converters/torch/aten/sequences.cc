@@ -101,11 +101,40 @@ Results Recurrent(C c) {
   return results;
 }
 
+// Its `side` is "ih" for the input and "hh" for the hidden state.
+Values GatesOfCell(C c, Value x, const std::string& side, int64_t count) {
+  const Value weight = c.Tensor("w_" + side);
+  const Value bias = c.Tensor("b_" + side);
+  const Value all = Emit("Gemm", bias ? Values{x, weight, bias} : Values{x, weight}, {{"transB", 1}});
+  const Dim units = DimOf(weight, 0) / count;
+  return c.builder.Add({.op = "Split", .outputs = Strings(count), .attributes = {{"axis", 1}}},
+                       {all, Pack(c.builder, Dims(count, units))});
+}
+
+// PyTorch's own decompositions of the cells change views in place, which takes ten times the nodes.
+Value GruCell(C c) {
+  const Value h = c.Tensor("hx");
+  const Values own = GatesOfCell(c, c.x(), "ih", 3);
+  const Values recurrent = GatesOfCell(c, h, "hh", 3);
+  const Value candidate = Tanh(own[2] + recurrent[2] * Sigmoid(own[0] + recurrent[0]));
+  return (h - candidate) * Sigmoid(own[1] + recurrent[1]) + candidate;
+}
+
+Results LstmCell(C c) {
+  const Values state = c.Tensors("hx");
+  Values gates = GatesOfCell(c, c.x(), "ih", 4);
+  std::ranges::transform(gates, GatesOfCell(c, state.at(0), "hh", 4), gates.begin(), std::plus());
+  const Value cell = Sigmoid(gates[1]) * state.at(1) + Sigmoid(gates[0]) * Tanh(gates[2]);
+  return {Sigmoid(gates[3]) * Tanh(cell), cell};
+}
+
 }  // namespace
 
 Operators SequenceOperators() {
   return {
       {"lstm gru rnn_tanh rnn_relu", Recurrent},
+      {"gru_cell", GruCell},
+      {"lstm_cell", LstmCell},
       {"_pack_padded_sequence", PackSequences},
       {"_pad_packed_sequence", PadSequences},
   };

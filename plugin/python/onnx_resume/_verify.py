@@ -108,7 +108,9 @@ def verify(
         raise InvalidError(f"`to` is '{to}', and must be one of {_RUNTIME}, {', '.join(FRAMEWORKS)}.")
     steps = list(batches)
     if len(steps) < 3:
-        raise InvalidError("the optimizer affects only the second and later losses. Give at least 3 batches; 10 are better.")
+        raise InvalidError(
+            "the optimizer affects only the second and later losses. Give at least 3 batches; 10 are better."
+        )
     framework = module_of(framework_of(source, options), "_verify")
     target = Target(build, mapping, target_loss or (options.get("objective") if to == "optax" else None))
     go_on = _in_runtime if to == _RUNTIME else module_of(to, "_verify").train_target

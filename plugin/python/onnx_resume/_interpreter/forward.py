@@ -51,7 +51,8 @@ class Forward(Program):
     def require_operators(self, framework: str, remedy: str) -> None:
         if self.unknown_operators:
             raise UnsupportedError(
-                f"the graph uses {', '.join(self.unknown_operators)}, which cannot be expressed in {framework}. {remedy}"
+                f"the graph uses {', '.join(self.unknown_operators)}, which cannot be expressed in {framework}. "
+                f"{remedy}"
             )
 
     def checks_reading(self, names: Collection[str], known: Container[str] = ()) -> list[str]:

@@ -58,9 +58,7 @@ def resize(xp: Library, a: Settings, x: Any, _: Any = None, scales: Any = None, 
     a = {"mode": "nearest", "coordinate_transformation_mode": "half_pixel", **a}
     coordinates = a["coordinate_transformation_mode"]
     if coordinates.startswith("tf_") or a.get("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise UnsupportedError(
-            "a Resize that crops or keeps the aspect ratio needs your own model, or run.trainer()."
-        )
+        raise UnsupportedError("a Resize that crops or keeps the aspect ratio needs your own model, or run.trainer().")
     for i, axis in enumerate(a.get("axes", range(x.ndim))):
         extent = x.shape[axis]
         # TensorFlow may not know the number of rows, which stays.

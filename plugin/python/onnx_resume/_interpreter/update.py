@@ -27,7 +27,8 @@ class Update:
         self._program = Program(program["nodes"], tensors)
         if unknown := self._program.unknown_operators:
             raise UnsupportedError(
-                f"the run's optimizer uses {', '.join(unknown)}, which only ONNX Runtime computes. Resume with run.trainer()."
+                f"the run's optimizer uses {', '.join(unknown)}, which only ONNX Runtime computes. Resume with "
+                "run.trainer()."
             )
 
     def require_narrow_integers(self, target: str) -> None:

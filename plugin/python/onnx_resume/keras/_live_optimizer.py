@@ -96,7 +96,9 @@ def _at_fixed_rate(optimizer: Any, get_config: Callable[[Any], Any], keras: Any)
 def _first_version_config(optimizer: Any, base: type) -> dict[str, Any]:
     holder, key = _rate_holder(optimizer)
     if callable(holder[key]):
-        raise UnsupportedError("the learning rate of a tf.compat.v1 optimizer is a function. Give it a number or a variable.")
+        raise UnsupportedError(
+            "the learning rate of a tf.compat.v1 optimizer is a function. Give it a number or a variable."
+        )
     config = {
         name[1:]: value
         for name, value in vars(optimizer).items()

@@ -129,8 +129,9 @@ def require_readable(schedulers: Sequence[Any], optimizers: Sequence[Optimizer])
     for scheduler in schedulers:
         if not _counting(scheduler) or not all(hasattr(scheduler, key) for key in ("optimizer", "step", "state_dict")):
             raise InvalidError(
-                f"`scheduler` is a {type(scheduler).__name__}, which is not a torch.optim.lr_scheduler.LRScheduler. Give "
-                'its formula as a LambdaLR; or leave it out, and keep the current learning rate with schedule="hold".'
+                f"`scheduler` is a {type(scheduler).__name__}, which is not a torch.optim.lr_scheduler.LRScheduler. "
+                "Give its formula as a LambdaLR; or leave it out, and keep the current learning rate with "
+                'schedule="hold".'
             )
         if not any(unwrapped(scheduler.optimizer, "optimizer") is each for each in optimizers):
             raise InvalidError("a scheduler belongs to another optimizer than those that were passed.")
@@ -216,7 +217,7 @@ class Schedulers:
                 try:
                     for each in copies:
                         each.step()
-                except (ValueError, IndexError):
+                except (ValueError, IndexError, OverflowError):
                     # It has come to its end, and no loop gets past an update at its last rate.
                     rows = [own[:-1] or own for own in rows]
                     break

@@ -85,8 +85,8 @@ class Stock:
             if wanted != given:
                 listed = "; ".join(", ".join(names[:3]) + ", ..." * (len(names) > 3) for names in self._members)
                 raise InvalidError(
-                    f"your optimizer has different parameter groups than the run, whose groups are: {listed}. Make it with "
-                    "those, from this module; or leave `optimizer` out."
+                    f"your optimizer has different parameter groups than the run, whose groups are: {listed}. Make it "
+                    "with those, from this module; or leave `optimizer` out."
                 )
 
     def fill(self) -> None:

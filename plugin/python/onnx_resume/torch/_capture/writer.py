@@ -214,6 +214,6 @@ class Writer:
     def _unknown(self, name: str, scope: Scope) -> UnsupportedError:
         used = f"{scope.within[0].overloadpacket}, and with it {name}" if scope.within else name
         return UnsupportedError(
-            f"{self.subject} uses {used}{scope.place and ' at '}{scope.place}, which cannot be expressed in ONNX. Write "
-            f"that in other operations, or {self.way_out}."
+            f"{self.subject} uses {used}{scope.place and ' at '}{scope.place}, which cannot be expressed in ONNX. "
+            f"Write that in other operations, or {self.way_out}."
         )

@@ -273,7 +273,7 @@ def test_it_ends_in_keras_too(recorder, tmp_path, backend):
     np.savez(data := tmp_path / "data.npz", **live.data)
     losses = recorder.call(backend, "keras_loops.resume", path=path, data=data, last=4)["losses"]
     np.testing.assert_allclose(losses, live.loop.train(live.data)[:4], **CURVE)
-    with pytest.raises(AssertionError, match="does not know its learning rate"):
+    with pytest.raises(AssertionError, match="schedule has ended"):
         recorder.call(backend, "keras_loops.resume", path=path, data=data)
 
 

@@ -138,7 +138,7 @@ def test_options_and_slots_that_torch_does_not_have(tmp_path):
 def test_lambda_needs_the_right_schedule(tmp_path):
     stopped = Stopped(Setup(scheduler=lambda o: schedulers.LambdaLR(o, lambda n: 1 - n / 30)), tmp_path)
     assert "--schedule" in refused(stopped)
-    assert "gives the rate" in refused(stopped, "--schedule", "linear:total=40")
+    assert "gives the learning rate" in refused(stopped, "--schedule", "linear:total=40")
     assert "'totl'" in refused(stopped, "--schedule", "linear:total=30,totl=3")
     assert set(train(stopped.export("--schedule", "hold"), stopped.data, BATCH)[1]) == {
         float(f"{np.float32(0.02 * 23 / 30):.9g}")

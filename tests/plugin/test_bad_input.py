@@ -135,7 +135,7 @@ def test_hdf5_links_are_not_followed(record, tmp_path, output):
         (lambda x, y: {"x": x, "y": y + 0.5}, "class numbers"),
         (lambda x, y: {"x": x, "y": y + 1}, "the array 'y' holds a class outside 0 to 2"),
         (lambda x, y: {"x": x, "y": y - 1}, "the array 'y' holds a class outside 0 to 2"),
-        (lambda x, y: {"x": x.astype(str), "y": y}, "not a plain number"),
+        (lambda x, y: {"x": x.astype(str), "y": y}, "not numeric"),
         (lambda x, y: {"x": x * np.nan, "y": y}, "NaN"),
     ],
 )

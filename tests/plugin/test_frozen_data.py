@@ -78,6 +78,6 @@ def test_the_files_that_train_names_are_the_whole_run(path):
     said = run(*training(path, "--steps", 1, output=path.with_name("next.onnx"))).stdout
     model, data = said.split("wrote ")[1].split(" at step")[0].split(" and ")
     copy = shutil.copy(model, bucket)
-    assert "Keep the data file beside the model" in run("check", copy, status=1).stderr
+    assert "Keep the data file in the model's folder" in run("check", copy, status=1).stderr
     shutil.copy(data, bucket)
     run("check", copy)

@@ -99,9 +99,9 @@ def page_of(folder, scheduler=None, *, step=10, rates=(0.1,), **options):
     weights = list(model.values())
     groups = [{"params": weights[i :: len(rates)], "lr": rate} for i, rate in enumerate(rates)]
     optimizer = torch.optim.SGD(groups, momentum=0.9)
+    made = scheduler and scheduler(optimizer)
     sum(weights).sum().backward()
     optimizer.step()
-    made = scheduler and scheduler(optimizer)
     if isinstance(made, lr_scheduler.CyclicLR):
         made.last_epoch = step - 1
     while made and made.last_epoch < step:
@@ -204,13 +204,13 @@ def test_a_released_file_names_its_schedule_too():
 
 
 @pytest.mark.parametrize(
-    ("checkpoint", "options", "call"),
+    ("checkpoint", "call"),
     [
-        ("recorded/legacy-adagrad-shared-polynomial/checkpoint.h5", [], "PolynomialDecay(initial_learning_rate="),
-        ("libraries/timm/last.pth.tar", [], "CosineLRScheduler("),
-        ("libraries/mmengine/epoch.pth", [], "LinearLR("),
-        ("libraries/deepspeed-stage2/checkpoint", [], "Warmup"),
+        ("recorded/legacy-adagrad-shared-polynomial/checkpoint.h5", "PolynomialDecay(initial_learning_rate="),
+        ("libraries/timm/last.pth.tar", "CosineLRScheduler("),
+        ("libraries/mmengine/epoch.pth", "LinearLR("),
+        ("libraries/deepspeed-stage2/checkpoint", "Warmup"),
     ],
 )
-def test_other_libraries_name_their_schedules(checkpoint, options, call):
-    assert re.search(rf"schedule +{re.escape(call)}", run("inspect", ROOT / "tests/data" / checkpoint, *options).stdout)
+def test_other_libraries_name_their_schedules(checkpoint, call):
+    assert re.search(rf"schedule +{re.escape(call)}", run("inspect", ROOT / "tests/data" / checkpoint).stdout)

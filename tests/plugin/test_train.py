@@ -107,7 +107,7 @@ def test_a_large_run_keeps_its_tensors_beside_it(record, tmp_path):
         file.write(b"flip")
     assert "dense/kernel" in run("check", path, status=1).stderr
     data.unlink()
-    assert "beside the model" in run("check", path, status=1).stderr
+    assert "in the model's folder" in run("check", path, status=1).stderr
 
 
 def test_the_vector_instructions_do_not_change_a_bit(record, tmp_path, monkeypatch):

@@ -65,7 +65,7 @@ FAULTS = {
     "both 'step' and 'next/step'": lambda state: state | {"next/step": state["step"]},
     "counter 'step' is -1": lambda state: state | {"step": np.int64(-1)},
     "no step changes it": lambda state: state | {"optimizer/learning_rate": np.float32(5)},
-    "not a plain number": lambda state: state | {"step": np.array({}, object)},
+    "not numeric": lambda state: state | {"step": np.array({}, object)},
 }
 
 

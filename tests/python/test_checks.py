@@ -13,7 +13,7 @@ from support.live import Apply, Live, around
 from support.resuming import in_runtime, in_torch
 from torch import nn
 
-CAUSE = r"takes another branch than the example did, at test_checks.py:\d+"
+CAUSE = r"takes a different branch than the example did, at test_checks.py:\d+"
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def test_train_saves_the_steps_before(case, tmp_path):
     path, data, _, failing = case
     np.savez(tmp_path / "data.npz", **{name: np.concatenate([data[name][: 2 * BATCH], failing[name]]) for name in data})
     arguments = ("--data", tmp_path / "data.npz", "--batch-size", BATCH, "--no-shuffle", "-o", tmp_path / "next.onnx")
-    assert "takes another branch" in run("train", path, *arguments, status=1).stderr
+    assert "takes a different branch" in run("train", path, *arguments, status=1).stderr
     run("diff", tmp_path / "next.onnx", train(path, data, BATCH, "--steps", 2, output=tmp_path / "two.onnx")[2])
     assert "refuses if" in run("inspect", tmp_path / "next.onnx").stdout
 
@@ -59,7 +59,7 @@ def test_the_lowered_step_passes_its_state_through(case):
     session = onnxruntime.InferenceSession(path.with_name("step.onnx"))
     state = safetensors.numpy.load_file(path.with_name("step.state.safetensors"))
     results = dict(zip((each.name for each in session.get_outputs()), session.run(None, failing | state), strict=True))
-    assert not results["check/0"] and "another branch" in session.get_modelmeta().custom_metadata_map["check/0"]
+    assert not results["check/0"] and "a different branch" in session.get_modelmeta().custom_metadata_map["check/0"]
     np.testing.assert_equal({name: results[f"next/{name}"] for name in state}, state)
 
     safetensors.numpy.save_file(results, path.with_name("results.safetensors"))

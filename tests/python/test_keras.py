@@ -136,9 +136,9 @@ def test_a_model_that_one_keras_3_computes_differently(recorder, tmp_path, name,
     recording, output = recorder.record("keras2", name), tmp_path / "model.keras"
     importing = ("import", recording.export(tmp_path / "run.onnx"), "--to", "keras")
     message = refusal(*importing, output=output)
-    assert f"Keras {other} computes this model in another way" in message and f"--keras-version {exact}" in message
+    assert f"Keras {other} computes this model differently" in message and f"--keras-version {exact}" in message
     assert f"Keras {other} computes" in refusal(*importing, "--keras-version", other, output=output)
-    assert "no version of Keras 3" in refusal(*importing, "--keras-version", "newest", output=output)
+    assert "not a version of Keras 3" in refusal(*importing, "--keras-version", "newest", output=output)
 
     run(*importing, "--keras-version", exact, "-o", output)
     run("export", output, "-o", tmp_path / "again.onnx")

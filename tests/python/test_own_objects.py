@@ -55,7 +55,7 @@ def test_your_own_objects_go_on_and_leave_again(name):
             {"optimizer": lambda model: SGD(model.parameters(), 0.02)},
             "run's optimizer is a torch.optim.Adam, and yours",
         ),
-        ({"optimizer": lambda model: Adam(model[0].parameters())}, "other parameter groups"),
+        ({"optimizer": lambda model: Adam(model[0].parameters())}, "different parameter groups"),
         ({"scheduler": lambda each: lr_scheduler.OneCycleLR(each, 0.05, 40)}, "does not follow the schedule"),
     ],
 )

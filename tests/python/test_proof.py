@@ -118,7 +118,7 @@ FAULTS = {
     "a drop by PyTorch's": (applying(lambda h: h if torch.rand([]) < 0.01 else h.tanh()), "LayerDrop"),
     "annealing": (around(lambda: Counting(lambda h, calls: (h / calls).tanh())), r"Counting\.calls"),
     "a warm-up": (around(lambda: Counting(lambda h, calls: h.tanh() if calls < 5000 else h)), r"Counting\.calls"),
-    "a value in Python": (applying(lambda h: h / float(h.detach().norm())), "keep that number for ever"),
+    "a value in Python": (applying(lambda h: h / float(h.detach().norm())), "keep that number forever"),
     "a draw that we lack": (applying(lambda h: h * torch.poisson(h.detach().abs())), r"aten\.poisson at live\.py:\d+"),
 }
 

@@ -81,7 +81,7 @@ def test_it_catches_what_an_unproved_export_has_missed():
 
 def test_it_says_when_the_batches_show_nothing():
     loop, steps, options = stopped(Setup(optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1)))
-    assert "would not show a lost state" in str(onnx_resume.verify(loop.model, steps, **options))
+    assert "would not reveal lost optimizer state" in str(onnx_resume.verify(loop.model, steps, **options))
 
 
 def test_a_model_that_returns_its_loss():

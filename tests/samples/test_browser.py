@@ -198,7 +198,7 @@ def test_wrong_input_gives_one_line(tmp_path):
     wrong |= {
         "no array 'y'": {"x": x},
         "a class outside": {"x": x, "y": y + 5},
-        "not a plain number": {"x": x, "y": y.astype(str)},
+        "not numeric": {"x": x, "y": y.astype(str)},
     }
     for cause, arrays in wrong.items():
         np.savez(tmp_path / "wrong.npz", **arrays)

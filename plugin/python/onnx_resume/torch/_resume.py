@@ -179,7 +179,7 @@ def _filled(run: Run, adapter: Stock, schedulers: Sequence[Any]) -> None:
         described = run.description["optimizers"][0]["groups"][first : first + len(part.param_groups)]
         if not its and any(group["learning_rate"]["schedules"] for group in described):
             raise InvalidError(f"the run has a schedule for {type(part).__name__} too. Pass all schedulers, or none.")
-        remedy = "Make the scheduler and the optimizer as the source did; or leave `scheduler` out, and use the one that to_torch returns."
+        remedy = "Make the scheduler and the optimizer as the source did; or leave `scheduler` out, to get a new one."
         steps = min(TABLE_STEPS, clocks[first]["known_before"] - position - 1)
         Schedulers(part, counted, steps, may_be_named=False).prove(run, first, remedy)
 

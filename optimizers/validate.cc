@@ -36,7 +36,7 @@ void ValidateScheduled(const Scheduled& number) {
 }
 
 void ValidateClock(const Run& run, const Optimizer& optimizer, const Group& group) {
-  const std::string clock = "the scheduler's step counter of " + group.name;
+  const std::string clock = "the clock of " + group.name;
   CheckRange("the period of " + clock, group.clock.period, 1);
   CheckRange("the offset of " + clock, group.clock.offset, -limits::kCount);
   return CheckRange("the stride of " + clock, group.clock.stride, 0,

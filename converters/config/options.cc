@@ -17,7 +17,7 @@ namespace {
 void RequireOnlyKeys(const Json& object, std::initializer_list<std::string_view> known, std::string_view remedy) {
   for (const auto& [key, value] : object.items()) {
     if (std::ranges::count(known, key) == 0)
-      Refuse(Invalid("the key '", key, "' cannot be combined with '", *known.begin(), "'. ", remedy));
+      Refuse(Invalid("the key '", key, "' is not valid next to '", *known.begin(), "'. ", remedy));
   }
 }
 

@@ -139,7 +139,7 @@ def test_each_conversion_is_exact_or_says_why_not(tmp_path, movement, name):
             assert differences and all(difference in exact.stderr for difference in differences)
             assert np.isfinite(movement(dialect, json.loads(approximate.stdout))).all()
         else:
-            assert ("MultiOptimizer" if "multi" in name else "no stock optimizer") in approximate.stderr
+            assert ("MultiOptimizer" if "multi" in name else "no built-in optimizer") in approximate.stderr
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def test_lambda_is_never_run(record, tmp_path):
 def test_state_that_was_never_saved(record, tmp_path, name, remedy):
     recording = record("legacy", name)
     message = refusal("export", recording.checkpoint, output=tmp_path / "run.onnx")
-    assert all(word in message for word in ("no slots", remedy, "--fresh-optimizer"))
+    assert all(word in message for word in ("no optimizer state", remedy, "--fresh-optimizer"))
     fresh = recording.export(tmp_path / "run.onnx", "--fresh-optimizer")
     losses = train(fresh, recording.data, BATCH)[0]
     assert inspect(fresh)["step"] == 0 and losses[0] == pytest.approx(recording.expected["losses"][0], rel=1e-5)

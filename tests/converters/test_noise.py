@@ -72,7 +72,7 @@ def test_masks_are_the_documented_hash_and_look_independent(record, tmp_path):
     recording = record("keras3", "noise_dropout")
     path = recording.export(tmp_path / "run.onnx")
     served = recording.expected["prediction/y"][:BATCH]
-    kept = uniform(0, 7, 1, served.size).reshape(served.shape) >= 0.3
+    kept = kept_in_grid((0, 7, 1), BATCH, served[0].size, 0.3).reshape(served.shape)
     assert train(path, recording.data, BATCH)[0][0] == pytest.approx(np.mean((served * kept / 0.7) ** 2), rel=1e-5)
 
     draws = [uniform(*key, 100_001) for key in [(0, 7, 1), (0, 8, 1), (0, 7, 2), (1, 7, 1)]]

@@ -19,7 +19,7 @@ REFUSED = {
     "scatter.*_mean": "reduction 'mean'",
     "scan_sum": "Scan",
     "mod_float.*fmod_0": "fmod",
-    "col2im": "cannot express in PyTorch",
+    "col2im": "cannot be expressed in PyTorch",
 }
 CLOSE = {"rtol": 1e-3, "atol": 1e-5}
 
@@ -104,7 +104,7 @@ def test_a_quarter_of_those_cases_in_a_compiled_step(recorder, tmp_path, framewo
         framework, "node_cases.failures_when_compiled", operators=OPERATORS, every=4, folder=tmp_path
     )
     known = {
-        "col2im": "uses Col2Im, which we cannot express",
+        "col2im": "uses Col2Im, which cannot be expressed",
         "loop11": "depends on the batch's values",
         "hardmax": "No gradients provided",
         # It divides by the deviation of numbers that are almost equal, so each framework's rounding shows.

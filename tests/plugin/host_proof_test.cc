@@ -187,7 +187,7 @@ TEST_CASE("a mistake in a rule is named") {
   RequireRefusal(changed([](Rule& rule) { rule.slots[0] = "rows: float32[x]"; }), ONNX_RESUME_INVALID,
                  "declares no tensor");
   RequireRefusal(changed([](Rule& rule) { rule.state[0] = "rows"; }), ONNX_RESUME_INVALID, "two tensors with the name");
-  RequireRefusal(changed([](Rule& rule) { rule.advance.clear(); }), ONNX_RESUME_INVALID, "together");
+  RequireRefusal(changed([](Rule& rule) { rule.advance.clear(); }), ONNX_RESUME_INVALID, "needs both");
 }
 
 }  // namespace

@@ -36,7 +36,7 @@ def test_an_epoch_goes_on_from_an_npz_file(tmp_path, save):
     run("train", path, "--data", tmp_path / "data.npz", "--batch-size", 7, "--steps", 9, "-o", whole)
     run("train", path, "--data", tmp_path / "data.npz", "--batch-size", 7, "--steps", 2, "-o", parts)
     assert (
-        "goes on at batch 3"
+        "resuming the data at batch 3"
         in run("train", parts, "--data", other, "--batch-size", 7, "--steps", 7, "-o", parts).stderr
     )
     assert whole.read_bytes() == parts.read_bytes()

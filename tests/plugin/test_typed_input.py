@@ -61,8 +61,8 @@ def test_settings_that_make_no_sense_are_refused(export):
         "beta2 is 95": "adam:betas=(0.9,95)",
         "'betas' takes 2 numbers": "adam:betas=(0,9,0,95)",
         "'5' in 'sgd:lr=0,5'": "sgd:lr=0,5",
-        "'Config' means nothing": {"class_name": "Adam", "Config": {"learning_rate": 0.1}},
-        "'lr' means nothing": {"dialect": "torch", "chain": [{"name": "torch.optim.SGD"}], "lr": 0.1},
+        "'Config' is not valid": {"class_name": "Adam", "Config": {"learning_rate": 0.1}},
+        "'lr' is not valid": {"dialect": "torch", "chain": [{"name": "torch.optim.SGD"}], "lr": 0.1},
         "'args'": {"name": "sgd", "args": [0.1]},
     }.items():
         assert cause in export(optimizer), cause

@@ -81,7 +81,7 @@ def test_stochastic_depth_is_off_in_inference():
 def test_a_branch_on_a_size_is_checked_in_training_alone():
     live = Live(applying(lambda h: h.tanh() if len(h) > 1 else h))
     exported, row = live.export(), {name: array[:1] for name, array in live.data.items()}
-    with pytest.raises(onnx_resume.Error, match=r"another branch than the example did, at test_capture.py:\d+"):
+    with pytest.raises(onnx_resume.Error, match=r"a different branch than the example did, at test_capture.py:\d+"):
         exported.trainer().step(row)
     assert exported.predict(row["x"])[0].shape == (1, 3)
 

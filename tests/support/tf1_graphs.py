@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from random import seed
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -217,6 +218,7 @@ def arrays_for(placeholders):
 
 def _record(folder, model=perceptron, minimize=OPTIMIZERS["adam"]["minimize"], saves_all=True, **case):
     tf.set_random_seed(0)
+    seed(0)  # The initializers of tf.layers take their seeds from Python.
     loss, step = model(), train.get_or_create_global_step()
     early_saver = train.Saver()
     moves = tf.get_collection(tf.GraphKeys.UPDATE_OPS)

@@ -40,7 +40,7 @@ ScheduleNames::ScheduleNames(const Run& run) : run_(run) {
   for (const Json& optimizer : Member(run.source.layout, "optimizers")) {
     const Json& options = Member(optimizer, "param_groups");
     for (size_t index = 0; index < options.size() && next < groups.size(); ++index, ++next) {
-      Strings calls;
+      std::vector<std::string> calls;
       for (const Json& state : Member(optimizer, "schedulers"))
         calls.push_back(CallText(torch::CallOfScheduler(state, options.at(index), index)));
       const std::string text = absl::StrJoin(calls, ", ");

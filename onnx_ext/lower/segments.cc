@@ -7,7 +7,19 @@ namespace {
 
 // Up to it, one model opens soon enough, and keeps more of the runtime's optimizations.
 constexpr size_t kMostUncut = 4000;
+// Cuts cost a model with large weights a tenth of each step, which outweighs a few seconds of start-up.
+constexpr size_t kMostUncutIfHeavy = 20000;
+constexpr size_t kHeavyElementsPerNode = 1000;
 constexpr size_t kSegmentNodes = 1000;
+
+bool IsWorthCutting(const Graph& graph, size_t node_count) {
+  size_t elements = 0;
+  for (const ValueInfo& input : graph.inputs) {
+    const std::optional<Shape>& shape = input.type.shape;
+    if (shape && IsStatic(*shape)) elements += ElementCount(*shape);
+  }
+  return node_count > (elements >= node_count * kHeavyElementsPerNode ? kMostUncutIfHeavy : kMostUncut);
+}
 
 // With the outer values that its subgraphs read, among those that they define themselves.
 Strings NamesReadBy(const Node& node) {
@@ -95,7 +107,7 @@ Segments CutIntoSegments(Model model, const GraphBuilder& builder, size_t most_s
   for (const ValueInfo& input : model.graph.inputs) segments.inputs.push_back(input.name);
   for (const ValueInfo& output : model.graph.outputs) segments.outputs.push_back(output.name);
   const size_t count = model.graph.nodes.size() - std::ranges::count(model.graph.nodes, "Constant", &Node::op);
-  if (count > kMostUncut && most_segments > 1)
+  if (most_segments > 1 && IsWorthCutting(model.graph, count))
     segments.models = Cutter(model, builder).Cut(std::max(kSegmentNodes, count / most_segments + 1));
   if (segments.models.empty()) segments.models.push_back(std::move(model));
   return segments;

@@ -165,7 +165,7 @@ class Chart {
   double Y(double value) const { return kBottom - (kBottom - kTop) * (value - low_) / (high_ - low_); }
 
   std::string Caption() const {
-    Strings sentences;
+    std::vector<std::string> sentences;
     if (lacks_past_) sentences.emplace_back("Earlier values are not recorded.");
     if (lacks_future_) sentences.emplace_back("The schedule is not known beyond the end of its line.");
     if (std::ranges::any_of(lines_, [](const Line& line) { return line.curve->follows_metrics; }))

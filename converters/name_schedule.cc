@@ -5,6 +5,7 @@
 #include "converters/keras/optimizer/convert.h"
 #include "converters/optax/config.h"
 #include "converters/torch/optimizer/scheduler_call.h"
+#include "converters/torch/stock_layout.h"
 #include "optimizers/spec_text.h"
 
 namespace onnx_resume {
@@ -44,7 +45,7 @@ ScheduleNames::ScheduleNames(const Run& run) : run_(run) {
       for (const Json& state : Member(optimizer, "schedulers"))
         calls.push_back(CallText(torch::CallOfScheduler(state, options.at(index), index)));
       const std::string text = absl::StrJoin(calls, ", ");
-      if (text.find("ReduceLROnPlateau") != std::string::npos) under_plateau_.insert(&groups[next]);
+      if (torch::HasPlateau(Member(optimizer, "schedulers"))) under_plateau_.insert(&groups[next]);
       if (!text.empty() && (!run.source.settings_edited || FollowsMetrics(groups[next])))
         from_layout_[&groups[next]] = text;
     }

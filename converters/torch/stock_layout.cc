@@ -162,6 +162,8 @@ Json KeptOptimizers(const Run& run) {
   return run.source.layout.is_null() || run.source.settings_edited ? Json::array() : KeptLayout(run)["optimizers"];
 }
 
+bool HasPlateau(const Json& schedulers) { return FindPlateau(schedulers) != nullptr; }
+
 Json PlateauState(const Run& run) {
   const Json* state = FindPlateau(run.source.layout);
   return state ? *state : Json();

@@ -12,6 +12,8 @@ Json StockLayout(Run& run);
 // The optimizers of the source's layout. Empty if there is none, or the run was edited.
 Json KeptOptimizers(const Run& run);
 
+// Whether a ReduceLROnPlateau is among these states of schedulers.
+bool HasPlateau(const Json& schedulers);
 // The state of the run's ReduceLROnPlateau, or null.
 Json PlateauState(const Run& run);
 // Replaces it; null takes that scheduler away.

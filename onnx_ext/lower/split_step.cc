@@ -80,7 +80,7 @@ class Splitter {
       AddShapeOutputs(segment.graph);
       // ONNX Runtime runs first what the last node without a reader needs. Turned around, the nodes run in our order,
       // in which each layer's activations die with its gradients.
-      std::ranges::reverse(segment.graph.nodes = WithEarlyShapes(std::move(segment.graph.nodes)));
+      std::ranges::reverse(segment.graph.nodes);
     }
     return std::move(split_);
   }
@@ -93,10 +93,11 @@ class Splitter {
 
   // A Shape that is an output does not keep its tensor waiting.
   void AddShapeOutputs(Graph& graph) {
-    for (size_t i = 0, count = graph.nodes.size(); i < count; ++i) {
-      if (!graph.nodes[i].Is("", "Shape")) continue;
+    for (Node& node : std::exchange(graph.nodes, {})) {
+      const Node& added = graph.nodes.emplace_back(std::move(node));
+      if (!added.Is("", "Shape")) continue;
       graph.outputs.push_back({builder_.UniqueName("shape"), {DType::kInt64}});
-      graph.nodes.push_back({"Identity", "", graph.nodes[i].outputs, {graph.outputs.back().name}});
+      graph.nodes.push_back({"Identity", "", added.outputs, {graph.outputs.back().name}});
     }
   }
 

@@ -34,7 +34,7 @@ Fields GroupFields(const Run& run, const Optimizer& optimizer, const Group& grou
   return fields;
 }
 
-void AddTable(const Run& run, const char* absent, std::vector<std::string>& lines) {
+void AddTable(const Run& run, const std::string& absent, std::vector<std::string>& lines) {
   const std::vector<std::string> groups = GroupNames(run);
   std::vector<std::array<std::string, 4>> rows = {{"weight", "type", "group", "optimizer state"}};
   for (size_t i = 0; i < run.parameters.size(); ++i) {
@@ -72,8 +72,7 @@ Fields RunFields(const Run& run, const Obstacles& obstacles) {
   std::vector<std::string> source = {from.format, from.version, from.written_by, from.backend, from.optimizer};
   if (from.precision != "float32") source.push_back(from.precision);
   std::erase(source, "");
-  Fields fields = {{"source", absl::StrJoin(source, ", ")},
-                   {"step", obstacles.to_optimizer.empty() ? absl::StrCat(run.step) : "unknown"}};
+  Fields fields = {{"source", absl::StrJoin(source, ", ")}, {"step", obstacles.OrUnknown(absl::StrCat(run.step))}};
   if (!obstacles.to_optimizer.empty()) fields.emplace_back("optimizer", "unknown: " + obstacles.to_optimizer);
   if (const auto& scale = run.loss_scale) {
     fields.emplace_back("loss scale", absl::StrCat(scale->scale, scale->growth_steps > 0
@@ -117,15 +116,15 @@ std::vector<std::string> DescribeAsText(const Run& run, bool with_table, const O
     for (const auto& [label, value] : fields) add(absl::StrFormat("  %-14s", label), value);
   }
   for (const std::string& assumption : run.assumptions) add("assumed", assumption);
-  if (with_table) AddTable(run, obstacles.to_optimizer.empty() ? "-" : "unknown", lines);
+  if (with_table) AddTable(run, obstacles.OrUnknown("-"), lines);
   return lines;
 }
 
 Json DescribeAsJson(const Run& run, const Obstacles& obstacles) {
-  Json json = {{"step", obstacles.to_optimizer.empty() ? Json(run.step) : Json()}};
+  Json json = {{"step", run.step}};
   json.update(RunToJson(run));
   if (!obstacles.to_resume.empty()) json["obstacle"] = obstacles.to_resume;
-  if (!obstacles.to_optimizer.empty()) json["optimizer_obstacle"] = obstacles.to_optimizer;
+  if (!obstacles.to_optimizer.empty()) json.update({{"step", nullptr}, {"optimizer_obstacle", obstacles.to_optimizer}});
   for (const OpenQuestion& question : run.questions) json["questions"].push_back(TextOf(question));
   for (const char* key : {"model_config", "layout", "schedules"}) json["source"].erase(key);
   const ScheduleNames names(run);

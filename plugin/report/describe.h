@@ -9,6 +9,9 @@ namespace onnx_resume::report {
 struct Obstacles {
   std::string to_resume = {};
   std::string to_optimizer = {};  // The run then has only the weights, and its step says nothing.
+
+  // For a text that holds only if the optimizer is known.
+  std::string OrUnknown(const std::string& text) const { return to_optimizer.empty() ? text : "unknown"; }
 };
 
 // Labels with their values.

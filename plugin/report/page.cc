@@ -106,7 +106,7 @@ std::string Page(const Run& run, const std::string& title, const Obstacles& obst
       run.assumptions.empty() ? "<h2>Assumptions</h2>\n<p>Nothing was assumed.</p>\n" : "<h2>Assumptions</h2>\n<ul>\n";
   for (const std::string& assumption : run.assumptions) absl::StrAppend(&page, "<li>", Escaped(assumption), "</li>\n");
   return absl::StrCat(page, run.assumptions.empty() ? "" : "</ul>\n", "<h2>Weights and optimizer state</h2>\n",
-                      SlotTable(run, obstacles.to_optimizer.empty() ? "not trained" : "unknown"), "</html>\n");
+                      SlotTable(run, obstacles.OrUnknown("not trained")), "</html>\n");
 }
 
 }  // namespace onnx_resume::report

@@ -8,9 +8,9 @@ namespace onnx_resume {
 namespace {
 
 constexpr auto kOpNames = std::to_array<std::string_view>({
-    "Add",  "Sub",   "Mul",  "Div",      "Pow",       "Max",    "Min",       "Mod",         "Neg",    "Abs", "Sign",
-    "Sqrt", "Exp",   "Log",  "Cos",      "Floor",     "Ceil",   "Less",      "LessOrEqual", "Equal",  "And", "Or",
-    "Not",  "Where", "Cast", "Identity", "ReduceSum", "MatMul", "Transpose", "Reshape",     "Expand",
+    "Add",  "Sub", "Mul", "Div",   "Pow",  "Max",      "Min",       "Mod",    "Neg",       "Abs",         "Sign",
+    "Sqrt", "Exp", "Log", "Cos",   "Tanh", "Erf",      "Floor",     "Ceil",   "Less",      "LessOrEqual", "Equal",
+    "And",  "Or",  "Not", "Where", "Cast", "Identity", "ReduceSum", "MatMul", "Transpose", "Reshape",     "Expand",
 });
 static_assert(kOpNames.size() == static_cast<size_t>(Op::kExpand) + 1);
 

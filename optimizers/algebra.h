@@ -29,6 +29,8 @@ enum class Op : uint8_t {
   kExp,
   kLog,
   kCos,
+  kTanh,
+  kErf,
   kFloor,
   kCeil,
   kLess,

@@ -60,6 +60,8 @@ double Evaluate(Op op, double a, double b, double c) {
     case Op::kExp: return std::exp(a);
     case Op::kLog: return std::log(a);
     case Op::kCos: return std::cos(a);
+    case Op::kTanh: return std::tanh(a);
+    case Op::kErf: return std::erf(a);
     case Op::kFloor: return std::floor(a);
     case Op::kCeil: return std::ceil(a);
     case Op::kLess: return a < b;

@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "base/refusal.h"
+#include "onnx_ext/gradient/gradient_sum.h"
 #include "onnx_ext/gradient/rules.h"
 
 namespace onnx_resume {
@@ -82,19 +83,14 @@ Values Differentiate(const Values& outputs, const Values& seeds, const Values& i
   const std::vector<int> path = NodesOnPath(builder, outputs, cuts, active);
   RefuseMissingRules(builder, path);
 
-  absl::flat_hash_map<int, Value> gradient_of;
-  const auto accumulate = [&](Value value, Value gradient) {
-    builder.SetType(gradient, {value.dtype(), value.shape()});
-    Value& total = gradient_of[value.id()];
-    total = total ? total + Unexpanded(gradient) : gradient;
-    builder.SetType(total, {value.dtype(), value.shape()});
-  };
-  for (size_t i = 0; i < outputs.size(); ++i) accumulate(outputs[i], seeds[i]);
+  absl::flat_hash_map<int, GradientSum> sums;
+  const auto sum_of = [&](Value value) -> GradientSum& { return sums.try_emplace(value.id(), value).first->second; };
+  for (size_t i = 0; i < outputs.size(); ++i) sum_of(outputs[i]).Add(seeds[i]);
 
   for (const int index : path) {
     const BuiltNode& node = builder.node(index);
     Values gradients;
-    for (const Value result : node.out) gradients.push_back(gradient_of[result.id()]);
+    for (const Value result : node.out) gradients.push_back(sum_of(result).Total());
     if (std::ranges::none_of(gradients, [](Value gradient) { return static_cast<bool>(gradient); })) continue;
     std::vector<bool> asked;
     for (const Value input : node.in) asked.push_back(input && active.contains(input.id()));
@@ -103,12 +99,12 @@ Values Differentiate(const Values& outputs, const Values& seeds, const Values& i
         if (!asked[i]) continue;
         const Value gradient =
             FindGradientRule(node)->input_gradient({node, i, gradients, asked, node.in[i], node.out[0], gradients[0]});
-        if (gradient) accumulate(node.in[i], gradient);
+        if (gradient) sum_of(node.in[i]).Add(gradient);
       }
     });
   }
   Values gradients;
-  for (const Value input : inputs) gradients.push_back(gradient_of[input.id()]);
+  for (const Value input : inputs) gradients.push_back(sum_of(input).Total());
   return gradients;
 }
 

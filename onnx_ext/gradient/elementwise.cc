@@ -27,6 +27,7 @@ Value Power(B b) {
 
 Value Multiply(B b) {
   const Value other = b.In(1 - b.input);
+  if (other.Is(b.x)) return b.input == 0 ? Unexpanded(b.g) * 2 * b.x : Value();
   return Back(b, (b.builder().TypeOf(other).shape == b.y.shape() ? Unexpanded(b.g) : b.g) * other);
 }
 

@@ -1,4 +1,5 @@
 // Operators that pick or place elements by an index.
+#include "onnx_ext/gradient/picks.h"
 #include "onnx_ext/gradient/rules.h"
 
 namespace onnx_resume {
@@ -6,16 +7,18 @@ namespace {
 
 using B = const Backward&;
 
-Value AddElementsAt(Value start, Value indices, Value updates, int64_t axis) {
-  return Emit("ScatterElements", {start, indices, updates}, {{"axis", axis}, {"reduction", "add"}});
-}
-
 Value Ungather(B b) {
   const int64_t axis = Axis(b.node.Int("axis"), b.x.rank());
   const Dim picks = Product(DimsOf(b.In(1)));
   Dims dims = DimsOf(b.x);
-  dims[axis] = picks;
-  return ScatterAdd(ReshapeTo(b.g, dims), axis, ReshapeTo(b.In(1), {picks}), DimOf(b.x, axis));
+  const Dim extent = std::exchange(dims[axis], picks);
+  // One item at a known place is a slice.
+  if (const Tensor* known = b.builder().ConstantOf(b.In(1)); known && known->count() == 1 && extent.known()) {
+    const int64_t index = known->ToInts()[0];
+    const Dim before = index < 0 ? extent + index : index;
+    return Pad(ReshapeTo(b.g, dims), axis, {before}, {extent - before - 1});
+  }
+  return ScatterAdd(ReshapeTo(b.g, dims), axis, ReshapeTo(b.In(1), {picks}), extent);
 }
 
 Value Uncompress(B b) {

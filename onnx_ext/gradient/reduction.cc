@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "base/refusal.h"
+#include "onnx_ext/gradient/picks.h"
 #include "onnx_ext/gradient/rules.h"
 
 namespace onnx_resume {
@@ -45,6 +46,11 @@ Value ProductOfOthers(B b) {
 
 Value SumAlongAxis(B b, Value x) { return Sum(x, {b.node.Int("axis", -1)}, /*keep_axes=*/true); }
 
+Value UndoLogSoftmax(B b) {
+  if (const Value sparse = LogSoftmaxOfPicks(b.y, b.g, b.node.Int("axis", -1))) return sparse;
+  return b.g - Exp(b.y) * SumAlongAxis(b, b.g);
+}
+
 // ONNX's own definition takes the variance as a difference of two means, which loses digits when the mean is large.
 Value LayerNormalization(B b) {
   if (b.input == 2) return Unbroadcast(b.g, b.x, b.y.shape());
@@ -71,7 +77,7 @@ std::vector<GradientRule> ReductionGradients() {
       {"GlobalAveragePool", Average},
       {"GlobalMaxPool", ReducedExtremum},
       {"LayerNormalization", LayerNormalization},
-      {"LogSoftmax", [](B b) { return b.g - Exp(b.y) * SumAlongAxis(b, b.g); }},
+      {"LogSoftmax", UndoLogSoftmax},
       {"ReduceL1", [](B b) { return Kept(b, b.g) * Sign(b.x); }},
       {"ReduceL2", [](B b) { return Kept(b, Where(Equal(b.y, 0), 0, b.g / b.y)) * b.x; }},
       {"ReduceLogSum", [](B b) { return ExpandTo(Kept(b, b.g * Exp(-b.y)), DimsOf(b.x)); }},

@@ -58,6 +58,11 @@ Value Positions(GraphBuilder& builder, const Dims& padded, const Dims& places, c
   return ReshapeTo(positions, {Product(places) * ElementCount(taps)});
 }
 
+Value BatchLast(Value x) {
+  const Dims each = DimsOf(x, 1, x.rank());
+  return ReshapeTo(Transpose(ReshapeTo(x, {DimOf(x, 0), Product(each)}), {1, 0}), Join(each, {DimOf(x, 0)}));
+}
+
 // One matrix product of `narrow` with what each tap of the kernel saw. With the batch as the last axis, gathering that
 // copies whole rows. A convolution over swapped axes would say the same, and takes three times as long.
 Value KernelGradient(Value wide, Value narrow, const Window& window) {
@@ -74,11 +79,9 @@ Value KernelGradient(Value wide, Value narrow, const Window& window) {
   const Dim batch = DimOf(wide, 0);
   const Dim channels = DimOf(wide, 1);
   const Dim length = Product(places) * batch;
-  const auto batch_last = [&](Value x) {
-    return Transpose(ReshapeTo(x, {batch, Product(DimsOf(x, 1, x.rank()))}), {1, 0});
-  };
-  const Value images = ReshapeTo(batch_last(Pad(wide, 2, window.before, after)), {channels, Product(padded), batch});
-  const Value rows = ReshapeTo(batch_last(narrow), {window.groups, DimOf(narrow, 1) / window.groups, length});
+  // Padding copies longer runs with the batch last.
+  const Value images = ReshapeTo(Pad(BatchLast(wide), 1, window.before, after), {channels, Product(padded), batch});
+  const Value rows = ReshapeTo(BatchLast(narrow), {window.groups, DimOf(narrow, 1) / window.groups, length});
 
   const Dim gathered = Product(places) * channels * ElementCount(window.size);
   Ints taps = window.size;
@@ -97,16 +100,19 @@ Value KernelGradient(Value wide, Value narrow, const Window& window) {
   return Concat(slices, 2);
 }
 
-// On large images, runtimes do a convolution with the mirrored kernel faster than a transposed one.
+// On large images, runtimes do a convolution with the mirrored kernel faster than a transposed one. Where their size
+// is open, a small kernel is the sign of large images.
 Value InputGradient(Value narrow, Value kernel, const Window& window, const Dims& extents) {
   constexpr int64_t kLeastPlaces = 400;
-  if (window.groups > 1 || ElementCount(window.strides) > 1 || !AllKnown(extents) || !IsStatic(kernel.shape()) ||
-      Product(extents).number() < kLeastPlaces)
+  constexpr int64_t kMostKernelElements = 1 << 18;
+  const Dim places = Product(extents);
+  if (window.groups > 1 || ElementCount(window.strides) > 1 || !IsStatic(kernel.shape()) ||
+      (places.known() ? places.number() < kLeastPlaces : ElementCount(kernel.shape()) > kMostKernelElements))
     return ConvolveTransposed(narrow, kernel, window, extents);
   Window back = window;
   for (size_t axis = 0; axis < extents.size(); ++axis) {
     back.before[axis] = Dim(window.Reach(axis) - 1) - window.before[axis];
-    back.after[axis] = extents[axis] + window.before[axis] - Spatial(narrow)[axis];
+    back.after[axis] = Dim(window.Reach(axis) - 1) - window.after[axis];
     if (window.size[axis] > 1) kernel = Reverse(kernel, static_cast<int64_t>(axis) + 2);
   }
   return Convolve(narrow, MoveAxis(kernel, 1, 0), back);
@@ -135,13 +141,13 @@ Value ConvGradient(B b) {
 Value ConvTransposeGradient(B b) {
   if (b.input == 2) return BiasGradient(b);
   Window window = WindowOf(b, b.y);
-  if (b.input == 1) return KernelGradient(b.g, b.In(0), window);
   // An output_padding of a stride or more would add positions.
   const Ints extra = b.node.Get("output_padding", Ints(window.size.size(), 0));
   for (size_t axis = 0; axis < extra.size(); ++axis) {
     if (extra[axis] >= window.strides[axis]) window.after[axis] = window.after[axis] - extra[axis];
   }
-  return Convolve(b.g, b.In(1), window);
+  if (b.input == 0) return Convolve(b.g, b.In(1), window);
+  return WithShortcut(b, KernelGradient(b.g, b.In(0), window), "ConvolutionKernelGradient", {b.g, b.In(0)}, window);
 }
 
 Value UnpooledByIndices(B b) {
@@ -195,10 +201,26 @@ Value MaxPoolGradient(B b) {
   return WithShortcut(b, compared ? compared : UnpooledByIndices(b), "MaxPoolGradient", {b.x, b.g}, window);
 }
 
+// The trainer's convolution of each channel by itself does both directions. `share` is what an element counts in the
+// mean of each place.
+void PoolByConvolution(B b, Window window, Value share, Value gradient) {
+  GraphBuilder& builder = b.builder();
+  window.groups = b.x.shape()[1];
+  if (b.node.Int("ceil_mode") != 0 || window.groups < 1) return;
+  const Value ones = Full(builder, Join({window.groups, 1}, {window.size.begin(), window.size.end()}), 1, b.x.dtype());
+  const Value sums = WindowKernel("Convolution", {b.x, ones}, window, b.y);
+  if (!sums) return;
+  const Value means = sums * share;
+  builder.SetType(means, builder.TypeOf(b.y));
+  builder.SetShortcut(b.y, means);
+  WithShortcut(b, gradient, "ConvolutionInputGradient", {b.g * share, ones, Pack(builder, DimsOf(b.x))}, window);
+}
+
 // Pooling ones gives the share of each window's divisor that lies in the input. Summing ones gives that number.
 Value AveragePoolGradient(B b) {
   GraphBuilder& builder = b.builder();
-  Window window = WindowOf(b, b.x);
+  const Window given = WindowOf(b, b.x);
+  Window window = given;
   for (size_t axis = 0; axis < window.size.size(); ++axis) {
     const auto spatial = static_cast<int64_t>(axis) + 2;
     window.after[axis] = (DimOf(b.y, spatial) - 1) * window.strides[axis] + window.Reach(axis) - window.before[axis] -
@@ -206,9 +228,14 @@ Value AveragePoolGradient(B b) {
   }
   const Value ones = Full(builder, Join({1, 1}, Spatial(b.x)), 1, b.x.dtype());
   const Value kernel = Full(builder, Join({1, 1}, Dims(window.size.begin(), window.size.end())), 1, b.x.dtype());
-  const Value inverse_divisor = Emit("AveragePool", {ones}, b.node.attributes) / Convolve(ones, kernel, window);
-  const Value planes = ReshapeTo(b.g * inverse_divisor, Join({Product(DimsOf(b.y, 0, 2)), 1}, Spatial(b.y)));
-  return ReshapeTo(ConvolveTransposed(planes, kernel, window, Spatial(b.x)), DimsOf(b.x));
+  const bool is_unpadded = AllKnown(given.Pads()) && Numbers(given.Pads()) == Ints(given.Pads().size(), 0);
+  const Value share = b.node.Int("ceil_mode") == 0 && (is_unpadded || b.node.Int("count_include_pad") != 0)
+                          ? builder.Constant(1 / static_cast<double>(ElementCount(window.size)), b.x.dtype())
+                          : Emit("AveragePool", {ones}, b.node.attributes) / Convolve(ones, kernel, window);
+  const Value planes = ReshapeTo(b.g * share, Join({Product(DimsOf(b.y, 0, 2)), 1}, Spatial(b.y)));
+  const Value gradient = ReshapeTo(ConvolveTransposed(planes, kernel, window, Spatial(b.x)), DimsOf(b.x));
+  PoolByConvolution(b, given, share, gradient);
+  return gradient;
 }
 
 }  // namespace

@@ -99,7 +99,9 @@ Value Iota(GraphBuilder& builder, Dim count) {
 Value ReshapeTo(Value x, const Dims& dims) {
   GraphBuilder& builder = BuilderOf(x);
   if (AllKnown(dims) && builder.TypeOf(x).shape == Numbers(dims)) return x;
-  return Emit("Reshape", {x, Pack(builder, dims)});
+  // By default, a 0 stands for the extent that the input has there.
+  const bool is_empty = std::ranges::any_of(dims, [](const Dim& dim) { return dim.known() && dim.number() == 0; });
+  return Emit("Reshape", {x, Pack(builder, dims)}, is_empty ? Attributes{{"allowzero", 1}} : Attributes());
 }
 
 Value ExpandTo(Value x, const Dims& dims) { return dims.empty() ? x : Emit("Expand", {x, Pack(BuilderOf(x), dims)}); }

@@ -34,9 +34,9 @@ TensorType TypeOfTwin(Value value) {
 }
 
 bool IsElementwise(const BuiltNode& node) {
-  static const std::set<std::string_view> others = {
-      "Cast", "Elu", "Erf",   "Gelu", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "Log",
-      "Mish", "Pow", "PRelu", "Selu", "Sigmoid",     "Sign",      "Softplus", "Tanh"};
+  static const std::set<std::string_view> others = {"Cast",     "Elu",       "Gelu", "HardSigmoid", "HardSwish",
+                                                    "Identity", "LeakyRelu", "Log",  "Mish",        "Pow",
+                                                    "PRelu",    "Selu",      "Sign", "Softplus"};
   const std::optional<LoopTerm> term = LoopTermOf(node);
   return term ? !term->is_sum() && !term->extents : node.domain.empty() && others.contains(node.op);
 }
@@ -44,7 +44,7 @@ bool IsElementwise(const BuiltNode& node) {
 std::optional<Window> WindowOfForward(const BuiltNode& node) {
   if (node.Get<std::string>("auto_pad", "NOTSET") != "NOTSET" || node.Int("ceil_mode") != 0) return std::nullopt;
   Node with_size = node;
-  if (node.op == "Conv") {
+  if (node.op != "MaxPool") {
     const Shape kernel = node.in.at(1).shape();
     if (kernel.size() < 3) return std::nullopt;
     with_size.attributes["kernel_shape"] = Ints(kernel.begin() + 2, kernel.end());
@@ -76,6 +76,7 @@ Value ChannelsLast::Rewritten(const BuiltNode& node) {
         window ? WindowKernel(node.op == "Conv" ? "Convolution" : "MaxPooling", node.in, *window, result) : Value();
     return own ? OfWindow(builder_.node(builder_.ProducerOf(own))) : Value();
   }
+  if (node.op == "ConvTranspose") return OfTransposedConvolution(node);
   if (node.op == "Expand" && node.in[1].shape() == Shape{rank}) broadcasts_[result.id()] = 1;
   const bool has_twin =
       std::ranges::any_of(node.in, [&](Value input) { return TwinOf(input) && input.rank() == rank; });
@@ -120,6 +121,26 @@ Value ChannelsLast::OfWindow(const BuiltNode& node) {
   const Value own = builder_.Add({.op = node.op, .domain = kKernelDomain, .attributes = node.attributes}, inputs,
                                  {is_of_kernel ? builder_.TypeOf(result) : TypeOfTwin(result)})[0];
   return is_of_kernel ? own : ToFirst(own, result);
+}
+
+// It is the gradient of a convolution's input.
+Value ChannelsLast::OfTransposedConvolution(const BuiltNode& node) {
+  const Value result = node.out[0];
+  const std::optional<Window> window = WindowOfForward(node);
+  if (!window || node.attributes.contains("output_shape") || result.shape()[1] < 0) return {};
+  const Value x = ToLast(node.in[0], result.rank());
+  const Ints extra = node.Get("output_padding", Ints(window->size.size(), 0));
+  Dims dims = {DimOf(x, 0), result.shape()[1]};
+  for (size_t axis = 0; axis < window->size.size(); ++axis) {
+    if (extra.at(axis) >= window->strides[axis]) return {};
+    const Dim last_start = (DimOf(x, static_cast<int64_t>(axis) + 1) - 1) * window->strides[axis];
+    dims.push_back(last_start + window->Reach(axis) + extra[axis] - window->before[axis] - window->after[axis]);
+  }
+  const Value own =
+      WindowKernel("ConvolutionInputGradient", {node.in[0], node.in[1], Pack(builder_, dims)}, *window, result);
+  if (!own) return {};
+  const Value spread = OfWindow(builder_.node(builder_.ProducerOf(own)));
+  return node.in.size() > 2 && node.in[2] ? ToFirst(TwinOf(spread) + node.in[2], result) : spread;
 }
 
 Value ChannelsLast::OfReduction(const BuiltNode& node, Value x) {

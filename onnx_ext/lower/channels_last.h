@@ -16,6 +16,7 @@ class ChannelsLast {
  private:
   Value Rewritten(const BuiltNode& node);
   Value OfWindow(const BuiltNode& node);
+  Value OfTransposedConvolution(const BuiltNode& node);
   Value OfReduction(const BuiltNode& node, Value x);
   Value OfShape(const BuiltNode& node, Value x);
   Value Elementwise(const BuiltNode& node);

@@ -18,6 +18,10 @@ constexpr size_t kFurthestStore = 24;
 // Below it, ONNX Runtime does a single node sooner.
 constexpr int64_t kLeastForOneNode = 2048;
 
+bool IsCostly(const LoopTerm::Operation& operation) {
+  return operation.op == Op::kExp || operation.op == Op::kTanh || operation.op == Op::kErf;
+}
+
 class Fuser {
  public:
   Fuser(std::vector<BuiltNode> nodes, const Values& outputs) {
@@ -161,9 +165,7 @@ class Fuser {
       const size_t each = pending.back();
       pending.pop_back();
       if (!tree.insert(each).second) continue;
-      if (tree.size() > kLargestRecomputed ||
-          std::ranges::count(TermAt(each).operations, Op::kExp, &LoopTerm::Operation::op) > 0)
-        return false;
+      if (tree.size() > kLargestRecomputed || std::ranges::any_of(TermAt(each).operations, IsCostly)) return false;
       for (const Value operand : TermAt(each).operands) {
         const std::optional<size_t> inner = PendingTermOf(operand, TermAt(index).shape);
         if (inner && !items_[*inner].is_root) {

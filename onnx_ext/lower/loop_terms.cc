@@ -49,7 +49,7 @@ Operations OperationsOf(const BuiltNode& node) {
   if (node.op == "Cast") return in[0].dtype() == DType::kBool ? Operations{{Op::kIdentity, in}} : Operations();
   if ((node.op == "Max" || node.op == "Min") && in.size() != 2) return {};
   for (const Op op : {Op::kAdd, Op::kSub, Op::kMul, Op::kDiv, Op::kMax, Op::kMin, Op::kNeg, Op::kAbs, Op::kSqrt,
-                      Op::kExp, Op::kFloor, Op::kLess, Op::kLessOrEqual, Op::kEqual, Op::kWhere}) {
+                      Op::kExp, Op::kTanh, Op::kErf, Op::kFloor, Op::kLess, Op::kLessOrEqual, Op::kEqual, Op::kWhere}) {
     if (node.op == NameOf(op)) return {{op, in}};
   }
   return {};

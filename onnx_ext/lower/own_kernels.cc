@@ -65,6 +65,10 @@ Value EarlierOfSameShape(const GraphBuilder& builder, Value x) {
   return x;
 }
 
+BuiltNode WithoutMarker(const BuiltNode& node) {
+  return IsGradientMarker(node) ? BuiltNode{{.op = "Identity", .inputs = {""}}, {node.in[0]}, node.out} : node;
+}
+
 // The nodes that the outputs need once every shortcut is taken.
 class FastestNodes {
  public:
@@ -121,8 +125,7 @@ class FastestNodes {
       const int producer = pending.back() ? builder_.ProducerOf(builder_.Fastest(pending.back())) : -1;
       pending.pop_back();
       if (producer < 0 || !found.insert(producer).second) continue;
-      BuiltNode& node = nodes.emplace_back(builder_.node(producer));
-      if (IsGradientMarker(node)) node = {{.op = "Identity", .inputs = {""}}, {node.in[0]}, node.out};
+      BuiltNode& node = nodes.emplace_back(WithoutMarker(builder_.node(producer)));
       for (size_t i = 0; i < node.in.size(); ++i)
         i < node.inputs.size() ? void(node.in[i] = builder_.Fastest(node.in[i])) : named.push_back(node.in[i]);
       if (node.Is("", "Shape")) node.in[0] = EarlierOfSameShape(builder_, node.in[0]);
@@ -142,6 +145,55 @@ class FastestNodes {
   absl::flat_hash_map<int, int> place_of_;
 };
 
+// Fuses nodes, also those in the body of a Scan, and writes them into a graph.
+class FusedWriter {
+ public:
+  explicit FusedWriter(GraphBuilder& builder) : builder_(builder) {}
+
+  // With `outer_constants`, the graph is a body. It takes its constants from outside, and lists them there.
+  void Write(std::vector<BuiltNode> nodes, const Values& outputs, Graph& graph, Values* outer_constants = nullptr) {
+    for (BuiltNode& node : nodes) {
+      if (node.body) FuseBody(node, *node.body);
+    }
+    graph.nodes.clear();
+    for (BuiltNode& node : Fused(std::move(nodes), outputs)) {
+      if (outer_constants && node.Is("", "Constant")) {
+        outer_constants->push_back(node.out[0]);
+        continue;
+      }
+      for (const Value result : node.domain == kKernelDomain ? node.out : Values())
+        graph.value_info.push_back(builder_.InfoOf(result));
+      graph.nodes.push_back(WithNames(std::move(node)));
+    }
+  }
+
+ private:
+  void FuseBody(BuiltNode& scan, const ScanBody& body) {
+    const int index = builder_.ProducerOf(scan.out[0]);
+    scan.attributes = builder_.Export({index}, /*standard_only=*/true).at(0).attributes;
+    std::vector<BuiltNode> nodes;
+    for (const int inner : builder_.Ancestors(body.outputs, builder_.node(index).in, /*values_only=*/true)) {
+      if (std::ranges::binary_search(body.nodes, inner)) nodes.push_back(WithoutMarker(builder_.node(inner)));
+    }
+    Graph graph = *scan.Get<Subgraph>("body");
+    Write(std::move(nodes), body.outputs, graph, &scan.in);
+    scan.attributes["body"] = std::make_shared<const Graph>(std::move(graph));
+  }
+
+  Node WithNames(BuiltNode node) const {
+    const auto name_of = [&](Value value) { return value ? builder_.NameOf(value) : ""; };
+    // The last inputs of a node with a subgraph are those that it reads by name.
+    node.inputs.resize(node.inputs.empty() && node.domain == kKernelDomain ? node.in.size() : node.inputs.size());
+    std::transform(node.in.begin(), node.in.begin() + std::ssize(node.inputs), node.inputs.begin(), name_of);
+    node.outputs.resize(node.out.size());
+    std::ranges::transform(node.out, node.outputs.begin(), name_of);
+    if (!node.name.starts_with(kBatchCheck)) node.name.clear();
+    return std::move(static_cast<Node&>(node));
+  }
+
+  GraphBuilder& builder_;
+};
+
 }  // namespace
 
 void UseOwnKernels(GraphBuilder& builder, const Values& outputs, Model& model) {
@@ -154,22 +206,7 @@ void UseOwnKernels(GraphBuilder& builder, const Values& outputs, Model& model) {
     layouts.Visit(node);
   });
 
-  const auto name_of = [&](Value value) { return value ? builder.NameOf(value) : ""; };
-  Graph& graph = model.graph;
-  graph.nodes.clear();
-  for (BuiltNode& node : Fused(fastest.InOrder(), outputs)) {
-    if (node.body)
-      node.attributes = builder.Export({builder.ProducerOf(node.out[0])}, /*standard_only=*/true).at(0).attributes;
-    // The last inputs of a node with a subgraph are those that it reads by name.
-    node.inputs.resize(node.inputs.empty() && node.domain == kKernelDomain ? node.in.size() : node.inputs.size());
-    std::transform(node.in.begin(), node.in.begin() + std::ssize(node.inputs), node.inputs.begin(), name_of);
-    node.outputs.resize(node.out.size());
-    std::ranges::transform(node.out, node.outputs.begin(), name_of);
-    for (const Value result : node.domain == kKernelDomain ? node.out : Values())
-      graph.value_info.push_back(builder.InfoOf(result));
-    if (!node.name.starts_with(kBatchCheck)) node.name.clear();
-    graph.nodes.push_back(std::move(static_cast<Node&>(node)));
-  }
+  FusedWriter(builder).Write(fastest.InOrder(), outputs, model.graph);
   model.opsets[kKernelDomain] = 1;
 }
 

@@ -85,6 +85,8 @@ void StripMachine::Translate(Operation operation, const std::vector<double>& sca
     case Op::kAbs: unary(Code::kAbs); break;
     case Op::kSqrt: unary(Code::kSqrt); break;
     case Op::kExp: unary(Code::kExp); break;
+    case Op::kTanh: unary(Code::kTanh); break;
+    case Op::kErf: unary(Code::kErf); break;
     case Op::kFloor: unary(Code::kFloor); break;
     case Op::kCast:
     case Op::kIdentity:
@@ -146,6 +148,8 @@ void StripMachine::RunStrips(int64_t count) {
           case Code::kAbs: each([](Vector& a, float*) { V::Abs(a); }); break;
           case Code::kSqrt: each([](Vector& a, float*) { V::Sqrt(a); }); break;
           case Code::kExp: each([](Vector& a, float*) { VectorMath<V>::Exp(a); }); break;
+          case Code::kTanh: each([](Vector& a, float*) { VectorMath<V>::Tanh(a); }); break;
+          case Code::kErf: each([](Vector& a, float*) { VectorMath<V>::Erf(a); }); break;
           case Code::kFloor: each([](Vector& a, float*) { VectorMath<V>::Floor(a); }); break;
           case Code::kLess: each([](Vector& a, float* b) { Compare<V, If::kLess>(a, b); }); break;
           case Code::kLessOrEqual: each([](Vector& a, float* b) { Compare<V, If::kLessOrEqual>(a, b); }); break;

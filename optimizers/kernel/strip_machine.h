@@ -46,6 +46,8 @@ class StripMachine {
     kAbs,
     kSqrt,
     kExp,
+    kTanh,
+    kErf,
     kFloor,
     kLess,
     kLessOrEqual,

@@ -1,7 +1,8 @@
-// Functions of vectors, to within two units in the last place, and with the same bits at any width.
+// Functions of vectors, to within a few units in the last place, and with the same bits at any width.
 #pragma once
 
 #include <bit>
+#include <initializer_list>
 #include <numbers>
 
 #include "optimizers/kernel/simd.h"
@@ -51,12 +52,27 @@ struct VectorMath {
     x /= x + 2;
   }
 
+  // The tanh of a polynomial, which was fitted for the least relative error up to 4. There the result rounds to 1.
+  static void Erf(Vector& x) {
+    Clamp(x, -4, 4);
+    const Vector square = x * x;
+    Vector sum = Vector{} + 1.37043443e-7F;
+    for (const float factor : {-5.57861358e-6F, 8.70482545e-5F, -6.18108083e-4F, -1.9390446e-4F, 0.102770023F})
+      sum = sum * square + factor;
+    Tanh(x *= sum * square + 2 * std::numbers::inv_sqrtpi_v<float>);
+  }
+
  private:
-  // Afterwards the exponential of what x was is 2^power (1 + x). NaN stays.
-  static void Reduce(Vector& x, Bits& power, float least, float most) {
-    constexpr float kRounder = 0x1.8p23F;
+  // NaN stays.
+  static void Clamp(Vector& x, float least, float most) {
     V::Choose(If::kLess, x, x, Vector{} + least, Vector{} + least, x);
     V::Choose(If::kLess, x, Vector{} + most, x, Vector{} + most, x);
+  }
+
+  // Afterwards the exponential of what x was is 2^power (1 + x).
+  static void Reduce(Vector& x, Bits& power, float least, float most) {
+    constexpr float kRounder = 0x1.8p23F;
+    Clamp(x, least, most);
     const Vector shifted = x * std::numbers::log2e_v<float> + kRounder;
     power = reinterpret_cast<Bits>(shifted) - std::bit_cast<int32_t>(kRounder);
     // ln 2 in two parts, of which the first has few enough bits for an exact product.

@@ -1,5 +1,6 @@
 // Every gradient rule against central differences, with the first axes dynamic.
 #include <absl/strings/str_join.h>
+#include <absl/strings/substitute.h>
 
 #include <set>
 
@@ -32,6 +33,21 @@ std::string Scales(const char* values) {
 std::string Scatter(std::string_view reduction) {
   return absl::StrCat("i = Constant <value = int64[2, 2] {0, 2, 1, ", reduction == "none" ? 0 : 1,
                       "}> () y = ScatterElements <axis = 1, reduction = \"", reduction, "\"> (a, i, b)");
+}
+
+// Each is an axis, a start and an end. y has all their elements.
+std::string Slices(const std::vector<std::array<int, 3>>& slices) {
+  std::string text = List("all", "-1");
+  Strings parts;
+  for (const auto& [axis, start, end] : slices) {
+    absl::SubstituteAndAppend(&text,
+                              "k$0 = Constant <value_ints: ints = [$1]> () s$0 = Constant <value_ints: ints = [$2]> () "
+                              "e$0 = Constant <value_ints: ints = [$3]> () t$0 = Slice (a, s$0, e$0, k$0) "
+                              "p$0 = Reshape (t$0, all) ",
+                              parts.size(), axis, start, end);
+    parts.push_back(absl::StrCat("p", parts.size()));
+  }
+  return absl::StrCat(text, "y = Concat <axis = 0> (", absl::StrJoin(parts, ", "), ")");
 }
 
 const std::vector<Case>& Cases() {
@@ -99,6 +115,19 @@ const std::vector<Case>& Cases() {
       {List("r", "2, 3") + "y = Tile (a, r)"},
       {List("s", "1, -1") + List("e", "3, 0") + List("k", "1, 0") + List("t", "1, -2") + "y = Slice (a, s, e, k, t)",
        {{-5, 4}}},
+      // Slices that lie side by side, with a gap, across each other, and along two axes.
+      {Slices({{1, 3, 6}, {1, 0, 1}, {1, 1, 3}}), {{-2, 6}}},
+      {Slices({{1, 4, 5}, {1, 1, 3}}), {{-2, 6}}},
+      {Slices({{1, 2, 4}, {1, 0, 2}, {1, 3, 6}, {1, 1, 5}, {1, 2, 4}, {1, 5, 5}}), {{-2, 6}}},
+      {Slices({{0, 0, 1}, {1, 1, 3}, {0, 2, 3}, {0, 1, 2}}), {{3, 4}}},
+      {"i = Constant <value_int = -1> () " + List("k", "0") +
+           "p = Gather <axis = 1> (a, i) q = Gather <axis = 1> (a, k) t = Unsqueeze (p, k) y = Mul (t, q)",
+       {{-2, 3, 2}}},
+      {"i = Constant <value = int64[2, 1] {2, -3}> () t = LogSoftmax (a) y = GatherElements <axis = 1> (t, i)",
+       {{-3, 3}}},
+      {"i = Constant <value = int64[2, 2] {1, 1, 0, 1}> () t = LogSoftmax <axis = 0> (a) y = GatherElements (t, i)"},
+      {"i = Constant <value = int64[2, 1] {2, 0}> () t = LogSoftmax <axis = 0> (a) y = GatherElements <axis = 1> (t, "
+       "i)"},
       {List("p", "1, -1, 0, 2") + "y = Pad (a, p, b)", {{-2, 3}, {}}},
       {List("p", "1, 2, 0, 1") + "y = Pad <mode = \"reflect\"> (a, p)", {{-3, 4}}},
       {"i = Constant <value = int64[2, 2] {0, 2, -1, 0}> () y = Gather <axis = 1> (a, i)", {{-2, 3, 2}}},
@@ -116,6 +145,8 @@ const std::vector<Case>& Cases() {
       {"y = Conv <strides = [3, 2], auto_pad = \"SAME_LOWER\"> (a, b)", {any_images, {3, 2, 3, 3}}},
       // Large enough for the mirrored kernel.
       {"y = Conv <dilations = [1, 2], pads = [3, 0, 0, 1]> (a, b)", {{-1, 1, 20, 21}, {2, 1, 2, 3}}},
+      {"y = Conv <auto_pad = \"SAME_UPPER\", dilations = [1, 1]> (a, b)", {any_images, {3, 2, 2, 3}}},
+      {"y = Conv <dilations = [2, 1], pads = [3, 0, 1, 4]> (a, b)", {any_images, {3, 2, 2, 3}}},
       {"y = Conv <group = 4> (a, b)", {{-2, 4, -4, -4}, {4, 1, 3, 2}}},
       {"t = Transpose (b) y = MatMul (a, t)", {{-2, 2, 3}, {4, 3}}},
       {"y = Conv <strides = [3]> (a, b)", {{-2, 2, 7}, {3, 2, 2}}},
@@ -126,6 +157,12 @@ const std::vector<Case>& Cases() {
       {"y = MaxPool <kernel_shape = [3, 2], strides = [3, 2]> (a)", {{-2, 2, 7, 4}}},
       {"y = MaxPool <kernel_shape = [3, 2], strides = [2, 2], pads = [1, 0, 1, 1]> (a)", {any_images}},
       {"y = AveragePool <kernel_shape = [3, 2], strides = [2, 3], pads = [1, 0, 1, 1]> (a)", {any_images}},
+      {"y = AveragePool <kernel_shape = [2, 3], strides = [2, 2]> (a)", {any_images}},
+      {"y = AveragePool <kernel_shape = [2, 3], pads = [1, 2, 0, 1], count_include_pad = 1> (a)", {any_images}},
+      {"y = AveragePool <kernel_shape = [2, 3], strides = [2, 2], auto_pad = \"SAME_UPPER\", count_include_pad = 1> "
+       "(a)",
+       {any_images}},
+      {"y = ConvTranspose <dilations = [3], output_padding = [2]> (a, b)", {{-2, 2, -4}, {2, 3, 2}}},
       // Before opset 19, the runtime's own kernel counts what hangs over the padding.
       {"y = AveragePool <kernel_shape = [3], strides = [2], pads = [1, 1], count_include_pad = 1, ceil_mode = 1> (a)",
        {{-2, 2, 6}},
@@ -329,6 +366,11 @@ TEST_CASE("Gradients agree with finite differences") {
       }
     }
   }
+}
+
+TEST_CASE("The gradients of slices that lie side by side are not padded") {
+  const Model lowered = LowerInPlace(ModelFor({Slices({{1, 3, 6}, {1, 0, 1}, {1, 1, 2}}), {{-2, 6}}}), true);
+  CHECK(std::ranges::count(lowered.graph.nodes, "Pad", &Node::op) == 0);
 }
 
 TEST_CASE("Every differentiable operator has a case") {

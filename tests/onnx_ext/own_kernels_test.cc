@@ -55,7 +55,7 @@ std::multiset<std::string> CompareWithPlain(const std::vector<Shape>& shapes, co
     }
   }
   std::multiset<std::string> operators;
-  for (const Node& node : own.graph.nodes) operators.insert((node.domain.empty() ? "" : "own ") + node.op);
+  ForEachNode(own.graph, [&](const Node& node) { operators.insert((node.domain.empty() ? "" : "own ") + node.op); });
   return operators;
 }
 
@@ -77,6 +77,7 @@ Value RandomFormula(Values pool, std::mt19937& random) {
                             Clamp(a, -0.25, 0.5),
                             Where(And(Greater(a, 0.1), Not(Less(b, -0.3))), b, c),
                             Tanh(a),
+                            Emit("Erf", {a}),
                             a.rank() > 0 ? a - Mean(a, {axis}, /*keep_axes=*/true) : a,
                             a.rank() > 0 ? Mean(a, AxisRange(0, axis + 1)) : a,
                             ExpandTo(a, DimsOf(pool[0]))};
@@ -129,6 +130,43 @@ TEST_CASE("Convolutions and pooling compute what their nodes do") {
   }
 }
 
+TEST_CASE("Transposed convolutions and average pooling compute what their nodes do") {
+  for (unsigned seed = 0; seed < 48; ++seed) {
+    CAPTURE(seed);
+    std::mt19937 random(seed);
+    const auto up_to = [&](int64_t most) { return static_cast<int64_t>(random() % (most + 1)); };
+    const int64_t groups = Ints{1, 1, 2, 16}[seed % 4];
+    const size_t rank = 1 + seed % 3;
+    Shape image = {-2, groups * (1 + up_to(2))};
+    Shape kernel = {image[1], 1 + up_to(2)};
+    Ints strides;
+    Ints dilations;
+    Ints extra;
+    Ints pads(2 * rank);
+    for (size_t axis = 0; axis < rank; ++axis) {
+      image.push_back((6 + up_to(2)) * (seed % 5 < 2 ? -1 : 1));
+      kernel.push_back(1 + up_to(2));
+      strides.push_back(1 + up_to(1));
+      dilations.push_back(1 + up_to(1));
+      extra.push_back(up_to(strides.back() - 1));
+      for (const size_t side : {axis, rank + axis}) pads[side] = up_to(kernel.back() - 1);
+    }
+    const Attributes spread = {
+        {"strides", strides}, {"dilations", dilations}, {"output_padding", extra}, {"pads", pads}, {"group", groups}};
+    const Attributes pool = {{"kernel_shape", Ints(rank, 2 + up_to(1))},
+                             {"strides", Ints(rank, 1 + up_to(2))},
+                             {"pads", Ints(2 * rank, up_to(1))},
+                             {"count_include_pad", up_to(1)}};
+    const auto operators = CompareWithPlain({image, kernel, {groups * kernel[1]}}, [&](const Values& x) {
+      return Emit("AveragePool", {Emit("ConvTranspose", seed % 2 == 0 ? x : Values{x[0], x[1]}, spread)}, pool);
+    });
+    CHECK(operators.count("own Convolution") >= 2);
+    CHECK(operators.count("own ConvolutionInputGradient") == 2);
+    CHECK(operators.count("own ConvolutionKernelGradient") == 1);
+    CHECK(operators.count("ConvTranspose") == 0);
+  }
+}
+
 TEST_CASE("An image keeps its channels last between convolutions") {
   const Window same{{3, 3}, {1, 1}, {1, 1}, {1, 1}, {1, 1}};
   const auto operators = CompareWithPlain({{-2, 3, 6, 5}, {4, 3, 3, 3}, {4}, {4}, {8, 8, 3, 3}}, [&](const Values& x) {
@@ -174,6 +212,40 @@ TEST_CASE("An LSTM computes what its Scan does, and other cells keep theirs") {
   CHECK(run("GRU", 3, {}).count("Scan") == 4);
 }
 
+TEST_CASE("Loops in the body of a Scan compute what their nodes do") {
+  for (unsigned seed = 0; seed < 24; ++seed) {
+    CAPTURE(seed);
+    std::mt19937 random(seed);
+    const auto operators = CompareWithPlain({{-3, 24}, {-4, -3, 24}, {24}, {2, 24}}, [&](const Values& x) {
+      GraphBuilder& builder = BuilderOf(x[0]);
+      const auto step = [&](const Values& items) {
+        const auto inner = [&](const Values& each) { return Values{Sigmoid(each[0] * each[1] + items[1])}; };
+        const Value state = seed % 3 == 0 ? builder.Scan({items[0]}, {x[3]}, inner)[0] : items[0];
+        const Value next = Tanh(RandomFormula({state, items[1], x[2]}, random));
+        return Values{next, next * StopGradient(items[1])};
+      };
+      const Values results = builder.Scan({x[0]}, {x[1]}, step, /*reverse=*/seed % 2 == 0);
+      return results[0] + results[1];
+    });
+    CHECK(operators.count("Tanh") + operators.count("Sigmoid") < operators.count("own Loop"));
+  }
+}
+
+TEST_CASE("The gradient of a cross-entropy needs no scatter of its full size") {
+  const auto scatters = [](int64_t axis, const Shape& shape, const Ints& labels) {
+    return CompareWithPlain({{-3, 4, 5}},
+                            [&](const Values& x) {
+                              const Value indices = BuilderOf(x[0]).Constant(Tensor::FromInts(shape, labels));
+                              return Emit("GatherElements", {LogSoftmax(x[0], axis), indices}, {{"axis", axis}});
+                            })
+        .count("ScatterElements");
+  };
+  // Those that are left have an element for each row.
+  CHECK(scatters(2, {3, 2, 1}, {0, 4, -1, -5, 2, 2}) == 2);
+  CHECK(scatters(1, {1, 1, 5}, {3, 0, -2, 1, 1}) == 2);
+  CHECK(scatters(2, {2, 1, 2}, {1, 1, 0, -1}) == 2);
+}
+
 TEST_CASE("Softmax, lookups and the gradient of a matrix compute what their nodes do") {
   for (const int64_t width : {1, 5, 16, 45}) {
     const auto masked = [](const Values& x) { return Softmax(Where(Less(x[0], -0.5), -1e30, x[0] * 9)); };
@@ -190,11 +262,12 @@ TEST_CASE("Softmax, lookups and the gradient of a matrix compute what their node
   CHECK(CompareWithPlain({{-2, 9, 130}, {130, 140}}, product).count("own ProductOverRows") == 1);
 }
 
-TEST_CASE("The functions of vectors are right to two units in the last place") {
+TEST_CASE("The functions of vectors are right to a few units in the last place") {
   std::vector<float> x = {0, 1e-30F, -1e-6F, 88.7F, 88.8F, 1e9F, -87, -95, -103, -105, -1e9F, INFINITY, -INFINITY, NAN};
   for (int i = -4000; i <= 4000; ++i) x.push_back(static_cast<float>(i) * 0.00371F);
   std::vector<float> exp(x.size());
   std::vector<float> tanh(x.size());
+  std::vector<float> erf(x.size());
   ForEachVector(std::ssize(x), [&]<typename V>(V, auto load, auto store) {
     typename V::Vector own;
     load(own, x.data());
@@ -203,16 +276,21 @@ TEST_CASE("The functions of vectors are right to two units in the last place") {
     load(own, x.data());
     VectorMath<V>::Tanh(own);
     store(tanh.data(), own);
+    load(own, x.data());
+    VectorMath<V>::Erf(own);
+    store(erf.data(), own);
   });
-  const auto is_near = [](float actual, double exact) {
+  const auto is_near = [](float actual, double exact, double units = 2) {
     if (std::isnan(exact)) return std::isnan(actual);
     if (exact > std::numeric_limits<float>::max()) return std::isinf(actual);
-    return std::abs(actual - exact) <= std::max(std::abs(exact) * 0x1p-22, 0x1p-148);
+    return std::abs(actual - exact) <= std::max(std::abs(exact) * units * 0x1p-23, 0x1p-148);
   };
   for (size_t i = 0; i < x.size(); ++i) {
     CAPTURE(x[i]);
     REQUIRE(is_near(exp[i], std::exp(double{x[i]})));
     REQUIRE(is_near(tanh[i], std::tanh(double{x[i]})));
+    REQUIRE(is_near(erf[i], std::erf(double{x[i]}), 3));
+    if (std::abs(x[i]) >= 4) REQUIRE(std::abs(erf[i]) == 1);
   }
 }
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from bench.measuring import THREADS, Cost, command, in_process, in_turns, repeated, report
 
-LOWERED = ("MLP", "MNIST network", "ResNet-18", "distilgpt2")
+LOWERED = ("MLP", "MNIST network", "ResNet-18", "distilgpt2", "LSTM")
 
 
 def prepare(name, folder):
@@ -64,13 +64,16 @@ def prepare_peers(name, folder):
     onnx.save(onnxsim.simplify(graph, perform_optimization=False)[0], "onnxsim.onnx")
 
 
-def torch_step(name):
+def torch_step(name, compiled=False):
     import torch
 
     from bench.models import MODELS, loss
 
     torch.set_num_threads(THREADS)
     model, x, y, optimizer = MODELS[name]()
+
+    if compiled:
+        model = torch.compile(model)
 
     def step():
         optimizer.zero_grad()
@@ -100,6 +103,17 @@ def train(folder):
             *("--steps", 5, "--threads", THREADS, "-o", folder / "next.onnx"),
         )
         report(f"`train` step, {name}", Cost(ours.seconds, whole.megabytes), peer, "torch")
+
+
+def compiled(folder):
+    from bench.models import MODELS
+
+    for name in MODELS:
+        in_process("steps:prepare", name, folder)
+        ours, peer = in_turns(
+            partial(in_process, "steps:trainer_step", folder), partial(in_process, "steps:torch_step", name, True)
+        )
+        report(f"`train` step, {name}", Cost(ours.seconds), peer and Cost(peer.seconds), "torch.compile")
 
 
 def session_options():

@@ -201,12 +201,22 @@ Value MaxPoolGradient(B b) {
   return WithShortcut(b, compared ? compared : UnpooledByIndices(b), "MaxPoolGradient", {b.x, b.g}, window);
 }
 
-// The trainer's convolution of each channel by itself does both directions. `share` is what an element counts in the
-// mean of each place.
+// What an element counts in the mean of each place. Pooling ones gives the share of each window's divisor that lies in
+// the input, and summing ones gives that number.
+Value ShareInMean(B b, const Window& window, Value kernel) {
+  const Dims pads = window.Pads();
+  const bool is_unpadded = AllKnown(pads) && Numbers(pads) == Ints(pads.size(), 0);
+  if (is_unpadded || (b.node.Int("count_include_pad") != 0 && b.node.Int("ceil_mode") == 0))
+    return b.builder().Constant(1 / static_cast<double>(ElementCount(window.size)), b.x.dtype());
+  const Value ones = Full(b.builder(), Join({1, 1}, Spatial(b.x)), 1, b.x.dtype());
+  return Emit("AveragePool", {ones}, b.node.attributes) / Convolve(ones, kernel, window);
+}
+
+// The trainer's convolution of each channel by itself does both directions.
 void PoolByConvolution(B b, Window window, Value share, Value gradient) {
   GraphBuilder& builder = b.builder();
   window.groups = b.x.shape()[1];
-  if (b.node.Int("ceil_mode") != 0 || window.groups < 1) return;
+  if (window.groups < 1) return;
   const Value ones = Full(builder, Join({window.groups, 1}, {window.size.begin(), window.size.end()}), 1, b.x.dtype());
   const Value sums = WindowKernel("Convolution", {b.x, ones}, window, b.y);
   if (!sums) return;
@@ -216,7 +226,6 @@ void PoolByConvolution(B b, Window window, Value share, Value gradient) {
   WithShortcut(b, gradient, "ConvolutionInputGradient", {b.g * share, ones, Pack(builder, DimsOf(b.x))}, window);
 }
 
-// Pooling ones gives the share of each window's divisor that lies in the input. Summing ones gives that number.
 Value AveragePoolGradient(B b) {
   GraphBuilder& builder = b.builder();
   const Window given = WindowOf(b, b.x);
@@ -226,15 +235,12 @@ Value AveragePoolGradient(B b) {
     window.after[axis] = (DimOf(b.y, spatial) - 1) * window.strides[axis] + window.Reach(axis) - window.before[axis] -
                          DimOf(b.x, spatial);
   }
-  const Value ones = Full(builder, Join({1, 1}, Spatial(b.x)), 1, b.x.dtype());
   const Value kernel = Full(builder, Join({1, 1}, Dims(window.size.begin(), window.size.end())), 1, b.x.dtype());
-  const bool is_unpadded = AllKnown(given.Pads()) && Numbers(given.Pads()) == Ints(given.Pads().size(), 0);
-  const Value share = b.node.Int("ceil_mode") == 0 && (is_unpadded || b.node.Int("count_include_pad") != 0)
-                          ? builder.Constant(1 / static_cast<double>(ElementCount(window.size)), b.x.dtype())
-                          : Emit("AveragePool", {ones}, b.node.attributes) / Convolve(ones, kernel, window);
+  const bool is_ceiled = b.node.Int("ceil_mode") != 0;
+  const Value share = ShareInMean(b, is_ceiled ? window : given, kernel);
   const Value planes = ReshapeTo(b.g * share, Join({Product(DimsOf(b.y, 0, 2)), 1}, Spatial(b.y)));
   const Value gradient = ReshapeTo(ConvolveTransposed(planes, kernel, window, Spatial(b.x)), DimsOf(b.x));
-  PoolByConvolution(b, given, share, gradient);
+  if (!is_ceiled) PoolByConvolution(b, given, share, gradient);
   return gradient;
 }
 

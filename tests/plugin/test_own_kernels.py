@@ -24,6 +24,12 @@ def images():
     return nn.Sequential(*first, *second, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
 
 
+def upsampling():
+    down = nn.Conv2d(3, 8, 3, padding=1), nn.Tanh(), nn.AvgPool2d(3, 2, 1, count_include_pad=False), nn.AvgPool2d(2)
+    up = nn.ConvTranspose2d(8, 6, 4, 2, 1), nn.GELU(), nn.ConvTranspose2d(6, 3, 3, 2, output_padding=1, groups=3)
+    return nn.Sequential(*down, *up, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
 def attention():
     layer = nn.TransformerEncoderLayer(128, 4, 160, activation="gelu", batch_first=True)
     return nn.Sequential(nn.Embedding(50, 128), layer, nn.Flatten(), nn.Linear(128 * 20, 3))
@@ -31,6 +37,7 @@ def attention():
 
 MODELS = {
     "images": images,
+    "upsampling": upsampling,
     "attention": attention,
     "lstm": lambda: Recurrent(nn.LSTM),
     "gru": lambda: Recurrent(nn.GRU),
@@ -41,7 +48,8 @@ MODELS = {
 def test_a_step_equals_the_lowered_one(tmp_path, monkeypatch, name):
     torch.manual_seed(0)
     module, path = MODELS[name](), tmp_path / "run.onnx"
-    x, y = torch.randn(31, 3, 20, 18) if name == "images" else torch.randint(50, (31, 20)), torch.randint(3, (31,))
+    x = torch.randn(31, 3, 20, 18) if name in ("images", "upsampling") else torch.randint(50, (31, 20))
+    y = torch.randint(3, (31,))
     options = {"optimizer": torch.optim.SGD(module.parameters(), 0.02, momentum=0.9), "example": (x[:4], y[:4])}
     onnx_resume.export(module, path, loss=nn.functional.cross_entropy, prove=False, **options)
     run = onnx_resume.load(path)

@@ -34,7 +34,11 @@ class Bytes::Mapping {
     const auto offset = static_cast<size_t>(part.data() - start_);
     first_ = std::min(first_, offset / kHugePage * kHugePage);
     last_ = std::max(last_, std::min(size_, offset + part.size()));
-    if ((waiting_ += std::max(part.size(), kLeastCost)) < kChunkBytes && may_wait) return;
+    // A page is mapped with its neighbours, unless the part before has brought those.
+    const bool follows = offset >= end_ && offset - end_ < kLeastCost;
+    waiting_ += follows ? offset - end_ + part.size() : std::max(part.size(), kLeastCost);
+    end_ = offset + part.size();
+    if (waiting_ < kChunkBytes && may_wait) return;
 #ifdef ONNX_RESUME_LINUX
     madvise(start_ + first_, last_ - first_, MADV_DONTNEED);  // The GNU C library ignores the POSIX form.
 #else
@@ -50,6 +54,7 @@ class Bytes::Mapping {
   std::mutex mutex_;
   size_t first_ = SIZE_MAX;
   size_t last_ = 0;
+  size_t end_ = 0;  // Of the latest part.
   size_t waiting_ = 0;
 };
 

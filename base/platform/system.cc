@@ -27,6 +27,16 @@ char* AllocateAligned(size_t size) {
   return static_cast<char*>(memory);
 }
 
+std::pmr::memory_resource* AlignedMemory() {
+  class Resource final : public std::pmr::memory_resource {
+    void* do_allocate(size_t size, size_t /*alignment*/) override { return AllocateAligned(size); }
+    void do_deallocate(void* memory, size_t /*size*/, size_t /*alignment*/) override { std::free(memory); }
+    bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
+  };
+  static auto* const resource = new Resource;
+  return resource;
+}
+
 bool MatchesGlob(const std::string& glob, const std::string& name) {
   return glob == name || fnmatch(glob.c_str(), name.c_str(), 0) == 0;
 }

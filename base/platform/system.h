@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <memory_resource>
 #include <string>
 
 #if defined(__linux__) && !defined(ONNX_RESUME_PORTABLE)
@@ -16,6 +17,8 @@ inline constexpr size_t kHugePage = size_t{2} << 20;
 
 // Memory that suits vector instructions, for std::free.
 char* AllocateAligned(size_t size);
+// The same, for the blocks of an arena.
+std::pmr::memory_resource* AlignedMemory();
 
 // As a shell matches a name. The name itself matches too, whatever characters it has.
 bool MatchesGlob(const std::string& glob, const std::string& name);

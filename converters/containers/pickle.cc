@@ -160,12 +160,14 @@ class Machine {
   }
 
   void Recall(uint64_t key) {
-    if (!memo_.contains(key)) RefusePickle("damaged");
+    if (key >= memo_.size() || !memo_[key]) RefusePickle("damaged");
     Push(memo_[key]);
   }
 
+  // Python numbers them in order.
   void Remember(uint64_t key) {
-    Limit(memo_.size());
+    Limit(key);
+    if (key >= memo_.size()) memo_.resize(key + 1);
     memo_[key] = &Top();
   }
 
@@ -249,7 +251,7 @@ class Machine {
   size_t references_ = 0;
   std::vector<Pickled*> stack_;
   std::vector<size_t> marks_;
-  absl::flat_hash_map<uint64_t, Pickled*> memo_;
+  std::vector<Pickled*> memo_;
   absl::flat_hash_map<int64_t, Pickled*> integers_;
 };
 

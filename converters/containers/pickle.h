@@ -3,11 +3,13 @@
 
 #include <deque>
 #include <memory>
+#include <memory_resource>
 #include <string_view>
 #include <vector>
 
 #include "base/json.h"
 #include "base/limits.h"
+#include "base/platform/system.h"
 #include "base/tensor.h"
 
 namespace onnx_resume {
@@ -65,7 +67,8 @@ class PickleStore {
   std::string_view Keep(std::string text) { return texts_.emplace_back(std::move(text)); }
 
  private:
-  std::deque<Pickled> objects_;
+  std::pmr::monotonic_buffer_resource arena_{platform::AlignedMemory()};
+  std::pmr::deque<Pickled> objects_{&arena_};
   std::deque<std::string> texts_;
   std::vector<Bytes> sources_;
 };

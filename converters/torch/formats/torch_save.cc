@@ -1,9 +1,10 @@
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
 #include <absl/strings/strip.h>
 
 #include <algorithm>
 #include <cstring>
 #include <map>
-#include <set>
 
 #include "base/refusal.h"
 #include "converters/containers/archive.h"
@@ -17,10 +18,10 @@ using Kind = Pickled::Kind;
 struct Storages {
   explicit Storages(const Bytes& file) : expansion(file.size()) {}
 
-  std::map<std::string, Bytes> by_key;
+  absl::flat_hash_map<std::string, Bytes> by_key;
   // Views may repeat an element or overlap, and a run holds each in full. Equal ones are one tied tensor.
   limits::Expansion expansion;
-  std::set<std::pair<const void*, Shape>> views;
+  absl::flat_hash_set<std::pair<const void*, Shape>> views;
 };
 
 constexpr std::array<std::pair<std::string_view, DType>, 10> kStorageClasses = {{
@@ -64,7 +65,7 @@ std::optional<Tensor> RebuildTensor(const Pickled& call, Storages& storages) {
     storages.expansion.Take(static_cast<double>(tensor.byte_size()));
   // A view may owe a negation, which its last argument then names.
   const bool negates = call.items.size() > 6 && (*call.items.back())["neg"].integer != 0;
-  return negates ? tensor.Affine(-1, 0) : tensor;
+  return negates ? tensor.Affine(-1, 0) : std::move(tensor);
 }
 
 // A tensor with attributes, such as an nn.Buffer. The arguments are a function, a class, and that function's own.
@@ -98,8 +99,8 @@ void Revise(Pickled& object, Storages& storages) {
   if (object.text.starts_with("torch._tensor._rebuild_from_type")) UnwrapPlainTensor(object);
   const std::string_view name = object.text;
   if (name == "torch._utils._rebuild_tensor" || name.starts_with("torch._utils._rebuild_tensor_v")) {
-    if (const auto tensor = RebuildTensor(object, storages))
-      object = {.kind = Kind::kTensor, .tensor = std::make_shared<Tensor>(*tensor)};
+    if (auto tensor = RebuildTensor(object, storages))
+      object = {.kind = Kind::kTensor, .tensor = std::make_shared<Tensor>(*std::move(tensor))};
   } else if (name.starts_with("torch._utils._rebuild_parameter") ||
              name == "torch._utils._rebuild_device_tensor_from_cpu_tensor") {
     if (const Pickled& inner = object.Item(0); inner.tensor) object = {.kind = Kind::kTensor, .tensor = inner.tensor};
@@ -136,8 +137,8 @@ const Pickled& ReadZipFormat(const Bytes& bytes, PickleStore& store) {
   }
   if (members[top + "byteorder"].view() == "big") RefuseBigEndian();
   Storages storages(bytes);
-  for (const auto& [name, content] : members) {
-    if (name.starts_with(top + "data/")) storages.by_key[name.substr(name.rfind('/') + 1)] = content;
+  for (const std::string folder = top + "data/"; auto& [name, content] : members) {
+    if (name.starts_with(folder)) storages.by_key[name.substr(name.rfind('/') + 1)] = std::move(content);
   }
   size_t position = 0;
   return store.Read(pickle->second, position, [&](Pickled& object) { Revise(object, storages); });

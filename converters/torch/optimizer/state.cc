@@ -289,22 +289,23 @@ void StateReader::TakeSlots(const Entrant& entrant, const Entry& entry) {
     return;
   }
   const OptimizerClass& type = *classes_[entry.optimizer];
-  Slots stored = *entry.slots;
+  const Slots& stored = *entry.slots;
+  Strings expected = {"step", "RMS"};
   for (const SlotSpec& slot : SlotsOf(optimizer_, optimizer_.groups[entrant.group], parameter.value.shape())) {
-    const auto taken = stored.extract(type.slots.at(slot.name));
-    if (!taken || taken.mapped().count() != ElementCount(slot.shape)) {
+    const auto taken = stored.find(expected.emplace_back(type.slots.at(slot.name)));
+    if (taken == stored.end() || taken->second.count() != ElementCount(slot.shape)) {
       Refuse(Invalid("the optimizer state has no '", type.slots.at(slot.name), "' of the shape ", ShapeText(slot.shape),
                      " for ", parameter.name, ", so it is not ", type.FullName(),
                      ". To continue with a new optimizer, add --fresh-optimizer --optimizer NAME."));
     }
-    const Tensor& value = taken.mapped();
+    const Tensor& value = taken->second;
     parameter.slots[slot.name] = value.shape() == slot.shape ? value : value.Reshaped(slot.shape);
     if (slot.shape.empty() && !parameter.value.shape().empty())
       parameter.slots[slot.name] = value.Cast(DType::kFloat32);
   }
   if (type.is_schedule_free()) LeaveEvalMode(checkpoint_.optimizers[entry.optimizer], entry.id, parameter);
   for (const auto& [name, tensor] : stored) {
-    if (name != "step" && name != "RMS")
+    if (std::ranges::count(expected, name) == 0)
       Refuse(Unsupported(
           "the optimizer keeps '", name, "', which ", type.FullName(),
           " with these options does not. To continue with a new optimizer, add --fresh-optimizer --optimizer NAME."));

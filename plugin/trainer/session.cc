@@ -38,6 +38,32 @@ void RunInterruptibly(Runtime& runtime, absl::FunctionRef<OrtStatus*(const OrtRu
   OrRefuse(status);
 }
 
+Model CopyingModel(DType dtype) {
+  Model model = NewModel(kBaseOpset);
+  model.graph = {.name = "copy",
+                 .inputs = {{"x", {dtype}}},
+                 .outputs = {{"y", {dtype}}},
+                 .nodes = {{"Identity", "", {"x"}, {"y"}}}};
+  return model;
+}
+
+// The first session with a domain adds it to a table of ONNX Runtime's, which others read without a lock. So all wait
+// for one that does nothing else.
+void AnnounceKernelDomain() {
+  [[maybe_unused]] static const bool is_announced = [] {
+    Runtime& runtime = Runtime::At({});
+    const OrtApi& api = runtime.api();
+    const auto domain = NewKernelDomain(1);
+    const auto options = runtime.Make(api.ReleaseSessionOptions, api.CreateSessionOptions);
+    runtime.Check(api.SetIntraOpNumThreads(options.get(), 1));
+    runtime.Check(api.AddCustomOpDomain(options.get(), domain.get()));
+    const std::string bytes = SerializeModel(CopyingModel(DType::kFloat32));
+    runtime.Make(api.ReleaseSession, api.CreateSessionFromArray, runtime.environment(), bytes.data(), bytes.size(),
+                 options.get());
+    return true;
+  }();
+}
+
 std::vector<const char*> Pointers(const Strings& names) {
   std::vector<const char*> texts;
   for (const std::string& name : names) texts.push_back(name.c_str());
@@ -82,6 +108,7 @@ std::vector<std::unique_ptr<Session>> Session::CreateWithOneArena(std::span<cons
 }
 
 void Session::Open(const Model& model, int threads, bool shares_arena) {
+  if (provider_.runtime.empty()) AnnounceKernelDomain();
   const OrtApi& api = runtime_.api();
   for (const ValueInfo& input : model.graph.inputs) inputs_.push_back(input.name);
   for (const ValueInfo& output : model.graph.outputs) outputs_.push_back(output.name);
@@ -223,13 +250,8 @@ std::vector<Session::Held> Session::RunHeld(std::span<const Held> inputs) const 
 // The one way to move a tensor that every provider has is to run a model.
 Session& Session::CopierOf(DType dtype) {
   std::unique_ptr<Session>& copier = copiers_[dtype];
-  if (copier) return *copier;
-  Model model = NewModel(kBaseOpset);
-  model.graph = {.name = "copy",
-                 .inputs = {{"x", {dtype}}},
-                 .outputs = {{"y", {dtype}}},
-                 .nodes = {{"Identity", "", {"x"}, {"y"}}}};
-  return *(copier = Create(model, 1, provider_));
+  if (!copier) copier = Create(CopyingModel(dtype), 1, provider_);
+  return *copier;
 }
 
 Session::Held Session::Upload(const Tensor& tensor) {

@@ -48,6 +48,26 @@ def test_threads_take_turns_on_a_trainer(tmp_path):
         np.testing.assert_equal(snapshot.state(), states[snapshot.step])
 
 
+def test_the_first_trainers_of_a_process_start_at_once(tmp_path):
+    chain(tmp_path, width=8)
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+
+        def first_loss(run):
+            together.wait()
+            return run.trainer(threads=1).step(batch)
+
+        runs = [onnx_resume.load("run.onnx") for _ in range(8)]
+        for _ in range(40):
+            if (child := os.fork()) == 0:
+                together = threading.Barrier(len(runs))
+                with ThreadPoolExecutor(len(runs)) as pool:
+                    os._exit(len(set(pool.map(first_loss, runs))) - 1)
+            assert os.waitpid(child, 0)[1] == 0
+    """
+    program(tmp_path, source)
+
+
 def test_saving_at_exit_while_a_daemon_thread_steps(tmp_path):
     start = onnx_resume.load(chain(tmp_path, width=256))
     source = """

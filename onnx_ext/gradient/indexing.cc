@@ -1,4 +1,6 @@
 // Operators that pick or place elements by an index.
+#include <utility>
+
 #include "onnx_ext/gradient/picks.h"
 #include "onnx_ext/gradient/rules.h"
 

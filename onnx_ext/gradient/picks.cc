@@ -1,5 +1,7 @@
 #include "onnx_ext/gradient/picks.h"
 
+#include <utility>
+
 namespace onnx_resume {
 
 Value AddElementsAt(Value start, Value indices, Value updates, int64_t axis) {

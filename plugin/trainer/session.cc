@@ -38,6 +38,15 @@ void RunInterruptibly(Runtime& runtime, absl::FunctionRef<OrtStatus*(const OrtRu
   OrRefuse(status);
 }
 
+// ReshapeFusion fails on a Reshape with a computed shape that is followed by one with a constant shape. The other one
+// moves the channels last for a Resize, whose kernel then cannot shrink an image in cubic mode.
+const char* FaultyOptimizers(const Graph& graph) {
+  bool has_cubic = false;
+  ForEachNode(
+      graph, [&](const Node& node) { has_cubic |= node.Is("", "Resize") && node.Get<std::string>("mode") == "cubic"; });
+  return has_cubic ? "ReshapeFusion;TransposeOptimizer_CPUExecutionProvider" : "ReshapeFusion";
+}
+
 Model CopyingModel(DType dtype) {
   Model model = NewModel(kBaseOpset);
   model.graph = {.name = "copy",
@@ -127,8 +136,7 @@ void Session::Open(const Model& model, int threads, bool shares_arena) {
   set("session.force_spinning_stop", "1");
   // The pattern is a second block beside the arena that the first run has filled.
   runtime_.Check(api.DisableMemPattern(options.get()));
-  // It fails on a Reshape with a computed shape that is followed by one with a constant shape.
-  set("optimization.disable_specified_optimizers", "ReshapeFusion");
+  set("optimization.disable_specified_optimizers", FaultyOptimizers(model.graph));
   if (!provider_.IsDefault()) set("session.record_ep_graph_assignment_info", "1");
   const std::string bytes = SerializeModel(model);
   const absl::Status status = Attempt([&] {

@@ -180,6 +180,23 @@ TEST_CASE("An image keeps its channels last between convolutions") {
   CHECK(operators.count("Transpose") <= 8);
 }
 
+TEST_CASE("An image may be resized in any way between convolutions") {
+  const Window same{{3, 3}, {1, 1}, {1, 1}, {1, 1}, {1, 1}};
+  for (const char* mode : {"nearest", "linear", "cubic"}) {
+    for (const char* places : {"half_pixel", "align_corners", "asymmetric"}) {
+      for (const auto& [rows, columns] : {std::pair{0.5, 0.75}, {2.0, 1.5}, {0.5, 2.0}, {1.0, 2.0}}) {
+        CAPTURE(mode, places, rows, columns);
+        CompareWithPlain({{-2, 3, 8, 6}, {4, 3, 3, 3}, {2, 4, 3, 3}}, [&](const Values& x) {
+          const Tensor scales = Tensor::FromDoubles(DType::kFloat32, {4}, std::array{1.0, 1.0, rows, columns});
+          const Value resized = Emit("Resize", {Convolve(x[0], x[1], same), {}, BuilderOf(x[0]).Constant(scales)},
+                                     {{"mode", mode}, {"coordinate_transformation_mode", places}});
+          return Convolve(resized, x[2], same) / 8;
+        });
+      }
+    }
+  }
+}
+
 TEST_CASE("A vector may be an image of one place") {
   const auto formula = [](const Values& x) {
     const Value image = Unsqueeze(x[0], {0, 2, 3});

@@ -19,7 +19,6 @@ BENCHMARKS = {
     "proof": proofs.first_export,
     "updates": updates.fused,
     "train": steps.train,
-    "compiled": steps.compiled,
     "lowered": steps.lowered,
 }
 

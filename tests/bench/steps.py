@@ -95,25 +95,17 @@ def train(folder):
 
     for name in MODELS:
         rows = in_process("steps:prepare", name, folder)
-        ours, peer = in_turns(
-            partial(in_process, "steps:trainer_step", folder), partial(in_process, "steps:torch_step", name)
+        ours, peer, compiled = in_turns(
+            partial(in_process, "steps:trainer_step", folder),
+            partial(in_process, "steps:torch_step", name),
+            partial(in_process, "steps:torch_step", name, "compiled"),
         )
         whole = command(
             *("onnx-resume", "train", folder / "run.onnx", "--data", folder / "batch.npz", "--batch-size", rows),
             *("--steps", 5, "--threads", THREADS, "-o", folder / "next.onnx"),
         )
         report(f"`train` step, {name}", Cost(ours.seconds, whole.megabytes), peer, "torch")
-
-
-def compiled(folder):
-    from bench.models import MODELS
-
-    for name in MODELS:
-        in_process("steps:prepare", name, folder)
-        ours, peer = in_turns(
-            partial(in_process, "steps:trainer_step", folder), partial(in_process, "steps:torch_step", name, True)
-        )
-        report(f"`train` step, {name}", Cost(ours.seconds), peer and Cost(peer.seconds), "torch.compile")
+        report(f"`train` step, {name}", Cost(ours.seconds), compiled, "torch.compile")
 
 
 def session_options():
